@@ -1,0 +1,3 @@
+extends: readonly
+claude:
+  allowed_tools: [Read, Glob, Grep, Bash, WebSearch, WebFetch, Edit, Write]

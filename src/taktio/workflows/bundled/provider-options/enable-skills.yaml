@@ -1,0 +1,2 @@
+codex:
+  skills: {repo: true, user: true}

@@ -1,0 +1,6 @@
+name: escalate
+persona: supervisor
+tags: [review]
+edit: false
+capabilities: readonly
+instruction: escalate

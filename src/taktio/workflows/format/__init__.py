@@ -1,0 +1,128 @@
+"""The workflow format: everything about a workflow that needs no running engine.
+
+This package serves taktio's engine and command, and its names are not public. To run a workflow:
+
+1. `load_settings`, then `load`. Store both values with the run; `model.py` says what each field means.
+2. For a step, `choose_agent` gives the provider and rights, and `work_prompt` the message. `placed` on
+   `templates` names the reports to read first, and `report_path` says where a report lies.
+3. `routing.py` picks the rule, reads the judges' answers and tells when a loop monitor fires.
+
+Only loading, `report_path` and the authoring functions touch files. The rest is pure, and safe to replay.
+"""
+
+from .authoring import Listing, eject_files, init_files, list_workflows, write_new
+from .conditions import Condition, ConditionError, parse_condition
+from .config import load_settings
+from .doctor import Diagnosis, diagnose
+from .document import read_yaml
+from .evaluation import State, holds
+from .graph import mermaid
+from .loader import load
+from .model import (
+    ABORT,
+    COMPLETE,
+    AgentStep,
+    CallStep,
+    CommandGate,
+    CompletionRetry,
+    DynamicFacets,
+    Facet,
+    LoopMonitor,
+    McpServer,
+    ParallelStep,
+    PermissionMode,
+    Persona,
+    Report,
+    Rule,
+    Selection,
+    Selector,
+    Step,
+    Target,
+    Team,
+    Workflow,
+)
+from .placeholders import Values, expand, placed
+from .problems import Place, Problem, WorkflowError
+from .prompts import facet_text, participants, templates, with_facets, work_prompt
+from .reports import report_path
+from .routing import (
+    JUDGE_STAGES,
+    Candidate,
+    Match,
+    candidates,
+    fired_monitor,
+    json_object_in,
+    match_label,
+    match_result,
+    match_without_judge,
+    read_verdict,
+)
+from .settings import AgentChoice, Settings, choose_agent, choose_assistant
+from .syntax import json_schema
+
+__all__ = [
+    "ABORT",
+    "COMPLETE",
+    "JUDGE_STAGES",
+    "AgentChoice",
+    "AgentStep",
+    "CallStep",
+    "Candidate",
+    "CommandGate",
+    "CompletionRetry",
+    "Condition",
+    "ConditionError",
+    "Diagnosis",
+    "DynamicFacets",
+    "Facet",
+    "Listing",
+    "LoopMonitor",
+    "Match",
+    "McpServer",
+    "ParallelStep",
+    "PermissionMode",
+    "Persona",
+    "Place",
+    "Problem",
+    "Report",
+    "Rule",
+    "Selection",
+    "Selector",
+    "Settings",
+    "State",
+    "Step",
+    "Target",
+    "Team",
+    "Values",
+    "Workflow",
+    "WorkflowError",
+    "candidates",
+    "choose_agent",
+    "choose_assistant",
+    "diagnose",
+    "eject_files",
+    "expand",
+    "facet_text",
+    "fired_monitor",
+    "holds",
+    "init_files",
+    "json_object_in",
+    "json_schema",
+    "list_workflows",
+    "load",
+    "load_settings",
+    "match_label",
+    "match_result",
+    "match_without_judge",
+    "mermaid",
+    "parse_condition",
+    "participants",
+    "placed",
+    "read_verdict",
+    "read_yaml",
+    "report_path",
+    "templates",
+    "with_facets",
+    "work_prompt",
+    "write_new",
+]

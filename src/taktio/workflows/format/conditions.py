@@ -1,0 +1,230 @@
+"""The grammar of a rule's condition.
+
+condition = (label | aggregate) ["&&" when] | when
+aggregate = ("all" | "any") "(" target {"," target} ")"
+when      = "when(" conj {"||" conj} ")"            conj = clause {"&&" clause}
+clause    = true | false | ref | operand OP operand | contains(ref, operand) | exists(ref, pred {"&&" pred})
+"""
+
+import re
+from typing import Literal
+
+from msgspec import Struct
+
+from . import limits
+from .problems import quote
+
+
+class ConditionError(ValueError):
+    """A condition cannot be parsed, or reads state that is missing or of the wrong type."""
+
+
+class Ref(Struct, frozen=True, tag="ref"):
+    """`structured.grade.flags[0]` is the path ("structured", "grade", "flags", "0")."""
+
+    path: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return ".".join(self.path)
+
+
+class Constant(Struct, frozen=True, tag="constant"):
+    value: str | bool | int | float | None
+
+
+Operand = Ref | Constant
+
+
+class Truth(Struct, frozen=True, tag="truth"):
+    operand: Operand
+
+
+class Comparison(Struct, frozen=True, tag="comparison"):
+    left: Operand
+    operator: str
+    right: Operand
+
+
+class Contains(Struct, frozen=True, tag="contains"):
+    items: Ref
+    value: Operand
+
+
+class Exists(Struct, frozen=True, tag="exists"):
+    items: Ref
+    tests: tuple[Comparison | Contains, ...]
+
+
+Clause = Truth | Comparison | Contains | Exists
+
+
+class Aggregate(Struct, frozen=True):
+    """`targets` are compared with the `Condition.text` of the rule that each sub-step matched."""
+
+    kind: Literal["all", "any"]
+    targets: tuple[str, ...]
+
+
+class Condition(Struct, frozen=True, omit_defaults=True):
+    """Holds when every part that it has holds. `when` is alternatives, each of clauses that must all hold."""
+
+    text: str
+    label: str | None = None
+    aggregate: Aggregate | None = None
+    when: tuple[tuple[Clause, ...], ...] = ()
+
+
+_STRING = r'"(?:[^"\\]|\\.)*"'
+_CALL = re.compile(r"(all|any|when|ai)\((.*)", re.DOTALL)
+_TOKEN = re.compile(rf'{_STRING}|&&|\|\||[=!<>]=|[^\s"&|=!<>(),]+|\S', re.DOTALL)
+_NUMBER = re.compile(r"-?[0-9]{1,30}(\.[0-9]+)?")
+_PATH = re.compile(r"[^.\[\]]+(\.[^.\[\]]+|\[[0-9]+\])+")
+_WORDS = {"true": True, "false": False, "null": None}
+_OPERATORS = ("==", "!=", "<", "<=", ">", ">=")
+
+
+def parse_condition(source: str) -> Condition:
+    if len(source) > limits.CONDITION_CHARS:
+        raise ConditionError(f"the condition is over the limit of {limits.CONDITION_CHARS:,} characters")
+    return _parse(source, aggregates=True)
+
+
+def parse_ref(source: str, roots: tuple[str, ...] = ("structured", "context", "effect")) -> Ref:
+    path = tuple(re.findall(r"[^.\[\]]+", source))
+    if not _PATH.fullmatch(source) or path[0] not in roots:
+        raise ConditionError(f"expected a reference such as structured.STEP.KEY, found {quote(source)}")
+    return Ref(path)
+
+
+def _parse(source: str, *, aggregates: bool) -> Condition:
+    first, *rest = (_term(part, aggregates) for part in _split(source, "&&"))
+    if not rest:
+        return first
+    if len(rest) > 1 or first.when or not rest[0].when:
+        raise ConditionError("`&&` may only join a label, all(...) or any(...) to one when(...) after it")
+    return Condition(f"{first.text} && {rest[0].text}", first.label, first.aggregate, rest[0].when)
+
+
+def _term(text: str, aggregates: bool) -> Condition:
+    if not text:
+        raise ConditionError("expected a label, when(...), all(...) or any(...), found nothing")
+    if not (call := _CALL.fullmatch(text)):
+        return Condition(text, label=text)
+    function, inside = call[1], call[2][:-1].strip()
+    if not text.endswith(")") or not inside:
+        raise ConditionError(f"{function}( must hold something and end the condition with )")
+    if function == "when":
+        return Condition(f"when({inside})", when=_WhenParser(inside).parse())
+    if function == "ai":
+        if not (label := _unquote(inside).strip()):
+            raise ConditionError("ai(...) holds no text")
+        return Condition(label, label=label)
+    if not aggregates:
+        raise ConditionError("all(...) and any(...) cannot hold one another")
+    targets = tuple(_parse(_unquote(part), aggregates=False).text for part in _split(inside, ","))
+    return Condition(text, aggregate=Aggregate("all" if function == "all" else "any", targets))
+
+
+def _split(text: str, separator: str) -> list[str]:
+    """Splits at separators outside quotes and brackets. Labels are prose, so neither has to balance."""
+    parts, start, depth = [], 0, 0
+    for found in re.finditer(rf"{_STRING}|[()]|{separator}", text, re.DOTALL):
+        if found[0] == separator and depth == 0:
+            parts.append(text[start : found.start()].strip())
+            start = found.end()
+        depth = max(0, depth + (found[0] == "(") - (found[0] == ")"))
+    return [*parts, text[start:].strip()]
+
+
+def _unquote(text: str) -> str:
+    if re.fullmatch(_STRING, text, re.DOTALL):
+        return re.sub(r'\\(["\\])', r"\1", text[1:-1])
+    return text
+
+
+class _WhenParser:
+    def __init__(self, source: str) -> None:
+        self._tokens: list[str] = _TOKEN.findall(source)[::-1]
+        self._roots: tuple[str, ...] = ("structured", "context", "effect")
+
+    def parse(self) -> tuple[tuple[Clause, ...], ...]:
+        alternatives = [self._conjunction()]
+        while self._accept("||"):
+            alternatives.append(self._conjunction())
+        if self._tokens:
+            raise self._unexpected("&&, || or the end")
+        return tuple(alternatives)
+
+    def _conjunction(self) -> tuple[Clause, ...]:
+        clauses = [self._clause()]
+        while self._accept("&&"):
+            clauses.append(self._clause())
+        return tuple(clauses)
+
+    def _clause(self) -> Clause:
+        if self._accept("contains"):
+            contains = Contains(self._list_argument(), self._operand())
+            self._expect(")")
+            return contains
+        if "item" not in self._roots and self._accept("exists"):
+            return self._exists()
+        left = self._operand()
+        if self._peek() in _OPERATORS:
+            return Comparison(left, self._tokens.pop(), self._operand())
+        if isinstance(left, Constant) and not isinstance(left.value, bool):
+            raise self._unexpected("a comparison such as ==")
+        return Truth(left)
+
+    def _exists(self) -> Exists:
+        items, outer = self._list_argument(), self._roots
+        self._roots = (*outer, "item")
+        tests: list[Comparison | Contains] = []
+        for clause in self._conjunction():
+            if isinstance(clause, Contains) or (isinstance(clause, Comparison) and clause.operator == "=="):
+                tests.append(clause)
+            else:
+                raise ConditionError("exists(...) takes only == and contains(...) tests")
+        self._roots = outer
+        self._expect(")")
+        return Exists(items, tuple(tests))
+
+    def _list_argument(self) -> Ref:
+        self._expect("(")
+        if not isinstance(items := self._operand(), Ref):
+            raise ConditionError(f"expected a reference to a list, found {items.value!r}")
+        self._expect(",")
+        return items
+
+    def _operand(self) -> Operand:
+        token = self._peek()
+        if token in ("!", "("):
+            raise ConditionError("when(...) has no negation and no grouping: use == false, && and ||")
+        if not token:
+            raise self._unexpected("a value")
+        self._tokens.pop()
+        if len(token) > 1 and token[0] == '"':
+            return Constant(_unquote(token))
+        if token in _WORDS:
+            return Constant(_WORDS[token])
+        if _NUMBER.fullmatch(token):
+            return Constant(int(token) if "." not in token and len(token) < 19 else float(token))
+        if "." not in token or token[0] == "'":
+            raise ConditionError(
+                f'expected a reference, number or "double-quoted text", found {quote(token)}'
+            )
+        return parse_ref(token, self._roots)
+
+    def _peek(self) -> str:
+        return self._tokens[-1] if self._tokens else ""
+
+    def _accept(self, token: str) -> bool:
+        return self._peek() == token and bool(self._tokens.pop())
+
+    def _expect(self, token: str) -> None:
+        if not self._accept(token):
+            raise self._unexpected(quote(token))
+
+    def _unexpected(self, expected: str) -> ConditionError:
+        return ConditionError(
+            f"expected {expected}, found {quote(self._peek()) if self._tokens else 'the end'}"
+        )

@@ -1,0 +1,237 @@
+"""Files read into values that remember where they were written.
+
+A scalar keeps its text, and whoever reads it says which type is wanted. So `condition: no` is the
+label "no", `model: 4.10` keeps its zero, and `edit: no` is false.
+"""
+
+import re
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from . import limits
+from .problems import Place, Problem, WorkflowError, quote, refusal
+
+_NULLS = frozenset({"", "~", "null", "Null", "NULL"})
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
+_FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
+_STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|map|seq)")
+_Parser = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """A scalar, list or mapping. A key whose value is null reads as absent."""
+
+    value: "str | list[Node] | dict[str, Node] | None"
+    place: Place
+    quoted: bool = False
+    weight: int = 1  # values at and below this one, with aliases expanded and long text counted as several
+    height: int = 0
+
+    def holding(self, value: "str | list[Node] | dict[str, Node]") -> Self:
+        return replace(self, value=value)
+
+    def error(self, cause: str, fix: str) -> WorkflowError:
+        return refusal(self.place, cause, fix)
+
+    def warning(self, cause: str, fix: str) -> Problem:
+        return Problem(self.place, cause, fix)
+
+    def describe(self) -> str:
+        if isinstance(self.value, str):
+            return quote(self.value)
+        return "nothing" if not self else "a list" if isinstance(self.value, list) else "a mapping"
+
+    def mapping(self) -> "dict[str, Node]":
+        if self.value is None:
+            return {}
+        if not isinstance(self.value, dict):
+            raise self.error(f"expected a mapping, found {self.describe()}", "Write `key: value` lines.")
+        return {key: node for key, node in self.value.items() if node.value is not None}
+
+    def __getitem__(self, key: str) -> "Node":
+        """The value of `key`, or a null at this place, so that lookups can be chained."""
+        if isinstance(self.value, dict) and key in self.value:
+            return self.value[key]
+        return Node(None, self.place)
+
+    def __bool__(self) -> bool:
+        return self.value is not None
+
+    def __iter__(self) -> "Iterator[Node]":
+        """The items of a list. Null has none, and any other value is its own only item."""
+        return iter(self.value if isinstance(self.value, list) else [self] if self else [])
+
+    def text(self) -> str:
+        if not isinstance(self.value, str):
+            raise self.error(f"expected text, found {self.describe()}", "Write one value, in quotes.")
+        return self.value
+
+    def optional_text(self) -> str | None:
+        return self.text() if self else None
+
+    def texts(self) -> tuple[str, ...]:
+        return tuple(item.text() for item in self)
+
+    def flag(self, default: bool = False) -> bool:
+        if not self:
+            return default
+        if not isinstance(self.value, str) or self.value.strip().lower() not in _FLAGS:
+            raise self.error(f"expected true or false, found {self.describe()}", "Write one of the two.")
+        return _FLAGS[self.value.strip().lower()]
+
+    def integer(self, default: int = 0) -> int:
+        if not self:
+            return default
+        if not isinstance(self.value, str) or not _INTEGER.fullmatch(self.value.strip()):
+            raise self.error(f"expected a whole number, found {self.describe()}", "Write digits only.")
+        return int(self.value)
+
+    def data(self) -> Any:
+        """Plain Python values, typed as YAML 1.2 types them: `yes` and dates stay text."""
+        if isinstance(self.value, dict):
+            return {key: node.data() for key, node in self.value.items()}
+        if isinstance(self.value, list):
+            return [node.data() for node in self.value]
+        if self.value is None or self.quoted:
+            return self.value
+        if self.value.lower() in ("true", "false"):
+            return self.flag()
+        if _INTEGER.fullmatch(self.value):
+            return int(self.value)
+        return float(self.value) if _FLOAT.fullmatch(self.value) else self.value
+
+
+def read_bytes(path: Path) -> bytes:
+    place = Place(str(path))
+    try:
+        # Opening a pipe would wait for a writer.
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise refusal(place, "this is not a regular file", "Name a file.")
+        with path.open("rb") as file:
+            content = file.read(limits.FILE_BYTES + 1)
+    except OSError as error:
+        raise refusal(place, f"cannot read it ({error.strerror})", "Check the path and its mode.") from error
+    if len(content) > limits.FILE_BYTES:
+        raise refusal(place, "the file is over the limit of 1 MiB", "Split it into smaller files.")
+    return content
+
+
+def read_text(path: Path) -> str:
+    try:
+        return read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        place = Place(str(path), error.object.count(b"\n", 0, error.start) + 1)
+        raise refusal(place, "the file is not UTF-8", "Save it as UTF-8.") from None
+
+
+def read_document(path: Path) -> Node:
+    return parse_document(read_bytes(path), str(path))
+
+
+def read_yaml(path: Path) -> Any:
+    """A YAML file as plain data, within the limits. Raises `WorkflowError` with file and line."""
+    return read_document(path).data()
+
+
+def parse_document(content: bytes, file: str) -> Node:
+    # The parser's own messages quote the line, which may hold a key: they are not chained.
+    try:
+        return _Composer(yaml.parse(content, _Parser), file).document()
+    except yaml.MarkedYAMLError as error:
+        mark, opened = error.problem_mark, error.context_mark
+        cause = f"invalid YAML: {error.problem}"
+        if mark and opened and opened.line != mark.line:
+            cause += f" ({error.context} that starts on line {opened.line + 1})"
+        fix = "Indent with spaces, not tabs, and quote text that holds `: ` or starts with one of {[\"'@*&."
+        raise refusal(Place(file, mark.line + 1 if mark else 0), cause, fix) from None
+    except yaml.reader.ReaderError as error:
+        place = Place(file, content.count(b"\n", 0, error.position) + 1)
+        raise refusal(place, f"unreadable text: {error.reason}", "Save the file as plain UTF-8.") from None
+
+
+class _Composer:
+    """Builds nodes from parser events. An alias shares its node, so a bomb is weighed, never built."""
+
+    def __init__(self, events: Iterator[Any], file: str) -> None:
+        self._events = events
+        self._file = file
+        self._anchors: dict[str, Node] = {}
+        self._weight = 0
+
+    def document(self) -> Node:
+        root = Node(None, Place(self._file, 1))
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent) and (node := self._node(event, 0)):
+                if root:
+                    raise node.error("a second YAML document starts here", "Keep one document a file.")
+                root = node
+        return root
+
+    def _node(self, event: Any, depth: int) -> Node:
+        place = Place(self._file, event.start_mark.line + 1)
+        self._admit(place, depth, 0)
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                cause = f"the alias *{event.anchor} has no finished anchor above it"
+                raise refusal(place, cause, f"Define &{event.anchor} earlier, or quote the text.")
+            node = self._anchors[event.anchor]
+            self._admit(place, depth + node.height, node.weight)
+            return node
+        if event.tag and not _STANDARD_TAG.fullmatch(event.tag):
+            raise refusal(
+                place, f"the tag {quote(event.tag)} is not supported", "Quote text starting with !."
+            )
+        if isinstance(event, yaml.ScalarEvent):
+            quoted = bool(event.style) or (event.tag or "").endswith(":str")
+            value = None if event.value in _NULLS and not quoted else event.value
+            node = Node(value, place, quoted, 1 + len(event.value) // 64)
+            self._admit(place, depth, node.weight)
+        else:
+            node = self._collection(isinstance(event, yaml.MappingStartEvent), place, depth)
+        if event.anchor:
+            self._anchors[event.anchor] = node
+        return node
+
+    def _collection(self, is_mapping: bool, place: Place, depth: int) -> Node:
+        before = self._weight
+        self._admit(place, depth, 1)
+        items = []
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            items.append(self._node(event, depth + 1))
+        height = 1 + max((item.height for item in items), default=0)
+        return Node(_pair_up(items) if is_mapping else items, place, False, self._weight - before, height)
+
+    def _admit(self, place: Place, depth: int, weight: int) -> None:
+        self._weight += weight
+        if depth > limits.NESTING:
+            raise refusal(
+                place, f"values are nested over the limit of {limits.NESTING} deep", "Flatten them."
+            )
+        if self._weight > limits.FILE_VALUES:
+            cause = f"with aliases expanded, the file is over the limit of {limits.FILE_VALUES:,} values"
+            raise refusal(place, cause, "Use fewer aliases, or split the file.")
+
+
+def _pair_up(items: list[Node]) -> dict[str, Node]:
+    own: dict[str, Node] = {}
+    merged: dict[str, Node] = {}
+    for key, value in zip(items[::2], items[1::2], strict=True):
+        if not isinstance(key.value, str):
+            raise key.error(f"a key must be text, found {key.describe()}", "Quote text that starts with {.")
+        if key.value == "<<" and not key.quoted:
+            for source in value:
+                merged = source.mapping() | merged
+        elif key.value in own:
+            cause = f"the key {quote(key.value)} is also on line {own[key.value].place.line}"
+            raise key.error(cause, "Keep one, or add the `- ` that starts a new item.")
+        else:
+            # A block starts on the line below its key, and people look for the key.
+            own[key.value] = value if value.place == key.place else replace(value, place=key.place)
+    return merged | own

@@ -1,0 +1,86 @@
+"""Finding workflows, facets and the rest by name, in layers of folders."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from .problems import did_you_mean
+
+BUNDLED = Path(__file__).resolve().parent.parent / "bundled"
+YAML = (".yaml", ".yml")
+MARKDOWN = (".md",)
+
+_PACKAGE_NAME = re.compile(r"(@\w[\w.-]*/\w[\w.-]*)/(.+)")
+_NAME = re.compile(r"[^/\\.\x00-\x1f][^/\\\x00-\x1f]{0,200}")
+
+
+def is_path(ref: str, suffixes: tuple[str, ...]) -> bool:
+    return ref.startswith(("/", "~", "./", "../")) or ref.endswith(suffixes)
+
+
+def absolute(ref: str, folder: Path) -> Path:
+    """Links are kept, so a linked file belongs to the layer that holds the link."""
+    ref = ref.replace("\0", "\\0")
+    return Path(os.path.normpath(folder / os.path.expanduser(ref)))
+
+
+def first_file(paths: Iterable[Path]) -> Path | None:
+    # Unlike Path.is_file, this is false for text that is too long to be a path.
+    return next((path for path in paths if os.path.isfile(path)), None)
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Layers in the order of search, and the folder where `@owner/repo` packages are installed."""
+
+    layers: tuple[Path, ...]
+    packages: Path
+
+    def find(
+        self, folder: str, name: str, suffixes: tuple[str, ...], *, skip: Path | None = None
+    ) -> Path | None:
+        layers = self.layers
+        if package := _PACKAGE_NAME.fullmatch(name):
+            layers, name = (self.packages / package[1],), package[2]
+        if not all(_NAME.fullmatch(part) for part in name.split("/")):
+            return None
+        paths = (layer / folder / (name + suffix) for layer in layers for suffix in suffixes)
+        return first_file(path for path in paths if path != skip)
+
+    def files(self, folder: str, suffixes: tuple[str, ...]) -> dict[str, Path]:
+        """What each name in `folder` resolves to."""
+        found: dict[str, Path] = {}
+        for layer in self.layers:
+            for suffix in suffixes:
+                for path in sorted((layer / folder).glob(f"*{suffix}")):
+                    found.setdefault(path.stem, path)
+        return found
+
+    def advice(self, folder: str, name: str, suffixes: tuple[str, ...]) -> str:
+        """What to do about a name that `find` did not find."""
+        if package := _PACKAGE_NAME.fullmatch(name):
+            return f"Install a package that has it in {self.packages / package[1]}."
+        create = (
+            f"Create .takt/{folder}/{name[:80]}{suffixes[0]}, or add a folder that has it to `lookup_dirs`."
+        )
+        return did_you_mean(name, self.files(folder, suffixes)) or create
+
+    def layer_of(self, file: Path) -> Path | None:
+        holders = [layer for layer in self.layers if file.is_relative_to(layer)]
+        return max(holders, key=lambda layer: len(layer.parts), default=None)
+
+    def for_workflow(self, file: Path) -> Self:
+        """A package's workflow looks there first; a lookup folder's puts the bundled set last."""
+        if file.is_relative_to(self.packages) and len(parts := file.relative_to(self.packages).parts) > 2:
+            return replace(self, layers=(self.packages.joinpath(*parts[:2]), *self.layers))
+        if (layer := self.layer_of(file)) and self.layers.index(layer) > self.layers.index(BUNDLED):
+            return replace(self, layers=(*(other for other in self.layers if other != BUNDLED), BUNDLED))
+        return self
+
+    def downwards_from(self, file: Path) -> Self:
+        lookup = self.for_workflow(file)
+        layer = lookup.layer_of(file)
+        return replace(lookup, layers=lookup.layers[lookup.layers.index(layer) :]) if layer else lookup

@@ -1,0 +1,124 @@
+"""The work prompt of a step, and the results of selectors."""
+
+from collections.abc import Collection, Iterable
+
+from msgspec.structs import replace
+
+from .model import AgentStep, CallStep, Facet, ParallelStep, Workflow
+from .placeholders import Values, excerpt, expand, placed
+from .problems import choose_from, quote
+
+SEPARATOR = "\n\n---\n\n"
+
+
+def templates(workflow: Workflow, step: AgentStep) -> str:
+    """All the text that is expanded for a step. `placed` on it tells which reports and git facts to fetch."""
+    texts = [step.instruction, *(item.text for item in (*step.policies, *step.knowledge))]
+    texts += [rule.text for rule in workflow.shared_rules]
+    texts += [text for report in step.reports for text in (report.format, report.order or "")]
+    return "\n".join(texts)
+
+
+def facet_text(facets: Iterable[Facet], values: Values) -> str:
+    """A step's policies or knowledge in full, as its prompt and its saved copy hold them."""
+    return expand(SEPARATOR.join(facet.text for facet in facets), values)
+
+
+def work_prompt(
+    workflow: Workflow,
+    step: AgentStep,
+    values: Values,
+    *,
+    directory: str,
+    policy_path: str | None = None,
+    knowledge_path: str | None = None,
+) -> str:
+    """The message that starts a step's work; its persona is the system prompt.
+
+    Policy and knowledge are cut at 2,000 characters only if given the path of a full copy that the agent
+    can read.
+    """
+    values = replace(values, vars=workflow.vars)
+    if not step.pass_previous_response:
+        values = replace(values, previous_response=None)
+
+    def unless_placed(name: str) -> str:
+        absent = placed(step.instruction, name) or getattr(values, name) is None
+        return "" if absent else expand(f"{{{name}}}", values)
+
+    def shared(before_instruction: bool) -> list[str]:
+        rules = workflow.shared_rules
+        return [expand(rule.text, values) for rule in rules if rule.before_instruction == before_instruction]
+
+    sections = {
+        "Working directory": directory,
+        "Standing rules": "\n\n".join([_standing_rules(step), *shared(False)]),
+        "Knowledge": excerpt(facet_text(step.knowledge, values), knowledge_path),
+        "Where you are": _position(workflow, step, values),
+        "Task": unless_placed("task"),
+        "Previous reply": unless_placed("previous_response"),
+        "Answers from the user": unless_placed("user_inputs"),
+        "Rules for every step": "\n\n".join(shared(True)),
+        "Instruction": expand(step.instruction, values),
+        "Before you finish": "\n".join(f"- {gate}" for gate in step.gates if isinstance(gate, str)),
+        "Policy": excerpt(facet_text(step.policies, values), policy_path),
+    }
+    return "\n\n".join(f"## {title}\n{text}" for title, text in sections.items() if text.strip())
+
+
+def _standing_rules(step: AgentStep) -> str:
+    rules = ["Stay in the working directory."]
+    if not step.allow_git_commit:
+        rules.append("Do not run git add, git commit or git push: the workflow does that.")
+    if step.edit is not None:
+        rules.append("You may edit files." if step.edit else "Do not create, change or delete any file.")
+    if step.reports:
+        rules.append("You will be asked for your report afterwards; do not write it to a file yourself.")
+    return "\n".join(f"- {rule}" for rule in rules)
+
+
+def _position(workflow: Workflow, step: AgentStep, values: Values) -> str:
+    budget = f" of at most {values.max_steps}" if values.max_steps else ""
+    lines = [
+        f"Workflow: {workflow.name}" + (f" ({workflow.description.strip()})" if workflow.description else ""),
+        f"Its steps: {', '.join(other.name for other in workflow.steps)}",
+        f"This step: {step.name}, visit {values.step_iteration}; step {values.iteration}{budget} in the run",
+    ]
+    if values.report_dir:
+        lines.append(f"Reports: {values.report_dir}")
+    return "\n".join(lines)
+
+
+def with_facets(step: AgentStep, selected_ids: Collection[str]) -> AgentStep:
+    """The step with its selector's picks after its own facets. Raises `ValueError` for a bad pick."""
+    pool = step.dynamic_facets.pool if step.dynamic_facets else ()
+    _check_ids(selected_ids, [entry.id for entry in pool])
+    most = step.dynamic_facets and step.dynamic_facets.max_selected
+    if most and len(set(selected_ids)) > most:
+        raise ValueError(f"the selector picked {len(set(selected_ids))} facets, and max_selected is {most}")
+    picked = [entry for entry in pool if entry.id in selected_ids]
+    policies = (*step.policies, *(facet for entry in picked for facet in entry.policies))
+    knowledge = (*step.knowledge, *(facet for entry in picked for facet in entry.knowledge))
+    return replace(step, policies=_distinct(policies), knowledge=_distinct(knowledge))
+
+
+def participants(step: ParallelStep, selected_ids: Collection[str] = ()) -> tuple[AgentStep | CallStep, ...]:
+    """The sub-steps to run, in file order. Raises `ValueError` for a bad pick, or if none is left."""
+    pool = step.selection.pool if step.selection else ()
+    _check_ids(selected_ids, pool)
+    chosen = tuple(sub for sub in step.steps if sub.name not in pool or sub.name in selected_ids)
+    if not chosen:
+        raise ValueError(f"the selector picked no sub-step of {quote(step.name)}, which has no fixed one")
+    return chosen
+
+
+def _distinct(facets: Iterable[Facet]) -> tuple[Facet, ...]:
+    return tuple({facet.text: facet for facet in facets}.values())
+
+
+def _check_ids(selected_ids: Iterable[str], known: Collection[str]) -> None:
+    for picked in selected_ids:
+        if picked not in known:
+            raise ValueError(
+                f"the selector picked the unknown id {quote(picked)}. {choose_from(picked, known)}"
+            )

@@ -1,0 +1,55 @@
+"""What one load has read and warned of, and how much of its limits it has used."""
+
+from pathlib import Path
+
+from . import limits
+from .document import Node, read_document, read_text
+from .problems import Problem
+
+
+class Sources:
+    """Reads each file once, and charges for each use, since a few files can call and include each other
+    into something huge."""
+
+    def __init__(self) -> None:
+        self.documents: dict[Path, Node] = {}
+        self.warnings: dict[Problem, None] = {}
+        self._texts: dict[Path, str] = {}
+        self._values = self._characters = self._steps = 0
+
+    def warn(self, problem: Problem) -> None:
+        self.warnings[problem] = None
+
+    def document(self, path: Path) -> Node:
+        if path not in self.documents:
+            self.documents[path] = read_document(path)
+        document = self.documents[path]
+        self.charge_values(document.weight, document)
+        return document
+
+    def text(self, path: Path) -> str:
+        if path not in self._texts:
+            self._texts[path] = read_text(path)
+        return self._texts[path]
+
+    def charge_values(self, count: int, at: Node) -> None:
+        self._values += count
+        _check(self._values, limits.LOAD_VALUES, "values", at)
+
+    def charge_text(self, text: str, at: Node) -> str:
+        self._characters += len(text)
+        _check(self._characters, limits.LOAD_TEXT, "characters of facets", at)
+        self.charge_values(10, at)
+        return text
+
+    def charge_step(self, at: Node) -> None:
+        self._steps += 1
+        _check(self._steps, limits.LOAD_STEPS, "steps", at)
+
+
+def _check(used: int, limit: int, unit: str, at: Node) -> None:
+    if used > limit:
+        cause = (
+            f"with all that it calls, uses and includes, the workflow is over the limit of {limit:,} {unit}"
+        )
+        raise at.error(cause, "Split it into workflows that run separately.")

@@ -1,0 +1,260 @@
+"""Building the steps of one workflow, from nodes whose shape has been checked."""
+
+from collections.abc import Callable
+from typing import Any, Literal, cast
+
+from msgspec.structs import replace
+
+from .document import Node
+from .fragments import sub_steps
+from .model import (
+    ABORT,
+    COMPLETE,
+    AgentStep,
+    CallStep,
+    CompletionRetry,
+    DynamicFacets,
+    Gate,
+    LoopMonitor,
+    ParallelStep,
+    PermissionMode,
+    Report,
+    Selection,
+    Selector,
+    Step,
+    Target,
+    Team,
+    Workflow,
+)
+from .reports import check_report_name
+from .resources import Resources, check_unique
+from .rules import check_aggregates, check_call_rules, known_step, read_rules
+from .settings import choose_agent
+from .targets import combine, read_gates, read_presets, read_target
+
+_JUDGE_INSTRUCTION = (
+    "The steps {} have now gone round {{cycle_count}} times. Read the reports and the latest reply, and say "
+    "whether each round is getting closer to done or the same problems keep coming back."
+)
+_RETRY_INSTRUCTION = "Part of the work is still missing. Go through the instruction again and finish it."
+_AGENT_ONLY = (
+    *("persona", "instruction", "policy", "knowledge", "output_contracts", "structured_output"),
+    *("session", "session_key", "dynamic_facets", "completion_retry", "mcp", "mcp_servers"),
+)
+
+
+class StepBuilder:
+    def __init__(self, resources: Resources, target: Target, load_callee: Callable[[Node], Workflow]) -> None:
+        self._resources = resources
+        self._document = document = resources.document
+        self._facets = resources.facets
+        self._warn = resources.sources.warn
+        self._workflow_target = target
+        self._load_callee = load_callee
+        self.names = check_unique((step["name"] for step in document["steps"]), "step name")
+
+    def step(self, node: Node) -> Step:
+        if node["name"].text() in (COMPLETE, ABORT):
+            raise node["name"].error(
+                f"{node['name'].describe()} ends a workflow", "Give the step another name."
+            )
+        forms = [key for key in ("call", "parallel", "team_leader") if node[key]]
+        if len(forms) > 1:
+            raise node[forms[1]].error(f"a step cannot have both `{forms[0]}` and `{forms[1]}`", "Keep one.")
+        return self._parallel(node) if node["parallel"] else self._single(node, None)
+
+    def monitor(self, node: Node) -> LoopMonitor:
+        cycle, ignored = (
+            tuple(known_step(n, self.names) for n in node[key]) for key in ("cycle", "ignore_steps")
+        )
+        if set(cycle) & set(ignored):
+            cause = "a step of the cycle is also in `ignore_steps`, so the monitor could never fire"
+            raise node["ignore_steps"].error(cause, "Remove it from one of the two.")
+        name = node.holding("_loop_judge_" + "_".join(cycle))
+        judge = self._agent(node["judge"].holding(node["judge"].mapping() | {"name": name}), None)
+        if not node["judge"]["instruction"]:
+            judge = replace(judge, instruction=_JUDGE_INSTRUCTION.format(", ".join(cycle)))
+        judge = replace(judge, session="refresh", edit=False, gates=())
+        return LoopMonitor(cycle, judge, node["threshold"].integer(3), ignored)
+
+    def _common(self, node: Node, parent: Node | None, configured: tuple[Gate, ...] = ()) -> dict[str, Any]:
+        self._resources.sources.charge_step(node)
+        if node["kind"] and node["mode"]:
+            raise node["mode"].error("a step cannot have both `kind` and `mode`", "Remove `mode`.")
+        for gate in node["quality_gates"]:
+            if gate["command"]:
+                self._resources.require_opt_in(
+                    "workflow_command_gates.custom_scripts", "a command gate", gate
+                )
+        returns = self._document["subworkflow"]["returns"].texts()
+        return {
+            "name": node["name"].text(),
+            "place": node.place,
+            "description": node["description"].optional_text() or "",
+            "rules": read_rules(node, None if parent else self.names, returns, self._warn),
+            "gates": tuple(dict.fromkeys(configured + read_gates(node["quality_gates"]))),
+            "requires_user_input": node["requires_user_input"].flag(),
+            "delay_before_ms": node["delay_before_ms"].integer(),
+        }
+
+    def _ignore(self, node: Node, keys: tuple[str, ...], kind: str, fix: str) -> None:
+        for key in keys:
+            if node[key]:
+                self._warn(node[key].warning(f"`{key}` has no effect on {kind}", fix))
+
+    def _single(self, node: Node, parent: Node | None) -> AgentStep | CallStep:
+        if node["kind"] and (node["kind"].text() == "workflow_call") != bool(node["call"]):
+            raise node["kind"].error(
+                "`call` and `kind: workflow_call` go together", "Add `call`, or drop `kind`."
+            )
+        if not node["call"]:
+            self._ignore(node, ("args", "vars", "overrides", "concurrency"), "an agent step", "Remove it.")
+            return self._agent(node, parent)
+        self._ignore(node, (*_AGENT_ONLY, "edit"), "a call", "Set it in the called workflow.")
+        step = CallStep(**self._common(node, parent), workflow=self._load_callee(node))
+        check_call_rules(step)
+        return step
+
+    def _parallel(self, node: Node) -> ParallelStep:
+        self._ignore(node, _AGENT_ONLY, "a parallel step", "Set it on the sub-steps.")
+        if not check_unique((sub["name"] for sub in sub_steps(node)), "sub-step name"):
+            raise node["parallel"].error("`parallel` has no sub-steps", "List at least one.")
+        layers = self._resources.settings.gate_overrides
+        configured = tuple(gate for layer in layers for gate in layer.steps.get(node["name"].text(), ()))
+        step = ParallelStep(
+            **self._common(node, None, configured),
+            steps=tuple(self._single(sub, node) for sub in sub_steps(node)),
+            concurrency=node["concurrency"].integer() or None,
+            selection=self._selection(node),
+        )
+        check_aggregates(step, self._warn)
+        return step
+
+    def _selection(self, node: Node) -> Selection | None:
+        pool, selection = node["parallel"]["pool"], node["parallel"]["selection"]
+        if not pool.value:
+            return None
+        for sub in sub_steps(node):
+            if sub["call"]:
+                raise sub["call"].error(
+                    "a dynamic parallel step cannot hold a call", "Use an agent sub-step."
+                )
+        for sub in pool:
+            if not sub["description"].value:
+                raise sub.error(
+                    "this pool entry has no `description`", "Say when the selector should pick it."
+                )
+        return Selection(
+            tuple(sub["name"].text() for sub in pool),
+            self._selector(selection["selector"]),
+            selection["mode"].value == "cumulative",
+            tuple(check_report_name(name.text(), name.place) for name in selection["reports"]),
+        )
+
+    def _selector(self, node: Node) -> Selector:
+        return Selector(
+            self._facets.persona(node["persona"]), self._facets.text("instruction", node["instruction"])
+        )
+
+    def _agent(self, node: Node, parent: Node | None) -> AgentStep:
+        facets, resources = self._facets, self._resources
+        group = parent or node  # A sub-step takes the rights, tags and provider that it does not state.
+        edit = flag.flag() if (flag := node["edit"] or group["edit"]) else None
+        floor = node["required_permission_mode"] or group["required_permission_mode"]
+        persona = facets.persona(node["persona"])
+        configured = resources.settings.gates_for(node["name"].text(), persona.name if persona else None, edit=edit)
+        schema = node["structured_output"]["schema_ref"]
+        step = AgentStep(
+            **self._common(node, parent, configured),
+            workflow=self._document["name"].text(),
+            persona=persona,
+            persona_name=node["persona_name"].optional_text(),
+            tags=(node["tags"] or group["tags"]).texts(),
+            instruction=facets.text("instruction", node["instruction"]) or "{task}",
+            policies=facets.many("policy", node["policy"]),
+            knowledge=facets.many("knowledge", node["knowledge"]),
+            edit=edit,
+            required_permission_mode=cast(PermissionMode | None, floor.optional_text()),
+            allow_git_commit=(node["allow_git_commit"] or group["allow_git_commit"]).flag(),
+            pass_previous_response=(node["pass_previous_response"] or group["pass_previous_response"]).flag(
+                True
+            ),
+            session=cast(Literal["continue", "refresh", "compact"], node["session"].value or "continue"),
+            session_key=node["session_key"].optional_text(),
+            reports=self._reports(node["output_contracts"]["report"]),
+            schema=resources.schema(schema) if schema else None,
+            mcp_servers=resources.mcp_servers(node),
+            dynamic_facets=self._dynamic_facets(node["dynamic_facets"]),
+            completion_retry=self._retry(node["completion_retry"] or node["review_completion"]),
+            target=self._target(node, group),
+            workflow_target=self._workflow_target,
+        )
+        choose_agent(resources.settings, step)  # Routes that disagree are refused before any agent runs.
+        return replace(step, team=self._team(node["team_leader"], step)) if node["team_leader"] else step
+
+    def _target(self, node: Node, group: Node) -> Target:
+        lookup, sources = self._resources.lookup, self._resources.sources
+        names = node["capabilities"] or group["capabilities"] or self._document["capabilities"]
+        presets = Target(options=read_presets(names, lookup, sources))
+        return combine(presets, read_target(group, lookup, sources), read_target(node, lookup, sources))
+
+    def _reports(self, nodes: Node) -> tuple[Report, ...]:
+        names = [n["name"].holding(check_report_name(n["name"].text(), n["name"].place)) for n in nodes]
+        return tuple(
+            Report(
+                name,
+                self._facets.text("report_format", node["format"]),
+                self._facets.text("report_format", node["order"]) or None,
+                node["use_judge"].flag(True),
+            )
+            for name, node in zip(check_unique(names, "report"), nodes, strict=True)
+        )
+
+    def _dynamic_facets(self, node: Node) -> DynamicFacets | None:
+        if not node:
+            return None
+        pool = self._resources.pool(node["pool"])
+        return DynamicFacets(pool, self._selector(node["selector"]), node["max_selected"].integer() or None)
+
+    def _retry(self, node: Node) -> CompletionRetry | None:
+        if not node:
+            return None
+        least = node["min_retry"].integer()
+        most = node["max_retry"].integer(max(least, 4))
+        if least > most:
+            raise node.error(f"`min_retry` is {least} and `max_retry` only {most}", "Lower `min_retry`.")
+        instruction = self._facets.text("instruction", node["retry_instruction"])
+        return CompletionRetry(instruction or _RETRY_INSTRUCTION, least, most)
+
+    def _team(self, node: Node, step: AgentStep) -> Team:
+        member = replace(
+            step, rules=(), reports=(), gates=(), schema=None, completion_retry=None, session="refresh"
+        )
+        inspect = node["inspect_tools"]
+        listed = isinstance(inspect.value, list)
+        leader = replace(
+            member,
+            persona=self._facets.persona(node["persona"]) or step.persona,
+            edit=False,
+            required_permission_mode=None,
+            allowed_tools=inspect.texts() if listed else ("Read", "Glob", "Grep") if inspect.flag() else (),
+        )
+        floor = cast(PermissionMode | None, node["part_permission_mode"].optional_text())
+        worker = replace(
+            member,
+            persona=self._facets.persona(node["part_persona"]) or step.persona,
+            tags=node["part_tags"].texts() or step.tags,
+            instruction="{task}",
+            pass_previous_response=False,
+            edit=node["part_edit"].flag() if node["part_edit"] else step.edit,
+            required_permission_mode=floor or step.required_permission_mode,
+            allowed_tools=node["part_allowed_tools"].texts() if node["part_allowed_tools"] else None,
+        )
+        return Team(
+            leader,
+            worker,
+            (node["max_concurrency"] or node["max_parts"]).integer(3),
+            node["initial_max_parts"].integer() or None,
+            node["timeout_ms"].integer(900_000),
+            node["fail_on_part_error"].flag(),
+        )

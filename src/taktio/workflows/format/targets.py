@@ -1,0 +1,83 @@
+"""Reading the provider keys and gates that workflow files and settings share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .document import Node
+from .lookup import YAML, Lookup
+from .model import CommandGate, Gate, Options, Target
+from .sources import Sources
+from .syntax import OPTIONS
+
+
+def family(provider: str) -> str:
+    """The key of a provider's options."""
+    return "claude" if provider.startswith("claude-") else provider
+
+
+def overlay(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win, leaf by leaf."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            both = isinstance(value, dict) and isinstance(merged.get(key), dict)
+            merged[key] = overlay(merged[key], value) if both else value
+    return merged
+
+
+def combine(*targets: Target) -> Target:
+    """Later targets win. A model belongs to its provider, so a change of provider drops it."""
+    provider = model = permission_mode = None
+    for target in targets:
+        if provider and target.provider and family(target.provider) != family(provider):
+            model = permission_mode = None
+        provider, model = target.provider or provider, target.model or model
+        permission_mode = target.permission_mode or permission_mode
+    return Target(provider, model, overlay(*(target.options for target in targets)), permission_mode)
+
+
+def read_target(node: Node, lookup: Lookup, sources: Sources) -> Target:
+    """The `provider`, `model` and `provider_options` of a mapping. `provider` may be a block."""
+    provider, model = node["provider"] or node["type"], node["model"]
+    options = _read_options(node["provider_options"], lookup, sources, ())
+    if isinstance(provider.value, dict):
+        block = {
+            key: value.data() for key, value in provider.mapping().items() if key not in ("type", "model")
+        }
+        provider, model = provider["type"], provider["model"] or model
+        options = overlay({family(provider.text()): block}, options)
+    return Target(provider.optional_text(), model.optional_text(), options)
+
+
+def read_presets(names: Node, lookup: Lookup, sources: Sources, chain: tuple[str, ...] = ()) -> Options:
+    presets = []
+    for name in names:
+        if (path := lookup.find("provider-options", name.text(), YAML)) is None:
+            cause = f"the capability preset {name.describe()} was not found"
+            raise name.error(cause, lookup.advice("provider-options", name.text(), YAML))
+        if name.text() in chain or len(chain) > 8:
+            raise name.error("presets extend each other in a cycle, or over 8 deep", "Remove one `extends`.")
+        presets.append(_read_options(sources.document(path), lookup, sources, (*chain, name.text())))
+    return overlay(*presets)
+
+
+def _read_options(node: Node, lookup: Lookup, sources: Sources, chain: tuple[str, ...]) -> Options:
+    OPTIONS.check(node, "provider_options", sources.warn)
+    own = {}
+    for provider, options in node.mapping().items():
+        if provider != "extends":
+            own[provider] = {key: value.data() for key, value in options.mapping().items()}
+            if tools := options["allowed_tools"]:
+                own[provider]["allowed_tools"] = list(tools.texts())
+    return overlay(read_presets(node["extends"], lookup, sources, chain), own)
+
+
+def read_gates(gates: Node) -> tuple[Gate, ...]:
+    return tuple(gate.value if isinstance(gate.value, str) else _command_gate(gate) for gate in gates)
+
+
+def _command_gate(gate: Node) -> CommandGate:
+    cwd = (gate["cwd"].optional_text() or ".").rstrip("/") or "/"
+    return CommandGate(
+        gate["command"].text(), gate["name"].optional_text(), cwd, gate["timeout_ms"].integer(300_000)
+    )
