@@ -146,11 +146,14 @@ def parse_document(content: bytes, file: str) -> Node:
         return _Composer(yaml.parse(content, _Parser), file).document()
     except yaml.MarkedYAMLError as error:
         mark, opened = error.problem_mark, error.context_mark
+        place = Place(file, mark.line + 1 if mark else 0)
+        if "nesting depth" in str(error.problem):  # libyaml reads ahead, and may meet its own limit first
+            raise _too_deep(place) from None
         cause = f"invalid YAML: {error.problem}"
         if mark and opened and opened.line != mark.line:
             cause += f" ({error.context} that starts on line {opened.line + 1})"
         fix = "Indent with spaces, not tabs, and quote text that holds `: ` or starts with one of {[\"'@*&."
-        raise refusal(Place(file, mark.line + 1 if mark else 0), cause, fix) from None
+        raise refusal(place, cause, fix) from None
     except yaml.reader.ReaderError as error:
         place = Place(file, content.count(b"\n", 0, error.position) + 1)
         raise refusal(place, f"unreadable text: {error.reason}", "Save the file as plain UTF-8.") from None
@@ -211,12 +214,14 @@ class _Composer:
     def _admit(self, place: Place, depth: int, weight: int) -> None:
         self._weight += weight
         if depth > limits.NESTING:
-            raise refusal(
-                place, f"values are nested over the limit of {limits.NESTING} deep", "Flatten them."
-            )
+            raise _too_deep(place)
         if self._weight > limits.FILE_VALUES:
             cause = f"with aliases expanded, the file is over the limit of {limits.FILE_VALUES:,} values"
             raise refusal(place, cause, "Use fewer aliases, or split the file.")
+
+
+def _too_deep(place: Place) -> WorkflowError:
+    return refusal(place, f"values are nested over the limit of {limits.NESTING} deep", "Flatten them.")
 
 
 def _pair_up(items: list[Node]) -> dict[str, Node]:

@@ -39,11 +39,11 @@ class Facets:
     def persona(self, ref: Node) -> Persona | None:
         if not ref:
             return None
-        meant = self._unalias("persona", ref).text().strip()
-        if meant.endswith(".md"):
+        name = caller = ref.text().strip()
+        if (meant := self._unalias("persona", ref).text().strip()).endswith(".md"):
             path = PurePath(meant)
-            meant = path.stem if path.parent.name in ("personas", "") else f"{path.parent.name}/{path.stem}"
-        return Persona(ref.text().strip(), meant, self.facet("persona", ref).text)
+            caller = path.stem if path.parent.name in ("personas", "") else f"{path.parent.name}/{path.stem}"
+        return Persona(name, caller, self.facet("persona", ref).text)
 
     def many(self, kind: str, refs: Node) -> tuple[Facet, ...]:
         return tuple(self.facet(kind, ref) for ref in refs)
@@ -86,7 +86,7 @@ class Facets:
                 fix = f"There is no file {absolute(name, Path(ref.place.file).parent)}: correct the path."
             else:
                 fix = did_you_mean(name, self.owner[KINDS[kind][1]].mapping())
-            cause = f"the {kind} {quote(name)} was not found, so that word itself is used as its text"
+            cause = f"the {kind} {quote(name)} was not found, so the name itself is its text"
             self.sources.warn(ref.warning(cause, fix or self.lookup.advice(folder, name, MARKDOWN)))
         return path
 
@@ -107,6 +107,11 @@ class Facets:
         """Partials are searched from the facet's own layer, so it can replace one that its base includes."""
 
         def partial(found: re.Match[str]) -> str:
+            if (key := (chain[0], found[0])) not in self.sources.partials:
+                self.sources.partials[key] = read_partial(found).strip()
+            return self.sources.charge_text(self.sources.partials[key], ref)
+
+        def read_partial(found: re.Match[str]) -> str:
             own = self.sources.text(chain[-1])
             place = Place(
                 str(chain[-1]), own.count("\n", 0, own.find(found[0])) + 1 if found[0] in own else 0
@@ -116,8 +121,7 @@ class Facets:
                 cause = f"expected {{{{include:KIND/NAME}}}}, found the kind {quote(folder)}"
                 raise refusal(place, cause, choose_from(folder, _PARTIAL_FOLDERS))
             path = self._next_file(f"facets/partials/{folder}", name, chain, place)
-            included = self._include(self.sources.text(path), (*chain, path), ref)
-            return self.sources.charge_text(included.strip(), ref)
+            return self._include(self.sources.text(path), (*chain, path), ref)
 
         return _INCLUDE.sub(partial, text)
 

@@ -175,7 +175,7 @@ class AgentStep(BaseStep, frozen=True, kw_only=True, tag="agent"):
     team: "Team | None" = None
     target: Target = Target()  # the step's own provider keys and capabilities
     workflow_target: Target = Target()  # from `workflow_config`, here or in a caller
-    allowed_tools: tuple[str, ...] | None = None  # for a team's leader and workers, whatever the provider
+    allowed_tools: tuple[str, ...] | None = None  # of a team's members; compare without case
 
     @property
     def caller(self) -> str:

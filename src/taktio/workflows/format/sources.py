@@ -14,6 +14,7 @@ class Sources:
     def __init__(self) -> None:
         self.documents: dict[Path, Node] = {}
         self.warnings: dict[Problem, None] = {}
+        self.partials: dict[tuple[Path, str], str] = {}  # expanded, by facet file and directive
         self._texts: dict[Path, str] = {}
         self._values = self._characters = self._steps = 0
 

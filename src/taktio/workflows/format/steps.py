@@ -158,27 +158,27 @@ class StepBuilder:
 
     def _agent(self, node: Node, parent: Node | None) -> AgentStep:
         facets, resources = self._facets, self._resources
-        group = parent or node  # A sub-step takes the rights, tags and provider that it does not state.
-        edit = flag.flag() if (flag := node["edit"] or group["edit"]) else None
-        floor = node["required_permission_mode"] or group["required_permission_mode"]
+        group = parent or node
+        # A parallel step's `edit: false` binds its sub-steps, and its `edit: true` grants them nothing.
+        edit = node["edit"].flag() if node["edit"] else None if group["edit"].flag(True) else False
+        floor = node["required_permission_mode"]
         persona = facets.persona(node["persona"])
-        configured = resources.settings.gates_for(node["name"].text(), persona.name if persona else None, edit=edit)
+        persona_key = persona.name.removesuffix(".md").rpartition("/")[2] if persona else None
+        configured = resources.settings.gates_for(node["name"].text(), persona_key, edit=edit)
         schema = node["structured_output"]["schema_ref"]
         step = AgentStep(
             **self._common(node, parent, configured),
             workflow=self._document["name"].text(),
             persona=persona,
             persona_name=node["persona_name"].optional_text(),
-            tags=(node["tags"] or group["tags"]).texts(),
+            tags=node["tags"].texts(),
             instruction=facets.text("instruction", node["instruction"]) or "{task}",
             policies=facets.many("policy", node["policy"]),
             knowledge=facets.many("knowledge", node["knowledge"]),
             edit=edit,
             required_permission_mode=cast(PermissionMode | None, floor.optional_text()),
             allow_git_commit=(node["allow_git_commit"] or group["allow_git_commit"]).flag(),
-            pass_previous_response=(node["pass_previous_response"] or group["pass_previous_response"]).flag(
-                True
-            ),
+            pass_previous_response=node["pass_previous_response"].flag(True),
             session=cast(Literal["continue", "refresh", "compact"], node["session"].value or "continue"),
             session_key=node["session_key"].optional_text(),
             reports=self._reports(node["output_contracts"]["report"]),
@@ -237,7 +237,11 @@ class StepBuilder:
             persona=self._facets.persona(node["persona"]) or step.persona,
             edit=False,
             required_permission_mode=None,
-            allowed_tools=inspect.texts() if listed else ("Read", "Glob", "Grep") if inspect.flag() else (),
+            allowed_tools=inspect.texts()
+            if listed
+            else ("Read", "Glob", "Grep")
+            if inspect.flag(True)
+            else (),
         )
         floor = cast(PermissionMode | None, node["part_permission_mode"].optional_text())
         worker = replace(

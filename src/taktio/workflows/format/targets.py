@@ -1,6 +1,7 @@
 """Reading the provider keys and gates that workflow files and settings share."""
 
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any
 
 from .document import Node
@@ -26,14 +27,14 @@ def overlay(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def combine(*targets: Target) -> Target:
-    """Later targets win. A model belongs to its provider, so a change of provider drops it."""
-    provider = model = permission_mode = None
-    for target in targets:
-        if provider and target.provider and family(target.provider) != family(provider):
-            model = permission_mode = None
-        provider, model = target.provider or provider, target.model or model
-        permission_mode = target.permission_mode or permission_mode
-    return Target(provider, model, overlay(*(target.options for target in targets)), permission_mode)
+    """Later targets win. A model or a mode counts only for the provider in force where it was stated."""
+    stated = [target.provider for target in targets]
+    providers: list[str | None] = list(accumulate(stated, lambda old, new: new or old))
+    model = permission_mode = None
+    for target, provider in zip(targets, providers, strict=True):
+        if family(provider or providers[-1] or "") == family(providers[-1] or ""):
+            model, permission_mode = target.model or model, target.permission_mode or permission_mode
+    return Target(providers[-1], model, overlay(*(target.options for target in targets)), permission_mode)
 
 
 def read_target(node: Node, lookup: Lookup, sources: Sources) -> Target:

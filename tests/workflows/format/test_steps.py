@@ -1,0 +1,206 @@
+import copy
+import pickle
+
+import msgspec
+import pytest
+
+from taktio.workflows import Workflow, WorkflowError
+from taktio.workflows import format as fmt
+
+OK = [{"condition": "ok"}]
+ALL_OK = [{"condition": "all(ok)", "next": "COMPLETE"}]
+SUB = {"name": "a", "rules": OK}
+
+EVERY_KEY = """
+name: all
+description: Every key.
+max_steps: infinite
+initial_step: work
+interactive_mode: quiet
+capabilities: readonly
+workflow_config: {runtime: {prepare: [node]}}
+schemas: {alias: real}
+report_formats: {short: One line.}
+mcp_servers: {docs: {command: serve, args: [-p, 1], env: {TOKEN: hunter2}}}
+facet_pools: {pool: {uses: shared}}
+loop_monitors:
+  - {cycle: [work, panel], ignore_steps: [team], judge: {rules: [{condition: stop, next: ABORT}]}}
+steps:
+  - name: team
+    persona: planner
+    team_leader: {part_persona: coder, part_edit: true, part_tags: [p], part_allowed_tools: [Edit]}
+    edit: false
+    rules: [{condition: ok, next: COMPLETE}]
+  - name: work
+    persona_name: Worker
+    session: compact
+    session_key: k
+    delay_before_ms: 5
+    requires_user_input: true
+    policy: testing
+    mcp: [docs]
+    structured_output: {schema_ref: alias}
+    output_contracts: {report: [{name: r.md, format: short, order: Write it., use_judge: false}]}
+    quality_gates: [Be brief., {type: command, command: make, timeout_ms: 9}]
+    dynamic_facets: {pool: pool, max_selected: 2, selector: {instruction: Pick some.}}
+    review_completion: {min_retry: 1}
+    rules: [{condition: ok, next: panel, appendix: More.}]
+  - name: panel
+    concurrency: 2
+    edit: false
+    parallel:
+      fixed: [{name: f, rules: &ok [{condition: ok, next: anywhere}]}]
+      pool: [{name: p, description: P, rules: *ok}, {name: q, description: Q, rules: *ok}]
+      selection: {mode: cumulative, reports: [r.md]}
+    rules: [{condition: any("error"), next: work}, {condition: all("ok"), next: team}]
+"""
+
+
+@pytest.fixture
+def everything(project):
+    opt_ins = {"workflow_command_gates": {"custom_scripts": True}, "workflow_mcp_servers": {"stdio": True}}
+    project.write(".takt/config.yaml", opt_ins)
+    project.write(".takt/schemas/real.json", {"type": "object"})
+    candidates = [{"id": n, "description": n, "policy": ["testing", f"rule {n}"]} for n in "xyz"]
+    project.write(".takt/facet-pools/shared.yaml", {"candidates": candidates})
+    return project.workflow(EVERY_KEY)
+
+
+def test_every_key_reaches_the_model(everything):
+    team, work, panel = everything.steps
+    assert (everything.max_steps, everything.initial_step, everything.prepare) == (None, "work", ("node",))
+    assert everything.warnings == ()
+    assert (team.team.leader.caller, team.team.worker.caller, team.must_not_edit) == (
+        "planner",
+        "coder",
+        False,
+    )
+    assert (work.instruction, work.caller, work.conversation, work.session) == (
+        "{task}",
+        "default",
+        "k",
+        "compact",
+    )
+    assert work.reports == (fmt.Report("r.md", "One line.", "Write it.", False),)
+    assert work.gates == ("Be brief.", fmt.CommandGate("make", timeout_ms=9))
+    assert (work.schema, work.mcp_servers[0].args) == ({"type": "object"}, ("-p", "1"))
+    assert (work.completion_retry.min_retry, work.completion_retry.max_retry) == (1, 4)
+    assert panel.routes_errors and panel.selection.cumulative and panel.steps[0].must_not_edit
+    assert everything.loop_monitors[0].judge.name == "_loop_judge_work_panel"
+    assert "hunter2" not in repr(everything)
+    assert msgspec.json.decode(msgspec.json.encode(everything), type=Workflow) == everything
+    with pytest.raises(AttributeError):
+        work.edit = True
+
+
+def test_selectors_picks(everything):
+    _, work, panel = everything.steps
+    assert [facet.text for facet in fmt.with_facets(work, ["z", "x"]).policies[1:]] == ["rule x", "rule z"]
+    assert [sub.name for sub in fmt.participants(panel, ["q"])] == ["f", "q"]
+    with pytest.raises(ValueError, match="max_selected is 2"):
+        fmt.with_facets(work, ["x", "y", "z"])
+    with pytest.raises(ValueError, match="unknown id 'f'"):
+        fmt.participants(panel, ["f"])
+
+
+def test_a_value_of_the_wrong_type_anywhere_never_crashes(project, everything):
+    document = fmt.read_yaml(project.root / "w.yaml")
+    settings, refused = project.settings(), 0
+
+    def paths(value, path=()):
+        yield path
+        if isinstance(value, dict | list):
+            for key in value if isinstance(value, dict) else range(len(value)):
+                yield from paths(value[key], (*path, key))
+
+    for number, (*parents, last) in enumerate(list(paths(document))[1:]):
+        holder = broken = copy.deepcopy(document)
+        for key in parents:
+            holder = holder[key]
+        holder[last] = [None, [[]], {"a": {}}, "word", ""][number % 5]
+        try:
+            fmt.load(project.write("w.yaml", broken), settings=settings)
+        except WorkflowError as error:
+            assert error.problem.place.line
+            refused += 1
+    assert refused > 60
+
+
+def test_an_error_gives_file_line_cause_and_fix(project):
+    with pytest.raises(WorkflowError) as caught:
+        project.workflow(
+            "name: w\nsteps:\n  - name: review\n    rules:\n      - condition: ok\n        next: reveiw\n"
+        )
+    assert str(caught.value) == f"{project.root}/w.yaml:6: there is no step 'reveiw'. Did you mean 'review'?"
+    assert pickle.loads(pickle.dumps(caught.value)).problem == caught.value.problem
+
+
+BAD_STEPS = {
+    "does not run system steps": {"mode": "system", "effects": []},
+    "does not run arpeggio steps": {"arpeggio": {"source": "csv"}},
+    "Rename it to `instruction`": {"instruction_template": "x"},
+    "Use `required_permission_mode`": {"permission_mode": "edit"},
+    "Did you mean 'refresh'": {"session": "refersh"},
+    "`name` is missing": {"name": None},
+    "ends a workflow": {"name": "ABORT"},
+    "both `kind` and `mode`": {"kind": "agent", "mode": "agent"},
+    "go together": {"kind": "workflow_call"},
+    "both `parallel` and `team_leader`": {"parallel": [SUB], "team_leader": {}},
+    "must be at most 3": {"team_leader": {"max_concurrency": 4}},
+    "invalid condition": {"rules": [{"condition": "a && b"}]},
+    "this step has none": {"rules": ALL_OK},
+    "not in `subworkflow.returns`": {"rules": [{"condition": "a", "return": "x"}]},
+    "differ in `appendix`": {"rules": [{"condition": "a", "appendix": "x"}, {"condition": "a"}]},
+    "has no sub-steps": {"parallel": []},
+    "sub-step name 'a' is also at": {"parallel": [SUB, SUB]},
+    "`parallel` is not supported here": {"parallel": [SUB | {"parallel": [SUB]}]},
+    "cannot `return`": {"parallel": [{"name": "a", "rules": [{"condition": "a", "return": "x"}]}]},
+    "has no `description`": {"parallel": {"pool": [SUB]}},
+    "has no rule 'ok'": {"parallel": {"pool": [{"name": "a", "description": "A"}]}, "rules": ALL_OK},
+    "custom_scripts: true": {"quality_gates": [{"type": "command", "command": "true"}]},
+    "{http: true}": {"mcp_servers": {"x": {"type": "http", "url": "http://127.0.0.1:1"}}},
+    "not in `facet_pools`": {"dynamic_facets": {"pool": "p"}},
+    "Did you mean 'readonly'": {"capabilities": "read-only"},
+    "the schema 'x' was not found": {"structured_output": {"schema_ref": "x"}},
+    "must be at least 1": {"top": {"max_steps": 0}},
+    "there is no step 'x'": {"top": {"initial_step": "x"}},
+    "a prepare script": {"top": {"workflow_config": {"runtime": {"prepare": ["./setup.sh"]}}}},
+    "Add `callable: true`": {"top": {"subworkflow": {"returns": ["x"]}}},
+}
+
+
+@pytest.mark.parametrize("message", BAD_STEPS)
+def test_broken_steps_are_refused(project, message):
+    assert message in project.refusal(project.step, **BAD_STEPS[message])
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ('{\n"type": }', "x.json:2: invalid JSON"),
+        ('{"type": "objet"}', "invalid JSON Schema at $.type"),
+        ('{"items": {"$ref": "other.json"}}', "refers outside itself"),
+        pytest.param("[" * 100_000, "nested too deep", id="deep"),
+    ],
+)
+def test_broken_schemas(project, schema, message):
+    project.write(".takt/schemas/x.json", schema)
+    assert message in project.refusal(project.step, structured_output={"schema_ref": "x"})
+
+
+DOUBTFUL = {
+    "Did you mean 'persona'": {"persnoa": "coder"},
+    "Did you mean 'max_steps'": {"top": {"max_step": 3}},
+    "`companion` has no effect": {"companion": ["x"]},
+    "`promotion` has no effect": {"promotion": [{"at": 2}]},
+    "has no rules": {"rules": None},
+    "leads nowhere": {"rules": OK},
+    "is left out": {"top": {"all_steps": {"rules": ["nothing"]}}},
+    "never holds": {"parallel": [SUB], "rules": [{"condition": "all(ok, ok)", "next": "s"}]},
+}
+
+
+@pytest.mark.parametrize("message", DOUBTFUL)
+def test_doubtful_steps_load_with_a_warning(project, message):
+    (warning,) = project.with_step(**DOUBTFUL[message]).warnings
+    assert message in str(warning) and warning.place.line
