@@ -1,0 +1,84 @@
+"""Compiles the hot modules. Where that fails, taktio installs as plain Python on the liburing ring.
+
+A module is hot if a .pxd file stands beside it. TAKTIO_COMPILE=always makes a failure an error, and
+TAKTIO_COMPILE=never skips the attempt.
+"""
+
+import os
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+COMPILE = os.environ.get("TAKTIO_COMPILE", "")
+SOURCE = Path("src")
+
+# An extension type cannot have a subscripted base, and needs none: `class Read(Primitive[bytes])`.
+GENERIC_BASE = re.compile(r"^(class \w+)\((?:Generic\[.*\]|(\w+)\[.*\])\):$", re.MULTILINE)
+
+
+def hot_modules() -> list[Extension]:
+    stems = {path.with_suffix("") for pattern in ("*.pxd", "*.pyx") for path in SOURCE.rglob(pattern)}
+    modules = []
+    for stem in sorted(stems):
+        source = next((s for s in (stem.with_suffix(".pyx"), stem.with_suffix(".py")) if s.exists()), None)
+        if source is not None and (stem.name != "native" or sys.platform == "linux"):
+            name = ".".join(stem.relative_to(SOURCE).parts)
+            modules.append(
+                Extension(name, [], include_dirs=[str(stem.parent)], extra_compile_args=["-O2", "-g0"])
+            )
+            modules[-1].origin = source
+    return modules
+
+
+def stage(folder: Path) -> None:
+    """Copy the sources for Cython, line for line, touching only those that changed."""
+    for path in SOURCE.rglob("*"):
+        if path.suffix in (".py", ".pxd", ".pyx"):
+            text = path.read_text(encoding="utf-8")
+            if path.suffix == ".py":
+                text = GENERIC_BASE.sub(lambda m: f"{m[1]}({m[2]}):" if m[2] else f"{m[1]}:", text)
+            copy = folder / path.relative_to(SOURCE)
+            if not copy.exists() or copy.read_text(encoding="utf-8") != text:
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.write_text(text, encoding="utf-8")
+
+
+class BuildHotModules(build_ext):
+    """All or nothing: the compiled modules share their classes' layouts."""
+
+    def run(self) -> None:
+        try:
+            super().run()
+        except Exception as error:
+            if COMPILE == "always":
+                raise
+            print(f"taktio: installing without compiled modules: {error}", file=sys.stderr)
+            for built in Path(self.build_lib).rglob("*.so"):
+                built.unlink()
+            self.extensions = self.distribution.ext_modules = []
+
+    def build_extensions(self) -> None:
+        from Cython.Build import cythonize
+
+        with tempfile.TemporaryDirectory() as scratch:  # Fail before the slow part, if there is no compiler.
+            Path(scratch, "probe.c").write_text("#include <Python.h>\n")
+            self.compiler.compile([str(Path(scratch, "probe.c"))], output_dir=scratch)
+        folder = Path(self.build_temp, "staged")
+        stage(folder)
+        for module in self.extensions:
+            module.sources = [str(folder / module.origin.relative_to(SOURCE))]
+        directives = {"language_level": 3, "annotation_typing": False, "auto_pickle": False}
+        self.parallel = os.cpu_count()
+        translated = cythonize(
+            self.extensions, include_path=[str(folder)], compiler_directives=directives, quiet=True
+        )
+        for module, c_module in zip(self.extensions, translated, strict=True):
+            module.sources = c_module.sources
+        super().build_extensions()
+
+
+setup(ext_modules=[] if COMPILE == "never" else hot_modules(), cmdclass={"build_ext": BuildHotModules})

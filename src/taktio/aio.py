@@ -1,0 +1,77 @@
+"""`Exec` and its kin, to await inside asyncio, uvloop, or anyio on asyncio or trio."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable
+from typing import TypeVar
+
+from taktio.core.backend import Backend
+from taktio.core.dispatch import Dispatching, dispatched
+from taktio.core.either import Left, Right, attempt
+from taktio.core.expr import Expr, check_expr
+from taktio.core.fiber import running
+from taktio.core.groups import gather
+from taktio.core.handle import check_program, discard
+from taktio.core.host import current_host
+from taktio.hosts.finding import detach
+from taktio.hosts.loops import CHOSEN, BackendChoice, loop_for
+
+__all__ = ["Exec", "ExecError", "ExecErrorExpr", "ExecExpr"]
+
+T = TypeVar("T")
+
+
+async def Exec(
+    program: Awaitable[T], *, dispatcher: Dispatching | None = None, backend: BackendChoice = "auto"
+) -> T:
+    """Run a program as a child task. Cancelling the caller cancels it, once, and waits for it to unwind."""
+    check_program(program)
+    if backend == "auto":
+        return await _as_child(program, dispatcher)
+    try:
+        if running() is not None:
+            raise RuntimeError(
+                "this program is on a taktio loop already; choose the backend where that starts"
+            )
+        loop = loop_for(backend)
+        restore = CHOSEN.set(loop)
+        try:
+            host = current_host()
+            try:
+                result = await _as_child(program, dispatcher)
+            finally:
+                if isinstance(backend, Backend):
+                    detach(host)
+        finally:
+            CHOSEN.reset(restore)
+    finally:
+        discard(program)
+    if loop.failed is not None:
+        raise loop.failed
+    return result
+
+
+async def _as_child(program: Awaitable[T], dispatcher: Dispatching | None) -> T:
+    try:
+        return (await gather(program if dispatcher is None else dispatched(program, dispatcher)))[0]
+    finally:
+        discard(program)
+
+
+async def ExecExpr(
+    expr: Expr[T], *, dispatcher: Dispatching | None = None, backend: BackendChoice = "auto"
+) -> T:
+    return await Exec(check_expr(expr, "ExecExpr()"), dispatcher=dispatcher, backend=backend)
+
+
+async def ExecError(
+    program: Awaitable[T], *, dispatcher: Dispatching | None = None, backend: BackendChoice = "auto"
+) -> Right[T] | Left:
+    check_program(program)
+    return await Exec(attempt(program), dispatcher=dispatcher, backend=backend)
+
+
+async def ExecErrorExpr(
+    expr: Expr[T], *, dispatcher: Dispatching | None = None, backend: BackendChoice = "auto"
+) -> Right[T] | Left:
+    return await ExecError(check_expr(expr, "ExecErrorExpr()"), dispatcher=dispatcher, backend=backend)

@@ -1,0 +1,101 @@
+"""Picking a backend by name."""
+
+from __future__ import annotations
+
+import errno
+import os
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from taktio.backends.selectors import SelectorBackend
+from taktio.backends.uring.backend import UringBackend
+from taktio.backends.uring.ring import Ring
+from taktio.core.backend import Backend, BackendError
+
+NAMES = ("auto", "uring", "selectors")
+RINGS = ("", "native", "liburing")
+
+_HINTS = {
+    errno.EPERM: "a seccomp profile (Docker's default one) or the kernel.io_uring_disabled sysctl forbids it",
+    errno.ENOSYS: "this kernel or sandbox has no io_uring",
+    errno.ENOMEM: "the locked-memory limit (ulimit -l) may be too low",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class BackendInfo:
+    name: str
+    ring: str | None
+    reason: str  # Why this one was chosen.
+    operations: int  # Submitted to it so far.
+    kernel_entries: int  # System calls it has made to perform them, on the loop's thread.
+
+
+def resolve(name: object) -> tuple[str, str]:
+    """What a name means in this environment: a backend, and which ring if there is a preference."""
+    source = "backend"
+    if name == "auto":
+        name, source = os.environ.get("TAKTIO_BACKEND") or "auto", "TAKTIO_BACKEND"
+    if not isinstance(name, str):
+        raise TypeError(f"backend must be one of {NAMES} or a Backend, not {type(name).__name__}")
+    if name not in NAMES:
+        raise ValueError(f"{source} must be one of {NAMES}, not {name!r}")
+    ring = os.environ.get("TAKTIO_RING", "")
+    if ring not in RINGS:
+        raise ValueError(f"TAKTIO_RING must be one of {RINGS[1:]}, not {ring!r}")
+    return name, ring
+
+
+def open_backend(name: str = "auto") -> Backend:
+    """A new built-in backend, for one of your own to wrap. Close it when you are done."""
+    name, preference = resolve(name)
+    backend: SelectorBackend | UringBackend
+    if name == "selectors":
+        backend, reason = SelectorBackend(), "selectors was asked for"
+    else:
+        try:
+            ring, reason = _open_ring(preference)
+        except Exception as error:
+            reason = f"io_uring is not available: {_explain(error)}"
+            if name == "uring":
+                raise BackendError(f"{reason}; use backend='auto' or 'selectors'") from error
+            backend = SelectorBackend()
+        else:
+            backend = UringBackend(ring)
+    backend.reason = reason
+    return backend
+
+
+def describe(backend: Any) -> BackendInfo:
+    if isinstance(backend, UringBackend):
+        ring = backend.ring
+        return BackendInfo("uring", ring.name, backend.reason, backend.operations, ring.entries)
+    if type(backend) is SelectorBackend:
+        return BackendInfo("selectors", None, backend.reason, backend.operations, backend.kernel_entries)
+    return BackendInfo(type(backend).__name__, None, "it was passed in", 0, 0)
+
+
+def _open_ring(preference: str) -> tuple[Ring, str]:
+    if sys.platform != "linux":
+        raise OSError(f"it needs Linux, and this is {sys.platform}")
+    reason = "TAKTIO_RING asked for liburing"
+    if preference != "liburing":
+        try:
+            from taktio.backends.uring.native import NativeRing
+        except ImportError:
+            if preference:
+                raise
+            reason = "the native ring was not compiled; install with a C compiler for full speed"
+        else:
+            return NativeRing(), "io_uring is available"
+    from taktio.backends.uring.packaged import LiburingRing
+
+    return LiburingRing(), reason
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno in errno.errorcode:
+        hint = _HINTS.get(error.errno, error.strerror)
+        return f"setting it up gave {errno.errorcode[error.errno]} ({hint})"
+    return str(error)

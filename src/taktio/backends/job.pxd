@@ -1,0 +1,24 @@
+cimport cython
+
+from taktio.core.backend cimport Completion
+from taktio.core.token cimport Token
+from taktio.ops.primitives cimport Accept, Close, Fsync, Nop, Offload, Open, Read, Ready, Recv, Send, Write
+
+
+cdef Py_ssize_t _STREAM_CHUNK_BYTES
+
+@cython.final
+cdef class Job(Completion):
+    cdef public object op, stopping, stop, sock, identity, lane, followers, data, lent
+    cdef public bint started, finished, filelike, writes, polling
+    cdef public int fd
+    cdef public Py_ssize_t size, moved
+    cdef public long long offset
+    cdef public unsigned long long tag
+
+    cdef describe(self, Token token)
+    @cython.locals(recv=Recv, send=Send, read=Read)
+    cdef _aim(self, op)
+    cdef _on_descriptor(self, int fd, offset, bint writes)
+    cdef _on_stream(self, target, bint writes)
+    cpdef bint orphaned(self) except -1

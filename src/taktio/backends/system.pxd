@@ -1,0 +1,49 @@
+cimport cython
+
+from taktio.backends.job cimport Job
+from taktio.core.backend cimport Backend, Completion
+from taktio.core.token cimport Token
+from taktio.ops.primitives cimport Accept, Close, Offload, Ready
+
+
+cdef dict _leftovers
+
+cdef class SystemBackend(Backend):
+    cdef readonly object mailbox
+    cdef public str reason
+    cdef readonly Py_ssize_t operations, on_threads
+    cdef readonly bint closed
+    cdef bint _inherited
+    cdef list _waiting, _closing, _done
+    cdef dict _lanes
+    cdef double _sweep_at, _sweep_seconds
+    cdef Py_ssize_t _operations_at_sweep
+    cdef object __weakref__
+
+    cpdef start(self, Job job)
+    cpdef abort(self, Job job)
+    cpdef wait(self, timeout)
+    cpdef bint backlog(self) except -1
+    @cython.locals(job=Job)
+    cpdef submit(self, Token token)
+    @cython.locals(job=Job)
+    cpdef cancel(self, Token token)
+    cpdef poll(self, timeout)
+    cpdef patience(self)
+    cpdef finish(self, Job job, value, error)
+    cpdef wrote(self, Job job, Py_ssize_t count)
+    cpdef again(self, Job job)
+    @cython.locals(job=Job)
+    cdef _start_waiting(self)
+    cdef _start(self, Job job)
+    cdef bint _read_without_system(self, Job job) except -1
+    cdef _stop(self, Job job, reason)
+    @cython.locals(head=Job)
+    cdef _join_lane(self, Job job)
+    @cython.locals(head=Job)
+    cdef _evict_if_orphaned(self, lane, Job newcomer)
+    @cython.locals(job=Job)
+    cdef _pass_lane_on(self, Job head)
+    cdef double _until_sweep(self) except -1
+    @cython.locals(now=double)
+    cdef _sweep(self)

@@ -1,0 +1,303 @@
+"""What the backends share, so that they cannot differ in it.
+
+- A stream has two lanes, one for reading and one for writing. A lane gives the system one job at a
+  time, in order, so that sends do not mix and leftover bytes are read first.
+- Jobs start in `poll`, just before the kernel is entered. A job cancelled earlier never starts,
+  and a descriptor that was closed and reused in between is noticed.
+- Neither io_uring nor epoll says when a descriptor is closed under a wait. `Close` ends such waits
+  at once; after a plain `close()`, a periodic sweep of the lanes finds them.
+"""
+
+from __future__ import annotations
+
+import os
+import weakref
+from asyncio import CancelledError
+from collections import deque
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from taktio.backends.job import Job, closed_error
+from taktio.backends.mailbox import Mailbox
+from taktio.core.backend import Backend, BackendError, Completion
+from taktio.core.token import Token
+from taktio.ops import leftovers
+from taktio.ops.primitives import Accept, Close, Offload, Ready
+
+_SWEEP_BUSY_SECONDS = 0.1
+_SWEEP_IDLE_SECONDS = 2.0
+_SWEEP_SECONDS_PER_LANE = 50e-6
+
+_leftovers = leftovers.by_descriptor
+_open_backends: weakref.WeakSet[SystemBackend] = weakref.WeakSet()
+
+
+class SystemBackend(Backend):
+    """A subclass fills in `start`, `abort`, `wait` and `release`, and calls `finish` or `wrote`."""
+
+    def __init__(self) -> None:
+        self.mailbox: Any = Mailbox()
+        self.reason = ""
+        self.operations = 0
+        self.on_threads = 0
+        self.closed = False
+        self._inherited = False
+        self._waiting: list[Job] = []
+        self._closing: list[Job] = []
+        self._done: list[Completion] = []
+        self._lanes: dict[int, Job] = {}
+        self._sweep_at = 0.0
+        self._sweep_seconds = _SWEEP_BUSY_SECONDS
+        self._operations_at_sweep = 0
+        _open_backends.add(self)
+
+    def start(self, job: Job) -> None:
+        raise NotImplementedError
+
+    def abort(self, job: Job) -> None:
+        """Have a started job finish soon, with `job.stopping` if it has no result yet."""
+        raise NotImplementedError
+
+    def wait(self, timeout: float | None) -> None:
+        """Enter the kernel and finish what is complete."""
+        raise NotImplementedError
+
+    def release(self, inherited: bool) -> None:
+        """Free the kernel's objects. If `inherited` they are the parent process's, and are only let go."""
+        raise NotImplementedError
+
+    def backlog(self) -> bool:
+        """Whether `wait` has work that `fileno()` will not announce."""
+        return False
+
+    def submit(self, token: Token) -> None:
+        job = Job.__new__(Job)
+        job.describe(token)
+        token.job = job
+        self.operations += 1
+        if job.lane is not None:
+            self._join_lane(job)
+        elif isinstance(job.op, Close):
+            self._closing.append(job)
+        else:
+            self._waiting.append(job)
+
+    def cancel(self, token: Token) -> None:
+        job = token.job
+        if job is not None and not isinstance(job.op, Close):
+            self._stop(job, CancelledError())
+
+    def poll(self, timeout: float | None) -> list[Completion]:
+        if self.closed:
+            raise BackendError("it was inherited across a fork" if self._inherited else "it has been closed")
+        if self._lanes:
+            self._sweep()
+        self._start_waiting()
+        if self._done or self._waiting or self._closing:
+            timeout = 0
+        elif self._lanes:
+            until_sweep = self._until_sweep()
+            if timeout is None or until_sweep < timeout:
+                timeout = until_sweep
+        self.wait(timeout)
+        if self._closing:
+            self._close_descriptors()  # After `wait`: the kernel has now seen all that named them.
+        done = self._done
+        self._done = []
+        return done
+
+    def patience(self) -> float | None:
+        if self._waiting or self._done or self._closing or self.closed or self.backlog():
+            return 0
+        return self._until_sweep() if self._lanes else None
+
+    def wakeup_fd(self) -> int | None:
+        return None if self.closed else self.mailbox.write_fd
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self.release(self._inherited)
+            for completion in self._done:
+                if completion.error is None:
+                    completion.token.op.undo(completion.value)
+            self.mailbox = None
+
+    def _raised_itself(self, error: Exception) -> bool:
+        return isinstance(error, BackendError)
+
+    def finish(self, job: Job, value: Any, error: BaseException | None) -> None:
+        job.finished = True
+        job.value = value
+        job.error = error
+        job.token.job = job.lent = job.stop = None
+        self._done.append(job)
+        if job.lane is not None and self._lanes.get(job.lane) is job:
+            self._pass_lane_on(job)
+
+    def progress(self, job: Job, value: Any) -> None:
+        self._done.append(Completion(job.token, value, more=True))
+
+    def wrote(self, job: Job, count: int) -> None:
+        job.moved += count
+        if job.moved == len(job.data):
+            self.finish(job, job.moved, None)
+        else:
+            self.again(job)
+
+    def again(self, job: Job) -> None:
+        """The system has let go of a job that is not finished."""
+        job.started = False
+        job.stop = None
+        if job.stopping is None:
+            self._waiting.append(job)
+        else:
+            self.finish(job, None, job.stopping)
+
+    def offload(self, job: Job, op: Offload) -> None:
+        job.stop = op.launch(partial(self.mailbox.post, job))
+        self.on_threads += 1
+
+    def read_mail(self) -> None:
+        for job, value, error in self.mailbox.collect():
+            self.on_threads -= 1
+            if job.writes and error is None:
+                self.wrote(job, value)
+            else:
+                self.finish(job, value, error)
+
+    def _start_waiting(self) -> None:
+        waiting = self._waiting
+        self._waiting = []
+        for job in waiting:
+            if not job.finished:
+                try:
+                    self._start(job)
+                except BackendError:
+                    raise
+                except Exception as error:
+                    self.finish(job, None, error)
+
+    def _start(self, job: Job) -> None:
+        job.started = True
+        if job.lane is not None:
+            if job.orphaned():
+                self.finish(job, None, closed_error())
+                return
+            if not job.writes and self._read_without_system(job):
+                return
+        if isinstance(job.op, Offload):
+            self.offload(job, job.op)
+        else:
+            self.start(job)
+
+    def _read_without_system(self, job: Job) -> bool:
+        if _leftovers and leftovers.waiting(job.fd):
+            self.finish(job, None if isinstance(job.op, Ready) else leftovers.take(job.fd, job.size), None)
+        elif not job.size and not isinstance(job.op, (Accept, Ready)):
+            self.finish(job, b"", None)
+        return job.finished
+
+    def _stop(self, job: Job, reason: BaseException) -> None:
+        if job.finished or job.stopping is not None:
+            return
+        job.stopping = reason
+        if not job.started:
+            self.finish(job, None, reason)
+        elif job.stop is None:
+            self.abort(job)
+        elif job.stop():
+            self.on_threads -= 1
+            self.finish(job, None, reason)
+
+    def _join_lane(self, job: Job) -> None:
+        # Both lanes: a stale writer would otherwise pass for a watcher of the new file.
+        self._evict_if_orphaned(job.lane, job)
+        self._evict_if_orphaned(2 * job.fd + (not job.writes), job)
+        if not self._lanes and monotonic() > self._sweep_at:
+            self._sweep_at = monotonic() + _SWEEP_BUSY_SECONDS
+        head = self._lanes.setdefault(job.lane, job)  # type: ignore[arg-type]
+        if head is job:
+            self._waiting.append(job)
+        elif head.followers is None:
+            head.followers = deque([job])
+        else:
+            head.followers.append(job)
+
+    def _evict_if_orphaned(self, lane: Any, newcomer: Job) -> None:
+        head = self._lanes.get(lane)
+        if head is not None and (head.sock is None or head.sock is not newcomer.sock) and head.orphaned():
+            self._evict(lane)
+
+    def _pass_lane_on(self, head: Job) -> None:
+        followers, head.followers = head.followers, None
+        while followers:
+            job = followers.popleft()
+            if not job.finished:
+                job.followers = followers
+                self._lanes[job.lane] = job  # type: ignore[index]
+                self._waiting.append(job)
+                return
+        del self._lanes[head.lane]  # type: ignore[arg-type]
+
+    def _evict(self, lane: Any) -> None:
+        head = self._lanes.pop(lane, None)
+        if head is not None:
+            for job in [head, *(head.followers or ())]:
+                self._stop(job, closed_error())
+            head.followers = None
+
+    def _until_sweep(self) -> float:
+        return max(0.0, self._sweep_at - monotonic())
+
+    def _sweep(self) -> None:
+        now = monotonic()
+        if now < self._sweep_at:
+            return
+        for lane in [lane for lane, head in self._lanes.items() if head.orphaned()]:
+            self._evict(lane)
+        if self.operations == self._operations_at_sweep:
+            self._sweep_seconds = min(2 * self._sweep_seconds, _SWEEP_IDLE_SECONDS)
+        else:
+            self._sweep_seconds = _SWEEP_BUSY_SECONDS
+        self._operations_at_sweep = self.operations
+        self._sweep_at = now + max(self._sweep_seconds, len(self._lanes) * _SWEEP_SECONDS_PER_LANE)
+
+    def _close_descriptors(self) -> None:
+        closing = self._closing
+        self._closing = []
+        for job in closing:
+            target = job.op.target
+            fd = target if isinstance(target, int) else target.fileno()
+            self._evict(2 * fd)
+            self._evict(2 * fd + 1)
+            _leftovers.pop(fd, None)
+            try:
+                if isinstance(target, int):
+                    os.close(fd)
+                else:
+                    target.close()
+            except OSError as error:
+                self.finish(job, None, error)
+            else:
+                self.finish(job, None, None)
+        if self.backlog():
+            self.wait(0)  # The ring holds a socket open, with no FIN sent, until it has seen the cancels.
+
+    def disown(self) -> None:
+        self._inherited = True
+        self._done = []
+        self.close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_lanes") and self.mailbox is not None:
+            self.close()
+
+
+def _after_fork() -> None:
+    for backend in list(_open_backends):
+        backend.disown()
+
+
+os.register_at_fork(after_in_child=_after_fork)

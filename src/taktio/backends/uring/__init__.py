@@ -1,0 +1,1 @@
+"""The io_uring backend, written once over two rings."""

@@ -1,0 +1,350 @@
+"""A ring on the kernel's ABI. `ring.py` documents the methods.
+
+Kernel quirks that shape it:
+
+- With DEFER_TASKRUN (6.1), finished I/O is only posted when we enter, about 20 at a time. The
+  SQ_TASKRUN flag says that more is waiting, so `advance` enters again while it is up.
+- That waiting work does not make the ring's own descriptor readable, but it does signal a registered
+  eventfd. So does every completion that we post ourselves, which is why signals are off while we reap.
+- Completions that overflow the queue are kept (NODROP), and flushed by entering.
+"""
+
+cimport cython
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.exc cimport PyErr_CheckSignals
+from libc.errno cimport EAGAIN, EBUSY, EINTR, EINVAL, ETIME, errno
+from libc.stdint cimport uint16_t, uint32_t, uint64_t
+from libc.string cimport memset
+from posix.fcntl cimport AT_FDCWD, O_CLOEXEC
+from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
+from posix.unistd cimport close, read
+
+from taktio.backends.uring cimport abi
+from taktio.backends.uring.ring cimport Ring, Tag
+
+import os
+
+from taktio.core.backend import BackendError
+
+cdef extern from "<poll.h>":
+    enum: POLLIN, POLLOUT
+
+cdef extern from "<sys/socket.h>":
+    enum: MSG_NOSIGNAL, SOCK_CLOEXEC
+
+cdef enum:
+    SUBMISSIONS = 512
+    COMPLETIONS = 4096
+    BUFFERS = 128
+    BUFFER_BYTES = 16384
+    BUFFER_TABLE_BYTES = 65536  # A whole page at any page size.
+    POOL_BYTES = BUFFER_TABLE_BYTES + BUFFERS * BUFFER_BYTES
+    MOST_BYTES = 0x7FFFF000
+    MOST_REENTRIES = 64  # Bounds a tick.
+    NEEDED_FEATURES = abi.FEAT_SINGLE_MMAP | abi.FEAT_NODROP | abi.FEAT_EXT_ARG | abi.FEAT_NATIVE_WORKERS
+    DEFERRED = abi.SETUP_SINGLE_ISSUER | abi.SETUP_DEFER_TASKRUN | abi.SETUP_TASKRUN_FLAG
+
+
+cdef object last_error():
+    cdef int code = errno
+    return OSError(code, os.strerror(code))
+
+
+@cython.final
+cdef class NativeRing(Ring):
+    cdef int fd, event_fd, reentries
+    cdef char *queues
+    cdef size_t queues_bytes
+    cdef abi.Sqe *sqes
+    cdef abi.Cqe *cqes
+    cdef uint32_t *sq_head
+    cdef uint32_t *sq_tail
+    cdef uint32_t *sq_flags
+    cdef uint32_t *cq_head
+    cdef uint32_t *cq_tail
+    cdef uint32_t *cq_flags
+    cdef uint32_t queued_tail
+    cdef char *pool
+    cdef uint16_t pool_tail
+    cdef list early  # Completions taken out to make room for submissions, newest first.
+
+    def __cinit__(self):
+        self.fd = self.event_fd = -1
+
+    def __init__(self, *, oldest=False):
+        """With `oldest`, use only what Linux 5.15 has, so that those paths are tested on any kernel."""
+        Ring.__init__(self, "native")
+        self.early = []
+        cdef abi.Params params
+        for flags in [0] if oldest else [DEFERRED | abi.SETUP_SUBMIT_ALL, abi.SETUP_SUBMIT_ALL, 0]:
+            memset(&params, 0, sizeof(params))
+            params.flags = abi.SETUP_CQSIZE | flags
+            params.cq_entries = COMPLETIONS
+            self.fd = abi.ring_setup(SUBMISSIONS, &params)
+            if self.fd >= 0 or errno != EINVAL:
+                break
+        if self.fd < 0:
+            raise last_error()
+        if params.features & NEEDED_FEATURES != NEEDED_FEATURES:
+            raise OSError("it needs Linux 5.12 or later")
+        self.map_queues(&params)
+        self.probe(oldest)
+        if self.call(0, NULL) < 0:  # A seccomp filter may allow the set-up and refuse this.
+            raise last_error()
+
+    cdef map_queues(self, abi.Params *params):
+        self.queues_bytes = max(
+            params.sq_off.array + SUBMISSIONS * sizeof(uint32_t),
+            params.cq_off.cqes + COMPLETIONS * sizeof(abi.Cqe),
+        )
+        self.queues = <char *>self.map(self.queues_bytes, 0)
+        self.sqes = <abi.Sqe *>self.map(SUBMISSIONS * sizeof(abi.Sqe), abi.OFFSET_SQES)
+        self.cqes = <abi.Cqe *>(self.queues + params.cq_off.cqes)
+        self.sq_head = <uint32_t *>(self.queues + params.sq_off.head)
+        self.sq_tail = <uint32_t *>(self.queues + params.sq_off.tail)
+        self.sq_flags = <uint32_t *>(self.queues + params.sq_off.flags)
+        self.cq_head = <uint32_t *>(self.queues + params.cq_off.head)
+        self.cq_tail = <uint32_t *>(self.queues + params.cq_off.tail)
+        self.cq_flags = <uint32_t *>(self.queues + params.cq_off.flags)
+        cdef uint32_t slot
+        for slot in range(SUBMISSIONS):
+            (<uint32_t *>(self.queues + params.sq_off.array))[slot] = slot
+
+    cdef void *map(self, size_t size, long offset) except NULL:
+        cdef void *address = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, self.fd, offset)
+        if address == MAP_FAILED:
+            raise last_error()
+        return address
+
+    cdef probe(self, bint oldest):
+        cdef abi.Probe probe
+        memset(&probe, 0, sizeof(probe))
+        if abi.ring_register(self.fd, abi.REGISTER_PROBE, &probe, 256) < 0:
+            raise last_error()
+        for opcode in (
+            abi.OP_FSYNC, abi.OP_POLL_ADD, abi.OP_ACCEPT, abi.OP_ASYNC_CANCEL,
+            abi.OP_OPENAT, abi.OP_READ, abi.OP_WRITE, abi.OP_SEND, abi.OP_RECV,
+        ):
+            if not probe.ops[<int>opcode].flags & 1:
+                raise OSError(f"this kernel lacks opcode {opcode}")
+        if not oldest:  # Flags cannot be probed, but each came in the same release as an opcode.
+            self.multishot_accept = probe.ops[<int>abi.OP_SOCKET].flags & 1
+            self.multishot_recv_bytes = BUFFER_BYTES if probe.ops[<int>abi.OP_SEND_ZC].flags & 1 else 0
+
+    cdef inline uint32_t queued(self) noexcept:
+        return self.queued_tail - abi.load_acquire(self.sq_head)
+
+    cdef inline bint posted(self) noexcept:
+        return self.cq_head[0] != abi.load_acquire(self.cq_tail)
+
+    cdef inline bint withheld(self) noexcept:
+        return abi.load_acquire(self.sq_flags) & (abi.SQ_TASKRUN | abi.SQ_CQ_OVERFLOW)
+
+    cdef int call(self, unsigned wait, abi.Timespec *limit) noexcept:
+        cdef abi.WaitArgument argument
+        cdef uint32_t count = self.queued()
+        cdef int result
+        memset(&argument, 0, sizeof(argument))
+        argument.timespec = <uint64_t>limit
+        abi.store_release(self.sq_tail, self.queued_tail)
+        self.entries += 1
+        with nogil:  # Taking the GIL back preserves errno.
+            result = abi.ring_enter(self.fd, count, wait, abi.ENTER_GETEVENTS | abi.ENTER_EXT_ARG, &argument)
+        return result
+
+    cdef int checked_call(self, unsigned wait, abi.Timespec *limit) except -1:
+        if self.call(wait, limit) < 0 and errno not in (EINTR, ETIME, EBUSY, EAGAIN):
+            raise BackendError(f"io_uring_enter failed: {last_error()}")
+        return 0
+
+    cdef abi.Sqe *entry(self, int opcode, Tag tag, int fd) except NULL:
+        if self.fd < 0:
+            raise BackendError("the ring has been closed")
+        while self.queued() == SUBMISSIONS:
+            self.checked_call(0, NULL)
+            if self.queued() == SUBMISSIONS:
+                self.set_completions_aside()  # Before 5.19, an overflow refuses all submissions.
+        cdef abi.Sqe *sqe = &self.sqes[self.queued_tail % SUBMISSIONS]
+        self.queued_tail += 1
+        memset(sqe, 0, sizeof(abi.Sqe))
+        sqe.opcode = opcode
+        sqe.user_data = tag
+        sqe.fd = fd
+        return sqe
+
+    cdef set_completions_aside(self):
+        current = self.tag, self.result, self.more, self.chunk
+        taken = []
+        while self.posted():
+            self.take_completion()
+            taken.append((self.tag, self.result, self.more, self.chunk))
+        self.early[:0] = reversed(taken)
+        self.tag, self.result, self.more, self.chunk = current
+
+    cdef abi.Sqe *transfer(self, int opcode, Tag tag, int fd, bytes data, Py_ssize_t start) except NULL:
+        cdef abi.Sqe *sqe = self.entry(opcode, tag, fd)
+        sqe.addr = <uint64_t>(PyBytes_AS_STRING(data) + start)
+        sqe.len = min(len(data) - start, <Py_ssize_t>MOST_BYTES)
+        return sqe
+
+    cpdef nop(self, Tag tag):
+        self.entry(abi.OP_NOP, tag, -1)
+
+    cpdef read(self, Tag tag, int fd, Py_ssize_t size, long long offset):
+        cdef bytes buffer = PyBytes_FromStringAndSize(NULL, size)
+        self.transfer(abi.OP_READ, tag, fd, buffer, 0).off = offset
+        return buffer
+
+    cpdef write(self, Tag tag, int fd, bytes data, Py_ssize_t start, long long offset):
+        self.transfer(abi.OP_WRITE, tag, fd, data, start).off = offset
+        return data
+
+    cpdef recv(self, Tag tag, int fd, Py_ssize_t size):
+        cdef bytes buffer = PyBytes_FromStringAndSize(NULL, size)
+        self.transfer(abi.OP_RECV, tag, fd, buffer, 0)
+        return buffer
+
+    cpdef bint recv_many(self, Tag tag, int fd) except -1:
+        if self.pool == NULL and not self.provide_buffers():
+            self.multishot_recv_bytes = 0
+            return False
+        cdef abi.Sqe *sqe = self.entry(abi.OP_RECV, tag, fd)
+        sqe.flags = abi.SQE_BUFFER_SELECT
+        sqe.ioprio = abi.RECV_MULTISHOT
+        return True
+
+    cpdef send(self, Tag tag, int fd, bytes data, Py_ssize_t start):
+        self.transfer(abi.OP_SEND, tag, fd, data, start).op_flags = MSG_NOSIGNAL
+        return data
+
+    cpdef accept(self, Tag tag, int fd, bint many):
+        cdef abi.Sqe *sqe = self.entry(abi.OP_ACCEPT, tag, fd)
+        sqe.op_flags = SOCK_CLOEXEC
+        sqe.ioprio = abi.ACCEPT_MULTISHOT if many else 0
+
+    cpdef poll(self, Tag tag, int fd, bint writable):
+        self.entry(abi.OP_POLL_ADD, tag, fd).op_flags = abi.poll_mask(POLLOUT if writable else POLLIN)
+
+    def open(self, Tag tag, str path, int flags, int mode):
+        cdef bytes name = os.fsencode(path)
+        cdef abi.Sqe *sqe = self.transfer(abi.OP_OPENAT, tag, AT_FDCWD, name, 0)
+        sqe.len = mode
+        sqe.op_flags = flags | O_CLOEXEC
+        return name
+
+    def fsync(self, Tag tag, int fd):
+        self.entry(abi.OP_FSYNC, tag, fd)
+
+    cpdef cancel(self, Tag tag, Tag target):
+        self.entry(abi.OP_ASYNC_CANCEL, tag, -1).addr = target
+
+    cdef bint provide_buffers(self) noexcept:
+        cdef void *pool = mmap(NULL, POOL_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+        if pool == MAP_FAILED:
+            return False
+        cdef abi.BufferRing ring
+        memset(&ring, 0, sizeof(ring))
+        ring.ring = <uint64_t>pool
+        ring.entries = BUFFERS
+        if abi.ring_register(self.fd, abi.REGISTER_PBUF_RING, &ring, 1) < 0:
+            munmap(pool, POOL_BYTES)
+            return False
+        self.pool = <char *>pool
+        cdef uint16_t buffer_id
+        for buffer_id in range(BUFFERS):
+            self.recycle(buffer_id)
+        return True
+
+    cdef inline char *buffer_at(self, uint16_t buffer_id) noexcept:
+        return self.pool + BUFFER_TABLE_BYTES + <size_t>buffer_id * BUFFER_BYTES
+
+    cdef void recycle(self, uint16_t buffer_id) noexcept:
+        cdef abi.Buffer *table = <abi.Buffer *>self.pool
+        cdef abi.Buffer *buffer = &table[self.pool_tail % BUFFERS]
+        buffer.addr = <uint64_t>self.buffer_at(buffer_id)
+        buffer.len = BUFFER_BYTES
+        buffer.id = buffer_id
+        self.pool_tail += 1
+        abi.store_release(&table.tail, self.pool_tail)
+
+    cpdef enter(self, timeout):
+        cdef abi.Timespec limit
+        cdef double seconds = -1 if timeout is None else timeout
+        cdef uint64_t count
+        self.reentries = MOST_REENTRIES
+        if self.event_fd >= 0:
+            abi.store_release(self.cq_flags, abi.CQ_EVENTFD_DISABLED)
+            if seconds == 0:
+                read(self.event_fd, &count, sizeof(count))
+        if seconds == 0 or self.posted() or self.early:
+            if self.queued() or self.withheld():
+                self.checked_call(0, NULL)
+        else:
+            limit.seconds = <long long>seconds
+            limit.nanoseconds = min(<long long>((seconds - limit.seconds) * 1e9) + 1, 999999999)
+            self.checked_call(1, NULL if seconds < 0 else &limit)
+        PyErr_CheckSignals()
+
+    cpdef bint advance(self) except -1:
+        if self.early:
+            self.tag, self.result, self.more, self.chunk = self.early.pop()
+            return True
+        while not self.posted():
+            if not (self.reentries and self.withheld()):
+                if self.event_fd >= 0:
+                    abi.store_release(self.cq_flags, 0)
+                    abi.full_barrier()  # What arrived while signals were off, `backlog` must see.
+                return False
+            self.reentries -= 1
+            self.checked_call(0, NULL)
+        self.take_completion()
+        return True
+
+    cdef inline int take_completion(self) except -1:
+        cdef abi.Cqe *cqe = &self.cqes[self.cq_head[0] % COMPLETIONS]
+        cdef uint16_t buffer_id
+        self.tag = cqe.user_data
+        self.result = cqe.res
+        self.more = cqe.flags & abi.CQE_MORE
+        self.chunk = None
+        if cqe.flags & abi.CQE_BUFFER:
+            buffer_id = cqe.flags >> abi.CQE_BUFFER_SHIFT
+            self.chunk = PyBytes_FromStringAndSize(self.buffer_at(buffer_id), max(cqe.res, 0))
+            self.recycle(buffer_id)
+        abi.store_release(self.cq_head, self.cq_head[0] + 1)
+        return 0
+
+    cpdef bint backlog(self) except -1:
+        return self.queued() or self.posted() or self.withheld() or len(self.early)
+
+    def fileno(self):
+        cdef int event_fd
+        if self.event_fd < 0:
+            event_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+            if abi.ring_register(self.fd, abi.REGISTER_EVENTFD, &event_fd, 1) < 0:
+                error = last_error()
+                close(event_fd)
+                raise error
+            self.event_fd = event_fd
+        return self.event_fd
+
+    def close(self):
+        self.unmap()
+
+    def __dealloc__(self):
+        self.unmap()
+
+    cdef void unmap(self) noexcept:
+        if self.queues != NULL:
+            munmap(self.queues, self.queues_bytes)
+        if self.sqes != NULL:
+            munmap(self.sqes, SUBMISSIONS * sizeof(abi.Sqe))
+        if self.fd >= 0:
+            close(self.fd)
+        if self.event_fd >= 0:
+            close(self.event_fd)
+        if self.pool != NULL:
+            munmap(self.pool, POOL_BYTES)
+        self.queues = self.pool = NULL
+        self.sqes = NULL
+        self.fd = self.event_fd = -1

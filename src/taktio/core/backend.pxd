@@ -1,0 +1,13 @@
+from taktio.core.token cimport Token
+
+
+cdef class Completion:
+    cdef readonly Token token
+    cdef readonly object value, error
+    cdef readonly bint more
+
+cdef class Backend:
+    cpdef submit(self, Token token)
+    cpdef poll(self, timeout)
+    cpdef cancel(self, Token token)
+    cpdef patience(self)

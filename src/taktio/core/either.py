@@ -1,0 +1,54 @@
+"""A result or an error, as a value."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Generic, Self, TypeVar
+
+from taktio.core.backend import BackendError
+
+T_co = TypeVar("T_co", covariant=True)
+U = TypeVar("U")
+
+
+@dataclass(frozen=True)
+class Right(Generic[T_co]):
+    """The program returned `value`."""
+
+    value: T_co
+
+    def map(self, function: Callable[[T_co], U]) -> Right[U]:
+        return Right(function(self.value))
+
+    def bind(self, function: Callable[[T_co], Right[U] | Left]) -> Right[U] | Left:
+        return function(self.value)
+
+    def map_error(self, function: Callable[[Exception], Exception]) -> Self:
+        return self
+
+
+@dataclass(frozen=True)
+class Left:
+    """The program raised `error`."""
+
+    error: Exception
+
+    def map(self, function: Callable[[Any], Any]) -> Self:
+        return self
+
+    def bind(self, function: Callable[[Any], Any]) -> Self:
+        return self
+
+    def map_error(self, function: Callable[[Exception], Exception]) -> Left:
+        return Left(function(self.error))
+
+
+async def attempt(program: Awaitable[U]) -> Right[U] | Left:
+    """Cancellation, Ctrl-C and a broken backend are not the program's errors, and stay exceptions."""
+    try:
+        return Right(await program)
+    except BackendError:
+        raise
+    except Exception as error:
+        return Left(error)

@@ -1,0 +1,221 @@
+"""Structured concurrency: no child outlives the await that started it."""
+
+from __future__ import annotations
+
+import logging
+from asyncio import CancelledError
+from collections.abc import Awaitable, Generator, Sequence
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+from taktio.core.handle import Handle, check_program, discard
+from taktio.core.host import Scope, current_host
+from taktio.core.op import Op
+from taktio.core.token import Token
+
+T = TypeVar("T")
+
+
+class _Children(Op[None]):
+    """Awaiting this waits for every child. Cancelling that wait cancels them, and still waits."""
+
+    def __init__(self) -> None:
+        self.errors: list[BaseException] = []
+        self.incomplete = False  # Whether cancellation kept some child from its result.
+        self.stopping = False
+        self._host = current_host()
+        self._running: dict[Handle[Any], None] = {}
+        self._joiner: Token | None = None
+
+    def start(self, program: Awaitable[T]) -> Handle[T]:
+        child = self._host.spawn(program, self._finished)
+        self._running[child] = None
+        if self.stopping:
+            child.cancel()
+        return child
+
+    def start_all(self, programs: Sequence[Awaitable[T]]) -> list[Handle[T]]:
+        try:
+            for program in programs:
+                check_program(program)
+        except TypeError:
+            for program in programs:
+                discard(program)
+            raise
+        return [self.start(program) for program in programs]
+
+    def stop(self) -> None:
+        if not self.stopping:
+            self._cancel_all()
+
+    def withdraw(self, token: Token) -> None:
+        self._cancel_all()
+
+    def note(self, child: Handle[Any]) -> None:
+        """Called in the very step that finishes a child, so siblings are stopped before they run again."""
+        error = child.exception()
+        if isinstance(error, CancelledError):
+            self.incomplete = True
+        elif error is not None:
+            self.errors.append(error)
+            self.stop()
+
+    def has_verdict(self) -> bool:
+        """Whether there is a result or an error to report, even to a parent that was cancelled."""
+        return bool(self.errors) or not self.incomplete
+
+    def __bool__(self) -> bool:
+        return bool(self._running)
+
+    def __await__(self) -> Generator[Any, Any, None]:
+        token = self._joiner = self._host.token(self)
+        token.owner = self
+        return token.wait()  # type: ignore[no-any-return]
+
+    def _cancel_all(self) -> None:
+        self.stopping = True
+        for child in list(self._running):
+            child.cancel()
+
+    def _finished(self, child: Handle[Any]) -> None:
+        del self._running[child]
+        self.note(child)
+        if not self._running and self._joiner is not None:
+            joiner, self._joiner = self._joiner, None
+            joiner.settle(None, None if self.has_verdict() else joiner.cancellation)
+
+
+class _All(_Children):
+    def note(self, child: Handle[Any]) -> None:
+        super().note(child)
+        if self.incomplete:
+            self.stop()
+
+
+class _First(_Children):
+    winner: Handle[Any] | None = None
+
+    def note(self, child: Handle[Any]) -> None:
+        if self.winner is None and not (self.stopping and child.cancelled()):
+            self.winner = child
+            self.stop()
+        elif not child.cancelled() and (error := child.exception()) is not None:
+            logging.getLogger("taktio").error("a program failed after it lost a race", exc_info=error)
+
+    def has_verdict(self) -> bool:
+        return self.winner is not None
+
+
+class _Shielded(_Children):
+    def withdraw(self, token: Token) -> None:
+        pass
+
+
+async def gather(*programs: Awaitable[T]) -> list[T]:
+    """Run programs together and return their results in order.
+
+    The first failure cancels the others, and is raised once they have unwound.
+    """
+    if not programs:
+        return []
+    group = _All()
+    children = group.start_all(programs)
+    try:
+        await group
+        if group.errors:
+            first = next((e for e in group.errors if not isinstance(e, Exception)), group.errors[0])
+            for other in [error for error in group.errors if error is not first][:5]:
+                first.add_note(f"Another program in the same gather raised {other!r}")
+            raise first
+        return [child.result() for child in children]
+    except BaseException:
+        for program, child in zip(reversed(programs), reversed(children), strict=True):
+            if isinstance(program, Op) and child.done() and child.exception() is None:
+                program.undo(child.result())
+        raise
+
+
+async def race(*programs: Awaitable[T]) -> T:
+    """Return or raise what the first program to finish does, once the others have been cancelled."""
+    if not programs:
+        raise ValueError("race() needs at least one program")
+    group = _First()
+    group.start_all(programs)
+    await group
+    if group.winner is None:
+        raise CancelledError
+    return group.winner.result()  # type: ignore[no-any-return]
+
+
+async def shield(program: Awaitable[T]) -> T:
+    """Run `program` to its end. A cancellation that comes meanwhile is raised at the next await."""
+    group = _Shielded()
+    child = group.start(program)
+    await group
+    return child.result()
+
+
+class _Nursery(_Children):
+    body: Scope | None = None
+
+    def note(self, child: Handle[Any]) -> None:
+        super().note(child)
+        if self.errors and self.body is not None:
+            self.body.cancel()
+
+    def has_verdict(self) -> bool:
+        return bool(self.errors)
+
+
+class TaskGroup:
+    """Start programs inside an `async with` block, which ends when all of them have.
+
+    A failure cancels the block and the other programs; failures come out as an `ExceptionGroup`.
+    """
+
+    def __init__(self) -> None:
+        self._children: _Nursery | None = None
+
+    def create_task(self, program: Awaitable[T]) -> Handle[T]:
+        if self._children is None:
+            discard(program)
+            raise RuntimeError("this TaskGroup is not open; call create_task inside its `async with` block")
+        return self._children.start(program)
+
+    def cancel(self) -> None:
+        """Cancel every program in the group. The block itself carries on."""
+        if self._children is not None:
+            self._children.stop()
+
+    async def __aenter__(self) -> Self:
+        if self._children is not None:
+            raise RuntimeError("this TaskGroup is already open; make a new one for each block")
+        self._children = _Nursery()
+        self._children.body = current_host().scope()
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        children = self._children
+        assert children is not None and children.body is not None
+        body, children.body = children.body, None
+        stopped_by_child = body.leave(error)
+        if error is not None:
+            children.stop()
+        try:
+            while children:
+                await children
+        finally:
+            self._children = None
+        errors = children.errors
+        if isinstance(error, (Exception, KeyboardInterrupt, SystemExit)):
+            errors = [error, *errors]
+        for urgent in errors:
+            if isinstance(urgent, (KeyboardInterrupt, SystemExit)):
+                raise urgent
+        if errors:
+            group = BaseExceptionGroup("programs in a TaskGroup failed", errors)
+            if error is None or stopped_by_child or error in errors:
+                raise group from None
+            raise group

@@ -1,0 +1,14 @@
+from taktio.core.fiber cimport running
+
+
+cdef class Handle:
+    cdef readonly Handle parent
+    cdef object _observer, _value, _error, _joiners
+    cdef Py_ssize_t _children, _index
+    cdef bint _done
+    cdef object __weakref__
+
+    cpdef finish(self, value, error)
+
+cpdef check_program(program)
+cpdef as_coroutine(program)

@@ -1,0 +1,101 @@
+"""Intercepting operations.
+
+The handlers in force form a chain in a context variable, so a program's children inherit them on
+every host. A handler runs in the task that awaited the operation, with only the outer part of the
+chain in force: what it awaits, the operation itself included, goes outward.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from contextvars import Context, copy_context
+from inspect import isawaitable
+from typing import Any, TypeVar
+
+from taktio.core.handle import check_program, discard
+from taktio.core.op import HANDLERS, Op
+
+T = TypeVar("T")
+Handler = Callable[[Any], Any]
+
+
+class Handlers:
+    """One link of the chain."""
+
+    __slots__ = ("_by_class", "_table", "outer")
+
+    def __init__(self, table: Mapping[Any, Handler], outer: Handlers | None) -> None:
+        for kind, handler in table.items():
+            if not (isinstance(kind, type) and issubclass(kind, Op) and callable(handler)):
+                raise TypeError(
+                    f"handlers must map Op classes to functions, but {kind!r} maps to {handler!r}"
+                )
+        self._table = dict(table)
+        self._by_class: dict[type, Handler | None] = {}
+        self.outer = outer
+
+    def find(self, kind: type) -> tuple[Handler, Handlers | None] | None:
+        """The innermost handler for this class of operation, and the chain outside it."""
+        link: Handlers | None = self
+        while link is not None:
+            if kind not in link._by_class:
+                link._by_class[kind] = next((link._table[b] for b in kind.__mro__ if b in link._table), None)
+            if (handler := link._by_class[kind]) is not None:
+                return handler, link.outer
+            link = link.outer
+        return None
+
+    def serve(self, op: Op[Any]) -> Awaitable[Any] | None:
+        found = self.find(type(op))
+        return None if found is None else _under(found[1], found[0], op)
+
+    def retire(self) -> None:
+        """Stop intercepting: an asyncio task started under `handle` may outlive it."""
+        self._table.clear()
+        self._by_class.clear()
+
+
+async def _under(chain: Handlers | None, function: Handler, argument: Any) -> Any:
+    restore = HANDLERS.set(chain)
+    try:
+        result = function(argument)
+        return await result if isawaitable(result) else result
+    finally:
+        with suppress(ValueError):  # The garbage collector closes a coroutine in some other context.
+            HANDLERS.reset(restore)
+
+
+async def handle(program: Awaitable[T], handlers: Mapping[Any, Handler]) -> T:
+    """Run `program`, and its children, with some operations intercepted.
+
+    `handlers` maps classes of operation (`Op` itself for all) to plain or async functions. What one
+    returns or raises is the result of the program's await; `return await op` forwards it.
+    """
+    check_program(program)
+    try:
+        link = Handlers(handlers, HANDLERS.get())
+    except Exception:
+        discard(program)
+        raise
+    try:
+        return await _under(link, _itself, program)  # type: ignore[no-any-return]
+    finally:
+        link.retire()
+
+
+def _itself(program: Awaitable[T]) -> Awaitable[T]:
+    return program
+
+
+def is_handled(op: Op[Any]) -> bool:
+    handlers = HANDLERS.get()
+    return handlers is not None and handlers.find(type(op)) is not None
+
+
+def context_with(handlers: Handlers | None) -> Context:
+    """A copy of the current context with another chain in force."""
+    context = copy_context()
+    if HANDLERS.get() is not handlers:
+        context.run(HANDLERS.set, handlers)
+    return context

@@ -1,0 +1,11 @@
+from taktio.core.fiber cimport running
+from taktio.core.token cimport Token
+
+
+cdef class Host:
+    cpdef Token token(self, op)
+    cpdef nudge(self)
+
+cdef list _finders
+
+cpdef Host current_host()

@@ -1,0 +1,59 @@
+"""What the core needs from whoever runs a program: taktio's own scheduler, asyncio or trio."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, Protocol
+
+from taktio.core.fiber import running
+from taktio.core.token import Token
+
+if TYPE_CHECKING:
+    from taktio.core.handle import Handle
+    from taktio.core.loop import Loop
+    from taktio.core.op import Op
+
+
+class Scope(Protocol):
+    """A stretch of one task that can be cancelled without cancelling the whole task."""
+
+    def cancel(self) -> None: ...
+
+    def leave(self, error: BaseException | None) -> bool:
+        """End the stretch. True if `error` is this scope's own cancellation, which stops here."""
+
+
+class Host:
+    __slots__ = ()
+
+    def token(self, op: Op[Any]) -> Token:
+        """A token for the running task to wait on. Waiting submits it, unless it has an owner."""
+        raise NotImplementedError
+
+    def spawn(self, program: Awaitable[Any], observer: Callable[[Handle[Any]], None]) -> Handle[Any]:
+        """Start a child of the running task. `observer` is called in the step that finishes it."""
+        raise NotImplementedError
+
+    def scope(self) -> Scope:
+        raise NotImplementedError
+
+    def io_loop(self) -> Loop:
+        raise NotImplementedError
+
+    def nudge(self) -> None:
+        """Have the loop turned soon: it was given work from outside a tick."""
+
+
+_finders: list[Callable[[], Host]] = []
+
+
+def find_hosts_with(finder: Callable[[], Host]) -> None:
+    """Say how to find the host of a task that is not taktio's own."""
+    _finders[:] = [finder]
+
+
+def current_host() -> Host:
+    host = running()
+    if host is None:
+        host = _finders[0]()
+    return host  # type: ignore[no-any-return]

@@ -1,0 +1,179 @@
+"""The proactor: a scheduler whose operations go to a backend.
+
+One tick reaps, then runs. What the programs ask for meanwhile reaches the kernel together, in the
+next poll. Timers expire after completions, so an operation that has finished beats its timeout.
+"""
+
+from __future__ import annotations
+
+from asyncio import CancelledError
+from math import inf
+
+from taktio.core.backend import Backend, BackendError, Completion
+from taktio.core.scheduler import Scheduler
+from taktio.core.timers import Now, Sleep, Timers
+from taktio.core.token import Token
+
+_RETRY_SECONDS = 0.0005
+_LONGEST_WAIT_SECONDS = 86400.0  # Longer ones overflow some system calls.
+_NOWHERE, _TIMED = -1, -2  # Values of `Token.index` for a token that no backend has.
+
+
+class Loop(Scheduler):
+    __slots__ = ("_in_flight", "_timers", "_withdrawn", "backend", "failed")
+
+    def __init__(self, backend: Backend) -> None:
+        Scheduler.__init__(self)
+        self.backend = backend
+        self.failed: BaseException | None = None
+        self._in_flight: list[Token] = []
+        self._withdrawn: set[Token] = set()
+        self._timers = Timers()
+
+    def io_loop(self) -> Loop:
+        return self
+
+    def begin(self, token: Token) -> None:
+        token.owner = self
+        op = token.op
+        if self.failed is not None:
+            token.settle(None, self.failed)
+        elif isinstance(op, Sleep):
+            sleep = op
+            self._set_timer(token, sleep.seconds)
+        elif isinstance(op, Now):
+            token.settle(self.backend.monotonic() if op.monotonic else self.backend.time(), None)
+        else:
+            self._submit(token)
+
+    def withdraw(self, token: Token) -> None:
+        if token.index == _TIMED:
+            token.index = _NOWHERE
+            token.settle(None, CancelledError())
+            self._timers.dropped()
+        elif token.index >= 0 and token not in self._withdrawn:
+            self._withdrawn.add(token)
+            try:
+                self.backend.cancel(token)
+            except Exception as error:
+                self._fail(f"cancel() raised {error!r}", error)
+
+    def outstanding(self) -> list[Token]:
+        """Every token that waits on the backend or the clock."""
+        return self._in_flight + [entry[2] for entry in self._timers.heap if not entry[2].settled]
+
+    def stalled(self) -> bool:
+        """Whether no tick could ever do anything."""
+        return not (self.ready or self._in_flight or self._timers.live)
+
+    def patience(self) -> float | None:
+        """How long a host may wait on the backend's descriptor before the next tick."""
+        if self.failed is not None:
+            return 0 if self.ready else None
+        return self._shorten(self.backend.patience())
+
+    def tick(self, timeout: float | None) -> None:
+        if self.failed is None:
+            self._reap(self._shorten(timeout))
+            if self._timers.live:
+                self._expire(self.backend.monotonic())
+        self.run_ready()
+
+    def _shorten(self, timeout: float | None) -> float | None:
+        if self.ready:
+            return 0
+        if self._timers.live:
+            deadline = self._timers.earliest()
+            if deadline != inf:
+                left = min(max(0.0, deadline - self.backend.monotonic()), _LONGEST_WAIT_SECONDS)
+                if timeout is None or left < timeout:
+                    return left
+        return timeout
+
+    def _set_timer(self, token: Token, seconds: float) -> None:
+        token.index = _TIMED
+        self._timers.add(self.backend.monotonic() + seconds, token)
+
+    def _expire(self, now: float) -> None:
+        while True:
+            token = self._timers.pop_due(now)
+            if token is None:
+                return
+            token.index = _NOWHERE
+            if isinstance(token.op, Sleep):
+                token.settle(None, None)
+            else:
+                self._submit(token)
+
+    def _submit(self, token: Token) -> None:
+        try:
+            self.backend.submit(token)
+        except Exception as refusal:
+            token.settle(None, refusal)
+        else:
+            token.index = len(self._in_flight)
+            self._in_flight.append(token)
+
+    def _reap(self, timeout: float | None) -> None:
+        try:
+            completions = self.backend.poll(timeout)
+        except BlockingIOError:
+            return
+        except Exception as error:
+            if not self.backend._raised_itself(error):
+                raise
+            self._fail(f"poll() raised {error!r}", error)
+            return
+        if type(completions) is not list:
+            self._fail(f"poll() returned {type(completions).__name__}, not a list", None)
+            return
+        for item in completions:
+            if not isinstance(item, Completion):
+                self._fail(f"poll() returned a {type(item).__name__} in place of a Completion", None)
+            if self.failed is not None:
+                return
+            self._complete(item)
+
+    def _complete(self, completion: Completion) -> None:
+        token, error = completion.token, completion.error
+        if not isinstance(token, Token) or token.owner is not self or token.index < 0:
+            return  # Stale, duplicate or someone else's.
+        if error is not None and not isinstance(error, BaseException):
+            self._fail(f"a completion's error was {type(error).__name__}, not an exception", None)
+        elif not completion.more:
+            withdrawn = self._retire(token)
+            if error is None or not isinstance(error, BlockingIOError):
+                token.settle(completion.value, error)
+            elif withdrawn:
+                token.settle(None, CancelledError())
+            else:
+                self._set_timer(token, _RETRY_SECONDS)
+        elif token.repeats:
+            token._progress(completion.value, error)
+        else:
+            self._fail(f"a completion had more=True for {token.op!r}, which completes once", None)
+
+    def _retire(self, token: Token) -> bool:
+        last = self._in_flight.pop()
+        if last is not token:
+            self._in_flight[token.index] = last
+            last.index = token.index
+        token.index = _NOWHERE
+        if self._withdrawn and token in self._withdrawn:
+            self._withdrawn.remove(token)
+            return True
+        return False
+
+    def _fail(self, breach: str, cause: Exception | None) -> None:
+        """Give up on the backend. Every wait, present and future, ends with the same error."""
+        self.failed = BackendError(f"{type(self.backend).__name__} broke the backend contract: {breach}")
+        self.failed.__cause__ = cause
+        try:
+            self.backend.close()
+        except Exception as error:
+            self.failed.add_note(f"close() then raised {error!r}")
+        tokens = self.outstanding()
+        self._in_flight, self._withdrawn, self._timers = [], set(), Timers()
+        for token in tokens:
+            token.index = _NOWHERE
+            token.settle(None, self.failed)

@@ -1,0 +1,24 @@
+cimport cython
+
+from taktio.core.op cimport Primitive
+from taktio.core.token cimport Token
+
+
+cpdef double duration(seconds, name) except -1
+
+cdef class Sleep(Primitive):
+    cdef readonly double seconds
+
+cdef class Now(Primitive):
+    cdef readonly bint monotonic
+
+@cython.final
+cdef class Timers:
+    cdef list heap
+    cdef Py_ssize_t live, serial
+
+    cdef add(self, double deadline, Token token)
+    cdef dropped(self)
+    @cython.locals(token=Token)
+    cdef double earliest(self) except? -1
+    cdef Token pop_due(self, double now)

@@ -1,0 +1,1 @@
+"""Who turns the loop: the calling thread, asyncio, or trio."""

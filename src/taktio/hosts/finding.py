@@ -1,0 +1,72 @@
+"""Finding, or setting up, the host of a plain asyncio or trio task."""
+
+from __future__ import annotations
+
+import sys
+from asyncio import _get_running_loop
+from typing import Any
+
+from taktio.core.fiber import lookup
+from taktio.core.host import Host, find_hosts_with
+from taktio.core.loop import Loop
+from taktio.hosts.loops import CHOSEN, loop_for, thread
+from taktio.hosts.on_asyncio import AsyncioHost
+
+
+def find_host() -> Host:
+    event_loop = _get_running_loop()
+    chosen = lookup(CHOSEN)
+    if event_loop is not None:
+        host = thread.asyncio_host
+        if chosen is None and host is not None and host.event_loop is event_loop and host.loop.failed is None:
+            return host  # type: ignore[no-any-return]
+        return _asyncio_host(event_loop, chosen)
+    if in_trio():
+        from taktio.hosts.on_trio import host_for
+
+        return host_for(chosen)
+    raise RuntimeError("an operation was awaited outside any loop; run the program with taktio.Exec(program)")
+
+
+def in_trio() -> bool:
+    trio = sys.modules.get("trio")
+    if trio is None:
+        return False
+    try:
+        trio.lowlevel.current_task()
+    except (AttributeError, RuntimeError):  # Another thread is still importing it, or it is not running here.
+        return False
+    return True
+
+
+def _asyncio_host(event_loop: Any, chosen: Loop | None) -> AsyncioHost:
+    loop = chosen or loop_for("auto")
+    hosts = thread.asyncio_hosts
+    for host in hosts:
+        if host.event_loop is event_loop and host.loop is loop:
+            break
+    else:
+        forget_closed_event_loops()
+        host = AsyncioHost(event_loop, loop)
+        hosts.append(host)
+    if chosen is None:
+        thread.asyncio_host = host
+    return host  # type: ignore[no-any-return]
+
+
+def forget_closed_event_loops() -> None:
+    hosts = thread.asyncio_hosts
+    for host in [host for host in hosts if host.event_loop.is_closed()]:
+        hosts.remove(host)
+        host.cancel_leftovers()
+        thread.asyncio_host = None
+
+
+def detach(host: Any) -> None:
+    """Let go of a host whose backend was passed in, and is its owner's again."""
+    host.detach()
+    if host in thread.asyncio_hosts:
+        thread.asyncio_hosts.remove(host)
+
+
+find_hosts_with(find_host)

@@ -1,0 +1,66 @@
+"""Each thread's loops. They last as long as the thread, so that `Exec` never waits for a new ring."""
+
+from __future__ import annotations
+
+import os
+import threading
+from contextvars import ContextVar
+from typing import Any
+
+from taktio.backends.choice import open_backend, resolve
+from taktio.core import fiber
+from taktio.core.backend import Backend
+from taktio.core.loop import Loop
+
+BackendChoice = str | Backend
+
+# The loop that `aio.Exec` chose for its program, where that is not the default one.
+CHOSEN: ContextVar[Loop | None] = ContextVar("taktio.loop", default=None)
+
+
+class _Loops:
+    def __init__(self) -> None:
+        self.by_name: dict[tuple[str, str], Loop] = {}
+
+    def __del__(
+        self,
+    ) -> None:  # Runs on the owning thread as it exits: the only one that may enter its rings.
+        for loop in self.by_name.values():
+            loop.backend.close()
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.loops = _Loops()
+        self.asyncio_host: Any = None  # For the default loop, and the event loop that ran last.
+        self.asyncio_hosts: list[Any] = []
+
+
+thread = _Thread()
+
+
+def loop_for(backend: BackendChoice) -> Loop:
+    if isinstance(backend, Backend):
+        return Loop(backend)
+    key = resolve(backend)
+    loops = thread.loops.by_name
+    loop = loops.get(key)
+    if loop is None or loop.failed is not None:
+        loop = loops[key] = Loop(open_backend(backend))
+    return loop
+
+
+def abandon(loop: Loop) -> None:
+    """Stop sharing a loop that was left with programs on it."""
+    loops = thread.loops.by_name
+    for key in [key for key in loops if loops[key] is loop]:
+        del loops[key]
+
+
+def _after_fork() -> None:
+    fiber.forget()
+    CHOSEN.set(None)
+    thread.__init__()  # type: ignore[misc]
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,202 @@
+"""taktio as a guest of asyncio or uvloop.
+
+A token passes for a future, so a task waits on it directly. The event loop watches the backend's
+descriptor; one callback then ticks the loop, and runs the woken tasks without queueing them again.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextvars import Context
+from math import inf
+from time import monotonic
+from typing import Any
+
+from taktio.core.fiber import call
+from taktio.core.handle import Handle, discard
+from taktio.core.host import Host, Scope
+from taktio.core.loop import Loop
+from taktio.core.op import Op
+from taktio.core.scheduler import CountedScope
+from taktio.core.token import Token
+from taktio.hosts.hosted import HostedTask, descriptor_of
+
+_TIMER_RESOLUTION_SECONDS = 0.001  # uvloop rounds to it, and would otherwise wake us early.
+
+
+class FutureToken(Token):
+    """Has just the part of the future protocol that `asyncio.Task` uses."""
+
+    __slots__ = ("_asyncio_future_blocking", "_callback", "_cancels", "_context", "_host")
+
+    def _attach(self, host: AsyncioHost) -> None:
+        self._host = host
+        self._asyncio_future_blocking = True
+        self._callback: Any = None
+        self._context: Any = None
+        self._cancels = 0
+
+    def get_loop(self) -> asyncio.AbstractEventLoop:
+        return self._host.event_loop
+
+    def add_done_callback(self, callback: Callable[[Any], object], *, context: Context) -> None:
+        self._callback = callback
+        self._context = context
+        if self.owner is None:
+            self._host.loop.begin(self)
+            self._host.nudge()
+
+    def result(self) -> None:
+        """The task asks only to learn of an exception, and `outcome` raises that in the coroutine."""
+
+    def done(self) -> bool:
+        return self.settled
+
+    def cancelled(self) -> bool:
+        return isinstance(self.error, asyncio.CancelledError)
+
+    def cancel(self, msg: Any = None) -> bool:
+        self._cancels += 1
+        # anyio repeats its cancellation, with its message, on every tick. Passing each one on would
+        # interrupt the very clean-up that the first began.
+        if self.cancellation is None or msg is None:
+            self.interrupt(asyncio.CancelledError() if msg is None else asyncio.CancelledError(msg))
+            self._host.nudge()
+        return True
+
+    def close(self) -> None:
+        self._callback = None
+        Token.close(self)
+
+    def _wake(self) -> None:
+        host = self._host
+        if host.ticking:
+            host.loop.ready.append(self)
+        else:
+            self._call_soon()
+
+    def _resume(self) -> None:
+        if self._callback is not None:
+            call(self._context, self._callback, self)
+
+    def _call_soon(self) -> None:
+        if self._callback is not None and not self._host.event_loop.is_closed():
+            self._host.event_loop.call_soon(self._callback, self, context=self._context)
+        else:
+            self.interrupt(asyncio.CancelledError())
+
+    def _postpone(self) -> None:
+        task = asyncio.current_task()
+        if task is not None:
+            level = max(1, task.cancelling() - self._cancels + 1)
+            self._host.event_loop.call_soon(_cancel_again, task, level, self.cancellation.args)  # type: ignore[union-attr]
+
+
+def _cancel_again(task: asyncio.Task[Any], level: int, message: tuple[Any, ...]) -> None:
+    """Unless the task has meanwhile left the timeout, or other scope, that cancelled it."""
+    if task.cancelling() >= level and task.cancel(*message):
+        task.uncancel()
+
+
+class AsyncioTask(HostedTask):
+    def start(self, event_loop: asyncio.AbstractEventLoop) -> None:
+        self._task = event_loop.create_task(self._run())
+        self._task.add_done_callback(self._never_started)
+
+    def cancel(self) -> None:
+        if not self.done():
+            self._task.cancel()
+
+    async def _run(self) -> None:
+        if not hasattr(self, "_task"):  # An eager task factory: our starter has yet to record us.
+            await asyncio.sleep(0)
+        value, error = await self.outcome()
+        self._task.remove_done_callback(self._never_started)
+        self.finish(value, error)
+
+    def _never_started(self, task: object) -> None:
+        discard(self.program)
+        self.finish(None, asyncio.CancelledError())
+
+
+class AsyncioHost(Host):
+    def __init__(self, event_loop: asyncio.AbstractEventLoop, loop: Loop) -> None:
+        self.event_loop = event_loop
+        self.loop = loop
+        self.ticking = False
+        self._due = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = inf
+        self._context = Context()
+        self._fd = descriptor_of(loop)
+        self._context.run(event_loop.add_reader, self._fd, self._readable)
+
+    def token(self, op: Op[Any]) -> Token:
+        token = FutureToken.__new__(FutureToken)
+        token._bind(op)
+        token._attach(self)
+        return token
+
+    def spawn(self, program: Awaitable[Any], observer: Callable[[Handle[Any]], None]) -> Handle[Any]:
+        child = AsyncioTask(program, observer)
+        child.start(self.event_loop)
+        return child
+
+    def scope(self) -> Scope:
+        return CountedScope(asyncio.current_task())  # type: ignore[arg-type]
+
+    def io_loop(self) -> Loop:
+        return self.loop
+
+    def nudge(self) -> None:
+        if not (self._due or self.ticking):
+            self._due = True
+            self.event_loop.call_soon(self._soon, context=self._context)
+
+    def detach(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._fd >= 0 and not self.event_loop.is_closed():
+            self.event_loop.remove_reader(self._fd)
+        self._fd = -1
+
+    def cancel_leftovers(self) -> None:
+        """The event loop was closed with tasks still waiting. Their reads must not take others' bytes."""
+        for token in self.loop.outstanding():
+            if isinstance(token, FutureToken):
+                future = token
+                if future._host is self:
+                    future.close()
+
+    def _soon(self) -> None:
+        self._due = False
+        self._tick()
+
+    def _readable(self) -> None:
+        if not self._due:
+            self._tick()
+
+    def _timed_out(self) -> None:
+        self._timer, self._timer_at = None, inf
+        self._readable()
+
+    def _tick(self) -> None:
+        self.ticking = True
+        try:
+            self.loop.tick(0)
+        finally:
+            self.ticking = False
+            self._plan(self.loop.patience())
+
+    def _plan(self, patience: float | None) -> None:
+        if self.loop.failed is not None:
+            self.detach()
+        if patience == 0:
+            self.nudge()
+        elif patience is not None and monotonic() + patience < self._timer_at - _TIMER_RESOLUTION_SECONDS:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer_at = monotonic() + patience
+            delay = max(patience, _TIMER_RESOLUTION_SECONDS)
+            self._timer = self.event_loop.call_later(delay, self._timed_out, context=self._context)

@@ -1,0 +1,198 @@
+"""taktio as a guest of trio. A system task turns the loop. Imported only once trio is running.
+
+trio's cancellation lasts: every await in a cancelled scope fails. Ours is raised once, so that
+`finally` blocks may await. A taktio scope therefore interrupts the token that its task waits on,
+and falls back on a trio scope only when the task waits on something of trio's own.
+"""
+
+from __future__ import annotations
+
+from asyncio import CancelledError
+from collections.abc import Awaitable, Callable
+from contextvars import Context, copy_context
+from math import inf
+from typing import Any
+
+import outcome
+import trio
+from trio import lowlevel
+
+from taktio.core.handle import Handle, discard
+from taktio.core.host import Host, Scope
+from taktio.core.loop import Loop
+from taktio.core.op import Op
+from taktio.core.token import Token
+from taktio.hosts.hosted import HostedTask, descriptor_of
+from taktio.hosts.loops import loop_for
+
+_hosts: lowlevel.RunVar[dict[Loop | None, TrioHost]] = lowlevel.RunVar("taktio.hosts")
+_waiting: dict[lowlevel.Task, TrioToken] = {}
+_owed: dict[lowlevel.Task, dict[TrioScope, None]] = {}  # Cancellations not yet raised.
+
+
+class TrioToken(Token):
+    def __init__(self, host: TrioHost, op: Op[Any]) -> None:
+        self._bind(op)
+        self.host = host
+        self._task: lowlevel.Task | None = None
+
+    def wait(self) -> Any:
+        return self._wait().__await__()
+
+    async def _wait(self) -> Any:
+        task = self._task = lowlevel.current_task()
+        _waiting[task] = self
+        if self.owner is None:
+            self.host.loop.begin(self)
+            self.host.nudge()
+        for scope in _owed.get(task, ()):
+            self.interrupt(scope.error)
+        try:
+            await lowlevel.wait_task_rescheduled(self._abort)
+            return self.outcome()
+        except CancelledError as error:
+            for scope in list(_owed.get(task, ())):
+                if scope.error is error:
+                    scope.paid()
+            raise
+        finally:
+            del _waiting[task]
+            for scope in _owed.get(task, ()):
+                scope.deliver_soon()
+
+    def _abort(self, raise_cancel: Any) -> lowlevel.Abort:
+        self.interrupt(outcome.capture(raise_cancel).error)  # type: ignore[union-attr]
+        self.host.nudge()
+        return lowlevel.Abort.FAILED  # The last completion reschedules the task.
+
+    def _wake(self) -> None:
+        if self._task is not None:
+            self.host.loop.ready.append(self)
+            self.host.nudge()
+
+    def _resume(self) -> None:
+        if self._task is not None:
+            lowlevel.reschedule(self._task)
+
+    def _postpone(self) -> None:
+        if isinstance(self.cancellation, KeyboardInterrupt):  # The one kind that trio will not raise again.
+            raise self.cancellation
+
+
+class TrioScope:
+    def __init__(self) -> None:
+        self.error = CancelledError()
+        self._task = lowlevel.current_task()
+        self._scope = trio.CancelScope()
+        self._scope.__enter__()
+
+    def cancel(self) -> None:
+        if self not in _owed.get(self._task, ()):
+            self.error = CancelledError()
+            _owed.setdefault(self._task, {})[self] = None
+            if self._task in _waiting:
+                self._deliver()
+            else:
+                self.deliver_soon()  # It may be running, and about to await an operation.
+
+    def leave(self, error: BaseException | None) -> bool:
+        self.paid()
+        traceback = None if error is None else error.__traceback__
+        caught = self._scope.__exit__(None if error is None else type(error), error, traceback)
+        return error is not None and (caught or error is self.error)
+
+    def paid(self) -> None:
+        scopes = _owed.get(self._task, {})
+        scopes.pop(self, None)
+        if not scopes:
+            _owed.pop(self._task, None)
+
+    def deliver_soon(self) -> None:
+        lowlevel.current_trio_token().run_sync_soon(self._deliver)
+
+    def _deliver(self) -> None:
+        if self not in _owed.get(self._task, ()):
+            return
+        if (token := _waiting.get(self._task)) is None:
+            self.paid()
+            self._scope.cancel()
+        elif token.cancellation is not self.error:
+            token.interrupt(self.error)
+            token.host.nudge()
+
+
+class TrioTask(HostedTask):
+    _scope: TrioScope | None = None
+    _unwanted = False
+
+    def cancel(self) -> None:
+        self._unwanted = True
+        if self._scope is not None:
+            self._scope.cancel()
+
+    async def run(self) -> None:
+        if self._unwanted:
+            discard(self.program)
+            self.finish(None, CancelledError())
+            return
+        scope = self._scope = TrioScope()
+        value, error = await self.outcome()
+        self._scope = None
+        try:
+            if scope.leave(error) and not isinstance(error, CancelledError):
+                error = CancelledError()
+        except BaseExceptionGroup as rest:  # trio took its own cancellations out of a group.
+            error = rest
+        self.finish(value, error)
+
+
+class TrioHost(Host):
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+        self._fd = descriptor_of(loop)
+        self._nap = trio.CancelScope()
+        self._attached = True
+        lowlevel.spawn_system_task(self._turn, name="taktio", context=Context())
+
+    def token(self, op: Op[Any]) -> Token:
+        return TrioToken(self, op)
+
+    def spawn(self, program: Awaitable[Any], observer: Callable[[Handle[Any]], None]) -> Handle[Any]:
+        child = TrioTask(program, observer)
+        lowlevel.spawn_system_task(child.run, name="taktio program", context=copy_context())
+        return child
+
+    def scope(self) -> Scope:
+        return TrioScope()
+
+    def io_loop(self) -> Loop:
+        return self.loop
+
+    def nudge(self) -> None:
+        self._nap.cancel()
+
+    def detach(self) -> None:
+        self._attached = False
+        _hosts.get().pop(self.loop, None)
+        self.nudge()
+
+    async def _turn(self) -> None:
+        while self._attached:
+            self.loop.tick(0)
+            patience = self.loop.patience()
+            with trio.move_on_after(inf if patience is None else patience) as self._nap:
+                if patience == 0 or self.loop.failed is not None:
+                    await trio.sleep_forever()
+                await lowlevel.wait_readable(self._fd)
+
+
+def host_for(loop: Loop | None) -> TrioHost:
+    """The host for `loop` in this run of trio; None is the default loop."""
+    try:
+        hosts = _hosts.get()
+    except LookupError:
+        _hosts.set(hosts := {})
+    host = hosts.get(loop)
+    if host is None:
+        host = hosts[loop] = host_for(loop_for("auto")) if loop is None else TrioHost(loop)
+    return host

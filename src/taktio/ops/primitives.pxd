@@ -1,0 +1,48 @@
+from taktio.core.op cimport Primitive
+
+
+cpdef checked_count(value, name, most)
+cpdef checked_fd(fd)
+cpdef checked_socket(sock)
+cpdef bytes checked_bytes(data)
+
+cdef class Nop(Primitive):
+    pass
+
+cdef class Read(Primitive):
+    cdef readonly int fd
+    cdef readonly Py_ssize_t size
+    cdef readonly object offset
+
+cdef class Write(Primitive):
+    cdef readonly int fd
+    cdef readonly bytes data
+    cdef readonly object offset
+
+cdef class Recv(Primitive):
+    cdef readonly object sock
+    cdef readonly Py_ssize_t size
+
+cdef class Send(Primitive):
+    cdef readonly object sock
+    cdef readonly bytes data
+
+cdef class Accept(Primitive):
+    cdef readonly object sock
+
+cdef class Ready(Primitive):
+    cdef readonly object target
+    cdef readonly bint write
+
+cdef class Open(Primitive):
+    cdef readonly str path
+    cdef readonly int flags, mode
+
+cdef class Close(Primitive):
+    cdef readonly object target
+
+cdef class Fsync(Primitive):
+    cdef readonly int fd
+
+cdef class Offload(Primitive):
+    pass

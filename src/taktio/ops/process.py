@@ -1,0 +1,206 @@
+"""Child processes.
+
+Each child leads a session of its own, so that it has no terminal to prompt on and one signal
+reaches all that it starts. It is reaped last: until then its id, which is also its group's, cannot
+be given to another process, and the group can be signalled safely.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Self
+
+from taktio.core.backoff import Backoff
+from taktio.core.groups import shield
+from taktio.core.op import Op
+from taktio.ops import leftovers
+from taktio.ops.primitives import Close, Ready, StrPath
+
+# Waits for its input to end, which it does when this process dies, however it dies.
+_TETHER = 'read _; kill -s KILL -- "-$0"'
+
+living: set[int] = set()  # The simulator keeps real time while there are any.
+
+
+class Command:
+    """What to start."""
+
+    def __init__(
+        self, argv: Sequence[StrPath], cwd: StrPath | None, env: Mapping[str, str] | None, tether: bool
+    ) -> None:
+        if isinstance(argv, (str, bytes, os.PathLike)):
+            raise TypeError(
+                'argv must be a list, such as ["git", "status"]; for a shell use ["sh", "-c", text]'
+            )
+        self.argv = [os.fsdecode(argument) for argument in argv]
+        if not self.argv:
+            raise ValueError("argv is empty; its first item must name a program")
+        self.cwd = None if cwd is None else os.fsdecode(cwd)
+        self.env = None if env is None else dict(env)
+        self.tether = tether
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.argv!r})"  # Not `env`, which may hold keys.
+
+
+class Process:
+    """A child whose `stdin`, `stdout` and `stderr` are descriptors for `ops.Write` and `ops.Read`.
+
+    Leaving its `async with` block, or `aclose`, kills its whole group and releases everything.
+    """
+
+    def __init__(self, command: Command, *, stdin: bool = True) -> None:
+        self.stdin = self.stdout = self.stderr = self._pidfd = self._lifeline = -1
+        self.returncode: int | None = None
+        self._tether: subprocess.Popen[bytes] | None = None
+        theirs = [-1, -1, -1]
+        try:
+            if stdin:
+                theirs[0], self.stdin = os.pipe()
+            self.stdout, theirs[1] = os.pipe()
+            self.stderr, theirs[2] = os.pipe()
+            # With these options Popen uses vfork, whose cost does not grow with the parent's memory.
+            self._child = subprocess.Popen(
+                command.argv,
+                stdin=theirs[0] if stdin else subprocess.DEVNULL,
+                stdout=theirs[1],
+                stderr=theirs[2],
+                cwd=command.cwd,
+                env=command.env,
+                start_new_session=True,
+            )
+        except BaseException:
+            self._close_descriptors()
+            raise
+        finally:
+            _close_all(*theirs)
+        self.pid = self._child.pid
+        living.add(self.pid)
+        try:
+            with suppress(AttributeError, OSError):  # Not Linux 5.3+, or not allowed: `wait` polls.
+                self._pidfd = os.pidfd_open(self.pid)
+            if command.tether:
+                self._tie()
+        except BaseException:
+            self.kill()
+            self._release()
+            raise
+
+    async def wait(self) -> int:
+        """Wait for the child to exit. Gives its status, or minus the signal that ended it."""
+        backoff = None
+        while (returncode := self._peek()) is None:
+            if self._pidfd >= 0:
+                await Ready(self._pidfd)
+            else:
+                await (backoff := backoff or Backoff()).wait()
+        return returncode
+
+    def kill(self, signal_number: int = signal.SIGKILL) -> None:
+        """Signal the child's whole process group."""
+        if self.pid in living:
+            with suppress(ProcessLookupError, PermissionError):  # macOS says EPERM for a zombie.
+                os.killpg(self.pid, signal_number)
+
+    async def close_stdin(self) -> None:
+        stdin, self.stdin = self.stdin, -1
+        if stdin >= 0:
+            await Close(stdin)
+
+    async def aclose(self) -> None:
+        if self.pid in living:
+            self.kill()
+            await shield(self._bury())
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def _bury(self) -> None:
+        try:
+            await self.wait()
+            await self.close_stdin()
+            for name in ("stdout", "stderr", "_pidfd"):  # Another task may still be waiting on them.
+                if (fd := getattr(self, name)) >= 0:
+                    setattr(self, name, -1)
+                    await Close(fd)
+        finally:
+            self._release()
+
+    def _tie(self) -> None:
+        theirs, self._lifeline = os.pipe()
+        try:
+            self._tether = subprocess.Popen(
+                ["/bin/sh", "-c", _TETHER, str(self.pid)],
+                stdin=theirs,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env={},
+                start_new_session=True,
+            )
+        finally:
+            os.close(theirs)
+
+    def _peek(self) -> int | None:
+        if self.returncode is None:
+            try:
+                status = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            except (AttributeError, ChildProcessError):  # macOS before Python 3.13; SIGCHLD ignored.
+                self.returncode = self._child.poll()
+            else:
+                if status is not None:
+                    self.returncode = (
+                        status.si_status if status.si_code == os.CLD_EXITED else -status.si_status
+                    )
+        return self.returncode
+
+    def _release(self) -> None:
+        """Reap a child that has exited or been killed, and close what is left."""
+        living.discard(self.pid)
+        if self._tether is not None:
+            self._tether.kill()
+            self._tether.wait()
+        self.returncode = self._child.wait()
+        self._close_descriptors()
+
+    def _close_descriptors(self) -> None:
+        _close_all(self.stdin, self.stdout, self.stderr, self._pidfd, self._lifeline)
+        self.stdin = self.stdout = self.stderr = self._pidfd = self._lifeline = -1
+
+
+def _close_all(*fds: int) -> None:
+    for fd in fds:
+        if fd >= 0:
+            leftovers.by_descriptor.pop(fd, None)
+            os.close(fd)
+
+
+class Spawn(Command, Op[Process]):
+    """Start a long-lived child. With `tether`, its group dies with this process, even by `kill -9`."""
+
+    def __init__(
+        self,
+        argv: Sequence[StrPath],
+        *,
+        cwd: StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        tether: bool = True,
+    ) -> None:
+        super().__init__(argv, cwd, env, tether)
+
+    async def perform(self) -> Process:
+        return Process(self)
+
+    def undo(self, result: Process) -> bool:
+        result.kill()
+        result._release()
+        return True
+
+
+os.register_at_fork(after_in_child=living.clear)

@@ -1,0 +1,96 @@
+"""Running a tool to its end."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from taktio.core.groups import gather
+from taktio.core.op import Op
+from taktio.core.timeout import timeout as time_limit
+from taktio.core.timers import duration
+from taktio.ops.primitives import Bytes, Read, StrPath, Write, checked_bytes, checked_count
+from taktio.ops.process import Command, Process
+
+_PIPE_BYTES = 1 << 16
+
+
+@dataclass(frozen=True, slots=True)
+class RunResult:
+    returncode: int
+    stdout: bytes
+    stderr: bytes
+    truncated: bool = False  # Whether either stream went past `max_output`.
+
+
+class RunTimeout(TimeoutError):
+    """The tool ran out of time, and was killed. `stdout` and `stderr` hold what it had written."""
+
+    stdout = b""
+    stderr = b""
+
+
+class Run(Command, Op[RunResult]):
+    """Run a program until it has exited and its output has ended.
+
+    Each stream keeps its first `max_output` bytes. A timeout or a cancellation kills the whole
+    process group; with `tether`, so does the death of this process.
+    """
+
+    def __init__(
+        self,
+        argv: Sequence[StrPath],
+        *,
+        input: Bytes | None = None,
+        cwd: StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        max_output: int = 64 << 20,
+        tether: bool = False,
+    ) -> None:
+        super().__init__(argv, cwd, env, tether)
+        self.input = None if input is None else checked_bytes(input)
+        self.timeout = None if timeout is None else duration(timeout, "timeout")
+        self.max_output = checked_count(max_output, "max_output", 2**63)
+
+    async def perform(self) -> RunResult:
+        stdout, stderr = _Capture(self.max_output), _Capture(self.max_output)
+        process = Process(self, stdin=bool(self.input))
+        try:
+            async with time_limit(self.timeout):
+                feeding = [_feed(process, self.input)] if self.input else []
+                await gather(stdout.drain(process.stdout), stderr.drain(process.stderr), *feeding)
+                returncode = await process.wait()
+        except BaseException as error:
+            await process.aclose()
+            if not isinstance(error, TimeoutError) or self.timeout is None:
+                raise
+            late = RunTimeout(f"{self.argv[0]} was killed at its timeout of {self.timeout:g} s")
+            late.stdout, late.stderr = stdout.kept(), stderr.kept()
+            raise late from None
+        process._release()  # What it left running in the background, it meant to.
+        return RunResult(returncode, stdout.kept(), stderr.kept(), stdout.room < 0 or stderr.room < 0)
+
+
+class _Capture:
+    def __init__(self, room: int) -> None:
+        self.room = room
+        self._chunks: list[bytes] = []
+
+    async def drain(self, fd: int) -> None:
+        while chunk := await Read(fd, _PIPE_BYTES):
+            if self.room > 0:
+                self._chunks.append(chunk[: self.room])
+            self.room -= len(chunk)
+
+    def kept(self) -> bytes:
+        return b"".join(self._chunks)
+
+
+async def _feed(process: Process, data: bytes) -> None:
+    os.set_blocking(process.stdin, False)
+    with suppress(BrokenPipeError):  # A tool need not read all its input.
+        await Write(process.stdin, data)
+    await process.close_stdin()
