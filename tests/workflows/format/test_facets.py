@@ -43,9 +43,10 @@ def test_aliases_paths_and_text(project):
     assert (workflow.steps[0].instruction, workflow.warnings) == ("Go on.\n\n---\n\nUpdate README.md", ())
 
 
-def test_a_mistyped_name_loads_with_a_suggestion(project):
-    workflow = project.with_step(persona="codr")
-    assert workflow.steps[0].persona.text == "codr"
+@pytest.mark.parametrize("name", ["codr", "CODER", "coder.", "\uff43\uff4f\uff44\uff45\uff52"])
+def test_a_mistyped_name_loads_with_a_suggestion(project, name):
+    workflow = project.with_step(persona=name, instruction="確認してください")
+    assert workflow.steps[0].persona.text == name
     assert [warning.fix for warning in workflow.warnings] == ["Did you mean 'coder'?"]
 
 

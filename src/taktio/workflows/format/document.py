@@ -21,6 +21,13 @@ _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 _INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|map|seq)")
+_SYNTAX_FIX = "Check the indentation, and quote text that holds `: ` or starts with one of {[\"'@*&."
+_SLIPS = {
+    "```": "Remove the Markdown fence around the YAML.",
+    "\t": "Indent with spaces, not tabs.",
+    "\N{NO-BREAK SPACE}": "Replace the no-break space on this line or the one above with a plain space.",
+    "\N{IDEOGRAPHIC SPACE}": "Replace the full-width space on this line or the one above with a plain space.",
+}
 _Parser = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
 
 
@@ -152,8 +159,9 @@ def parse_document(content: bytes, file: str) -> Node:
         cause = f"invalid YAML: {error.problem}"
         if mark and opened and opened.line != mark.line:
             cause += f" ({error.context} that starts on line {opened.line + 1})"
-        fix = "Indent with spaces, not tabs, and quote text that holds `: ` or starts with one of {[\"'@*&."
-        raise refusal(place, cause, fix) from None
+        lines = content.splitlines()[max(place.line - 2, 0) : place.line]
+        fixes = (fix for sign, fix in _SLIPS.items() if any(sign.encode() in line for line in lines))
+        raise refusal(place, cause, next(fixes, _SYNTAX_FIX)) from None
     except yaml.reader.ReaderError as error:
         place = Place(file, content.count(b"\n", 0, error.position) + 1)
         raise refusal(place, f"unreadable text: {error.reason}", "Save the file as plain UTF-8.") from None

@@ -81,7 +81,7 @@ class Facets:
             path = first_file(absolute(name, Path(file).parent) for file in files)
         else:
             path = self.lookup.find(folder, name, MARKDOWN)
-        if path is None and _MEANT_AS_NAME.fullmatch(name) and not name.endswith("."):
+        if path is None and self._seems_a_name(name, folder):
             if by_path:
                 fix = f"There is no file {absolute(name, Path(ref.place.file).parent)}: correct the path."
             else:
@@ -89,6 +89,14 @@ class Facets:
             cause = f"the {kind} {quote(name)} was not found, so the name itself is its text"
             self.sources.warn(ref.warning(cause, fix or self.lookup.advice(folder, name, MARKDOWN)))
         return path
+
+    def _seems_a_name(self, text: str, folder: str) -> bool:
+        """A word with a full stop, or in a script without spaces, is prose unless it is nearly a name."""
+        if len(text.split(maxsplit=1)) != 1:
+            return False
+        if _MEANT_AS_NAME.fullmatch(text) and not text.endswith("."):
+            return True
+        return bool(did_you_mean(text, self.lookup.files(folder, MARKDOWN), cutoff=0.85))
 
     def _extend(self, folder: str, chain: tuple[Path, ...]) -> str:
         path = chain[-1]

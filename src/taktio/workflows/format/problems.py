@@ -1,6 +1,7 @@
 """What is wrong with a file, where, and what to do about it."""
 
 import difflib
+import unicodedata
 from collections.abc import Iterable
 
 from msgspec import Struct
@@ -47,7 +48,8 @@ def quote(text: str) -> str:
 def did_you_mean(word: str, known: Iterable[str], *, cutoff: float = 0.7) -> str:
     """A question naming the nearest of `known`, or nothing when none is near."""
     by_folded = {name.casefold(): name for name in known}
-    near = difflib.get_close_matches(word[:200].casefold(), by_folded, n=1, cutoff=cutoff)
+    folded = unicodedata.normalize("NFKC", word[:200]).casefold()
+    near = difflib.get_close_matches(folded, by_folded, n=1, cutoff=cutoff)
     return f"Did you mean {quote(by_folded[near[0]])}?" if near else ""
 
 

@@ -1,7 +1,6 @@
 """Reading the provider keys and gates that workflow files and settings share."""
 
 from collections.abc import Mapping
-from itertools import accumulate
 from typing import Any
 
 from .document import Node
@@ -28,13 +27,16 @@ def overlay(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 def combine(*targets: Target) -> Target:
     """Later targets win. A model or a mode counts only for the provider in force where it was stated."""
-    stated = [target.provider for target in targets]
-    providers: list[str | None] = list(accumulate(stated, lambda old, new: new or old))
+    providers: list[str] = []
+    for target in targets:
+        providers.append(target.provider or (providers[-1] if providers else ""))
     model = permission_mode = None
     for target, provider in zip(targets, providers, strict=True):
-        if family(provider or providers[-1] or "") == family(providers[-1] or ""):
+        if not provider or family(provider) == family(providers[-1]):
             model, permission_mode = target.model or model, target.permission_mode or permission_mode
-    return Target(providers[-1], model, overlay(*(target.options for target in targets)), permission_mode)
+    return Target(
+        providers[-1] or None, model, overlay(*(target.options for target in targets)), permission_mode
+    )
 
 
 def read_target(node: Node, lookup: Lookup, sources: Sources) -> Target:
