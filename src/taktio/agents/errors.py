@@ -1,0 +1,44 @@
+"""Why a model call failed, by what the caller should do about it.
+
+Each error is its message and a few plain attributes, so `kind(*args)` plus `vars()` rebuilds it.
+"""
+
+from __future__ import annotations
+
+
+class ModelError(Exception):
+    """A model call failed. `tokens` and `cost` are what it is known to have spent even so."""
+
+    tokens = 0
+    cost: float | None = None
+
+    def __init__(self, message: str, *, status: int | None = None, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retry_after = retry_after  # Seconds from the failure, where the provider said.
+
+
+class TransientError(ModelError):
+    """The same call may succeed later."""
+
+
+class RateLimited(TransientError):
+    """Wait, for `retry_after` seconds if that is known, and call again."""
+
+
+class TruncatedStream(TransientError):
+    """The reply stopped before its end."""
+
+
+class PermanentError(ModelError):
+    """The same call will fail again."""
+
+
+class ContextOverflow(PermanentError):
+    """The conversation is longer than the model can take."""
+
+
+class InvalidOutput(PermanentError):
+    """The reply still missed its schema after the repair rounds. `text` is the last one."""
+
+    text = ""
