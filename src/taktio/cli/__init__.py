@@ -1,0 +1,5 @@
+"""The `taktio` command."""
+
+from taktio.cli.commands import main
+
+__all__ = ["main"]
