@@ -1,0 +1,82 @@
+"""One connection: a socket, under as many layers of TLS as it has (two, through an https proxy)."""
+
+from __future__ import annotations
+
+import select
+import socket
+from contextlib import suppress
+
+from taktio.http.proxies import Proxy
+from taktio.http.reading import Reader
+from taktio.http.tls import Tls
+from taktio.http.urls import Origin
+from taktio.ops import Recv, Send, leftovers
+
+# Each waiting read holds a buffer, so it starts small and grows only while the socket keeps filling it.
+_LEAST_READ_BYTES = 1 << 13
+_MOST_READ_BYTES = 1 << 18
+
+
+class Connection:
+    __slots__ = ("_poller", "_recv", "expires", "layers", "origin", "proxy", "reader", "sock", "spoiled")
+
+    def __init__(self, sock: socket.socket, origin: Origin) -> None:
+        self.sock = sock
+        self.origin = origin
+        self.proxy: Proxy | None = None  # One that takes whole requests. A tunnel needs no further thought.
+        self.layers: list[Tls] = []  # The one nearest the socket comes first.
+        self.reader = Reader()
+        self.expires = 0.0
+        self.spoiled = False  # Whether our side of the exchange rules out another.
+        self._recv = Recv(sock, _LEAST_READ_BYTES)
+        self._poller = select.poll()
+        self._poller.register(sock, select.POLLIN)
+
+    def send(self, data: bytes) -> Send:
+        for layer in reversed(self.layers):
+            data = layer.encrypt(data)
+        return Send(self.sock, data)
+
+    async def receive(self) -> bytes:
+        """Some bytes, or none once the peer has closed."""
+        while not (self.layers and self.layers[-1].ended):
+            recv = self._recv
+            data = await recv
+            if len(data) == recv.size:
+                self._recv = Recv(self.sock, min(4 * recv.size, _MOST_READ_BYTES))
+            elif recv.size > _LEAST_READ_BYTES > len(data):
+                self._recv = Recv(self.sock, _LEAST_READ_BYTES)
+            if not (data and self.layers):
+                return data
+            if data := self._decrypt(data):
+                return data
+            if self.layers[-1].outgoing.pending:  # The server is renegotiating, and waits for our answer.
+                await self.send(b"")
+        return b""
+
+    def receive_nowait(self) -> bytes:
+        """What has already arrived, if anything."""
+        if leftovers.waiting(self.sock.fileno()):  # A cancelled read took bytes that come before these.
+            return b""
+        try:
+            return self._decrypt(self.sock.recv(_LEAST_READ_BYTES))
+        except OSError:
+            return b""
+
+    def stale(self) -> bool:
+        """Whether the server has closed it, or spoken out of turn, since the last response."""
+        return bool(self._poller.poll(0) or (self.layers and self.layers[-1].ended))
+
+    def interrupt(self) -> None:
+        """End another task's wait on it. Closing would not."""
+        with suppress(OSError):
+            self.sock.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.sock.close()
+        self.reader.close()
+
+    def _decrypt(self, data: bytes) -> bytes:
+        for layer in self.layers:
+            data = layer.decrypt(data)
+        return data

@@ -1,0 +1,255 @@
+"""One request and its response, from claiming a slot in the pool to giving it back.
+
+The slot and the connection go back the moment the last byte has arrived, or anything fails.
+Giving them back never waits, so no cancellation can get in its way.
+"""
+
+from __future__ import annotations
+
+import ssl
+from collections.abc import Callable
+from threading import get_ident
+
+from taktio import timeout
+from taktio.http.connection import Connection
+from taktio.http.errors import HttpError, NetworkError, Phase, TimedOut, Truncated
+from taktio.http.pool import Pool, Shelf
+from taktio.http.writing import Body, Head, Pieces, framing_line
+
+Patience = Callable[[Phase], float | None]  # Seconds for one wait in that phase.
+
+LINGER_SECONDS = 0.05
+_LINGER_BYTES = 1 << 16
+_SEND_BYTES = 1 << 18  # The write timeout is for this much progress, not for a whole upload.
+
+
+class Exchange:
+    __slots__ = (
+        "_connection",
+        "_error",
+        "_reading",
+        "_shelf",
+        "head",
+        "patience",
+        "phase",
+        "ready",
+        "request",
+        "status",
+    )
+
+    def __init__(self, request: Head, patience: Patience) -> None:
+        self.request = request
+        self.patience = patience
+        self.phase: Phase = "pool"
+        self.status = 0
+        self.head = b""
+        self.ready = b""  # Of the body: received, and not yet read.
+        self._shelf: Shelf | None = None  # While we hold a slot.
+        self._connection: Connection | None = None
+        self._error: HttpError | None = None  # For `read` to raise after `ready`.
+        self._reading = False
+
+    @property
+    def complete(self) -> bool:
+        """Whether `ready` is all the rest of the body."""
+        return self._shelf is None and self._error is None
+
+    async def start(self, pool: Pool, body: Body) -> None:
+        """Send the request, and wait for the response's head."""
+        request, shelf = self.request, pool._shelf()
+        framing = framing_line(request, body)
+        if not shelf.claim_nowait():
+            await self._queue(shelf)
+        self._shelf = shelf
+        try:
+            connection = self._connection = shelf.take(request.origin)
+            if connection is not None:
+                try:
+                    return await self._ask(connection, framing, body)
+                except (NetworkError, Truncated):
+                    # The server may have hung up just as we wrote, or after it acted. We cannot tell which.
+                    if connection.reader.started or not (request.idempotent and isinstance(body, bytes)):
+                        raise
+                    connection.close()
+            await self._ask(await self._dial(shelf), framing, body)
+        except BaseException:
+            self._release(keep=False)
+            raise
+
+    async def read(self) -> bytes:
+        """More of the body as it was sent, or b"" at its end."""
+        while not self.ready and (connection := self._connection) is not None:
+            await self._receive_body(connection, self.patience("read"))
+        if not self.ready and self._error is not None:
+            raise self._error
+        data, self.ready = self.ready, b""
+        return data
+
+    async def linger(self) -> None:
+        """Wait a moment for a body that is about to end, so that its connection can be kept."""
+        connection = self._connection
+        if connection is None or self._reading or connection.reader.ends_with_connection():
+            return
+        self._reading = True
+        try:
+            async with timeout(LINGER_SECONDS):
+                while (
+                    self._connection is not None and self._error is None and len(self.ready) < _LINGER_BYTES
+                ):
+                    connection.reader.feed(await connection.receive())
+                    self._collect(connection)
+        except TimeoutError:
+            pass
+        except OSError as error:
+            self._fail(self._broken(error))
+        finally:
+            self._stop_reading()
+
+    def close(self) -> None:
+        """Give up the rest of the body. The connection is kept if that has already arrived."""
+        connection, shelf = self._connection, self._shelf
+        if connection is not None and shelf is not None and shelf.thread == get_ident():
+            if self._reading:
+                self._error = _closed()
+                connection.interrupt()  # The reading task will release it.
+                return
+            if self.status and (data := connection.receive_nowait()):
+                connection.reader.feed(data)
+                self._collect(connection)
+        if self._shelf is not None:
+            self._fail(_closed())
+
+    def timed_out(self, seconds: float | None) -> TimedOut:
+        origin = self.request.origin
+        what = {
+            "pool": "waiting for a free connection; close streams when done, or raise max_connections",
+            "connect": f"connecting to {origin}",
+            "write": f"sending to {origin}",
+            "read": f"waiting for {origin} to {'send more' if self.status else 'answer'}",
+        }[self.phase]
+        return TimedOut(f"timed out after {seconds or 0:g} s {what}", self.phase)
+
+    def __del__(self) -> None:
+        if self._shelf is not None:
+            self.close()
+
+    async def _queue(self, shelf: Shelf) -> None:
+        seconds = self.patience("pool")
+        try:
+            async with timeout(seconds):
+                await shelf.claim()
+        except TimeoutError:
+            raise self.timed_out(seconds) from None
+
+    async def _dial(self, shelf: Shelf) -> Connection:
+        self.phase, seconds = "connect", self.patience("connect")
+        shelf.make_room()
+        try:
+            async with timeout(seconds):
+                self._connection = await shelf.dialer.dial(self.request.origin)
+        except TimeoutError:
+            raise self.timed_out(seconds) from None
+        return self._connection
+
+    async def _ask(self, connection: Connection, framing: bytes, body: Body) -> None:
+        request, reader = self.request, connection.reader
+        target, lines = request.target, request.lines
+        if connection.proxy is not None:
+            target, lines = str(request.origin).encode() + target, lines + connection.proxy.lines
+        head = b"%b %b HTTP/1.1\r\n%b%b\r\n" % (request.method, target, lines, framing)
+        reader.expect(request.method)
+        self.phase = "write"
+        if isinstance(body, bytes) and not request.chunked:
+            sent = await self._send(connection, head + body)
+        else:
+            pieces = Pieces(body, request.length)
+            sent = await self._send(connection, head)
+            while sent and (piece := await pieces.next()):
+                sent = await self._send(connection, piece)
+        self.phase, seconds = "read", self.patience("read")
+        while not reader.status:
+            try:
+                async with timeout(seconds):
+                    data = await connection.receive()
+            except OSError as error:
+                raise self._failure(error, seconds) from error
+            reader.feed(data)
+            if reader.error is not None and not reader.status:
+                raise reader.error
+        self.status, self.head = reader.status, reader.head
+        connection.spoiled = request.closes or not sent
+        self._collect(connection)
+
+    async def _send(self, connection: Connection, data: bytes) -> bool:
+        """False if the server has stopped listening. It may have said why first, as with a 413."""
+        seconds = self.patience("write")
+        try:
+            for start in range(0, len(data), _SEND_BYTES):
+                async with timeout(seconds):
+                    await connection.send(data[start : start + _SEND_BYTES])
+        except TimeoutError:
+            raise self.timed_out(seconds) from None
+        except OSError:
+            return False
+        return True
+
+    async def _receive_body(self, connection: Connection, seconds: float | None) -> None:
+        if self._reading:
+            raise RuntimeError("another task is already reading this response")
+        self._reading = True
+        try:
+            async with timeout(seconds):
+                data = await connection.receive()
+        except OSError as error:
+            self._fail(self._failure(error, seconds))
+        else:
+            connection.reader.feed(data)
+            self._collect(connection)
+        finally:
+            self._stop_reading()
+
+    def _stop_reading(self) -> None:
+        self._reading = False
+        if self._error is not None:
+            self._release(keep=False)
+
+    def _collect(self, connection: Connection) -> None:
+        reader = connection.reader
+        self.ready += reader.take()
+        if reader.error is not None:
+            self._fail(reader.error)
+        elif reader.done:
+            self._release(keep=reader.reusable and not connection.spoiled and self._error is None)
+
+    def _fail(self, error: HttpError) -> None:
+        self._error = self._error or error
+        self._release(keep=False)
+
+    def _release(self, keep: bool) -> None:
+        connection, shelf = self._connection, self._shelf
+        self._connection = self._shelf = None
+        if shelf is None:
+            return
+        at_home = shelf.thread == get_ident()
+        if connection is not None:
+            if keep and at_home:
+                shelf.put(connection)
+            else:
+                connection.close()
+        if at_home:
+            shelf.free_slot()
+        else:
+            shelf.free_slot_from_elsewhere()
+
+    def _failure(self, error: OSError, seconds: float | None) -> HttpError:
+        return self.timed_out(seconds) if isinstance(error, TimeoutError) else self._broken(error)
+
+    def _broken(self, error: OSError) -> NetworkError:
+        cause = error.reason if isinstance(error, ssl.SSLError) else error.strerror
+        broken = NetworkError(f"the connection to {self.request.origin} broke: {cause}")
+        broken.__cause__ = error
+        return broken
+
+
+def _closed() -> NetworkError:
+    return NetworkError("the response was closed before its body had been read")

@@ -1,0 +1,16 @@
+"""The transport, in httpx2's own classes."""
+
+import httpx2
+
+from taktio.http.transport import ResponseBody, Transport
+
+
+class _Body(ResponseBody, httpx2.AsyncByteStream):
+    library = httpx2
+
+
+class Httpx2Transport(Transport, httpx2.AsyncBaseTransport):
+    """Runs a client's I/O on taktio: `httpx2.AsyncClient(transport=Httpx2Transport())`."""
+
+    library = httpx2
+    body_class = _Body

@@ -1,0 +1,72 @@
+"""gzip and deflate, a bounded piece at a time."""
+
+from __future__ import annotations
+
+import zlib
+
+from taktio.http.errors import DecodingError, TooLarge, Truncated
+from taktio.http.reading import headers_of
+
+MOST_BODY_BYTES = 64 << 20
+MOST_RATIO = 200  # Real text stays well under it; deflate's own ceiling is about 1,030.
+_PIECE_BYTES = 1 << 18
+_GZIP_OR_ZLIB, _RAW = 32 + zlib.MAX_WBITS, -zlib.MAX_WBITS
+
+
+class Inflater:
+    """Past `allowance` bytes, a body that has grown more than `MOST_RATIO` times is taken for a bomb."""
+
+    def __init__(self, coding: str, allowance: int) -> None:
+        self._coding = coding
+        self._allowance = allowance
+        self._zlib: zlib._Decompress | None = None
+        self._input = b""
+        self._received = self._produced = 0
+
+    def feed(self, data: bytes) -> None:
+        self._input += data
+        self._received += len(data)
+
+    def take(self) -> bytes:
+        """The next piece, or b"" if more must be fed first."""
+        while True:
+            if self._zlib is None or self._zlib.eof:  # gzip data may be several members in a row.
+                if self._zlib is not None:
+                    self._input = self._input.lstrip(b"\0")
+                if len(self._input) < 2:
+                    return b""
+                self._zlib = zlib.decompressobj(self._format())
+            try:
+                piece = self._zlib.decompress(self._input, _PIECE_BYTES)
+            except zlib.error as error:
+                raise DecodingError(
+                    f"the response's body is not valid {self._coding} data: {error}"
+                ) from None
+            self._input = self._zlib.unused_data if self._zlib.eof else self._zlib.unconsumed_tail
+            if piece or not self._zlib.eof:
+                return self._counted(piece)
+
+    def finish(self) -> None:
+        if self._input or (self._zlib is not None and not self._zlib.eof):
+            raise Truncated(f"the response's body ended in the middle of its {self._coding} data")
+
+    def _format(self) -> int:
+        # Some servers leave zlib's wrapper off what they call deflate.
+        wrapped = self._input[0] & 0x0F == 8 and int.from_bytes(self._input[:2]) % 31 == 0
+        return _RAW if self._coding == "deflate" and not wrapped else _GZIP_OR_ZLIB
+
+    def _counted(self, piece: bytes) -> bytes:
+        self._produced += len(piece)
+        if self._produced > self._allowance and self._produced > MOST_RATIO * self._received:
+            raise TooLarge(
+                f"the response's body inflates past {self._allowance} bytes, "
+                f"to over {MOST_RATIO} times its size: it looks like a compression bomb"
+            )
+        return piece
+
+
+def inflater_for(head: bytes, allowance: int) -> Inflater | None:
+    if b"\ncontent-encoding:" not in head.lower():
+        return None
+    coding = headers_of(head)["content-encoding"].lower()
+    return Inflater(coding, allowance) if coding in ("gzip", "x-gzip", "deflate") else None

@@ -1,0 +1,176 @@
+"""Connections kept for reuse.
+
+Each thread has its own shelf of them, so nothing here locks. An idle connection has no operation in
+flight and belongs to no loop: it serves the next `Exec` or `asyncio.run` as well as the last.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import OrderedDict, deque
+from time import monotonic
+from typing import Self
+from weakref import WeakSet
+
+from taktio.core.parking import Waiters
+from taktio.core.timers import duration
+from taktio.http import proxies
+from taktio.http.connection import Connection
+from taktio.http.dialing import Dialer
+from taktio.http.tls import Cert, Verify, make_context
+from taktio.http.urls import Origin
+
+
+class Pool:
+    """Connections, and how to make them. The limits are for each thread that uses it.
+
+    `verify` is True for the system's CAs, a CA file or folder, an `ssl.SSLContext`, or False.
+    `cert` is a client certificate: a PEM file, or `(certificate, key)`, or `(certificate, key, password)`.
+    Without `proxy`, the usual environment variables name one, unless `trust_env` is false.
+    """
+
+    def __init__(
+        self,
+        *,
+        max_connections: int = 10_000,
+        max_idle: int = 1_000,
+        idle_seconds: float = 4.0,  # Many servers hang up after five, and a POST must not meet that moment.
+        verify: Verify = True,
+        cert: Cert | None = None,
+        proxy: str | None = None,
+        trust_env: bool = True,
+    ) -> None:
+        if max_connections < 1 or max_idle < 0:
+            raise ValueError(
+                f"max_connections must be at least 1 and max_idle at least 0, not {max_connections} and {max_idle}"
+            )
+        self._limits = max_connections, max_idle, duration(idle_seconds, "idle_seconds")
+        context = None if verify is True and cert is None else make_context(verify, cert)
+        self._dialer = Dialer(context, proxies.parse(proxy, "proxy=") if proxy else None, trust_env)
+        self._local = threading.local()
+
+    def close(self) -> None:
+        """Close the idle connections now, and the others as their requests end. The pool stays usable."""
+        self._shelf().retire()
+        self._local = threading.local()  # Which drops, and so closes, the other threads' shelves.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _shelf(self) -> Shelf:
+        shelf: Shelf | None = getattr(self._local, "shelf", None)
+        if shelf is None or shelf.thread is None:
+            shelf = self._local.shelf = Shelf(self._dialer, *self._limits)
+        return shelf
+
+
+class Shelf:
+    """One thread's part of a pool. A request holds a slot from before it has a connection until after."""
+
+    def __init__(self, dialer: Dialer, max_connections: int, max_idle: int, idle_seconds: float) -> None:
+        self.dialer = dialer
+        self.thread: int | None = threading.get_ident()  # None in the child of a fork.
+        self.max_connections = max_connections
+        self._max_idle = max_idle
+        self._idle_seconds = idle_seconds
+        self._free = max_connections
+        self._freed_elsewhere: deque[None] = deque()
+        # Both are oldest first, so the oldest of all is also the first of its origin.
+        self._idle: OrderedDict[Connection, None] = OrderedDict()
+        self._by_origin: dict[Origin, deque[Connection]] = {}
+        self._waiters: Waiters | None = None
+        _shelves.add(self)
+
+    def claim_nowait(self) -> bool:
+        while self._freed_elsewhere:
+            self._freed_elsewhere.pop()
+            self.free_slot()
+        if not self._free:
+            return False
+        self._free -= 1
+        return True
+
+    async def claim(self) -> None:
+        """Wait for a slot, after `claim_nowait` has failed."""
+        if self._waiters is None:
+            self._waiters = Waiters(give_back=self.free_slot)
+        await self._waiters
+
+    def free_slot(self) -> None:
+        if self._waiters:
+            self._waiters.wake_one()
+        else:
+            self._free += 1
+            self._waiters = None  # It refers back to us, and would put off `__del__`.
+
+    def free_slot_from_elsewhere(self) -> None:
+        """For the garbage collector, which runs on any thread. The next request collects the slot."""
+        self._freed_elsewhere.append(None)
+
+    def take(self, origin: Origin) -> Connection | None:
+        """The newest idle connection that is still good."""
+        self._expire(monotonic())
+        while connections := self._by_origin.get(origin):
+            connection = connections.pop()
+            del self._idle[connection]
+            if not connections:
+                del self._by_origin[origin]
+            if not connection.stale():
+                return connection
+            connection.close()
+        return None
+
+    def put(self, connection: Connection) -> None:
+        connection.expires = monotonic() + self._idle_seconds
+        self._idle[connection] = None
+        connections = self._by_origin.get(connection.origin)
+        if connections is None:
+            connections = self._by_origin[connection.origin] = deque()
+        connections.append(connection)
+        if len(self._idle) > self._max_idle:
+            self._close_oldest()
+
+    def make_room(self) -> None:
+        """Before dialing: idle connections count against the limit too."""
+        if len(self._idle) > self._free:
+            self._close_oldest()
+
+    def retire(self) -> None:
+        self._max_idle = 0
+        while self._idle:
+            self._close_oldest()
+
+    __del__ = retire
+
+    def _expire(self, now: float) -> None:
+        while self._idle and next(iter(self._idle)).expires <= now:
+            self._close_oldest()
+
+    def _close_oldest(self) -> None:
+        connection = self._idle.popitem(last=False)[0]
+        connections = self._by_origin[connection.origin]
+        connections.popleft()
+        if not connections:
+            del self._by_origin[connection.origin]
+        connection.close()
+
+
+_shelves: WeakSet[Shelf] = WeakSet()
+
+
+def _after_fork() -> None:
+    # The sockets are the parent's. Closing our copies says nothing to the server; any other use would.
+    for shelf in list(_shelves):
+        shelf.thread = None
+        for connection in shelf._idle:
+            connection.close()
+        shelf._idle.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+DEFAULT = Pool()

@@ -1,0 +1,80 @@
+"""Taking a URL apart. No error quotes it: its user, password and query may be keys."""
+
+from __future__ import annotations
+
+import re
+from base64 import b64encode
+from functools import lru_cache
+from typing import NamedTuple
+from urllib.parse import quote, unquote_to_bytes, urlsplit
+
+from taktio.http.errors import InvalidRequest, UnsupportedScheme
+
+_PORTS = {"http": 80, "https": 443}
+_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
+_HOST = re.compile(r"[a-z0-9._~-]+|[0-9a-f.]*:[0-9a-f:.]+(%[\w.-]+)?")
+_KEPT_IN_TARGET = "%/?:@!$&'()*+,;=[]|"
+
+
+class Origin(NamedTuple):
+    """Where a connection leads. `tls_name` is the name to expect in the certificate, if not `host`."""
+
+    scheme: str
+    host: str
+    port: int
+    tls_name: str | None = None
+
+    @property
+    def address(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def authority(self) -> str:
+        return self.address.removesuffix(f":{_PORTS[self.scheme]}")
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.authority}"
+
+
+class Url(NamedTuple):
+    origin: Origin
+    target: bytes
+    authorization: bytes | None  # From the user and password.
+
+    def __repr__(self) -> str:
+        return f"{self.origin}{self.target.partition(b'?')[0].decode()}"
+
+
+@lru_cache(256)
+def origin_of(scheme: str, host: str, port: int | None, tls_name: str | None = None) -> Origin:
+    if scheme not in _PORTS:
+        raise UnsupportedScheme("a URL must start with http:// or https://")
+    if not _HOST.fullmatch(host):
+        raise InvalidRequest("a URL needs a host name or an IP address after its scheme")
+    if port is not None and not 0 <= port <= 65535:
+        raise InvalidRequest("a URL's port must be from 0 to 65535")
+    return Origin(scheme, host, _PORTS[scheme] if port is None else port, tls_name)
+
+
+def parse(url: str) -> Url:
+    if found := _CONTROL.search(url):  # urlsplit would drop some of them in silence.
+        raise InvalidRequest(
+            f"a URL cannot hold a line break or other control character, and has {found[0]!r} "
+            f"at position {found.start()}; strip or percent-encode it"
+        )
+    try:
+        parts = urlsplit(url.strip())
+        host, port = (parts.hostname or "").encode("idna").decode(), parts.port
+        target = quote((parts.path or "/") + (parts.query and "?") + parts.query, _KEPT_IN_TARGET)
+    except ValueError:
+        raise InvalidRequest(
+            "the URL's host or port is malformed; percent-encode any '/', '#' or '?' in a password"
+        ) from None
+    authorization = None
+    if parts.username or parts.password:
+        authorization = basic(unquote_to_bytes(parts.username or ""), unquote_to_bytes(parts.password or ""))
+    return Url(origin_of(parts.scheme, host, port), target.encode(), authorization)
+
+
+def basic(user: bytes, password: bytes) -> bytes:
+    return b"Basic " + b64encode(user + b":" + password)

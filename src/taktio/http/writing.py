@@ -1,0 +1,165 @@
+"""A request as bytes. Nothing that a caller gives can end a line, so nothing can add a header."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from taktio.http.errors import InvalidRequest
+from taktio.http.urls import Origin
+
+Text = str | bytes
+Body = bytes | Iterable[bytes] | AsyncIterable[bytes]
+
+_TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+_TARGET = re.compile(rb"[\x21-\x7e]+")
+_IDEMPOTENT = frozenset([b"GET", b"HEAD", b"OPTIONS", b"PUT", b"DELETE", b"TRACE"])
+_FILE_PIECE_BYTES = 1 << 16
+
+
+class Head(msgspec.Struct, gc=False):
+    """A checked request line and headers. `length` is the declared Content-Length, if there is one."""
+
+    origin: Origin
+    method: bytes
+    target: bytes
+    lines: bytes
+    length: int | None
+    chunked: bool
+    closes: bool
+
+    @property
+    def idempotent(self) -> bool:
+        return self.method in _IDEMPOTENT
+
+    def __repr__(self) -> str:
+        return f"<Head {self.method.decode()} {self.origin}>"
+
+
+def make_head(origin: Origin, method: str, target: bytes, headers: Iterable[tuple[Text, Text]]) -> Head:
+    head = Head(origin, _checked_start(method, target), target, b"", None, False, False)
+    lines = []
+    for name, value in headers:
+        line, key = _checked_line(name, value)
+        lines.append(line)
+        if key is not None:
+            _note_framing(head, key, line.partition(b":")[2].strip().lower())
+    head.lines = b"".join(lines)
+    return head
+
+
+@lru_cache(256)
+def _checked_start(method: str, target: bytes) -> bytes:
+    verb = method.encode("ascii", "replace")
+    if not _TOKEN.fullmatch(verb):
+        raise InvalidRequest("the method must be one word, such as GET or POST; it comes before the URL")
+    if not _TARGET.fullmatch(target):
+        raise InvalidRequest("a URL's path cannot hold spaces or line breaks; percent-encode them")
+    return verb
+
+
+@lru_cache(1024)
+def _checked_line(name: Text, value: Text) -> tuple[bytes, bytes | None]:
+    """The line, and the header's name in lower case if it bears on framing."""
+    if not isinstance(name, Text) or not isinstance(value, Text):
+        found = f"{type(name).__name__} and {type(value).__name__}"
+        raise TypeError(f"a header's name and value must be str or bytes, not {found}")
+    name = name.encode("ascii", "replace") if isinstance(name, str) else name
+    if not _TOKEN.fullmatch(name):  # Not quoted: it may be a whole line, key and all.
+        raise InvalidRequest("a header's name must be one ASCII word, with no colon, space or line break")
+    if isinstance(value, str):
+        if not value.isascii():
+            raise InvalidRequest(
+                f"the value of the header {name.decode()} must be ASCII; or pass it as bytes"
+            )
+        value = value.encode()
+    if _CONTROL.search(value):
+        raise InvalidRequest(
+            f"the value of the header {name.decode()} holds a line break or other control character; "
+            "if it was read from a file, strip it"
+        )
+    key = name.lower()
+    frames = key in (b"content-length", b"transfer-encoding", b"connection") and value != b"keep-alive"
+    return b"%b: %b\r\n" % (name, value), key if frames else None
+
+
+def _note_framing(head: Head, name: bytes, value: bytes) -> None:
+    if name == b"connection":
+        head.closes = b"close" in value
+    elif head.chunked or head.length is not None:
+        raise InvalidRequest("a request may have one Content-Length or one Transfer-Encoding, not more")
+    elif name == b"transfer-encoding":
+        if value != b"chunked":
+            raise InvalidRequest("the only Transfer-Encoding that can be sent is chunked")
+        head.chunked = True
+    elif value.isdigit():
+        head.length = int(value)
+    else:
+        raise InvalidRequest("Content-Length must be a whole number of bytes")
+
+
+def framing_line(head: Head, body: Body) -> bytes:
+    """The header that says where the body ends, unless the caller has given it."""
+    if head.chunked:
+        return b""
+    if not isinstance(body, bytes):
+        return b"Transfer-Encoding: chunked\r\n" if head.length is None else b""
+    if head.length is None:
+        expected = body or head.method in (b"POST", b"PUT", b"PATCH")
+        return b"Content-Length: %d\r\n" % len(body) if expected else b""
+    if head.length != len(body):
+        raise _wrong_length(head.length, len(body))
+    return b""
+
+
+class Pieces:
+    """A streamed body, framed for the wire. `next` gives b"" after the last piece."""
+
+    def __init__(self, body: Any, length: int | None) -> None:
+        self._length = length
+        self._count = 0
+        self._source: Any
+        if isinstance(body, AsyncIterable):
+            self._source = aiter(body)
+        elif hasattr(body, "read"):  # Iterating over a file would give lines.
+            self._source = iter(lambda: body.read(_FILE_PIECE_BYTES) or None, None)
+        else:
+            self._source = iter([body] if isinstance(body, bytes) else body)
+
+    async def next(self) -> bytes:
+        while (source := self._source) is not None:
+            piece = await anext(source, None) if isinstance(source, AsyncIterator) else next(source, None)
+            if piece is None:
+                return self._end()
+            if not isinstance(piece, (bytes, bytearray, memoryview)):
+                raise TypeError(f"a streamed body must give bytes, not {type(piece).__name__}")
+            if piece:  # An empty chunk would end the body.
+                return self._frame(bytes(piece))
+        return b""
+
+    def _frame(self, piece: bytes) -> bytes:
+        self._count += len(piece)
+        if self._length is None:
+            return b"%x\r\n%b\r\n" % (len(piece), piece)
+        if self._count > self._length:
+            raise _wrong_length(self._length, self._count)
+        return piece
+
+    def _end(self) -> bytes:
+        self._source = None
+        if self._length is None:
+            return b"0\r\n\r\n"
+        if self._count < self._length:
+            raise _wrong_length(self._length, self._count)
+        return b""
+
+
+def _wrong_length(declared: int, found: int) -> InvalidRequest:
+    return InvalidRequest(
+        f"Content-Length says {declared} bytes but the body has {found}; leave the header out"
+    )
