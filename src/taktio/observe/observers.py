@@ -1,0 +1,99 @@
+"""The handler under the token log and the spans.
+
+A handler that forwards an operation does not see the operations that it is made of. So when no outer
+handler wants one, this handler performs it itself, with every observer in force put back around it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+from taktio import Op, handle
+from taktio.core.handlers import is_handled
+from taktio.core.op import Primitive
+from taktio.observe.describing import (
+    Attributes,
+    describe,
+    describe_error,
+    describe_result,
+    is_cancellation,
+    tidy,
+)
+
+T = TypeVar("T")
+
+
+class Observer(Protocol):
+    def begin(self, about: Attributes, parent: Any) -> Any:
+        """Note a start, inside what an earlier call returned `parent` for. Return None to pass."""
+
+    def end(self, begun: Any, outcome: Attributes, error: BaseException | None) -> None: ...
+
+
+# Each observer in force, and the innermost thing that it has begun in this task.
+_PARENTS: ContextVar[Mapping[Observer, Any] | None] = ContextVar("taktio.observers", default=None)
+_UNOBSERVED = nullcontext()
+
+
+class _Stretch:
+    """From the start of an operation or a section to its end."""
+
+    __slots__ = ("_about", "_begun", "_observers", "_restore", "outcome")
+
+    def __init__(self, observers: Iterable[Observer], about: Attributes) -> None:
+        self._observers = observers
+        self._about = about
+        self.outcome: Attributes = {}
+
+    def __enter__(self) -> None:
+        parents = _PARENTS.get() or {}
+        self._begun = {
+            observer: begun
+            for observer in self._observers
+            if (begun := observer.begin(self._about, parents.get(observer))) is not None
+        }
+        self._restore = _PARENTS.set({**parents, **self._begun})
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with suppress(ValueError):  # The garbage collector closes a coroutine in some other context.
+            _PARENTS.reset(self._restore)
+        if error is not None and not is_cancellation(error):
+            self.outcome = describe_error(error)
+        for observer, begun in reversed(self._begun.items()):
+            observer.end(begun, self.outcome, error)
+
+
+async def observed(program: Awaitable[T], observer: Observer, name: str) -> T:
+    with _Stretch([observer], tidy({"name": name, "kind": "program"})):
+        return await handle(program, {Op: partial(_serve, [observer])})
+
+
+def name_of(program: Awaitable[Any]) -> str:
+    return getattr(program, "__name__", type(program).__name__)
+
+
+async def _serve(observers: Iterable[Observer], op: Op[T]) -> T:
+    stretch = _Stretch(observers, describe(op))
+    with stretch:
+        if isinstance(op, Primitive) or is_handled(op):
+            result: T = await op
+        else:
+            result = await handle(_performed(op), {Op: partial(_serve, _PARENTS.get() or ())})
+        stretch.outcome = describe_result(op, result)
+        return result
+
+
+async def _performed(op: Op[T]) -> T:
+    return await op.perform()
+
+
+def section(name: str, *, attributes: Mapping[str, Any] | None = None) -> AbstractContextManager[None]:
+    """`with section("plan"):` groups the operations inside it. It is not an operation itself."""
+    observers = _PARENTS.get()
+    if observers is None:
+        return _UNOBSERVED
+    return _Stretch(observers, tidy({**(attributes or {}), "name": name or "section", "kind": "section"}))
