@@ -56,6 +56,10 @@ class Ask(Op[Reply[T]], Generic[T]):
     ) -> None:
         if not isinstance(provider, Provider):
             raise TypeError(f"Ask takes a provider first, as OpenAI(model), not a {type(provider).__name__}")
+        if provider.runs_tools and tools:
+            raise ValueError(f"{provider!r} runs its own tools and cannot call yours; serve them over MCP")
+        if mcp_servers and not provider.runs_tools:
+            raise ValueError(f"{provider!r} cannot call MCP servers by itself; give them to an Agent")
         if schema is not None:
             schemas.check_schema(schema)
         self.provider = provider
@@ -98,6 +102,30 @@ class Ask(Op[Reply[T]], Generic[T]):
             "messages": self.messages,
             "tools": [tool.name for tool in self.tools],
             "schema": None if self.schema is None else schemas.json_schema(self.schema),
+        }
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "name": f"chat {self.provider.model or self.provider.name}",
+            "kind": "model",
+            "gen_ai.operation.name": "chat",
+            "gen_ai.provider.name": self.provider.name,
+            "gen_ai.request.model": self.provider.model,
+            "gen_ai.agent.name": self.name,
+            "gen_ai.request.max_tokens": self.max_tokens,
+            "gen_ai.request.temperature": self.temperature,
+            "gen_ai.conversation.id": (self.conversation or "").partition("#")[0],
+        }
+
+    def describe_result(self, reply: Reply[T]) -> dict[str, Any]:
+        return {
+            "gen_ai.response.model": reply.model,
+            "gen_ai.response.finish_reasons": [reply.stop_reason],
+            "gen_ai.usage.input_tokens": reply.usage.input_tokens,
+            "gen_ai.usage.output_tokens": reply.usage.output_tokens,
+            "gen_ai.usage.cache_read.input_tokens": reply.usage.cache_read_tokens,
+            "gen_ai.usage.cache_creation.input_tokens": reply.usage.cache_write_tokens,
+            "taktio.cost": reply.cost,
         }
 
     async def perform(self) -> Reply[T]:

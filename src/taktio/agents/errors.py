@@ -5,12 +5,16 @@ Each error is its message and a few plain attributes, so `kind(*args)` plus `var
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 
 class ModelError(Exception):
     """A model call failed. `tokens` and `cost` are what it is known to have spent even so."""
 
     tokens = 0
     cost: float | None = None
+    messages: Sequence[dict[str, Any]] = ()  # From an `Agent`: the transcript so far, to go on from.
 
     def __init__(self, message: str, *, status: int | None = None, retry_after: float | None = None) -> None:
         super().__init__(message)
@@ -42,3 +46,7 @@ class InvalidOutput(PermanentError):
     """The reply still missed its schema after the repair rounds. `text` is the last one."""
 
     text = ""
+
+
+class TurnLimit(PermanentError):
+    """An agent was still calling tools when its turns ran out."""

@@ -87,3 +87,44 @@ def in_words(schema: Any) -> str:
     """The request for structured output, for a model that has no other way to be told."""
     encoded = msgspec.json.encode(json_schema(schema)).decode()
     return f"Give your final answer as one JSON value, and nothing else, that fits this schema:\n{encoded}"
+
+
+def closed(schema: Any, *, all_required: bool) -> dict[str, Any] | None:
+    """The schema in the subset that strict decoders take, or None if it has no such form.
+
+    Objects are closed, references written out and constraints dropped: `conform` still enforces those.
+    """
+    root = json_schema(schema)
+    definitions = root.get("$defs") or root.get("definitions") or {}
+
+    def narrow(node: Any, inside: tuple[str, ...]) -> dict[str, Any]:
+        if not isinstance(node, Mapping) or node.keys() & {"allOf", "prefixItems", "patternProperties"}:
+            raise Mismatch
+        if "$ref" in node:
+            name = node["$ref"].rpartition("/")[2]
+            if name in inside or name not in definitions:
+                raise Mismatch
+            return narrow(definitions[name], (*inside, name))
+        kept = {key: node[key] for key in ("type", "enum", "const", "description") if key in node}
+        kinds = kept.get("type", ())
+        if choices := node.get("anyOf") or node.get("oneOf"):
+            kept["anyOf"] = [narrow(choice, inside) for choice in choices]
+        elif not kinds:
+            values = node.get("enum") or [node.get("const")]
+            if not all(isinstance(value, str) for value in values):
+                raise Mismatch
+            kept["type"] = "string"
+        if "array" in kinds:
+            kept["items"] = narrow(node.get("items"), inside)
+        if "object" in kinds:
+            if "properties" not in node or node.get("additionalProperties"):
+                raise Mismatch
+            kept["properties"] = {name: narrow(each, inside) for name, each in node["properties"].items()}
+            kept["required"] = list(node["properties"] if all_required else node.get("required", ()))
+            kept["additionalProperties"] = False
+        return kept
+
+    try:
+        return narrow(root, ()) if root.get("type") == "object" else None
+    except Mismatch:
+        return None

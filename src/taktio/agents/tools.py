@@ -27,6 +27,8 @@ class ToolError(Exception):
 class Tool(ABC):
     """Something that a model may call. `parameters` is the JSON Schema of its arguments."""
 
+    ordered = False  # Whether a turn that calls it has its calls made one by one, in the model's order.
+
     def __init__(
         self,
         name: str,
@@ -69,6 +71,18 @@ class CallTool(Op[ToolResult]):
     def identity(self) -> dict[str, Any]:
         """What is asked, as data that msgspec encodes."""
         return {"tool": self.tool.name, "arguments": self.call.arguments}
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "name": f"execute_tool {self.tool.name}",
+            "kind": "tool",
+            "gen_ai.operation.name": "execute_tool",
+            "gen_ai.tool.name": self.tool.name,
+            "gen_ai.tool.call.id": self.call.id,
+        }
+
+    def describe_result(self, result: ToolResult) -> dict[str, Any]:
+        return {"error.type": "tool_error"} if result.is_error else {}
 
     async def perform(self) -> ToolResult:
         limit = self.tool.timeout

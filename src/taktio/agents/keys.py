@@ -1,0 +1,51 @@
+"""Keeping providers' keys out of children and messages."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from weakref import WeakSet
+
+_SUFFIXES = ("_API_KEY", "_AUTH_TOKEN", "_OAUTH_TOKEN")
+_NAMES = {"AWS_BEARER_TOKEN_BEDROCK", "CODEX_ACCESS_TOKEN", "HF_TOKEN", "OPENAI_ADMIN_KEY"}
+_SHORTEST = 8  # Anything shorter is a placeholder, such as "x" or "ollama", that would match ordinary text.
+
+
+class Key:
+    """A key that was given, or else the one that an environment variable holds at each use."""
+
+    def __init__(self, value: str | None, variable: str) -> None:
+        self._value = value
+        self.variable = variable
+        _keys.add(self)
+
+    def reveal(self) -> str:
+        return (os.environ.get(self.variable, "") if self._value is None else self._value).strip()
+
+
+_keys: WeakSet[Key] = WeakSet()
+
+
+def is_key(name: str) -> bool:
+    return name.upper().endswith(_SUFFIXES) or name in _NAMES
+
+
+def child_environment(keep: tuple[str, ...] = ()) -> dict[str, str]:
+    """This process's environment without providers' keys, but for names that start with one of `keep`."""
+    in_use = {value for key in list(_keys) if len(value := key.reveal()) >= _SHORTEST}
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(keep) or not (is_key(name) or value.strip() in in_use)
+    }
+
+
+def quote(text: str, secrets: Iterable[str]) -> str:
+    """What a server or a program said, fit for an error: short, printable and with no key in it."""
+    for secret in secrets:
+        if len(secret) >= _SHORTEST:
+            text = text.replace(secret, "[key]")
+    text = text.strip()
+    if len(text) > 2000:
+        text = f"{text[:500]} ... {text[-1500:]}"
+    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)

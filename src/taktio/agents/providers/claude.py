@@ -1,0 +1,178 @@
+"""The `claude` command-line agent."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from taktio import ops
+from taktio.agents.ask import Ask
+from taktio.agents.children import Lines
+from taktio.agents.errors import (
+    ContextOverflow,
+    InvalidOutput,
+    ModelError,
+    PermanentError,
+    RateLimited,
+    TruncatedStream,
+)
+from taktio.agents.messages import Prices, Reply, StopReason, Usage
+from taktio.agents.providers.command import Conversation, Program, Scratch, event_in, mcp_config, prompt_of
+from taktio.agents.providers.failures import classify
+from taktio.agents.schema import in_words, json_schema
+from taktio.agents.workspace import CLAUDE_NAMES
+
+_MODES = {"readonly": "dontAsk", "edit": "acceptEdits", "full": "bypassPermissions"}
+_READING = ("Read", "Glob", "Grep", "WebFetch", "WebSearch")
+_FILE_TOOLS = ("Read", "Glob", "Grep", "Edit", "Write", "NotebookEdit")
+_STOPS: dict[str | None, StopReason] = {"max_tokens": "length", "refusal": "refusal"}
+
+
+class _Spent(msgspec.Struct, rename="camel"):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_input_tokens: int = 0
+    cache_creation_input_tokens: int = 0
+
+    def usage(self) -> Usage:
+        read, written = self.cache_read_input_tokens, self.cache_creation_input_tokens
+        return Usage(self.input_tokens + read + written, self.output_tokens, read, written)
+
+
+class _Result(msgspec.Struct):
+    subtype: str = "success"
+    is_error: bool = False
+    result: str = ""
+    errors: list[str] = []
+    structured_output: Any = None
+    session_id: str = ""
+    stop_reason: str | None = None
+    terminal_reason: str | None = None
+    api_error_status: int | None = None
+    total_cost_usd: float = 0.0
+    by_model: dict[str, _Spent] = msgspec.field(default={}, name="modelUsage")  # Subagents' calls included.
+
+
+class _Events:
+    def __init__(self, ask: Ask[Any]) -> None:
+        self._ask = ask
+        self.model = ""
+        self.error_code: str | None = None
+        self.resets_at: float | None = None
+        self.result: _Result | None = None
+
+    async def hear(self, line: bytes) -> None:
+        match event := event_in(line):
+            case {"type": "system", "subtype": "init", "model": str(model)}:
+                self.model = model
+            case {"parent_tool_use_id": str()}:
+                pass  # A subagent's.
+            case {"type": "stream_event", "event": {"delta": {"type": "text_delta", "text": str(text)}}}:
+                await self._ask.emit(text)
+            case {"type": "assistant"}:
+                self.error_code = event.get("error")
+            case {"type": "rate_limit_event", "rate_limit_info": {"status": "rejected", "resetsAt": at}}:
+                self.resets_at = msgspec.convert(at, float)
+            case {"type": "result"}:
+                self.result = msgspec.convert(event, _Result)
+
+
+class ClaudeCode(Program):
+    """Claude Code, signed in as it already is. `arguments` are added to its command line."""
+
+    name = "claude"
+    _own_variables = ("ANTHROPIC_", "CLAUDE_", "AWS_")
+    _how_to_get = "install it with `npm install -g @anthropic-ai/claude-code`, or pass program="
+
+    def __init__(
+        self,
+        model: str = "",
+        *,
+        program: str | os.PathLike[str] = "claude",
+        arguments: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+        prices: Prices | None = None,
+    ) -> None:
+        super().__init__(model, env, prices)
+        self._program = os.fspath(program)
+        self._arguments = list(arguments)
+
+    async def reply(self, ask: Ask[Any]) -> Reply[Any]:
+        before, events = Conversation.parse(ask.conversation), _Events(ask)
+        prompt = prompt_of(ask, resuming=bool(before.session))
+        with (scratch := Scratch()):
+            argv = self._argv(ask, before.session, scratch)
+            if ask.schema is not None and (schema := json_schema(ask.schema)).get("type") == "object":
+                argv.append(f"--json-schema={msgspec.json.encode(schema).decode()}")
+            elif ask.schema is not None:
+                prompt += f"\n\n{in_words(ask.schema)}"
+            status, stderr = await self._run(ask, argv, prompt, Lines(events.hear), {})
+        if (result := events.result) is None:
+            kind = TruncatedStream if events.model or status < 0 else PermanentError
+            raise kind(self._quote(f"claude ended with status {status} and no result: {stderr}"))
+        total = sum((spent.usage() for spent in result.by_model.values()), Usage())
+        after = Conversation(result.session_id, total, result.total_cost_usd)
+        usage, cost = after.since(before)
+        if self.prices is not None:
+            cost = self.prices.cost(usage)
+        if result.is_error or result.subtype != "success":
+            error = await self._failure(result, events)
+            error.tokens, error.cost = usage.total_tokens, cost
+            raise error
+        return Reply(
+            result.result,
+            result.structured_output,
+            usage=usage,
+            cost=cost,
+            model=events.model or self.model,
+            stop_reason=_STOPS.get(result.stop_reason, "end"),
+            conversation=str(after),
+        )
+
+    def _argv(self, ask: Ask[Any], session: str, scratch: Scratch) -> list[str]:
+        # Values are joined to their flags, so that none can be taken for a flag.
+        argv = [self._program, "-p", "--verbose", "--output-format=stream-json"]
+        argv += [f"--permission-mode={_MODES[ask.permission]}", *_tool_flags(ask)]
+        if ask.on_text is not None:
+            argv.append("--include-partial-messages")
+        if self.model:
+            argv.append(f"--model={self.model}")
+        if session:
+            argv.append(f"--resume={session}")
+        if ask.system:
+            argv.append(f"--append-system-prompt-file={scratch.file('system.md', ask.system)}")
+        if ask.mcp_servers:
+            argv.append(f"--mcp-config={scratch.file('mcp.json', mcp_config(ask.mcp_servers))}")
+        return argv + self._arguments
+
+    async def _failure(self, result: _Result, events: _Events) -> ModelError:
+        kind = classify(result.api_error_status, events.error_code)
+        if result.terminal_reason in ("prompt_too_long", "blocking_limit"):
+            kind = ContextOverflow
+        if result.subtype == "error_max_structured_output_retries":
+            kind = InvalidOutput
+        said = "; ".join(result.errors) or result.result or result.subtype
+        error = kind(self._quote(f"claude failed: {said}"), status=result.api_error_status)
+        if kind is RateLimited and events.resets_at is not None:
+            error.retry_after = max(events.resets_at - await ops.Now(), 0.0)
+        return error
+
+
+def _tool_flags(ask: Ask[Any]) -> list[str]:
+    named = [CLAUDE_NAMES.get(name, name) for name in ask.allowed_tools or ()]
+    flags = []
+    if ask.permission == "readonly":
+        # Withheld, not just left unapproved: the user's settings may approve anything.
+        named = [rule for rule in named if rule.partition("(")[0] in _READING]
+        flags.append("--strict-mcp-config")
+    if ask.allowed_tools is not None:
+        flags.append(f"--tools={','.join(dict.fromkeys(rule.partition('(')[0] for rule in named))}")
+    elif ask.permission == "readonly":
+        flags.append(f"--tools={','.join(_READING)}")
+    # The mode approves the file tools within the workspace; naming one would approve it everywhere.
+    approved = [rule for rule in named if rule not in _FILE_TOOLS]
+    approved += [f"mcp__{server.name}" for server in ask.mcp_servers]
+    return [*flags, f"--allowed-tools={','.join(approved)}"] if approved else flags

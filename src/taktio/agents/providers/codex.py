@@ -1,0 +1,149 @@
+"""The `codex` command-line agent."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from taktio.agents.ask import Ask
+from taktio.agents.children import Lines
+from taktio.agents.errors import (
+    ContextOverflow,
+    ModelError,
+    PermanentError,
+    RateLimited,
+    TransientError,
+    TruncatedStream,
+)
+from taktio.agents.messages import Prices, Reply, Usage
+from taktio.agents.providers.command import Conversation, Program, Scratch, event_in, prompt_of
+from taktio.agents.providers.failures import classify
+from taktio.agents.schema import closed, in_words
+
+_SANDBOXES = {"readonly": "read-only", "edit": "workspace-write", "full": "danger-full-access"}
+
+# `turn.failed` has no code, only one of the program's own fixed sentences. A model's words never come here.
+_STATUS = re.compile(r"(?:unexpected status|exceeded retry limit, last status:) (\d{3})")
+_OPENINGS: list[tuple[str, type[ModelError]]] = [
+    (r"Codex ran out of room", ContextOverflow),
+    (r"You.ve hit your usage limit|rate limit exceeded", RateLimited),
+    (r"We.re currently experiencing high demand|Selected model is at capacity", TransientError),
+    (r"Connection failed|request timed out", TransientError),
+    (r"stream disconnected before completion", TruncatedStream),
+]
+
+
+class _Spent(msgspec.Struct):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_input_tokens: int = 0
+    cache_write_input_tokens: int = 0
+
+
+class _Events:
+    def __init__(self, ask: Ask[Any]) -> None:
+        self._ask = ask
+        self.thread = ""
+        self.text = ""
+        self.failure: str | None = None
+        self.usage: Usage | None = None
+
+    async def hear(self, line: bytes) -> None:
+        match event_in(line):
+            case {"type": "thread.started", "thread_id": str(thread)}:
+                self.thread = thread
+            case {"type": "item.completed", "item": {"type": "agent_message", "text": str(text)}}:
+                await self._ask.emit(f"\n\n{text}" if self.text else text)
+                self.text = text
+            case {"type": "turn.failed", "error": {"message": str(message)}}:
+                self.failure = message
+            case {"type": "turn.completed", "usage": usage}:
+                self.usage = Usage(*msgspec.structs.astuple(msgspec.convert(usage, _Spent)))
+
+
+class Codex(Program):
+    """OpenAI's Codex, signed in as it already is. `arguments` are added after `codex exec`."""
+
+    name = "codex"
+    _own_variables = ("OPENAI_", "CODEX_", "AZURE_OPENAI_")
+    _how_to_get = "install it with `npm install -g @openai/codex`, or pass program="
+
+    def __init__(
+        self,
+        model: str = "",
+        *,
+        program: str | os.PathLike[str] = "codex",
+        arguments: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+        prices: Prices | None = None,
+    ) -> None:
+        super().__init__(model, env, prices)
+        self._program = os.fspath(program)
+        self._arguments = list(arguments)
+
+    async def reply(self, ask: Ask[Any]) -> Reply[Any]:
+        before, events = Conversation.parse(ask.conversation), _Events(ask)
+        parts = [ask.system, prompt_of(ask, resuming=bool(before.session))]
+        argv = [self._program, "exec", "--json", "--skip-git-repo-check"]
+        argv += [f"--sandbox={_SANDBOXES[ask.permission]}", '--config=approval_policy="never"']
+        argv += [f"--model={self.model}"] if self.model else []
+        with (scratch := Scratch()):
+            if ask.schema is not None:
+                parts.append(in_words(ask.schema))
+                if (schema := closed(ask.schema, all_required=True)) is not None:
+                    argv.append(f"--output-schema={scratch.file('schema.json', schema)}")
+            servers, env = _mcp_settings(ask, scratch)
+            argv += [
+                *servers,
+                *self._arguments,
+                *(["resume", "--", before.session] if before.session else []),
+                "-",
+            ]
+            prompt = "\n\n".join(part for part in parts if part)
+            status, stderr = await self._run(ask, argv, prompt, Lines(events.hear), env)
+        if events.failure is not None:
+            raise self._failure(events.failure)
+        if events.usage is None:
+            kind = TruncatedStream if events.thread or status < 0 else PermanentError
+            raise kind(self._quote(f"codex ended with status {status} and no result: {stderr}"))
+        after = Conversation(events.thread, events.usage)
+        return Reply(events.text, usage=after.since(before)[0], model=self.model, conversation=str(after))
+
+    def _failure(self, message: str) -> ModelError:
+        text = self._quote(f"codex failed: {message}")
+        if found := _STATUS.match(message):
+            return classify(int(found[1]))(text, status=int(found[1]))
+        return next((kind for start, kind in _OPENINGS if re.match(start, message)), PermanentError)(text)
+
+
+def _mcp_settings(ask: Ask[Any], scratch: Scratch) -> tuple[list[str], dict[str, str]]:
+    """Flags and variables. A server's own variables and headers may be keys, so stay off the command line."""
+    flags, env = [], {}
+    for server in ask.mcp_servers:
+        table: dict[str, Any] = {"default_tools_approval_mode": "approve", "tool_timeout_sec": server.timeout}
+        table |= {"startup_timeout_sec": server.timeout, "required": True}
+        if server.url:
+            variables = {h: f"TAKTIO_MCP_SECRET_{len(env) + i}" for i, h in enumerate(server.headers)}
+            env.update({variables[header]: value for header, value in server.headers.items()})
+            table |= {"url": server.url, "env_http_headers": variables}
+        else:
+            script = [f"export {shlex.quote(f'{name}={value}')}" for name, value in server.env.items()]
+            script += [f"cd {shlex.quote(os.path.abspath(server.cwd))}"] if server.cwd else []
+            starter = scratch.file(
+                f"{server.name}.sh", "\n".join([*script, f"exec {shlex.join(server.command)}"])
+            )
+            table |= {"command": "/bin/sh", "args": ["-e", starter]}
+        flags.append(f"--config=mcp_servers.{server.name}={_toml(table)}")
+    return flags, env
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{_toml(key)}={_toml(each)}" for key, each in value.items()) + "}"
+    return json.dumps(value, ensure_ascii=False)

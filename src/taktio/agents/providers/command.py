@@ -1,0 +1,183 @@
+"""Programs as providers: what they share, and any command."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from taktio import ops
+from taktio.agents.ask import Ask
+from taktio.agents.children import LINE_BYTES_MAX, Consumer, Ends, LineTooLong, attend
+from taktio.agents.errors import PermanentError, TransientError
+from taktio.agents.keys import child_environment, is_key, quote
+from taktio.agents.mcp import MCPServer
+from taktio.agents.messages import Prices, Reply, Usage
+from taktio.agents.provider import Provider
+from taktio.agents.schema import in_words, json_schema
+
+
+class Exit(NamedTuple):
+    status: int
+    stderr: str
+
+
+class Program(Provider):
+    """Runs once for each call, in the workspace, with the prompt on its standard input."""
+
+    runs_tools = True
+    _own_variables: tuple[str, ...] = ()  # How the names of the keys that it may inherit begin.
+    _how_to_get = "install it, or give its full path"
+
+    def __init__(self, model: str, env: Mapping[str, str] | None, prices: Prices | None) -> None:
+        self.model = model
+        self.prices = prices
+        self._env = dict(env or {})
+
+    async def _run(
+        self, ask: Ask[Any], argv: list[str], prompt: str, stdout: Consumer, env: Mapping[str, str]
+    ) -> Exit:
+        environment = {**child_environment(self._own_variables), **env, **self._env}
+        if os.sep in argv[0]:  # It is the caller's path, not one in the workspace.
+            argv = [os.path.abspath(argv[0]), *argv[1:]]
+        try:
+            process = await ops.Spawn(argv, cwd=ask.workspace, env=environment, tether=True)
+        except OSError as error:
+            advice = self._how_to_get if error.filename == argv[0] else "check the workspace"
+            raise PermanentError(f"cannot run {argv[0]}: {error}; {advice}") from None
+        stderr = Ends(4000)
+        async with process:
+            try:
+                status = await attend(process, stdout, stderr, prompt.encode(errors="replace"))
+            except (LineTooLong, msgspec.ValidationError) as error:
+                raise PermanentError(f"cannot understand {argv[0]}: {error}") from None
+        return Exit(status, str(stderr))
+
+    def _quote(self, text: str) -> str:
+        return quote(text, [value for name, value in {**os.environ, **self._env}.items() if is_key(name)])
+
+
+class Scratch(tempfile.TemporaryDirectory[str]):
+    """Files for a program to read. An argument would be seen by every user, and is limited in size."""
+
+    def __init__(self) -> None:
+        super().__init__(prefix="taktio-")
+
+    def file(self, name: str, content: object) -> str:
+        path = Path(self.name, name)
+        path.write_bytes(content.encode() if isinstance(content, str) else msgspec.json.encode(content))
+        return str(path)
+
+
+class Conversation(NamedTuple):
+    """A program's session, and what it has spent so far.
+
+    On resuming, both agents report totals for the whole session, so the id that we give out carries the
+    totals to subtract: `SESSION#input,output,cache reads,cache writes,dollars`.
+    """
+
+    session: str = ""
+    usage: Usage = Usage()
+    cost: float = 0.0
+
+    @classmethod
+    def parse(cls, text: str | None) -> Conversation:
+        session, _, totals = (text or "").partition("#")
+        with suppress(ValueError):
+            *tokens, cost = msgspec.json.decode(f"[{totals}]", type=tuple[int, int, int, int, float])
+            return cls(session, Usage(*map(int, tokens)), cost)
+        return cls(session)
+
+    def since(self, earlier: Conversation) -> tuple[Usage, float]:
+        pairs = zip(msgspec.structs.astuple(self.usage), msgspec.structs.astuple(earlier.usage), strict=True)
+        tokens = [now - before for now, before in pairs]
+        if min(tokens) < 0 or not any(tokens):  # This version of the program began its count again.
+            return self.usage, self.cost
+        return Usage(*tokens), max(self.cost - earlier.cost, 0.0)
+
+    def __str__(self) -> str:
+        return f"{self.session}#{','.join(map(str, (*msgspec.structs.astuple(self.usage), self.cost)))}"
+
+
+def event_in(line: bytes) -> dict[str, Any]:
+    """Programs, and the scripts that wrap them, also print lines that are not events."""
+    try:
+        return msgspec.json.decode(line, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return {}
+
+
+def prompt_of(ask: Ask[Any], *, resuming: bool) -> str:
+    """What the program has not yet heard: the last thing said, or else the whole transcript."""
+    fresh = list(takewhile(lambda message: message.role == "user", reversed(ask.messages)))[::-1]
+    earlier = () if resuming else ask.messages[: len(ask.messages) - len(fresh)]
+    parts = [f"<{message.role}>\n{message.content}\n</{message.role}>" for message in earlier]
+    heading = ["The conversation so far:"] if earlier else []
+    return "\n\n".join([*heading, *parts, *[message.content for message in fresh]])
+
+
+def mcp_config(servers: Sequence[MCPServer]) -> dict[str, Any]:
+    """Servers in the `mcpServers` form that most agents read."""
+    entries: dict[str, Any] = {}
+    for server in servers:
+        if server.url:
+            entries[server.name] = {"type": "http", "url": server.url, "headers": server.headers}
+        else:
+            moving = (
+                ["/bin/sh", "-c", 'cd "$0" && exec "$@"', os.path.abspath(server.cwd)] if server.cwd else []
+            )
+            program, *arguments = [*moving, *server.command]
+            entries[server.name] = {"type": "stdio", "command": program, "args": arguments, "env": server.env}
+    return {"mcpServers": entries}
+
+
+class Command(Program):
+    """Any program that reads a prompt on its standard input and prints its answer.
+
+    Exit status 75 (EX_TEMPFAIL) or death by a signal is a transient failure; any other but 0 is permanent.
+    """
+
+    name = "command"
+
+    def __init__(
+        self, argv: Sequence[str | os.PathLike[str]], *, model: str = "", env: Mapping[str, str] | None = None
+    ) -> None:
+        if isinstance(argv, str) or not argv:
+            raise TypeError('argv must be a list that starts with a program, such as ["llm", "-m", "smol"]')
+        super().__init__(model, env, None)
+        self._argv = [os.fspath(part) for part in argv]
+
+    async def reply(self, ask: Ask[Any]) -> Reply[Any]:
+        decoder = codecs.getincrementaldecoder("utf-8-sig")("replace")
+        pieces: list[str] = []
+        size = 0
+
+        async def hear(chunk: bytes) -> None:
+            nonlocal size
+            if (size := size + len(chunk)) > LINE_BYTES_MAX:
+                raise PermanentError(f"{self._argv[0]} printed more than {LINE_BYTES_MAX >> 20} MiB")
+            pieces.append(decoder.decode(chunk, final=not chunk))
+            await ask.emit(pieces[-1])
+
+        parts = [ask.system, prompt_of(ask, resuming=False), ask.schema is not None and in_words(ask.schema)]
+        env = {"TAKTIO_PERMISSION": ask.permission, "TAKTIO_MODEL": self.model}
+        with (scratch := Scratch()):
+            if ask.schema is not None:
+                env["TAKTIO_SCHEMA_FILE"] = scratch.file("schema.json", json_schema(ask.schema))
+            if ask.mcp_servers:
+                env["TAKTIO_MCP_FILE"] = scratch.file("mcp.json", mcp_config(ask.mcp_servers))
+            status, stderr = await self._run(ask, self._argv, "\n\n".join(p for p in parts if p), hear, env)
+        if status:
+            kind = TransientError if status == os.EX_TEMPFAIL or status < 0 else PermanentError
+            raise kind(self._quote(f"{self._argv[0]} ended with status {status}: {stderr}"))
+        return Reply("".join(pieces).rstrip("\r\n"), model=self.model)
+
+    def __repr__(self) -> str:
+        return f"Command({self._argv[0]!r})"  # Its arguments may hold a key.
