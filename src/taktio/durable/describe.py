@@ -1,0 +1,163 @@
+"""What a journal knows of an operation: its kind, a label, a digest, and whether it may be repeated.
+
+Arguments go into the digest and nowhere else, so neither transcripts nor headers are ever stored.
+An operation of any other class may say `idempotent`, `label` and `identity` for itself.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import lru_cache, partial
+from hashlib import blake2b
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from taktio import ops
+from taktio.core.op import Op, Primitive
+from taktio.durable.errors import Unrecordable
+
+# Kinds that only read a clock, draw a number or wait. They have no effect, and count against no budget.
+PASSIVE = frozenset({"sleep", "now", "random", "approval", "raw"})
+
+# By name, so that a program which uses no model and no HTTP imports neither.
+_LAYERS = {
+    ("taktio.agents", "Ask"): "ask",
+    ("taktio.agents", "CallTool"): "tool",
+    ("taktio.http", "Request"): "http",
+}
+_BUILT_IN: dict[type, str] = {
+    ops.Sleep: "sleep",
+    ops.Now: "now",
+    ops.Run: "run",
+    ops.Call: "call",
+    ops.Nop: "op",
+    ops.Connect: "raw",
+    ops.Spawn: "raw",
+    Primitive: "raw",
+}
+_HARMLESS = (ops.Nop, ops.ReadFile, ops.WriteFile, ops.Stat, ops.Resolve)
+
+Description = tuple[str, str, bytes, bool]  # kind, label, digest, idempotent
+
+
+@lru_cache(maxsize=1024)
+def kind_of(cls: type) -> str:
+    for base in cls.__mro__:
+        layer = ".".join(base.__module__.split(".")[:2])
+        if (
+            kind := vars(base).get("journal_kind")
+            or _BUILT_IN.get(base)
+            or _LAYERS.get((layer, base.__name__))
+        ):
+            return kind
+    return "op"
+
+
+def describe(op: Op[Any]) -> Description:
+    """Raises `Unrecordable` for an operation on a descriptor, which would mean nothing after a restart."""
+    kind = kind_of(type(op))  # type: ignore[arg-type]
+    label, identity, idempotent = _DESCRIBERS[kind](op)
+    return kind, label, digest(identity), idempotent
+
+
+def digest(identity: Any) -> bytes:
+    """Eight bytes that tell one request from another. What cannot be encoded counts by its type alone."""
+    if identity is None:
+        return b""
+    try:
+        data = _SORTING.encode(identity)
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        data = repr(_outline(identity, 8)).encode()
+    return blake2b(data, digest_size=8).digest()
+
+
+def name_of(function: Any) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    return getattr(function, "__name__", None) or type(function).__name__
+
+
+def spent_by(outcome: Any) -> tuple[int, float]:
+    """The tokens and dollars behind a model's reply, or its error."""
+    usage = getattr(outcome, "usage", None)
+    tokens = getattr(outcome, "tokens", 0) if usage is None else usage.total_tokens
+    return tokens, getattr(outcome, "cost", None) or 0.0
+
+
+def _stand_in(value: Any) -> Any:
+    if isinstance(value, partial):
+        return name_of(value), value.args, value.keywords
+    if isinstance(value, os.PathLike):
+        return os.fsencode(value)
+    if hasattr(type(value), "model_dump"):
+        return value.model_dump()
+    return name_of(value) if callable(value) else type(value).__name__
+
+
+_SORTING = msgspec.msgpack.Encoder(enc_hook=_stand_in, order="deterministic")
+
+
+def _outline(value: Any, depth: int) -> Any:
+    """For what MessagePack refuses: huge integers, lone surrogates, keys that do not sort, cycles."""
+    if value is None or isinstance(value, (str, bytes, float)):
+        return value
+    if isinstance(value, int):
+        return hex(value)
+    if depth and isinstance(value, (list, tuple)):
+        return [_outline(item, depth - 1) for item in value]
+    if depth and isinstance(value, (dict, set, frozenset)):
+        return sorted(repr(_outline(item, depth - 1)) for item in getattr(value, "items", value.__iter__)())
+    return type(value).__name__
+
+
+def _arguments(op: Any) -> Any:
+    return (op.function, op.args) if isinstance(op.function, partial) else op.args or None
+
+
+def _request(op: Any) -> tuple[str, Any, bool]:
+    url = urlsplit(str(op.url))  # Its path, query and user name may each hold a secret.
+    return f"{op.method} {url.netloc.rpartition('@')[2]}", op.identity, op.idempotent
+
+
+def _other(op: Any) -> tuple[str, Any, bool]:
+    label = getattr(op, "label", None)
+    if not isinstance(label, str):
+        label = f"{type(op).__name__} {op.path if isinstance(op, _HARMLESS[1:4]) else ''}".rstrip()  # type: ignore[union-attr,unused-ignore]
+    identity = op.identity if hasattr(op, "identity") else attributes(op)
+    return label, identity or None, getattr(op, "idempotent", isinstance(op, _HARMLESS))
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    slots = [name for base in type(value).__mro__ for name in vars(base).get("__slots__", ())]
+    held = {
+        name: getattr(value, name) for name in slots if not name.startswith("__") and hasattr(value, name)
+    }
+    return held | getattr(value, "__dict__", {})
+
+
+def _refuse(op: Any) -> Any:
+    raise Unrecordable(
+        f"{type(op).__name__} works on a descriptor or a live process, which a restart cannot bring back; "
+        "move the code that opens, uses and closes it into a function, and await durable.step(function)"
+    )
+
+
+# A sleep's length and an approval's deadline are left out: editing one must not strand a run.
+_DESCRIBERS: dict[str, Callable[[Any], tuple[str, Any, bool]]] = {
+    "step": lambda op: (op.name or name_of(op.function), _arguments(op), op.idempotent),
+    "call": lambda op: (name_of(op.function), _arguments(op), False),
+    "run": lambda op: (f"Run {os.path.basename(op.argv[0])}", (op.argv, op.input, op.cwd), False),
+    "ask": lambda op: (f"Ask {op.name or op.provider.model or op.provider.name}", op.identity, op.idempotent),
+    "tool": lambda op: (f"Tool {op.tool.name}", op.identity, op.idempotent),
+    "http": _request,
+    "child": lambda op: (f"Child {op.run_id}", None, True),
+    "approval": lambda op: (f"Approval {op.id or ''}".rstrip(), op.question, True),
+    "sleep": lambda op: ("Sleep", None, True),
+    "now": lambda op: ("Now", None, True),
+    "random": lambda op: ("Random", None, True),
+    "op": _other,
+    "raw": _refuse,
+}

@@ -1,0 +1,76 @@
+"""Naming a run's function so that another process can find it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
+from types import FunctionType, ModuleType
+from typing import Any
+
+from taktio.durable.codec import SCRIPT
+from taktio.durable.describe import digest, name_of
+from taktio.durable.errors import NotFound
+
+
+def locate(function: Callable[..., Any]) -> tuple[str, str | None]:
+    """Its name as `module:qualname`, and its module's file. A name with `<` in it cannot be imported."""
+    if not isinstance(function, FunctionType):
+        return f"<{name_of(function)}>", None
+    name = function.__module__ or ""
+    module = sys.modules.get(name)
+    file = getattr(module, "__file__", None)
+    if name == "__main__" or name.startswith(SCRIPT):
+        spec = getattr(module, "__spec__", None)
+        name = spec.name if spec is not None and spec.parent else "__main__"  # `python -m package.module`
+    script = os.path.abspath(file) if file and file.isprintable() else None
+    return f"{name}:{function.__qualname__}", script
+
+
+def load(run_id: str, function: str, script: str | None) -> Callable[..., Any]:
+    """Import a run's function. This runs code that the store names, so only `resume` does it."""
+    advice = f"resume it as it was started, with store.run({run_id!r}, function, *args)"
+    if "<" in function:
+        raise NotFound(f"run {run_id!r} began in {function}, which cannot be imported; {advice}")
+    name, _, path = function.partition(":")
+    try:
+        found: Any = _script(script or "") if name == "__main__" else _module(name, script)
+        for part in path.split("."):
+            found = getattr(found, part)
+    except (ImportError, AttributeError, OSError) as error:
+        raise NotFound(f"cannot load {function} for run {run_id!r} ({error}); {advice}") from error
+    return found  # type: ignore[no-any-return]
+
+
+def _module(name: str, file: str | None) -> ModuleType:
+    try:
+        return import_module(name)
+    except ModuleNotFoundError:
+        if file is None:
+            raise
+    root = file.removesuffix("/__init__.py").rsplit("/", name.count(".") + 1)[0]
+    sys.path.append(root)  # It was on the path of the process that began the run.
+    return import_module(name)
+
+
+def _script(file: str) -> ModuleType:
+    main = sys.modules["__main__"]
+    if os.path.abspath(getattr(main, "__file__", "/")) == file:
+        return main
+    name = SCRIPT + digest(file).hex()  # Not `__main__`, so that its own call of `store.run` is skipped.
+    if name not in sys.modules:
+        loader = SourceFileLoader(name, file)
+        module = module_from_spec(spec_from_loader(name, loader))  # type: ignore[arg-type]
+        sys.path.append(os.path.dirname(file))
+        sys.modules[name] = module
+        try:
+            exec(compile(loader.get_data(file), file, "exec", dont_inherit=True), vars(module))
+        except BaseException as error:
+            del sys.modules[name]
+            if isinstance(error, RuntimeError) and "Exec was called" in str(error):
+                raise ImportError('put its call of Exec under `if __name__ == "__main__":`') from error
+            raise
+    return sys.modules[name]

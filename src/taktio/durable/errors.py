@@ -1,0 +1,93 @@
+"""How a durable run says that it has no result."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from taktio.durable.records import Wait
+
+
+class RunHalted(Exception):
+    """A run came to a halt for a reason other than its program's own end."""
+
+    def __init__(self, message: str, run_id: str | None = None) -> None:
+        super().__init__(message)
+        self.run_id = run_id
+
+
+class Parked(RunHalted):
+    """The run waits for a person. Run it again after an answer, or at `wake_at` if that is set."""
+
+    waiting: tuple[Wait, ...] = ()
+    wake_at: float | None = None
+
+
+class Stopped(RunHalted):
+    """The run was stopped from outside."""
+
+
+class BudgetExceeded(RunHalted):
+    """A cap was reached. `limit` is "steps", "seconds", "tokens" or "cost"."""
+
+    limit = ""
+
+
+class Diverged(RunHalted):
+    """The program asked for something other than what its history holds. The history is untouched."""
+
+    step = 0
+    recorded = ""
+    asked = ""
+
+
+class AlreadyRunning(RunHalted):
+    """Another process, thread or task is driving the run."""
+
+
+class OutcomeUnknown(Exception):
+    """An effect that is not idempotent was cut short, and may or may not have happened."""
+
+    def __init__(self, label: str, run_id: str, step: int, key: str) -> None:
+        super().__init__(
+            f"step {step} of run {run_id!r} ({label}) was cut short, and may have had its effect"
+        )
+        self.label = label
+        self.run_id = run_id
+        self.step = step
+        self.key = key  # What `idempotency_key()` gave the effect.
+
+
+class Unrecordable(TypeError):
+    """An operation or a value cannot go into a journal, or come back out of one."""
+
+
+class StoreError(Exception):
+    """The store's file cannot be used."""
+
+
+class NotFound(LookupError):
+    """The store has no such run, or the run waits for no such thing."""
+
+
+def diverged(run_id: str, step: int, recorded: str, asked: str) -> Diverged:
+    error = Diverged(
+        f"run {run_id!r} diverged at step {step}: its history has {recorded}, but the program asked for "
+        f"{asked}; restore the code that began the run, or start again under a new id",
+        run_id,
+    )
+    error.step, error.recorded, error.asked = step, recorded, asked
+    return error
+
+
+def related(error: BaseException, *, causes: bool) -> list[BaseException]:
+    """`error`, the members of its groups and, with `causes`, whatever led to any of them."""
+    found = [error]
+    for each in found:
+        near: list[BaseException | None] = list(
+            each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        )
+        if causes:
+            near.append(each.__cause__ or each.__context__)
+        found.extend(other for other in near if other is not None and other not in found)
+    return found

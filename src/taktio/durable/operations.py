@@ -1,0 +1,108 @@
+"""The operations that durable programs add to the built-in ones."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from inspect import isawaitable, iscoroutinefunction
+from random import SystemRandom
+from types import FunctionType
+from typing import Any, TypeVar, overload
+
+from taktio.core.handlers import context_with
+from taktio.core.op import Op
+from taktio.core.timers import duration
+from taktio.durable.records import Answer
+from taktio.ops.threads import InThread, forget
+
+T = TypeVar("T")
+
+_COROUTINE = 0x80  # inspect.CO_COROUTINE
+
+
+class Step(Op[T]):
+    """What `step` makes."""
+
+    __slots__ = ("args", "function", "idempotent", "name")
+    journal_kind = "step"
+
+    def __init__(
+        self, function: Callable[..., Any], args: tuple[Any, ...], idempotent: bool, name: str | None
+    ):
+        self.function = function
+        self.args = args
+        self.idempotent = idempotent
+        self.name = name
+
+    async def perform(self) -> T:
+        function = self.function
+        if (
+            type(function) is FunctionType and function.__code__.co_flags & _COROUTINE
+        ) or iscoroutinefunction(function):
+            return await function(*self.args)  # type: ignore[no-any-return]
+        result = await InThread(context_with(None).run, function, *self.args, abandon=forget)
+        return await result if isawaitable(result) else result  # type: ignore[no-any-return]
+
+    def __repr__(self) -> str:
+        return f"step({self.name or getattr(self.function, '__qualname__', type(self.function).__name__)})"
+
+
+@overload
+def step(
+    function: Callable[..., Awaitable[T]], /, *args: Any, idempotent: bool = ..., name: str | None = ...
+) -> Op[T]: ...
+@overload
+def step(
+    function: Callable[..., T], /, *args: Any, idempotent: bool = ..., name: str | None = ...
+) -> Op[T]: ...
+def step(
+    function: Callable[..., Any], /, *args: Any, idempotent: bool = False, name: str | None = None
+) -> Op[Any]:
+    """Call `function(*args)` as one recorded effect: a plain function on a thread, an async one in place.
+
+    If a crash cuts it short, an `idempotent` step runs again, and any other raises `OutcomeUnknown`.
+    `name` stands for the function's own in the history. Outside a durable run it is just a call.
+    """
+    if not callable(function):
+        raise TypeError(
+            f"step needs a function, got {type(function).__name__}; write step(f, x), not step(f(x))"
+        )
+    return Step(function, args, idempotent, name)
+
+
+class Approval(Op[Answer]):
+    """Ask a person, and park the run until they answer or `timeout` seconds pass.
+
+    Gives an `Answer`, which is false for a denial: test it. `id` defaults to the step's number.
+    """
+
+    __slots__ = ("id", "question", "timeout")
+    journal_kind = "approval"
+
+    def __init__(self, question: str, *, id: str | None = None, timeout: float | None = None) -> None:
+        if not isinstance(question, str) or not isinstance(id, (str, type(None))):
+            raise TypeError(f"an approval's question and id are text, not {question!r} and {id!r}")
+        self.question = question
+        self.id = id
+        self.timeout = None if timeout is None else duration(timeout, "timeout")
+
+    async def perform(self) -> Answer:
+        raise RuntimeError(
+            "an Approval needs a run that it can park: await it in the program given to store.run, "
+            "and not inside a step or a tool"
+        )
+
+    def __repr__(self) -> str:
+        return f"Approval({self.question!r})"
+
+
+class Random(Op[float]):
+    """A number from 0 up to 1, the same on every replay."""
+
+    __slots__ = ()
+    journal_kind = "random"
+
+    async def perform(self) -> float:
+        return SystemRandom().random()
+
+    def __repr__(self) -> str:
+        return "Random()"

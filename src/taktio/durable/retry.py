@@ -1,0 +1,94 @@
+"""Trying again."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from inspect import isawaitable
+from random import SystemRandom
+from typing import Any, TypeVar
+
+from taktio import Op, ops
+from taktio.core.handle import discard
+from taktio.core.timers import duration
+from taktio.durable.errors import OutcomeUnknown, RunHalted
+
+T = TypeVar("T")
+
+_jitter = SystemRandom()  # It needs no recording: a journal keeps when a sleep ends, not its length.
+
+
+@dataclass(slots=True)
+class Series:
+    """The tries at one thing. From it a journal numbers attempts, and gives them all one key."""
+
+    op: object
+    attempt: int = 1
+    origin: int | None = None  # The step that the first try was.
+
+
+SERIES: ContextVar[Series | None] = ContextVar("taktio.durable.series", default=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Retry:
+    """Up to `attempts` tries, with waits that double from `base` to `cap` seconds, less up to half.
+
+    `on` is the exception classes to retry. By default they are a model's `TransientError`,
+    `ConnectionError`, `TimeoutError`, and any error whose `retry_after` is set.
+    """
+
+    attempts: int = 5
+    base: float = 1.0
+    cap: float = 60.0
+    on: type[Exception] | tuple[type[Exception], ...] | None = None
+
+    def __post_init__(self) -> None:
+        if type(self.attempts) is not int or self.attempts < 1:
+            raise ValueError(f"attempts must be a whole number, at least 1, not {self.attempts!r}")
+        duration(self.base, "base")
+        duration(self.cap, "cap")
+
+    async def run(self, work: Op[T] | Callable[..., Awaitable[T]], /, *args: Any) -> T:
+        """Await an operation, or `work(*args)`, until it succeeds. The last error is raised as it is."""
+        if not isinstance(work, Op) and isawaitable(work):
+            discard(work)
+            raise TypeError("a coroutine runs only once; write retry.run(f, x), not retry.run(f(x))")
+        series = Series(work)
+        while True:
+            restore = SERIES.set(series)
+            try:
+                return await (work if isinstance(work, Op) else work(*args))
+            except Exception as error:
+                if series.attempt >= self.attempts or not self._covers(error):
+                    raise
+                seconds = self._wait(series.attempt, error)
+            finally:
+                with suppress(ValueError):  # The garbage collector closes a coroutine in some other context.
+                    SERIES.reset(restore)
+            await ops.Sleep(seconds)
+            series.attempt += 1
+
+    def _covers(self, error: Exception) -> bool:
+        if isinstance(error, (RunHalted, OutcomeUnknown)):
+            return False
+        if self.on is not None:
+            return isinstance(error, self.on)
+        models = sys.modules.get("taktio.agents.errors")
+        if models is not None and isinstance(error, models.ModelError):
+            return isinstance(error, models.TransientError)
+        return isinstance(error, (ConnectionError, TimeoutError)) or _retry_after(error) is not None
+
+    def _wait(self, attempt: int, error: Exception) -> float:
+        backoff = min(self.cap, self.base * 2.0 ** min(attempt - 1, 64))
+        if (told := _retry_after(error)) is not None:
+            return told + _jitter.uniform(0, min(backoff, told) / 4)  # Others were told the same time.
+        return _jitter.uniform(backoff / 2, backoff)
+
+
+def _retry_after(error: Exception) -> float | None:
+    seconds = getattr(error, "retry_after", None)
+    return seconds if isinstance(seconds, (int, float)) and seconds >= 0 else None

@@ -1,0 +1,202 @@
+"""The statements by which a run's owner reads and writes it.
+
+A step's id is its run's serial times 2**32 plus its number, so a history is one range of one table.
+"""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+from itertools import chain, starmap
+from sqlite3 import Connection
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from taktio.durable.budget import Budget
+from taktio.durable.errors import NotFound, diverged
+from taktio.durable.records import FINAL
+from taktio.durable.replay import Entry
+
+ROWS_MAX = 256  # In one statement.
+NUMBER = "id & 4294967295"
+IN_RUN = "id BETWEEN ?1 << 32 AND (?1 << 32) + 4294967295"
+_FIELDS = ", ".join(Entry.__struct_fields__[1:])
+_UNSETTLED = "turn = NULL, ended = NULL, value = NULL"
+
+
+class Run(Struct):
+    """A row of `runs`."""
+
+    serial: int
+    id: str
+    salt: bytes
+    status: str
+    function: str
+    script: str | None
+    digest: bytes
+    budget: str
+    created: float
+    resumed: float
+    updated: float
+    seconds: float = 0.0
+    reason: str = ""
+    culprit: int | None = None
+    wake_at: float | None = None
+    value: bytes | None = None
+
+    @property
+    def caps(self) -> Budget:
+        return Budget(**msgspec.json.decode(self.budget))
+
+
+class Verdict(Struct):
+    """A row of `answers`."""
+
+    number: int
+    verdict: str  # approved, denied or expired; or, for an unknown outcome, result, error or retry
+    at: float
+    who: str
+    note: str
+    value: bytes
+
+
+class Request(Struct):
+    """What `store.run` was given."""
+
+    id: str
+    function: str
+    script: str | None
+    digest: bytes | None  # None when the arguments came from the store.
+    arguments: bytes | None
+    budget: Budget | None
+
+
+def find(db: Connection, run_id: str) -> Run:
+    row = db.execute("SELECT * FROM runs WHERE id = ?", (run_id,)).fetchone()
+    if row is None:
+        raise NotFound(f"the store has no run {run_id!r}; `taktio runs` lists those that it has")
+    return Run(*row)
+
+
+def begin(db: Connection, request: Request, now: float) -> tuple[Run, bool]:
+    """Mark a run as running, unless it is over. Gives it, and whether it is new."""
+    budget = msgspec.json.encode(request.budget or Budget()).decode()
+    names = request.function, request.script
+    run = Run(0, request.id, os.urandom(16), "running", *names, request.digest or b"", budget, now, now, now)
+    row = msgspec.structs.astuple(run)[1:]
+    added = db.execute(f"INSERT OR IGNORE INTO runs VALUES (NULL{', ?' * len(row)})", row)
+    if added.rowcount:
+        run.serial = added.lastrowid or 0
+        if request.arguments is not None:
+            db.execute("INSERT INTO arguments VALUES (?, ?)", (run.serial, request.arguments))
+        return run, True
+    run = find(db, request.id)
+    if run.status not in FINAL and request.digest in (None, run.digest):
+        if run.status == "running":  # Its owner died, at some time after its last record.
+            run.seconds += max(0.0, last_active(db, run) - run.resumed)
+        run.status, run.budget = "running", budget if request.budget else run.budget
+        db.execute(
+            "UPDATE runs SET status = 'running', reason = '', wake_at = NULL, function = ?, script = ?, "
+            "budget = ?, seconds = ?, resumed = ?5, updated = ?5 WHERE serial = ?",
+            (*names, run.budget, run.seconds, now, run.serial),
+        )
+    return run, False
+
+
+def check_arguments(run: Run, request: Request) -> None:
+    if request.digest not in (None, run.digest):
+        raise diverged(run.id, 0, f"a call of {run.function}", f"{request.function} with other arguments")
+
+
+def end(db: Connection, run: Run) -> Run:
+    """Record how the owner left a run. A stop that came meanwhile stands."""
+    db.execute(
+        "UPDATE runs SET seconds = ?, updated = ? WHERE serial = ?", (run.seconds, run.updated, run.serial)
+    )
+    changed = db.execute(
+        "UPDATE runs SET status = ?, reason = ?, culprit = ?, wake_at = ?, value = ? "
+        "WHERE serial = ? AND status = 'running'",
+        (run.status, run.reason, run.culprit, run.wake_at, run.value, run.serial),
+    )
+    return run if changed.rowcount else find(db, run.id)
+
+
+def last_active(db: Connection, run: Run) -> float:
+    query = f"SELECT max(coalesce(ended, started)) FROM steps WHERE {IN_RUN}"
+    return max(run.updated, db.execute(query, (run.serial,)).fetchone()[0] or 0.0)
+
+
+def row_of(serial: int, entry: Entry) -> tuple[Any, ...]:
+    return (serial << 32) + entry.number, *msgspec.structs.astuple(entry)[1:]
+
+
+def save(db: Connection, rows: list[tuple[Any, ...]]) -> None:
+    # Not `executemany`, which gives up the GIL for each row and then waits for it behind a busy loop.
+    for start in range(0, len(rows), ROWS_MAX):
+        some = rows[start : start + ROWS_MAX]
+        db.execute(_replace(len(some)), list(chain.from_iterable(some)))
+
+
+@cache
+def _replace(count: int) -> str:
+    return "REPLACE INTO steps VALUES " + ",".join(
+        [f"({','.join('?' * len(Entry.__struct_fields__))})"] * count
+    )
+
+
+def history(db: Connection, serial: int, where: str = "1") -> list[Entry]:
+    query = f"SELECT {NUMBER}, {_FIELDS} FROM steps WHERE {IN_RUN} AND {where} ORDER BY id"
+    return list(starmap(Entry, db.execute(query, (serial,))))
+
+
+def spares(db: Connection, serial: int) -> list[tuple[int, Entry]]:
+    query = f"SELECT rowid, {NUMBER}, {_FIELDS} FROM shelved WHERE {IN_RUN} AND spare ORDER BY rowid"
+    return [(row[0], Entry(*row[1:])) for row in db.execute(query, (serial,))]
+
+
+def use_spare(db: Connection, rowid: int) -> None:
+    db.execute("UPDATE shelved SET spare = 0 WHERE rowid = ?", (rowid,))
+
+
+def spent(db: Connection, serial: int) -> tuple[int, int, float]:
+    each = f"SELECT steps, tokens, cost FROM {{}} WHERE {IN_RUN}"
+    both = f"{each.format('steps')} UNION ALL {each.format('shelved')}"
+    row = db.execute(f"SELECT total(steps), total(tokens), total(cost) FROM ({both})", (serial,)).fetchone()
+    return int(row[0]), int(row[1]), round(row[2], 12)
+
+
+def verdicts(db: Connection, serial: int, where: str = "turn IS NULL") -> dict[int, Verdict]:
+    """Answers to the latest start of each step: by default, those that the program has not yet had."""
+    query = (
+        f"SELECT {NUMBER}, verdict, at, who, note, answers.value FROM answers CROSS JOIN steps "
+        f"USING (id, starts) WHERE {IN_RUN} AND {where}"
+    )
+    return {row[0]: Verdict(*row) for row in db.execute(query, (serial,))}
+
+
+def answer(db: Connection, serial: int, entry: Entry, verdict: Verdict) -> None:
+    """The first answer stands."""
+    row = (serial << 32) + entry.number, entry.starts, *msgspec.structs.astuple(verdict)[1:]
+    db.execute("INSERT OR IGNORE INTO answers VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+
+
+def rewind(db: Connection, serial: int, number: int, outcome: str | None) -> None:
+    """Take back a step's outcome, and shelve all that was asked for after the program had it.
+
+    What other branches did meanwhile stays `spare`: asked for again, it is not performed again.
+    """
+    step = (serial << 32) + number
+    turn, branch = db.execute("SELECT turn, branch FROM steps WHERE id = ?", (step,)).fetchone()
+    later = f"FROM steps WHERE {IN_RUN} AND after > ?2"
+    spare = "branch != ?3 AND (outcome IS 'ok' OR starts > 0 AND NOT idempotent)"
+    db.execute(f"INSERT INTO shelved SELECT *, {spare} {later} ORDER BY id", (serial, turn, branch))
+    db.execute(f"DELETE FROM answers WHERE id IN (SELECT id {later})", (serial, turn))
+    db.execute(f"DELETE {later}", (serial, turn))
+    cancelled = f"{IN_RUN} AND turn > ?2 AND outcome = 'cancelled'"
+    db.execute(f"UPDATE steps SET {_UNSETTLED}, outcome = NULL WHERE {cancelled}", (serial, turn))
+    db.execute(f"UPDATE steps SET {_UNSETTLED}, outcome = ? WHERE id = ?", (outcome, step))
+    if outcome is None:
+        db.execute("UPDATE steps SET attempt = attempt + starts, starts = 0 WHERE id = ?", (step,))
+        db.execute("DELETE FROM answers WHERE id = ?", (step,))

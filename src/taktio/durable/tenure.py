@@ -1,0 +1,273 @@
+"""One owner's time with a run: claim it, replay it, drive it, and record how it was left."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from sqlite3 import Connection
+from typing import Any, TypeVar
+
+import msgspec
+
+from taktio import Op, shield
+from taktio.core.host import current_host
+from taktio.core.op import Submission
+from taktio.durable import reports, tables
+from taktio.durable.budget import Budget, Ledger
+from taktio.durable.codec import Codec
+from taktio.durable.database import Database
+from taktio.durable.describe import digest
+from taktio.durable.desk import Desk
+from taktio.durable.driver import Driver
+from taktio.durable.entrypoints import locate
+from taktio.durable.errors import (
+    AlreadyRunning,
+    BudgetExceeded,
+    Diverged,
+    NotFound,
+    Parked,
+    Stopped,
+    StoreError,
+    Unrecordable,
+)
+from taktio.durable.owners import Owners, place_of
+from taktio.durable.records import FINAL, Wait
+from taktio.durable.replay import Entry, Replay, catches
+from taktio.durable.secrets import printable
+from taktio.durable.tables import Request, Run
+from taktio.ops.threads import InThread
+
+T = TypeVar("T")
+
+_STATUSES: dict[type, str] = {
+    Parked: "parked",
+    Stopped: "stopped",
+    BudgetExceeded: "over_budget",
+    Diverged: "diverged",
+}
+_ANSWERED = object()
+
+
+class DurableRun(Op[T]):
+    """What `store.run` makes. Awaited by another durable run, it is one step of that run, and its child."""
+
+    journal_kind = "child"
+
+    def __init__(
+        self,
+        database: Database,
+        run_id: str,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        *,
+        budget: Budget | None,
+        wait: bool,
+        recorded: bool = False,
+    ) -> None:
+        self.database = database
+        self.run_id = run_id
+        self.function = function
+        self.args = args
+        self.budget = budget
+        self.wait = wait
+        self.recorded = recorded  # Whether the arguments came from the store.
+
+    async def perform(self) -> T:
+        while (result := await _Tenure(self).serve()) is _ANSWERED:
+            pass
+        return result  # type: ignore[no-any-return]
+
+    def __repr__(self) -> str:
+        return f"store.run({self.run_id!r})"
+
+
+class _Tenure:
+    def __init__(self, op: DurableRun[Any]) -> None:
+        self._op = op
+        self._database = op.database
+        self._codec = self._new_codec()
+        self._now = current_host().io_loop().backend.time
+        self._driver: Driver | None = None
+        self._has_news = False
+        arguments = None
+        with suppress(Unrecordable):  # The run works all the same, but cannot be resumed by its id alone.
+            arguments = self._codec.encode(op.args)
+        fingerprint = None if op.recorded else digest(op.args)
+        self._request = Request(op.run_id, *locate(op.function), fingerprint, arguments, op.budget)
+
+    async def serve(self) -> Any:
+        owners, place = Owners(self._database.path), place_of(self._op.run_id)
+        if not self._trying(owners.claim, place):
+            return await self._as_bystander()
+        desk = None
+        try:
+            desk = self._trying(Desk.join, self._database, owners, place, self._notify)
+            return await self._as_owner(desk)
+        finally:
+            owners.release(place)
+            if desk is not None and desk.leave(place):
+                await desk.close()
+
+    def _trying(self, function: Callable[..., T], *args: Any) -> T:
+        try:
+            return function(*args)
+        except OSError as error:
+            raise self._database.refusal(f"({error}): it needs a writable folder on a local disk") from error
+
+    def _notify(self) -> None:
+        self._has_news = True
+        if self._driver is not None:
+            self._driver.notify()
+
+    async def _read(self, query: Callable[[Connection], T]) -> T:
+        return await Submission(InThread(self._database.read, query))  # type: ignore[no-any-return]
+
+    async def _as_bystander(self) -> Any:
+        run_id = self._op.run_id
+        with suppress(NotFound):
+            run = await self._read(lambda db: tables.find(db, run_id))
+            if run.status in FINAL:
+                tables.check_arguments(run, self._request)
+                return self._recorded(run)
+        raise AlreadyRunning(
+            f"run {run_id!r} is being driven by another process or task; let it finish, or stop it", run_id
+        )
+
+    async def _as_owner(self, desk: Desk) -> Any:
+        since = self._now()
+        run, new = await shield(desk.commit([], [partial(tables.begin, request=self._request, now=since)]))
+        tables.check_arguments(run, self._request)
+        if run.status in FINAL:
+            return self._recorded(run)
+        ledger = Ledger(run.caps, run.id)
+        history, spares = ([], []) if new else await self._read(partial(_load, run=run, ledger=ledger))
+        replay = Replay(run.id, self._op.function, self._op.args, self._codec)
+        driver = self._driver = Driver(run, replay, desk, ledger, wait=self._op.wait)
+        error: BaseException | None = None
+        rewind = None
+        try:
+            if self._has_news:
+                driver.notify()
+            self._catch_up(replay, history)
+            if not new:
+                await driver.pick_up(spares, partial(catches, partial(self._understudy, history)))
+            del history
+            await driver.drive()
+            error, rewind = self._finish(run, replay)
+        except BaseException as halt:
+            if isinstance(halt, GeneratorExit):
+                raise
+            error = halt
+            self._halt(run, halt)
+        run.wake_at = driver.wake_at() if run.status == "parked" and driver.halt is None else None
+        run.updated = self._now()
+        run.seconds += max(0.0, run.updated - since)
+        try:
+            left, waiting, answered = await shield(driver.wind_down(partial(_leave, run=run, rewind=rewind)))
+        except StoreError:
+            if error is not None and not isinstance(error, Exception):
+                raise error from None
+            raise
+        finally:
+            replay.abandon()
+        if error is not None and not isinstance(error, Exception):
+            raise error
+        if left.status == "parked":
+            if answered and driver.halt is None and rewind is None:
+                return _ANSWERED  # In the moment between the last look and the parking.
+            raise _parked(left, waiting)
+        if error is not None and left.status != "stopped":
+            raise error
+        return self._recorded(left)
+
+    def _new_codec(self) -> Codec:
+        function = self._op.function
+        return Codec(getattr(getattr(function, "func", function), "__module__", None) or "")
+
+    def _catch_up(self, replay: Replay, history: list[Entry]) -> None:
+        try:
+            if history and history[-1].number != len(history):
+                raise ValueError("steps are missing")
+            replay.catch_up(history)
+        except (ValueError, LookupError, TypeError) as error:
+            if isinstance(error, Unrecordable):
+                raise
+            raise self._damaged(error) from error
+
+    def _damaged(self, error: Exception) -> StoreError:
+        why = (
+            f"(run {self._op.run_id!r} is damaged: {error}): restore a backup, or start again under a new id"
+        )
+        return self._database.refusal(why)
+
+    def _understudy(self, history: list[Entry]) -> Replay:
+        replay = Replay(self._op.run_id, self._op.function, self._op.args, self._new_codec())
+        replay.catch_up(history)
+        return replay
+
+    def _finish(self, run: Run, replay: Replay) -> tuple[BaseException | None, int | None]:
+        """Note the program's own end. Gives its error, and the step to go back to if that must be settled."""
+        error = replay.stepper.main.exception()
+        if error is None:
+            try:
+                run.value = self._codec.encode(replay.stepper.main.result())
+            except Unrecordable as why:
+                raise Unrecordable(
+                    f"run {run.id!r} cannot return its result: {why}; then run it again"
+                ) from None
+            run.status = "done"
+        elif (step := replay.escaped(error)) is not None:
+            run.status = "parked"
+            return error, step
+        elif isinstance(error, Exception):
+            run.status, run.value, run.culprit = "failed", self._codec.encode(error), replay.culprit(error)
+            run.reason = printable(f"{type(error).__name__}: {error}", self._codec.keys)
+        else:
+            raise error
+        return error, None
+
+    def _halt(self, run: Run, error: BaseException) -> None:
+        own = getattr(error, "run_id", None) == run.id
+        run.status = _STATUSES.get(type(error), "interrupted") if own else "interrupted"
+        run.reason = printable(str(error), self._codec.keys)
+        if run.status == "over_budget":
+            run.value = self._codec.encode(error)
+
+    def _recorded(self, run: Run) -> Any:
+        if run.status == "stopped":
+            raise Stopped(f"run {run.id!r} was {run.reason}", run.id)
+        try:
+            value = self._codec.decode(run.value or b"")
+        except (msgspec.DecodeError, LookupError) as error:
+            raise self._damaged(error) from error
+        if run.status != "done":
+            raise value
+        return value
+
+
+def _load(db: Connection, run: Run, ledger: Ledger) -> tuple[list[Entry], list[tuple[int, Entry]]]:
+    ledger.steps, ledger.tokens, ledger.cost = tables.spent(db, run.serial)
+    return tables.history(db, run.serial), tables.spares(db, run.serial)
+
+
+def _leave(db: Connection, run: Run, rewind: int | None) -> tuple[Run, tuple[Wait, ...], bool]:
+    if rewind is not None:
+        tables.rewind(db, run.serial, rewind, "unknown")
+    left = tables.end(db, run)
+    if left.status != "parked":
+        return left, (), False
+    return left, reports.waits(db, left)[0], bool(tables.verdicts(db, run.serial))
+
+
+def _parked(run: Run, waiting: tuple[Wait, ...]) -> Parked:
+    needs = [
+        f"approval {wait.id!r} of run {wait.run_id!r} (answer with `taktio approve` or `taktio deny`)"
+        if wait.kind == "approval"
+        else f"the unknown outcome of step {wait.step} of run {wait.run_id!r}, {wait.text} "
+        "(find out what happened, and say so with `taktio resolve`)"
+        for wait in waiting
+    ]
+    parked = Parked(f"run {run.id!r} is parked, waiting for {'; '.join(needs) or 'a deadline'}", run.id)
+    parked.waiting, parked.wake_at = waiting, run.wake_at
+    return parked
