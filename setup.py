@@ -4,6 +4,7 @@ A module is hot if a .pxd file stands beside it. TAKTIO_COMPILE=always makes a f
 TAKTIO_COMPILE=never skips the attempt.
 """
 
+import contextlib
 import os
 import re
 import sys
@@ -28,7 +29,12 @@ def hot_modules() -> list[Extension]:
         if source is not None and (stem.name != "native" or sys.platform == "linux"):
             name = ".".join(stem.relative_to(SOURCE).parts)
             modules.append(
-                Extension(name, [], include_dirs=[str(stem.parent)], extra_compile_args=["-O2", "-g0"])
+                Extension(
+                    name,
+                    [],
+                    include_dirs=[str(stem.parent)],
+                    extra_compile_args=["-O2", "-g0", "-fno-plt", "-finline-limit=400"],
+                )
             )
             modules[-1].origin = source
     return modules
@@ -40,7 +46,9 @@ def stage(folder: Path) -> None:
         if path.suffix in (".py", ".pxd", ".pyx"):
             text = path.read_text(encoding="utf-8")
             if path.suffix == ".py":
-                text = GENERIC_BASE.sub(lambda m: f"{m[1]}({m[2]}):" if m[2] else f"{m[1]}:", text)
+                text = GENERIC_BASE.sub(lambda m: f"{m[1]}({m[2]}):" if m[2] else f"{m[1]}:", text).replace(
+                    "\n@final\n", "\n\n"
+                )
             copy = folder / path.relative_to(SOURCE)
             if not copy.exists() or copy.read_text(encoding="utf-8") != text:
                 copy.parent.mkdir(parents=True, exist_ok=True)
@@ -69,15 +77,23 @@ class BuildHotModules(build_ext):
             self.compiler.compile([str(Path(scratch, "probe.c"))], output_dir=scratch)
         folder = Path(self.build_temp, "staged")
         stage(folder)
+        directives = {
+            "language_level": 3,
+            "annotation_typing": False,
+            "auto_pickle": False,
+            "binding": False,
+            "boundscheck": False,
+            "wraparound": False,
+        }
         for module in self.extensions:
-            module.sources = [str(folder / module.origin.relative_to(SOURCE))]
-        directives = {"language_level": 3, "annotation_typing": False, "auto_pickle": False}
+            with contextlib.chdir(folder):  # Tracebacks then name files that Python can find and quote.
+                (translated,) = cythonize(
+                    Extension(module.name, [str(module.origin.relative_to(SOURCE))]),
+                    compiler_directives=directives,
+                    quiet=True,
+                )
+            module.sources = [str(folder / translated.sources[0])]
         self.parallel = os.cpu_count()
-        translated = cythonize(
-            self.extensions, include_path=[str(folder)], compiler_directives=directives, quiet=True
-        )
-        for module, c_module in zip(self.extensions, translated, strict=True):
-            module.sources = c_module.sources
         super().build_extensions()
 
 

@@ -9,6 +9,7 @@ from collections import deque
 from typing import Any
 
 from taktio.core.backend import Completion
+from taktio.core.fiber import compiled
 from taktio.core.op import unhandled
 from taktio.core.token import Token
 from taktio.ops import leftovers
@@ -37,19 +38,25 @@ class Job(Completion):
         "started",
         "stop",
         "stopping",
-        "tag",
         "writes",
     )
 
     def describe(self, token: Token) -> None:
+        if not compiled():
+            self._blank()
         self.token = token
+        self.op: Any = token.op
+        self.fd = -1
+        self.offset = -1
+        self._aim(token.op)
+
+    def _blank(self) -> None:
         self.value = self.error = None
         self.more = False
         self.started = False  # Whether the kernel, or a thread, has it now.
         self.finished = False
         self.stopping: BaseException | None = None  # Why it was told to stop.
         self.stop: Any = None  # Stops it, if it is on a thread.
-        self.fd = -1
         self.sock: Any = None
         self.identity: Any = None  # Of the file that a bare descriptor named at the start.
         self.filelike = False  # Always ready, as a file is and a pipe is not.
@@ -59,12 +66,8 @@ class Job(Completion):
         self.data: Any = None  # What there is to write.
         self.lent: Any = None  # Memory that the kernel is using.
         self.size = 0
-        self.offset = -1
         self.moved = 0  # Bytes written so far.
         self.polling = False
-        self.tag = 0
-        self.op: Any = token.op
-        self._aim(token.op)
 
     def _aim(self, op: Any) -> None:
         if isinstance(op, Nop):

@@ -1,5 +1,3 @@
-cimport cython
-
 from taktio.backends.job cimport Job
 from taktio.backends.system cimport SystemBackend
 from taktio.ops.primitives cimport Accept, Fsync, Nop, Open, Read, Ready, Recv, Send
@@ -9,15 +7,13 @@ cdef class SelectorBackend(SystemBackend):
     cdef readonly Py_ssize_t kernel_entries
     cdef object _selector
     cdef dict _watchers
-    cdef list _readers
 
     cpdef start(self, Job job)
     cpdef abort(self, Job job)
-    @cython.locals(job=Job)
     cpdef wait(self, timeout)
     cpdef transfer(self, Job job, Py_ssize_t most)
-    cdef _attempt(self, Job job)
-    cdef _retry(self, Job job)
-    cdef _watch_or_finish(self, Job job)
-    cdef _watch(self, Job job)
-    cdef _unwatch(self, Job job)
+    cdef inline _attempt(self, Job job)
+    cdef inline _retry(self, Job job)
+    cdef inline _watch_or_finish(self, Job job)
+    cdef inline _watch(self, Job job)
+    cdef inline _unwatch(self, Job job)

@@ -16,7 +16,7 @@ from typing import Any
 from taktio.backends.job import Job
 from taktio.backends.system import SystemBackend
 from taktio.ops.primitives import Accept, Fsync, Nop, Open, Read, Ready, Recv, Send
-from taktio.ops.threads import InThread
+from taktio.ops.threads import FileCall
 
 _DONTWAIT = int(socket.MSG_DONTWAIT)
 _SEND_HONOURS_DONTWAIT = sys.platform == "linux"
@@ -31,7 +31,6 @@ class SelectorBackend(SystemBackend):
         self._selector = DefaultSelector()
         self._selector.register(self.mailbox.read_fd, EVENT_READ)
         self._watchers: dict[int, list[Job | None]] = {}  # The reader and the writer of each descriptor.
-        self._readers: list[Job] = []
 
     def fileno(self) -> int | None:
         return self._selector.fileno()  # type: ignore[no-any-return]
@@ -43,29 +42,17 @@ class SelectorBackend(SystemBackend):
         elif isinstance(op, Ready):
             self._watch_or_finish(job)
         elif job.lane is None or job.filelike:
-            self.on_file(job, self._file_call(job))
-        elif job.writes:
-            self._attempt(job)
+            self.offload(job, self.file_call(job, _MOST_BYTES))
         else:
-            self._readers.append(job)  # After this tick's writes, which may be what it waits for.
-
-    def on_file(self, job: Job, call: InThread) -> None:
-        self.offload(job, call)
+            self._attempt(job)
 
     def abort(self, job: Job) -> None:
         self._unwatch(job)
         self.finish(job, None, job.stopping)
 
     def wait(self, timeout: float | None) -> None:
-        readers = self._readers
-        self._readers = []
-        for job in readers:
-            if not job.finished:
-                self._attempt(job)
-        if self._done or self._waiting:
-            if not (self._watchers or self.on_threads):
-                return
-            timeout = 0
+        if self._done and not (self._watchers or self.on_threads):
+            return
         self.kernel_entries += 1
         for key, events in self._selector.select(timeout):
             if key.data is None:
@@ -106,10 +93,7 @@ class SelectorBackend(SystemBackend):
         except OSError as error:
             self.finish(job, None, error)
         else:
-            if job.writes:
-                self.wrote(job, result)
-            else:
-                self.finish(job, result, None)
+            self.returned(job, result, None)
 
     def _retry(self, job: Job) -> None:
         self._unwatch(job)
@@ -120,20 +104,20 @@ class SelectorBackend(SystemBackend):
         else:
             self._attempt(job)
 
-    def _file_call(self, job: Job) -> InThread:
+    def file_call(self, job: Job, most: int) -> FileCall:
         op = job.op
         if isinstance(op, Open):
-            return InThread(os.open, op.path, op.flags, op.mode, abandon=os.close)  # A FIFO may never open.
+            return FileCall(os.open, op.path, op.flags, op.mode, abandon=os.close)  # A FIFO may never open.
         if isinstance(op, Fsync):
-            return InThread(os.fsync, job.fd)
+            return FileCall(os.fsync, job.fd)
         if isinstance(op, Read):
             if job.offset < 0:
-                return InThread(os.read, job.fd, job.size)
-            return InThread(os.pread, job.fd, job.size, job.offset)
-        data = memoryview(job.data)[job.moved : job.moved + _MOST_BYTES]
+                return FileCall(os.read, job.fd, min(job.size, most))
+            return FileCall(os.pread, job.fd, min(job.size, most), job.offset)
+        data = memoryview(job.data)[job.moved : job.moved + most]
         if job.offset < 0:
-            return InThread(os.write, job.fd, data)
-        return InThread(os.pwrite, job.fd, data, job.offset + job.moved)
+            return FileCall(os.write, job.fd, data)
+        return FileCall(os.pwrite, job.fd, data, job.offset + job.moved)
 
     def _watch_or_finish(self, job: Job) -> None:
         try:

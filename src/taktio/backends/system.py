@@ -162,22 +162,33 @@ class SystemBackend(Backend):
     def read_mail(self) -> None:
         for job, value, error in self.mailbox.collect():
             self.on_threads -= 1
-            if job.writes and error is None:
-                self.wrote(job, value)
-            else:
-                self.finish(job, value, error)
+            self.returned(job, value, error)
+
+    def returned(self, job: Job, value: Any, error: BaseException | None) -> None:
+        """A system call made for the job has returned."""
+        if job.writes and error is None:
+            self.wrote(job, value)
+        else:
+            self.finish(job, value, error)
 
     def _start_waiting(self) -> None:
         waiting = self._waiting
         self._waiting = []
+        for job in waiting:  # Writes first: they may be what the reads wait for.
+            if job.writes:
+                self._try_start(job)
         for job in waiting:
-            if not job.finished:
-                try:
-                    self._start(job)
-                except BackendError:
-                    raise
-                except Exception as error:
-                    self.finish(job, None, error)
+            if not job.writes:
+                self._try_start(job)
+
+    def _try_start(self, job: Job) -> None:
+        if not job.finished:
+            try:
+                self._start(job)
+            except BackendError:
+                raise
+            except Exception as error:
+                self.finish(job, None, error)
 
     def _start(self, job: Job) -> None:
         job.started = True
@@ -215,8 +226,6 @@ class SystemBackend(Backend):
         # Both lanes: a stale writer would otherwise pass for a watcher of the new file.
         self._evict_if_orphaned(job.lane, job)
         self._evict_if_orphaned(2 * job.fd + (not job.writes), job)
-        if not self._lanes and monotonic() > self._sweep_at:
-            self._sweep_at = monotonic() + _SWEEP_BUSY_SECONDS
         head = self._lanes.setdefault(job.lane, job)  # type: ignore[arg-type]
         if head is job:
             self._waiting.append(job)

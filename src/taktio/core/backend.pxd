@@ -1,6 +1,9 @@
+cimport cython
+
 from taktio.core.token cimport Token
 
 
+@cython.no_gc
 cdef class Completion:
     cdef readonly Token token
     cdef readonly object value, error
@@ -9,5 +12,6 @@ cdef class Completion:
 cdef class Backend:
     cpdef submit(self, Token token)
     cpdef poll(self, timeout)
+    cdef _poll_for(self, loop, timeout)
     cpdef cancel(self, Token token)
     cpdef patience(self)

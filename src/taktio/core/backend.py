@@ -34,6 +34,8 @@ class Completion:
     def __init__(
         self, token: Token, value: Any = None, *, error: BaseException | None = None, more: bool = False
     ) -> None:
+        if not isinstance(token, Token):
+            raise TypeError(f"a Completion needs the token that was submitted, not {type(token).__name__}")
         self.token = token
         self.value = value
         self.error = error
@@ -86,6 +88,10 @@ class Backend:
     def wakeup_fd(self) -> int | None:
         """A non-blocking descriptor, a byte written to which ends a wait in `poll`."""
         return None
+
+    def _poll_for(self, loop: Any, timeout: float | None) -> list[Completion]:
+        """`poll`, for a caller that also takes results directly, through `loop._succeed`."""
+        return self.poll(timeout)
 
     def _raised_itself(self, error: Exception) -> bool:
         """Whether an exception out of `poll` is the backend's, rather than a signal handler's."""

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 class _Thread(threading.local):
     scheduler: Any = None
+    waker: Any = None
 
 
 _thread = _Thread()
@@ -36,13 +37,28 @@ class Pause:
         return self
 
 
-class Returned:
-    """A coroutine's return value, told apart from anything that it might yield."""
+class Ended:
+    """How a coroutine ended, told apart from anything that it might yield."""
 
-    __slots__ = ("value",)
+    __slots__ = ("error", "value")
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, error: BaseException | None) -> None:
         self.value = value
+        self.error = error
+
+
+def compiled() -> bool:
+    """Whether objects start with every field None or zero, as an extension type's do."""
+    return False
+
+
+def unshared(pause: Pause) -> bool:
+    """Whether the caller's is the only reference, so that nobody could tell `pause` from a new one."""
+    return False
+
+
+def share_instance(cls: type) -> None:
+    """Allow every `cls()` to be the same object, for a class that has no fields."""
 
 
 def running() -> Any:
@@ -51,15 +67,25 @@ def running() -> Any:
 
 
 def forget() -> None:
-    _thread.scheduler = None
+    _thread.scheduler = _thread.waker = None
 
 
 def lookup(variable: ContextVar[Any]) -> Any:
     return variable.get()
 
 
-def call(context: Context, callback: Callable[[Any], object], argument: object) -> None:
-    context.run(callback, argument)
+def waking() -> Any:
+    """The host whose `wake` is running on this thread, or None."""
+    return _thread.waker
+
+
+def wake(host: object, context: Context, callback: Callable[[Any], object], argument: object) -> None:
+    """Call the wake-up callback of a task that is not taktio's."""
+    outer, _thread.waker = _thread.waker, host
+    try:
+        context.run(callback, argument)
+    finally:
+        _thread.waker = outer
 
 
 def resume(
@@ -70,6 +96,8 @@ def resume(
     try:
         return context.run(coroutine.send, None) if error is None else context.run(coroutine.throw, error)
     except StopIteration as stop:
-        return Returned(stop.value)
+        return Ended(stop.value, None)
+    except BaseException as failure:
+        return Ended(None, failure)
     finally:
         _thread.scheduler = outer

@@ -1,21 +1,18 @@
 """The compiled twin of `fiber.py`, which documents each name."""
 
 from cpython.object cimport PyObject
+from cpython.ref cimport Py_REFCNT
 
 cdef extern from "Python.h":
     """
-    static _Thread_local PyObject *taktio_running;
+    static _Thread_local PyObject *taktio_running, *taktio_waker;
 
     static PyObject *taktio_lookup(PyObject *variable) {
         PyObject *value;
         return PyContextVar_Get(variable, NULL, &value) < 0 ? NULL : value;
     }
 
-    static PyObject *taktio_send(PyObject *coroutine, int *returned) {
-        PyObject *result;
-        *returned = PyIter_Send(coroutine, Py_None, &result) == PYGEN_RETURN;
-        return result;
-    }
+    static inline PyObject *taktio_own(PyObject *new_reference) { return new_reference; }
 
     /* Cython would record a traceback for the StopIteration that carries each result, which costs
        more than the rest of a round trip. So Pause's iterator slots are filled by hand: am_send
@@ -47,10 +44,25 @@ cdef extern from "Python.h":
         ((PyTypeObject *)type)->tp_as_async = &methods;
         ((PyTypeObject *)type)->tp_iternext = taktio_iternext;
     }
+
+    static PyObject *taktio_same_instance(PyObject *type, PyObject *const *args, size_t count, PyObject *names) {
+        static PyObject *instance;
+        if (PyVectorcall_NARGS(count) || names)
+            return PyErr_Format(PyExc_TypeError, "%s() takes no arguments", ((PyTypeObject *)type)->tp_name);
+        if (!instance || Py_TYPE(instance) != (PyTypeObject *)type)
+            Py_XSETREF(instance, PyObject_CallMethod(type, "__new__", "O", type));
+        return Py_XNewRef(instance);
+    }
+    #define taktio_share_instance(type) (((PyTypeObject *)(type))->tp_vectorcall = taktio_same_instance)
     """
+    void taktio_share_instance(object cls)
     PyObject *taktio_running
+    PyObject *taktio_waker
     object taktio_lookup(object variable)
-    object taktio_send(object coroutine, int *returned)
+    object taktio_own(PyObject *new_reference)
+    ctypedef enum PySendResult: PYGEN_RETURN, PYGEN_ERROR, PYGEN_NEXT
+    PySendResult PyIter_Send(object coroutine, object value, PyObject **result)
+    PyObject *PyObject_CallMethod(object target, const char *name, const char *format, ...)
     void taktio_fill_slots(object cls, object (*advance)(object, int *))
     int PyContext_Enter(object context) except -1
     int PyContext_Exit(object context) except -1
@@ -75,9 +87,22 @@ cdef object advance(object pause, int *finished):
 taktio_fill_slots(Pause, advance)
 
 
-cdef class Returned:
-    def __init__(self, value):
+cdef class Ended:
+    def __init__(self, value, error):
         self.value = value
+        self.error = error
+
+
+cpdef bint compiled() noexcept:
+    return True
+
+
+cpdef bint unshared(Pause pause) noexcept:
+    return Py_REFCNT(pause) == 1
+
+
+def share_instance(cls):
+    taktio_share_instance(cls)
 
 
 cpdef running():
@@ -85,36 +110,54 @@ cpdef running():
 
 
 def forget():
-    global taktio_running
-    taktio_running = NULL
+    global taktio_running, taktio_waker
+    taktio_running = taktio_waker = NULL
 
 
 cpdef lookup(variable):
     return taktio_lookup(variable)
 
 
-cpdef call(context, callback, argument):
+cpdef waking():
+    return None if taktio_waker == NULL else <object>taktio_waker
+
+
+cpdef wake(host, context, callback, argument):
+    global taktio_waker
+    cdef PyObject *outer = taktio_waker
     PyContext_Enter(context)
+    taktio_waker = <PyObject *>host
     try:
         callback(argument)
     finally:
+        taktio_waker = outer
         PyContext_Exit(context)
 
 
 cpdef resume(scheduler, coroutine, context, error):
     global taktio_running
     cdef PyObject *outer = taktio_running
-    cdef int returned = 0
+    cdef PyObject *result = NULL
+    cdef PySendResult how = PYGEN_ERROR
     PyContext_Enter(context)
     taktio_running = <PyObject *>scheduler
+    if error is None:
+        how = PyIter_Send(coroutine, None, &result)
+    else:
+        result = PyObject_CallMethod(coroutine, "throw", "(O)", <PyObject *>error)
+        how = PYGEN_ERROR if result == NULL else PYGEN_NEXT
+    taktio_running = outer
+    PyContext_Exit(context)
+    if how == PYGEN_ERROR:
+        return caught()
+    return taktio_own(result) if how == PYGEN_NEXT else Ended(taktio_own(result), None)
+
+
+cdef Ended caught():
+    """Kept apart, because even a `try` block that catches nothing has a cost."""
     try:
-        if error is None:
-            result = taktio_send(coroutine, &returned)
-            return Returned(result) if returned else result
-        try:
-            return coroutine.throw(error)
-        except StopIteration as stop:
-            return Returned(stop.value)
-    finally:
-        taktio_running = outer
-        PyContext_Exit(context)
+        taktio_own(NULL)
+    except StopIteration as stop:
+        return Ended(stop.value, None)
+    except BaseException as failure:
+        return Ended(None, failure)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from asyncio import CancelledError
 from collections.abc import Awaitable, Generator, Sequence
+from itertools import repeat
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -28,11 +29,7 @@ class _Children(Op[None]):
         self._joiner: Token | None = None
 
     def start(self, program: Awaitable[T]) -> Handle[T]:
-        child = self._host.spawn(program, self._finished)
-        self._running[child] = None
-        if self.stopping:
-            child.cancel()
-        return child
+        return self.start_all([program])[0]
 
     def start_all(self, programs: Sequence[Awaitable[T]]) -> list[Handle[T]]:
         try:
@@ -42,7 +39,13 @@ class _Children(Op[None]):
             for program in programs:
                 discard(program)
             raise
-        return [self.start(program) for program in programs]
+        spawn, observer = self._host.spawn, self._finished  # One bound method, not one a child.
+        children = [spawn(program, observer) for program in programs]
+        self._running.update(zip(children, repeat(None)))
+        if self.stopping:
+            for child in children:
+                child.cancel()
+        return children
 
     def stop(self) -> None:
         if not self.stopping:

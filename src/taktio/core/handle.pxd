@@ -4,10 +4,11 @@ from taktio.core.fiber cimport running
 cdef class Handle:
     cdef readonly Handle parent
     cdef object _observer, _value, _error, _joiners
-    cdef Py_ssize_t _children, _index
+    cdef readonly Py_ssize_t _children, _index
     cdef bint _done
     cdef object __weakref__
 
+    cdef Py_ssize_t _count_child(self)
     cpdef finish(self, value, error)
 
 cpdef check_program(program)

@@ -45,10 +45,11 @@ class Handle(Generic[T_co]):
         self._error: BaseException | None = None
         self._joiners: Waiters | None = None
         self._children = 0
-        self._index = 0
-        if parent is not None:
-            self._index = parent._children
-            parent._children += 1
+        self._index = 0 if self.parent is None else self.parent._count_child()
+
+    def _count_child(self) -> int:
+        self._children += 1
+        return self._children - 1
 
     @property
     def path(self) -> tuple[int, ...]:

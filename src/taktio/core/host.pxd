@@ -4,6 +4,7 @@ from taktio.core.token cimport Token
 
 cdef class Host:
     cpdef Token token(self, op)
+    cdef suspend(self, op)
     cpdef nudge(self)
 
 cdef list _finders

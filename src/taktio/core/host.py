@@ -30,6 +30,10 @@ class Host:
         """A token for the running task to wait on. Waiting submits it, unless it has an owner."""
         raise NotImplementedError
 
+    def suspend(self, op: Op[Any]) -> Any:
+        """What `op.__await__` returns. A host may have a shorter way to it."""
+        return self.token(op).wait()
+
     def spawn(self, program: Awaitable[Any], observer: Callable[[Handle[Any]], None]) -> Handle[Any]:
         """Start a child of the running task. `observer` is called in the step that finishes it."""
         raise NotImplementedError

@@ -11,6 +11,7 @@ from math import inf
 
 from taktio.core.backend import Backend, BackendError, Completion
 from taktio.core.scheduler import Scheduler
+from taktio.core.table import Table
 from taktio.core.timers import Now, Sleep, Timers
 from taktio.core.token import Token
 
@@ -26,7 +27,7 @@ class Loop(Scheduler):
         Scheduler.__init__(self)
         self.backend = backend
         self.failed: BaseException | None = None
-        self._in_flight: list[Token] = []
+        self._in_flight = Table()
         self._withdrawn: set[Token] = set()
         self._timers = Timers()
 
@@ -38,10 +39,10 @@ class Loop(Scheduler):
         op = token.op
         if self.failed is not None:
             token.settle(None, self.failed)
-        elif isinstance(op, Sleep):
+        elif type(op) is Sleep:
             sleep = op
             self._set_timer(token, sleep.seconds)
-        elif isinstance(op, Now):
+        elif type(op) is Now:
             token.settle(self.backend.monotonic() if op.monotonic else self.backend.time(), None)
         else:
             self._submit(token)
@@ -60,11 +61,11 @@ class Loop(Scheduler):
 
     def outstanding(self) -> list[Token]:
         """Every token that waits on the backend or the clock."""
-        return self._in_flight + [entry[2] for entry in self._timers.heap if not entry[2].settled]
+        return self._in_flight.items() + [entry[2] for entry in self._timers.heap if not entry[2].settled]
 
     def stalled(self) -> bool:
         """Whether no tick could ever do anything."""
-        return not (self.ready or self._in_flight or self._timers.live)
+        return not (self.ready or self._in_flight.live or self._timers.live)
 
     def patience(self) -> float | None:
         """How long a host may wait on the backend's descriptor before the next tick."""
@@ -100,7 +101,7 @@ class Loop(Scheduler):
             if token is None:
                 return
             token.index = _NOWHERE
-            if isinstance(token.op, Sleep):
+            if type(token.op) is Sleep:
                 token.settle(None, None)
             else:
                 self._submit(token)
@@ -111,12 +112,11 @@ class Loop(Scheduler):
         except Exception as refusal:
             token.settle(None, refusal)
         else:
-            token.index = len(self._in_flight)
-            self._in_flight.append(token)
+            token.index = self._in_flight.add(token)
 
     def _reap(self, timeout: float | None) -> None:
         try:
-            completions = self.backend.poll(timeout)
+            completions = self.backend._poll_for(self, timeout)
         except BlockingIOError:
             return
         except Exception as error:
@@ -136,7 +136,7 @@ class Loop(Scheduler):
 
     def _complete(self, completion: Completion) -> None:
         token, error = completion.token, completion.error
-        if not isinstance(token, Token) or token.owner is not self or token.index < 0:
+        if token.owner is not self or token.index < 0:
             return  # Stale, duplicate or someone else's.
         if error is not None and not isinstance(error, BaseException):
             self._fail(f"a completion's error was {type(error).__name__}, not an exception", None)
@@ -153,11 +153,12 @@ class Loop(Scheduler):
         else:
             self._fail(f"a completion had more=True for {token.op!r}, which completes once", None)
 
+    def _succeed(self, token: Token, value: object) -> None:
+        self._retire(token)
+        token.settle(value, None)
+
     def _retire(self, token: Token) -> bool:
-        last = self._in_flight.pop()
-        if last is not token:
-            self._in_flight[token.index] = last
-            last.index = token.index
+        self._in_flight.remove(token.index)
         token.index = _NOWHERE
         if self._withdrawn and token in self._withdrawn:
             self._withdrawn.remove(token)
@@ -173,7 +174,7 @@ class Loop(Scheduler):
         except Exception as error:
             self.failed.add_note(f"close() then raised {error!r}")
         tokens = self.outstanding()
-        self._in_flight, self._withdrawn, self._timers = [], set(), Timers()
+        self._in_flight, self._withdrawn, self._timers = Table(), set(), Timers()
         for token in tokens:
             token.index = _NOWHERE
             token.settle(None, self.failed)

@@ -61,7 +61,7 @@ class Primitive(Op[T_co]):
     __slots__ = ()
 
     def _unhandled(self) -> Any:
-        return current_host().token(self).wait()
+        return current_host().suspend(self)
 
     def __repr__(self) -> str:
         fields = [getattr(self, name) for name in getattr(self, "__match_args__", ())]
@@ -77,7 +77,7 @@ class Submission:
         self.op = op
 
     def __await__(self) -> Generator[Any, Any, Any]:
-        return current_host().token(self.op).wait()  # type: ignore[no-any-return]
+        return current_host().suspend(self.op)  # type: ignore[no-any-return]
 
 
 def _brief(field: object) -> str:

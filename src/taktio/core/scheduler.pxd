@@ -1,6 +1,6 @@
 cimport cython
 
-from taktio.core.fiber cimport Returned, resume
+from taktio.core.fiber cimport Ended, resume
 from taktio.core.handle cimport Handle, as_coroutine
 from taktio.core.host cimport Host
 from taktio.core.token cimport Token
@@ -9,7 +9,6 @@ from taktio.core.token cimport Token
 cdef class Scheduler
 cdef class Task
 
-@cython.final
 cdef class TaskToken(Token):
     cdef Scheduler scheduler
     cdef readonly Task task
@@ -17,32 +16,34 @@ cdef class TaskToken(Token):
     cpdef _wake(self)
     cpdef _resume(self)
     cpdef _postpone(self)
-    cdef _attach(self, Scheduler scheduler, Task task)
+    cdef inline void _attach(self, Scheduler scheduler, Task task) noexcept
 
-@cython.final
 cdef class Task(Handle):
     cdef readonly object coroutine, context
     cdef TaskToken token
     cdef bint started
     cdef int requests, owed, interrupting
 
-    cdef _interrupt(self, TaskToken token)
+    cdef inline _interrupt(self, TaskToken token)
 
 cdef class Scheduler(Host):
     cdef readonly list ready
     cdef readonly Task current
+    cdef Token spare
     cdef readonly Py_ssize_t tasks
 
     cpdef begin(self, Token token)
     cpdef Token token(self, op)
-    @cython.locals(token=Token, done=Py_ssize_t)
+    @cython.locals(token=Token, index=Py_ssize_t)
     cpdef run_ready(self)
+    cdef suspend(self, op)
+    cdef inline take_spare(self, kind)
     @cython.locals(token=TaskToken)
-    cdef TaskToken _token_for(self, Task task, op)
-    cdef _requeue(self, Task task)
-    @cython.locals(token=TaskToken, returned=Returned)
-    cdef _step(self, Task task)
-    cdef _finish(self, Task task, value, error)
+    cdef inline TaskToken _token_for(self, Task task, op)
+    cdef inline _requeue(self, Task task)
+    @cython.locals(token=TaskToken, ended=Ended)
+    cdef _step(self, Task task, error)
+    cdef _take_turn(self, Task task, cancellation)
+    cdef inline _finish(self, Task task, value, error)
 
-cdef _reason_not_to_start(Task task)
 cdef object _TURN

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import Context, copy_context
 from typing import Any, Protocol
 
-from taktio.core.fiber import Returned, resume
+from taktio.core.fiber import Ended, resume
 from taktio.core.handle import Handle, as_coroutine, discard
 from taktio.core.host import Host, Scope
 from taktio.core.op import Op
@@ -28,9 +28,10 @@ class TaskToken(Token):
         self.scheduler.ready.append(self)
 
     def _resume(self) -> None:
-        task = self.task
-        if task.token is self:
-            self.scheduler._step(task)
+        if self.op is _TURN:
+            self.scheduler._take_turn(self.task, self.cancellation)
+        elif self.task.token is self:
+            self.scheduler._step(self.task, None)
 
     def _postpone(self) -> None:
         self.task.owed = self.task.interrupting
@@ -105,11 +106,12 @@ class CountedScope:
 
 
 class Scheduler(Host):
-    __slots__ = ("current", "ready", "tasks")
+    __slots__ = ("current", "ready", "spare", "tasks")
 
     def __init__(self) -> None:
         self.ready: list[Token] = []
         self.current: Task | None = None
+        self.spare: Token | None = None
         self.tasks = 0
 
     def begin(self, token: Token) -> None:
@@ -135,24 +137,42 @@ class Scheduler(Host):
         """Start a program that has no parent, and run it up to its first wait."""
         task = Task(program, context, None, observer)
         self.tasks += 1
-        self._step(task)
+        self._take_turn(task, None)
         return task
 
     def run_ready(self) -> None:
         """Resume those that are ready now. Those that they make ready wait for the next pass."""
-        batch = self.ready
+        batch: list[Any] = self.ready
         self.ready = []
-        done = 0
+        index = 0
         try:
-            for token in batch:
-                done += 1
+            for index in range(len(batch)):
+                token = batch[index]
+                batch[index] = None
                 token._resume()
+                if token._recycle():
+                    self.spare = token
         except BaseException:  # asyncio lets KeyboardInterrupt and SystemExit out of its tasks.
-            self.ready[:0] = batch[done:]
+            self.ready[:0] = batch[index + 1 :]
             raise
+        finally:
+            self.spare = None
+
+    def suspend(self, op: Op[Any]) -> Any:
+        return self._token_for(self.current, op)
+
+    def take_spare(self, kind: type) -> Any:
+        """The token that the last task left behind, if it is of that class. It saves an allocation."""
+        spare = self.spare
+        if type(spare) is not kind:
+            return None
+        self.spare = None
+        return spare
 
     def _token_for(self, task: Any, op: Any) -> TaskToken:
-        token = TaskToken.__new__(TaskToken)
+        token: TaskToken = self.take_spare(TaskToken)
+        if token is None:
+            token = TaskToken.__new__(TaskToken)
         token._bind(op)
         token._attach(self, task)
         return token
@@ -161,45 +181,41 @@ class Scheduler(Host):
         token = task.token = self._token_for(task, _TURN)
         token.settle(None, None)
 
-    def _step(self, task: Task) -> None:
-        error: BaseException | None = None
-        if not task.started:
-            task.started = True
-            error = _reason_not_to_start(task)
-            if error is not None:
-                self._finish(task, None, error)
-                return
-        elif task.token is not None and task.token.op is _TURN:
-            error = task.token.cancellation
+    def _step(self, task: Task, error: BaseException | None) -> None:
         task.token = None
-        while True:
-            outer, self.current = self.current, task
-            try:
-                yielded = resume(self, task.coroutine, task.context, error)
-            except BaseException as failure:
-                self.current = outer
-                self._finish(task, None, failure)
-                return
-            self.current = outer
-            if type(yielded) is TaskToken:
-                token = task.token = yielded
-                if token.owner is None:
-                    self.begin(token)
-            elif type(yielded) is Returned:
-                returned = yielded
-                self._finish(task, returned.value, None)
-                return
-            elif yielded is None:  # asyncio.sleep(0)
-                self._requeue(task)
-            else:
-                error = RuntimeError(
-                    f"a taktio program awaited a {type(yielded).__name__}; {_ASYNCIO_ADVICE}"
-                )
-                continue
-            task.interrupting = 0
-            if task.owed:
-                task._interrupt(task.token)  # type: ignore[arg-type]
+        outer, self.current = self.current, task
+        yielded = resume(self, task.coroutine, task.context, error)
+        self.current = outer
+        if type(yielded) is TaskToken:
+            token = task.token = yielded
+            if token.owner is None:
+                self.begin(token)
+        elif yielded is None:  # asyncio.sleep(0)
+            self._requeue(task)
+        elif type(yielded) is Ended:
+            ended = yielded
+            self._finish(task, ended.value, ended.error)
             return
+        else:
+            self._step(task, _foreign_await(yielded))
+            return
+        task.interrupting = 0
+        if task.owed:
+            task._interrupt(task.token)  # type: ignore[arg-type]
+
+    def _take_turn(self, task: Task, cancellation: BaseException | None) -> None:
+        if task.started:
+            self._step(task, cancellation)
+            return
+        task.started = True
+        if task.coroutine.cr_await is not None:
+            twice = RuntimeError("this coroutine is already running; call its function again for each run")
+            self._finish(task, None, twice)
+        elif task.owed:
+            discard(task.coroutine)
+            self._finish(task, None, CancelledError())
+        else:
+            self._step(task, None)
 
     def _finish(self, task: Task, value: Any, error: BaseException | None) -> None:
         if type(error) is RuntimeError and error.args == ("no running event loop",):
@@ -209,13 +225,8 @@ class Scheduler(Host):
         task.finish(value, error)
 
 
-def _reason_not_to_start(task: Task) -> BaseException | None:
-    if task.coroutine.cr_await is not None:
-        return RuntimeError("this coroutine is already running; call its function again for each run")
-    if task.owed:
-        discard(task.coroutine)
-        return CancelledError()
-    return None
+def _foreign_await(yielded: object) -> RuntimeError:
+    return RuntimeError(f"a taktio program awaited a {type(yielded).__name__}; {_ASYNCIO_ADVICE}")
 
 
 class _Turn(Op[None]):

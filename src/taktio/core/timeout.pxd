@@ -1,12 +1,9 @@
-cimport cython
-
 from taktio.core.host cimport Host, current_host
 from taktio.core.loop cimport Loop
 from taktio.core.timers cimport Sleep
 from taktio.core.token cimport Token
 
 
-@cython.final
 cdef class Alarm(Token):
     cdef Loop _loop
     cdef object _ring

@@ -6,9 +6,11 @@ from taktio.core.token cimport Token
 
 cpdef double duration(seconds, name) except -1
 
+@cython.no_gc
 cdef class Sleep(Primitive):
     cdef readonly double seconds
 
+@cython.no_gc
 cdef class Now(Primitive):
     cdef readonly bint monotonic
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from heapq import heapify, heappop, heappush
 from math import inf
-from typing import Any
+from typing import Any, final
 
 from taktio.core.op import Primitive
 from taktio.core.token import Token
@@ -18,6 +18,7 @@ def duration(seconds: Any, name: str) -> float:
     return float(seconds)
 
 
+@final
 class Sleep(Primitive[None]):
     """Wait for at least `seconds`."""
 
@@ -31,6 +32,7 @@ class Sleep(Primitive[None]):
         return True
 
 
+@final
 class Now(Primitive[float]):
     """The time in seconds: since the Unix epoch or, with `monotonic`, on the clock that `Sleep` uses."""
 

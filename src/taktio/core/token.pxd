@@ -1,4 +1,4 @@
-from taktio.core.fiber cimport Pause
+from taktio.core.fiber cimport Pause, compiled, unshared
 
 
 cdef class Token(Pause):
@@ -7,12 +7,14 @@ cdef class Token(Pause):
     cdef readonly bint settled
     cdef public bint repeats
     cdef Py_ssize_t index
+    cdef unsigned long long ticket
 
-    cpdef _bind(self, op)
+    cpdef void _bind(self, op) noexcept
+    cdef inline bint _recycle(self) noexcept
     cpdef settle(self, value, error)
     cpdef interrupt(self, cancellation)
     cpdef outcome(self)
-    cdef _take_back(self)
+    cdef inline _take_back(self)
     cpdef _wake(self)
     cpdef _resume(self)
     cpdef _postpone(self)

@@ -15,7 +15,7 @@ from __future__ import annotations
 from asyncio import CancelledError
 from typing import TYPE_CHECKING, Any
 
-from taktio.core.fiber import Pause
+from taktio.core.fiber import Pause, compiled, unshared
 
 if TYPE_CHECKING:
     from taktio.core.op import Op
@@ -24,19 +24,39 @@ if TYPE_CHECKING:
 class Token(Pause):
     """An operation in flight. A backend reads `op` and `repeats`, and names it in a `Completion`."""
 
-    __slots__ = ("cancellation", "error", "index", "job", "op", "owner", "repeats", "settled", "value")
+    __slots__ = (
+        "cancellation",
+        "error",
+        "index",
+        "job",
+        "op",
+        "owner",
+        "repeats",
+        "settled",
+        "ticket",
+        "value",
+    )
 
     def _bind(self, op: Op[Any]) -> None:
         self.op = op
         self.yielded = False
         self.settled = False
         self.repeats = False  # Whether the backend may complete it many times.
-        self.value: Any = None
-        self.error: BaseException | None = None
-        self.cancellation: BaseException | None = None
-        self.owner: Any = None  # Whoever will settle it; `owner.withdraw(token)` asks them to hurry.
         self.index = -1  # Its place in a loop's table, while a backend has it.
-        self.job: Any = None  # The built-in backends' record of it.
+        self.ticket = 0  # The built-in backends' number for it.
+        if not compiled():
+            self.value: Any = None
+            self.error: BaseException | None = None
+            self.cancellation: BaseException | None = None
+            self.owner: Any = None  # Whoever will settle it; `owner.withdraw(token)` asks them to hurry.
+            self.job: Any = None  # The built-in backends' record of it.
+
+    def _recycle(self) -> bool:
+        """Blank a token that nobody else refers to, so that its memory can serve as a new one."""
+        if self.error is not None or self.cancellation is not None or not unshared(self):
+            return False
+        self.op = self.value = self.owner = None  # type: ignore[assignment]
+        return True
 
     def settle(self, value: Any, error: BaseException | None) -> None:
         if self.settled:

@@ -6,7 +6,7 @@ import sys
 from asyncio import _get_running_loop
 from typing import Any
 
-from taktio.core.fiber import lookup
+from taktio.core.fiber import lookup, waking
 from taktio.core.host import Host, find_hosts_with
 from taktio.core.loop import Loop
 from taktio.hosts.loops import CHOSEN, loop_for, thread
@@ -14,8 +14,11 @@ from taktio.hosts.on_asyncio import AsyncioHost
 
 
 def find_host() -> Host:
-    event_loop = _get_running_loop()
+    host = waking()
     chosen = lookup(CHOSEN)
+    if host is not None and host.choice is chosen:  # The usual case, and free of the getpid() below.
+        return host  # type: ignore[no-any-return]
+    event_loop = _get_running_loop()
     if event_loop is not None:
         host = thread.asyncio_host
         if chosen is None and host is not None and host.event_loop is event_loop and host.loop.failed is None:
@@ -49,6 +52,7 @@ def _asyncio_host(event_loop: Any, chosen: Loop | None) -> AsyncioHost:
         forget_closed_event_loops()
         host = AsyncioHost(event_loop, loop)
         hosts.append(host)
+    host.choice = chosen
     if chosen is None:
         thread.asyncio_host = host
     return host  # type: ignore[no-any-return]

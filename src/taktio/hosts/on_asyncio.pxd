@@ -1,6 +1,6 @@
 cimport cython
 
-from taktio.core.fiber cimport call
+from taktio.core.fiber cimport wake
 from taktio.core.host cimport Host
 from taktio.core.loop cimport Loop
 from taktio.core.token cimport Token
@@ -8,31 +8,31 @@ from taktio.core.token cimport Token
 
 cdef class AsyncioHost
 
-@cython.final
 cdef class FutureToken(Token):
     cdef public bint _asyncio_future_blocking
     cdef AsyncioHost _host
     cdef object _callback, _context
     cdef int _cancels
 
-    cdef _attach(self, AsyncioHost host)
+    cdef inline void _attach(self, AsyncioHost host) noexcept
     cpdef _wake(self)
     cpdef _resume(self)
     cpdef _postpone(self)
 
-@cython.final
 cdef class AsyncioHost(Host):
     cdef readonly object event_loop
     cdef readonly Loop loop
     cdef bint ticking, _due
+    cdef public object choice
     cdef object _timer, _context
     cdef double _timer_at
     cdef int _fd
 
     @cython.locals(token=FutureToken)
     cpdef Token token(self, op)
+    cdef suspend(self, op)
     cpdef nudge(self)
     @cython.locals(future=FutureToken)
     cpdef cancel_leftovers(self)
-    cdef _tick(self)
-    cdef _plan(self, patience)
+    cdef inline _tick(self)
+    cdef inline _plan(self, patience)

@@ -13,7 +13,7 @@ from math import inf
 from time import monotonic
 from typing import Any
 
-from taktio.core.fiber import call
+from taktio.core.fiber import wake
 from taktio.core.handle import Handle, discard
 from taktio.core.host import Host, Scope
 from taktio.core.loop import Loop
@@ -34,20 +34,21 @@ class FutureToken(Token):
         self._host = host
         self._asyncio_future_blocking = True
         self._callback: Any = None
-        self._context: Any = None
         self._cancels = 0
 
-    def get_loop(self) -> asyncio.AbstractEventLoop:
+    @property
+    def _loop(self) -> asyncio.AbstractEventLoop:
         return self._host.event_loop
 
-    def add_done_callback(self, callback: Callable[[Any], object], *, context: Context) -> None:
+    def add_done_callback(self, callback: Callable[[Any], object], context: Context) -> None:
         self._callback = callback
         self._context = context
         if self.owner is None:
             self._host.loop.begin(self)
             self._host.nudge()
 
-    def result(self) -> None:
+    @staticmethod
+    def result() -> None:
         """The task asks only to learn of an exception, and `outcome` raises that in the coroutine."""
 
     def done(self) -> bool:
@@ -78,7 +79,7 @@ class FutureToken(Token):
 
     def _resume(self) -> None:
         if self._callback is not None:
-            call(self._context, self._callback, self)
+            wake(self._host, self._context, self._callback, self)
 
     def _call_soon(self) -> None:
         if self._callback is not None and not self._host.event_loop.is_closed():
@@ -125,6 +126,7 @@ class AsyncioHost(Host):
         self.event_loop = event_loop
         self.loop = loop
         self.ticking = False
+        self.choice: Loop | None = None  # The value of CHOSEN that leads here.
         self._due = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = inf
@@ -133,10 +135,15 @@ class AsyncioHost(Host):
         self._context.run(event_loop.add_reader, self._fd, self._readable)
 
     def token(self, op: Op[Any]) -> Token:
-        token = FutureToken.__new__(FutureToken)
+        token: FutureToken = self.loop.take_spare(FutureToken)
+        if token is None:
+            token = FutureToken.__new__(FutureToken)
         token._bind(op)
         token._attach(self)
         return token
+
+    def suspend(self, op: Op[Any]) -> Any:
+        return self.token(op)
 
     def spawn(self, program: Awaitable[Any], observer: Callable[[Handle[Any]], None]) -> Handle[Any]:
         child = AsyncioTask(program, observer)

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from taktio.core.op import Op
 from taktio.ops.primitives import Bytes, Fsync, Open, Read, Ready, StrPath, Write, checked_bytes, checked_path
-from taktio.ops.threads import InThread, forget
+from taktio.ops.threads import FileCall, InThread, forget
 
 _CHUNK_BYTES = 1 << 16
 
@@ -22,9 +22,9 @@ class Stat(Op[os.stat_result]):
         self.path = checked_path(path)
         self.follow_symlinks = follow_symlinks
 
-    def perform(self) -> InThread:
+    def perform(self) -> FileCall:
         # The ring would hand statx to a thread of its own anyway.
-        return InThread(os.stat if self.follow_symlinks else os.lstat, self.path, abandon=forget)
+        return FileCall(os.stat if self.follow_symlinks else os.lstat, self.path, abandon=forget)
 
     def __repr__(self) -> str:
         return f"Stat({self.path!r})"
@@ -75,7 +75,7 @@ class WriteFile(Op[None]):
 
     async def perform(self) -> None:
         try:
-            target, old = await InThread(_resolve, self.path, abandon=forget)
+            target, old = await FileCall(_resolve, self.path, abandon=forget)
             if old is None or stat.S_ISREG(old.st_mode):
                 await self._replace(target, old)
             else:
@@ -105,7 +105,7 @@ class WriteFile(Op[None]):
                 await Fsync(fd)
             finally:
                 os.close(fd)
-            await InThread(_publish, draft, target)
+            await FileCall(_publish, draft, target)
         except BaseException:
             with suppress(OSError):
                 os.unlink(draft)

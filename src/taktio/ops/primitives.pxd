@@ -1,3 +1,5 @@
+cimport cython
+
 from taktio.core.op cimport Primitive
 
 
@@ -6,41 +8,51 @@ cpdef checked_fd(fd)
 cpdef checked_socket(sock)
 cpdef bytes checked_bytes(data)
 
+@cython.no_gc
 cdef class Nop(Primitive):
     pass
 
+@cython.no_gc
 cdef class Read(Primitive):
     cdef readonly int fd
     cdef readonly Py_ssize_t size
     cdef readonly object offset
 
+@cython.no_gc
 cdef class Write(Primitive):
     cdef readonly int fd
     cdef readonly bytes data
     cdef readonly object offset
 
+@cython.no_gc
 cdef class Recv(Primitive):
     cdef readonly object sock
     cdef readonly Py_ssize_t size
 
+@cython.no_gc
 cdef class Send(Primitive):
     cdef readonly object sock
     cdef readonly bytes data
 
+@cython.no_gc
 cdef class Accept(Primitive):
     cdef readonly object sock
 
+@cython.no_gc
 cdef class Ready(Primitive):
     cdef readonly object target
     cdef readonly bint write
 
+@cython.no_gc
 cdef class Open(Primitive):
     cdef readonly str path
     cdef readonly int flags, mode
 
+@cython.no_gc
 cdef class Close(Primitive):
     cdef readonly object target
 
+@cython.no_gc
 cdef class Fsync(Primitive):
     cdef readonly int fd
 

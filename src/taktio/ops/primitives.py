@@ -8,6 +8,7 @@ from operator import index
 from socket import socket
 from typing import Any
 
+from taktio.core.fiber import share_instance
 from taktio.core.op import Primitive
 from taktio.ops import leftovers
 
@@ -67,6 +68,9 @@ class Nop(Primitive[None]):
 
     def undo(self, result: None) -> bool:
         return True
+
+
+share_instance(Nop)
 
 
 class Read(Primitive[bytes]):

@@ -40,6 +40,12 @@ class InThread(Offload):
         return work.stop
 
 
+class FileCall(InThread):
+    """A system call on a file. The simulator makes these inline, so that their order is the seed's."""
+
+    __slots__ = ()
+
+
 def forget(result: object) -> None:
     """For `abandon`, when a late result holds nothing to release."""
 

@@ -3,29 +3,39 @@ cimport cython
 from taktio.backends.job cimport Job
 from taktio.backends.system cimport SystemBackend
 from taktio.backends.uring.ring cimport Ring, Tag
+from taktio.core.backend cimport Completion
+from taktio.core.loop cimport Loop
+from taktio.core.table cimport Table
+from taktio.core.token cimport Token
 from taktio.ops.primitives cimport Accept, Fsync, Nop, Open, Read, Ready, Recv, Send, Write
 
 
 cdef Tag _IGNORED, _MAIL, _SLOT_BITS, _SLOT_MASK, _SERIAL_MASK
+cdef Py_ssize_t _SHORTCUT_BYTES
 
 cdef class UringBackend(SystemBackend):
     cdef readonly Ring ring
-    cdef list _slots, _free
+    cdef Table _table
     cdef Tag _serial
+    cdef Loop _loop
     cdef bint _expecting_mail
 
     cpdef bint backlog(self) except -1
+    @cython.locals(read=Read)
+    cpdef submit(self, Token token)
+    cpdef cancel(self, Token token)
+    cdef _poll_for(self, loop, timeout)
     cpdef start(self, Job job)
     cpdef abort(self, Job job)
     cpdef wait(self, timeout)
     @cython.locals(slot=Tag)
-    cdef Tag _occupy(self, Job job) except 0
-    @cython.locals(slot=Py_ssize_t)
-    cdef _vacate(self, Tag tag)
+    cdef inline Tag _occupy(self, Token token, occupant) except 0
+    cdef inline void _vacate(self, Tag tag) noexcept
     @cython.locals(ring=Ring, many=bint)
-    cdef _queue(self, Job job, Tag tag)
+    cdef inline _queue(self, Job job, Tag tag)
     @cython.locals(more=bint)
-    cdef _complete(self, Job job, int result)
-    cdef _received(self, Job job, Py_ssize_t count)
-    cdef _deliver(self, Job job, value, bint more)
-    cdef _fail(self, Job job, int code)
+    cdef inline _complete(self, Job job, int result)
+    cdef inline _complete_shortcut(self, Token token, int result)
+    cdef inline _received(self, buffer, Py_ssize_t count)
+    cdef inline _deliver(self, Job job, value, bint more)
+    cdef inline _fail(self, Job job, int code)

@@ -3,6 +3,9 @@
 A job's tag is its slot in a table, with a serial number above it. A cancel names the whole tag, so
 one that arrives after the slot was recycled finds nothing. The slot holds the job, and the job its
 buffer, until the kernel's last word on it.
+
+`Nop` and reads at an offset have no lane and never take two turns, so they skip the job: their
+slot holds the token, and `token.job` the buffer.
 """
 
 from __future__ import annotations
@@ -17,7 +20,10 @@ from typing import Any
 from taktio.backends.job import Job
 from taktio.backends.system import SystemBackend
 from taktio.backends.uring.ring import Ring
-from taktio.core.backend import BackendError
+from taktio.core.backend import BackendError, Completion
+from taktio.core.loop import Loop
+from taktio.core.table import Table
+from taktio.core.token import Token
 from taktio.ops.primitives import Accept, Fsync, Nop, Open, Read, Ready, Recv, Send, Write
 from taktio.ops.threads import InThread
 
@@ -25,7 +31,9 @@ _IGNORED, _MAIL = 0, 1  # Tags that belong to no job.
 _SLOT_BITS = 24
 _SLOT_MASK = (1 << 24) - 1
 _SERIAL_MASK = (1 << 39) - 1
+_SHORTCUT_BYTES = 1 << 20
 _CLOSING_SECONDS = 2.0
+_STOPPED = (errno.ECANCELED, errno.EINTR)  # The second, for a request that a kernel worker had begun.
 
 _abandoned: list[Any] = []  # Memory that the kernel may still write to.
 
@@ -33,9 +41,9 @@ _abandoned: list[Any] = []  # Memory that the kernel may still write to.
 class UringBackend(SystemBackend):
     def __init__(self, ring: Ring) -> None:
         self.ring = ring
-        self._slots: list[Job | None] = []
-        self._free: list[int] = []
+        self._table = Table()
         self._serial = 0
+        self._loop: Loop | None = None  # While it is polling.
         SystemBackend.__init__(self)
         self._expecting_mail = False
 
@@ -45,8 +53,35 @@ class UringBackend(SystemBackend):
     def backlog(self) -> bool:
         return self.ring.backlog()
 
+    def submit(self, token: Token) -> None:
+        op = token.op
+        if isinstance(op, Nop):
+            self.ring.nop(self._occupy(token, token))
+            self.operations += 1
+            return
+        if isinstance(op, Read):
+            read = op
+            if read.offset is not None and read.size <= _SHORTCUT_BYTES:
+                token.job = self.ring.read(self._occupy(token, token), read.fd, read.size, read.offset)
+                self.operations += 1
+                return
+        SystemBackend.submit(self, token)
+
+    def cancel(self, token: Token) -> None:
+        if isinstance(token.job, Job):
+            SystemBackend.cancel(self, token)
+        elif token.job is not None:
+            self.ring.cancel(_IGNORED, token.ticket)
+
+    def _poll_for(self, loop: Any, timeout: float | None) -> list[Completion]:
+        self._loop = loop
+        try:
+            return self.poll(timeout)
+        finally:
+            self._loop = None
+
     def start(self, job: Job) -> None:
-        tag = self._occupy(job)
+        tag = self._occupy(job.token, job)
         try:
             self._queue(job, tag)
         except BaseException:
@@ -54,7 +89,7 @@ class UringBackend(SystemBackend):
             raise
 
     def abort(self, job: Job) -> None:
-        self.ring.cancel(_IGNORED, job.tag)
+        self.ring.cancel(_IGNORED, job.token.ticket)
 
     def wait(self, timeout: float | None) -> None:
         ring = self.ring
@@ -64,50 +99,44 @@ class UringBackend(SystemBackend):
         ring.enter(timeout)
         while ring.advance():
             if ring.tag > _MAIL:
-                self._complete(self._slots[ring.tag & _SLOT_MASK], ring.result)  # type: ignore[arg-type]
+                occupant = self._table.slots[ring.tag & _SLOT_MASK]
+                if type(occupant) is Job:
+                    self._complete(occupant, ring.result)
+                else:
+                    self._complete_shortcut(occupant, ring.result)
             elif ring.tag == _MAIL:
                 self.read_mail()
                 ring.poll(_MAIL, self.mailbox.read_fd, False)
 
     def release(self, inherited: bool) -> None:
-        if not inherited and len(self._free) < len(self._slots) and not self._empty_the_ring():
-            _abandoned.append((self.ring, self._slots))
+        if not inherited and self._table.live and not self._empty_the_ring():
+            _abandoned.append((self.ring, self._table))
         else:
             self.ring.close()
 
     def _empty_the_ring(self) -> bool:
         deadline = monotonic() + _CLOSING_SECONDS
         try:
-            for job in self._slots:
-                if job is not None:
-                    self._stop(job, CancelledError())
-            while len(self._free) < len(self._slots) and monotonic() < deadline:
+            for occupant in self._table.items():
+                self.cancel(occupant.token if isinstance(occupant, Job) else occupant)
+            while self._table.live and monotonic() < deadline:
                 self.wait(0.05)
         except BackendError:  # Only the thread that made the ring may enter it.
             return False
-        return len(self._free) == len(self._slots)
+        return not self._table.live
 
-    def _occupy(self, job: Job) -> int:
-        if self._free:
-            slot = self._free.pop()
-            self._slots[slot] = job
-        else:
-            slot = len(self._slots)
-            self._slots.append(job)
+    def _occupy(self, token: Token, occupant: Job | Token) -> int:
+        slot = self._table.add(occupant)
         self._serial = (self._serial & _SERIAL_MASK) + 1
-        job.tag = self._serial << _SLOT_BITS | slot
-        return job.tag
+        token.ticket = self._serial << _SLOT_BITS | slot
+        return token.ticket
 
     def _vacate(self, tag: int) -> None:
-        slot = tag & _SLOT_MASK
-        self._slots[slot] = None
-        self._free.append(slot)
+        self._table.remove(tag & _SLOT_MASK)
 
     def _queue(self, job: Job, tag: int) -> None:
         ring, op = self.ring, job.op
-        if isinstance(op, Nop):
-            ring.nop(tag)
-        elif job.polling or isinstance(op, Ready):
+        if job.polling or isinstance(op, Ready):
             ring.poll(tag, job.fd, job.writes)
         elif isinstance(op, Recv):
             many = job.token.repeats and 0 < ring.multishot_recv_bytes <= job.size and _is_stream(job)
@@ -132,16 +161,14 @@ class UringBackend(SystemBackend):
     def _complete(self, job: Job, result: int) -> None:
         op, more = job.op, self.ring.more
         if not more:
-            self._vacate(job.tag)
+            self._vacate(job.token.ticket)
         if result < 0:
             self._fail(job, -result)
-        elif isinstance(op, Nop):
-            self.finish(job, None, None)
         elif job.polling:
             job.polling = False
             self.again(job)
         elif isinstance(op, (Recv, Read)):
-            self._deliver(job, self._received(job, result), more)
+            self._deliver(job, self._received(job.lent, result), more)
         elif isinstance(op, (Send, Write)):
             self.wrote(job, result)
         elif isinstance(op, Accept):
@@ -153,12 +180,24 @@ class UringBackend(SystemBackend):
         else:
             self.finish(job, result if isinstance(op, Open) else None, None)
 
-    def _received(self, job: Job, count: int) -> bytes:
-        buffer = job.lent
+    def _complete_shortcut(self, token: Token, result: int) -> None:
+        self._vacate(token.ticket)
+        buffer, token.job = token.job, None
+        if result < 0:
+            error = CancelledError() if -result in _STOPPED else OSError(-result, os.strerror(-result))
+            self._done.append(Completion(token, error=error))
+            return
+        value = None if buffer is None else self._received(buffer, result)
+        if self._loop is not None and token.owner is self._loop:
+            self._loop._succeed(token, value)
+        else:
+            self._done.append(Completion(token, value))
+
+    def _received(self, buffer: Any, count: int) -> bytes:
         if buffer is None:
             return self.ring.chunk or b""
         if type(buffer) is bytes:
-            return buffer if count == job.size else buffer[:count]
+            return buffer if count == len(buffer) else buffer[:count]
         return bytes(memoryview(buffer)[:count])
 
     def _deliver(self, job: Job, value: Any, more: bool) -> None:
@@ -174,9 +213,7 @@ class UringBackend(SystemBackend):
         elif code == errno.ENOBUFS and isinstance(job.op, Recv) and job.lent is None:
             job.size = self.ring.multishot_recv_bytes - 1  # The pool is empty: bring a buffer this time.
             self.again(job)
-        elif code in (errno.ECANCELED, errno.EINTR) or (
-            code == errno.ECONNABORTED and isinstance(job.op, Accept)
-        ):
+        elif code in _STOPPED or (code == errno.ECONNABORTED and isinstance(job.op, Accept)):
             self.again(job)  # Which finishes it, if it was told to stop.
         elif isinstance(job.op, Open):
             self.finish(job, None, OSError(code, os.strerror(code), job.op.path))

@@ -107,7 +107,7 @@ cdef class NativeRing(Ring):
         self.cq_tail = <uint32_t *>(self.queues + params.cq_off.tail)
         self.cq_flags = <uint32_t *>(self.queues + params.cq_off.flags)
         cdef uint32_t slot
-        for slot in range(SUBMISSIONS):
+        for slot in range(params.sq_entries):
             (<uint32_t *>(self.queues + params.sq_off.array))[slot] = slot
 
     cdef void *map(self, size_t size, long offset) except NULL:

@@ -1,0 +1,12 @@
+cimport cython
+
+
+@cython.final
+cdef class Table:
+    cdef list slots
+    cdef Py_ssize_t cursor, live
+
+    @cython.locals(size=Py_ssize_t, slot=Py_ssize_t)
+    cdef Py_ssize_t add(self, item) except -1
+    cdef void remove(self, Py_ssize_t slot) noexcept
+    cdef list items(self)

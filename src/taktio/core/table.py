@@ -1,0 +1,34 @@
+"""A table of things in flight, whose `add` and `remove` neither hash nor allocate."""
+
+from typing import Any
+
+
+class Table:
+    """Slots are taken in rotation, and at most half are full, so a free one is always near."""
+
+    __slots__ = ("cursor", "live", "slots")
+
+    def __init__(self) -> None:
+        self.slots: list[Any] = [None] * 64
+        self.cursor = 0
+        self.live = 0
+
+    def add(self, item: object) -> int:
+        size = len(self.slots)
+        if 2 * self.live >= size:
+            self.slots.extend([None] * size)
+            size *= 2
+        slot = self.cursor & (size - 1)
+        while self.slots[slot] is not None:
+            slot = (slot + 1) & (size - 1)
+        self.slots[slot] = item
+        self.cursor = slot + 1
+        self.live += 1
+        return slot
+
+    def remove(self, slot: int) -> None:
+        self.slots[slot] = None
+        self.live -= 1
+
+    def items(self) -> list[Any]:
+        return [item for item in self.slots if item is not None]
