@@ -23,6 +23,7 @@ from taktio.agents.permission import Permission, checked_permission
 from taktio.agents.provider import Provider
 from taktio.agents.tools import CallTool, Tool, tool
 from taktio.agents.workspace import built_in_tools
+from taktio.observe import section
 
 T = TypeVar("T")
 
@@ -75,6 +76,12 @@ class Agent(Generic[T]):
             own += built_in_tools(os.path.abspath(workspace), checked_permission(permission), allowed_tools)
         self._tools = _by_name(own)
         self._servers = () if provider.runs_tools else tuple(mcp_servers)
+        self._title = f"invoke_agent {name}".strip()
+        self._attributes = {
+            "gen_ai.operation.name": "invoke_agent",
+            "gen_ai.agent.name": name,
+            "gen_ai.provider.name": provider.name,
+        }
         self._ask: Callable[..., Ask[T]] = partial(
             Ask,
             provider,
@@ -105,13 +112,14 @@ class Agent(Generic[T]):
         A `ModelError` carries the transcript so far as `messages`.
         """
         messages = [*transcript(history), *([] if prompt is None else [Message("user", prompt)])]
-        if not self._servers:
-            return await self._loop(messages, self._tools, conversation)
-        with Toolbox(self._servers) as toolbox:
-            tools = _by_name([*self._tools.values(), *await toolbox.tools()])
-            result = await self._loop(messages, tools, conversation)
-            await toolbox.close()
-            return result
+        with section(self._title, attributes=self._attributes):
+            if not self._servers:
+                return await self._loop(messages, self._tools, conversation)
+            with Toolbox(self._servers) as toolbox:
+                tools = _by_name([*self._tools.values(), *await toolbox.tools()])
+                result = await self._loop(messages, tools, conversation)
+                await toolbox.close()
+                return result
 
     async def _loop(
         self, messages: list[Message], tools: dict[str, Tool], conversation: str | None

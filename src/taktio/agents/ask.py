@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
 from inspect import isawaitable
@@ -174,7 +173,8 @@ class Ask(Op[Reply[T]], Generic[T]):
 
     def _repair(self, reply: Reply[Any], mismatch: schemas.Mismatch) -> Ask[T]:
         complaint = f"That answer cannot be used: {mismatch}\n{schemas.in_words(self.schema)}"
-        ask = copy.copy(self)
+        ask: Ask[T] = Ask(self.provider, self.messages)
+        vars(ask).update(vars(self))
         ask.messages = (*self.messages, reply.message, Message("user", complaint))
         ask.conversation = reply.conversation
         ask.permission, ask.mcp_servers = "readonly", ()  # The work is done, and must not be done twice.

@@ -58,7 +58,7 @@ class Ends:
 
 async def attend(process: ops.Process, stdout: Consumer, stderr: Consumer, stdin: bytes | None = None) -> int:
     """Feed a child and pass on its output until it exits, then end what it left running. Gives its status."""
-    progress = 0  # Odd while a consumer has a chunk.
+    progress = 0  # Odd while `stdout` has a chunk, which it may keep for long.
 
     async def drain(fd: int, consume: Consumer, step: int) -> None:
         nonlocal progress
@@ -77,6 +77,9 @@ async def attend(process: ops.Process, stdout: Consumer, stderr: Consumer, stdin
                 await ops.Write(process.stdin, stdin)
             await process.close_stdin()
 
+    async def pump() -> None:
+        await gather(drain(process.stdout, stdout, 1), drain(process.stderr, stderr, 0), feed())
+
     async def watch() -> None:
         await process.wait()
         process.kill()
@@ -86,5 +89,5 @@ async def attend(process: ops.Process, stdout: Consumer, stderr: Consumer, stdin
             seen = progress
             await ops.Sleep(_QUIET_SECONDS)
 
-    await race(gather(drain(process.stdout, stdout, 1), drain(process.stderr, stderr, 0), feed()), watch())
+    await race(pump(), watch())
     return await process.wait()

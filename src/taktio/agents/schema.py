@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 _FENCED = re.compile(r"^```(?:json)?[ \t\r]*\n(.*?)^```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
+_REMOTE = re.compile(rb'"\$ref":"([^#"][^"]*)"')
 
 
 class Mismatch(Exception):
@@ -53,6 +54,8 @@ def _validator(encoded: bytes) -> Any:
         kind.check_schema(schema)
     except jsonschema.SchemaError as error:
         raise ValueError(f"schema is not a valid JSON Schema: {error.message} at {error.json_path}") from None
+    if found := _REMOTE.search(encoded):
+        raise ValueError(f"schema refers to {found[1].decode()}, which is never fetched; put it in $defs")
     return kind(schema, registry=referencing.Registry())  # Empty, so that no `$ref` is ever fetched.
 
 

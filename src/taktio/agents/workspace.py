@@ -68,9 +68,10 @@ class Workspace:
     async def read(
         self, path: str, start: Annotated[int, Meta(ge=1)] = 1, count: Annotated[int, Meta(ge=1)] = 2000
     ) -> str:
-        """Read up to `count` lines of a text file from line `start`. Each is shown after its number and a tab."""
+        """Read `count` lines of a text file from line `start`. Each comes after its number and a tab."""
         lines = (await _text_bytes(await ops.Call(self._inside, path), path)).splitlines()
-        shown, room = [], 2 * _OUTPUT_BYTES
+        shown: list[str] = []
+        room = 2 * _OUTPUT_BYTES
         for number, line in enumerate(lines[start - 1 : start - 1 + count], start):
             room -= len(line) + 8
             if shown and room < 0:
@@ -117,7 +118,7 @@ class Workspace:
     async def edit(
         self, path: str, old: Annotated[str, Meta(min_length=1)], new: str, every: bool = False
     ) -> str:
-        """Replace the exact text `old` with `new` in a file. It must occur just once, unless `every` is true."""
+        """Replace the exact text `old` with `new` in a file. It must occur once, unless `every` is set."""
         file = await ops.Call(self._writable, path)
         content = await _text_bytes(file, path)
         before, after = old.encode(), new.encode()
@@ -140,7 +141,7 @@ class Workspace:
         return f"Wrote {path}"
 
     async def shell(self, command: str, timeout: Annotated[float, Meta(gt=0, le=3600)] = 120) -> str:
-        """Run a command with sh in the workspace, for at most `timeout` seconds. Nothing it starts outlives it."""
+        """Run a command with sh in the workspace, for up to `timeout` seconds. Background jobs end with it."""
         output = Ends(_OUTPUT_BYTES // 2)
         argv = ["/bin/sh", "-c", f"exec 2>&1; {command}"]
         try:

@@ -124,7 +124,8 @@ class Codex(Program):
 
 def _mcp_settings(ask: Ask[Any], scratch: Scratch) -> tuple[list[str], dict[str, str]]:
     """Flags and variables. A server's own variables and headers may be keys, so stay off the command line."""
-    flags, env = [], {}
+    flags: list[str] = []
+    env: dict[str, str] = {}
     for server in ask.mcp_servers:
         table: dict[str, Any] = {"default_tools_approval_mode": "approve", "tool_timeout_sec": server.timeout}
         table |= {"startup_timeout_sec": server.timeout, "required": True}

@@ -138,7 +138,7 @@ class OpenAI(Endpoint):
 
     def _body(self, ask: Ask[Any], at_home: bool) -> dict[str, Any]:
         messages = [{"role": "system", "content": system}] if (system := system_of(ask)) else []
-        body: dict[str, Any] = {"model": self.model, "messages": messages + [*map(_written, ask.messages)]}
+        body: dict[str, Any] = {"model": self.model, "messages": [*messages, *map(_written, ask.messages)]}
         if ask.tools:
             body["tools"] = [
                 {
