@@ -1,5 +1,7 @@
 """YAML workflows in the format of takt: the file, not the model, decides what comes next."""
 
 from .format import Workflow, WorkflowError, load
+from .program import run
+from .values import Result
 
-__all__ = ["Workflow", "WorkflowError", "load"]
+__all__ = ["Result", "Workflow", "WorkflowError", "load", "run"]

@@ -1,0 +1,151 @@
+"""Branches, worktrees, commits and pull requests.
+
+Each function is a step that may be run again after a crash: it looks at what is there before it acts.
+"""
+
+import fcntl
+import os
+import shutil
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+import msgspec
+
+from taktio import ops
+
+from .folder import HOME, digest, make_home, safe_name
+from .git import GitError, attempt, git, git_agrees, has_branch, identity, output, repository_root
+from .values import PullRequest
+
+T = TypeVar("T")
+
+
+def worktree_path(project_dir: str, branch: str) -> str:
+    return f"{project_dir}/{HOME}/worktrees/{safe_name(branch.removeprefix('taktio/'))}-{digest(branch)}"
+
+
+def title_of(task: str) -> str:
+    line = " ".join(task.strip().partition("\n")[0].lstrip("# ").replace("\0", "").split())
+    return (line if len(line) <= 72 else f"{line[:69]}...") or "Automated change"
+
+
+async def check_repository(project_dir: str, branch: str) -> None:
+    if repository_root(project_dir) is None:
+        raise GitError(f"{project_dir} is not in a git repository; run `git init` and commit, or skip git")
+    if not await git_agrees(project_dir, "rev-parse", "--verify", "--quiet", "HEAD"):
+        raise GitError("the repository has no commit to start a branch from; make one")
+    if branch[:1] == "-" or not await git_agrees(project_dir, "check-ref-format", f"refs/heads/{branch}"):
+        raise GitError(f"{branch!r} cannot be the name of a branch; use letters, digits, - and /")
+
+
+async def switch_branch(directory: str, branch: str, push: bool) -> str:
+    """Check out `branch` in place. Returns the name of the branch that was left."""
+    await check_repository(directory, branch)
+    if push and not await git_agrees(directory, "remote", "get-url", "origin"):
+        raise GitError("there is no remote `origin` to push to; add one, or pass --skip-git")
+    base = await git(directory, "branch", "--show-current")
+    known = await has_branch(directory, branch) or await git_agrees(
+        directory, "show-ref", "--verify", "--quiet", f"refs/remotes/origin/{branch}"
+    )
+    await git(directory, "switch", *([] if known else ["--create"]), branch)
+    return base if base != branch else ""
+
+
+async def add_worktree(project_dir: str, branch: str) -> tuple[str, str]:
+    """Returns the project's folder within the worktree, and the branch that the user is on."""
+    await check_repository(project_dir, branch)
+    path = worktree_path(project_dir, branch)
+    ready = Path(f"{path}.ready")
+    if not (ready.exists() and os.path.isdir(path)):
+        new = [path, branch] if await has_branch(project_dir, branch) else ["--no-track", "-b", branch, path]
+        with await _worktree_lock(project_dir):
+            await _forget_worktree(project_dir, path)  # A crash may have left half of one.
+            await git(project_dir, "worktree", "add", "--quiet", *new)
+        ready.touch()
+    directory = os.path.normpath(os.path.join(path, await git(project_dir, "rev-parse", "--show-prefix")))
+    os.makedirs(directory, exist_ok=True)
+    return directory, await git(project_dir, "branch", "--show-current")
+
+
+async def remove_worktree(project_dir: str, branch: str) -> None:
+    path = worktree_path(project_dir, branch)
+    Path(f"{path}.ready").unlink(missing_ok=True)
+    with await _worktree_lock(project_dir):
+        await _forget_worktree(project_dir, path)
+
+
+async def _worktree_lock(project_dir: str) -> BinaryIO:
+    """git trips over a worktree that another git is halfway through making. Closing the file unlocks it."""
+    file = (make_home(project_dir) / "worktrees.lock").open("ab")
+    await ops.Call(fcntl.flock, file, fcntl.LOCK_EX)
+    return file
+
+
+async def _forget_worktree(project_dir: str, path: str) -> None:
+    await attempt(["git", "worktree", "remove", "--force", "--force", path], project_dir)
+    await ops.Call(shutil.rmtree, path, True)
+
+
+async def head(directory: str) -> str | None:
+    if repository_root(directory) is None:
+        return None
+    try:
+        return await git(directory, "rev-parse", "--verify", "--quiet", "HEAD")
+    except GitError:
+        return None
+
+
+async def commit_all(directory: str, task: str) -> str:
+    await git(directory, "add", "--all")
+    if not await git_agrees(directory, "diff", "--cached", "--quiet"):
+        title, body = title_of(task), task.replace("\0", "").strip()
+        message = title if body == title else f"{title}\n\n{body}"
+        await git(directory, *await identity(directory), "commit", "--quiet", "--file=-", text=message)
+    return await git(directory, "rev-parse", "HEAD")
+
+
+async def push_branch(directory: str, branch: str) -> None:
+    await git(directory, "push", "--quiet", "origin", f"refs/heads/{branch}:refs/heads/{branch}")
+
+
+async def open_pull_request(
+    directory: str, branch: str, base: str, task: str, summary: str, options: PullRequest
+) -> str:
+    """The address of the branch's open pull request, which is made if there is none."""
+    repo = [f"--repo={options.repo}"] if options.repo else []
+    listed = await output(["gh", "pr", "list", f"--head={branch}", "--json=url", *repo], directory)
+    if found := _decoded(listed or "[]", list[_Link]):
+        return found[0].url
+    closes = f"\n\nCloses #{options.closes}" if options.closes else ""
+    body = f"{task.strip()[:20_000]}\n\n---\n\n{summary[:20_000]}{closes}\n"
+    argv = ["gh", "pr", "create", "--head", branch, "--title", title_of(task), "--body-file", "-", *repo]
+    argv += (["--base", base] if base else []) + (["--draft"] if options.draft else [])
+    return (await output(argv, directory, body)).strip().rpartition("\n")[2]
+
+
+class _Link(msgspec.Struct):
+    url: str
+
+
+class _Comment(msgspec.Struct):
+    body: str
+
+
+class _Issue(msgspec.Struct):
+    title: str
+    body: str | None = None
+    comments: tuple[_Comment, ...] = ()
+
+
+async def issue_as_task(directory: str, number: int, repo: str | None) -> str:
+    argv = ["gh", "issue", "view", str(number), "--json", "number,title,body,labels,comments"]
+    issue = _decoded(await output(argv + ([f"--repo={repo}"] if repo else []), directory), _Issue)
+    comments = [f"Comment:\n{comment.body}" for comment in issue.comments]
+    return "\n\n".join(filter(None, [f"{issue.title} (#{number})", issue.body, *comments]))
+
+
+def _decoded(text: str, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except msgspec.DecodeError as error:
+        raise GitError(f"`gh` did not print the JSON that was asked for: {error}") from None

@@ -1,0 +1,213 @@
+"""One agent call: who answers it, and what happens when it is rate limited, fails or is interrupted."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from taktio import handle, ops
+from taktio.agents import (
+    Agent,
+    Ask,
+    CallTool,
+    ContextOverflow,
+    InvalidOutput,
+    Message,
+    ModelError,
+    Provider,
+    RateLimited,
+    Reply,
+    ToolResult,
+    TransientError,
+)
+from taktio.durable import OutcomeUnknown
+
+from ..format import AgentChoice, AgentStep, choose_agent, json_object_in
+from ..providers import Configured, Server, options_of
+from ..scenario import ScenarioProvider, take
+from .state import Run, Thread
+
+T = TypeVar("T", bound=Struct)
+
+READING_TOOLS = ("Read", "Glob", "Grep")
+_RATE_LIMIT_SECONDS = 24 * 3600  # In all, for one turn. A subscription's window can take hours to reopen.
+_LONGEST_GUESS_SECONDS = 900
+_TRANSIENT_RETRIES = 3
+_UNFINISHED = (
+    "\n\nAn earlier attempt at this was cut short. Part of it may be done already: look before you act, "
+    "and do nothing twice."
+)
+_TOOL_UNFINISHED = (
+    "The run was killed during this call, which may or may not have had its effect. Check first."
+)
+
+
+class Answer(Struct, frozen=True):
+    text: str
+    output: Any = None
+
+
+@dataclass(frozen=True)
+class Call:
+    """`tools` makes it a read-only call with just those. Otherwise it has the rights of `step`."""
+
+    step: AgentStep
+    caller: str
+    system: str | None
+    prompt: str
+    role: str | None = None  # As `runtime.yaml` routes internal agents.
+    tools: tuple[str, ...] | None = None
+    schema: type[Struct] | Mapping[str, Any] | None = None
+
+
+def as_step(step: AgentStep, prompt: str, **options: Any) -> Call:
+    """A call in the step's own persona."""
+    return Call(step, step.caller, step.persona.text if step.persona else None, prompt, **options)
+
+
+async def call_agent(run: Run, call: Call, thread: Thread | None = None) -> Answer:
+    """Continues `thread`, if there is one. Raises `ModelError`."""
+    thread = thread or Thread()
+    settings = run.plan.settings
+    *earlier, last = [
+        choose_agent(settings, call.step, role=call.role, fallback=fallback)
+        for fallback in (None, *settings.rate_limit_chain)
+    ]
+    for choice in earlier:
+        try:
+            return await _Attempt(run, call, choice, waits=False).answer(thread)
+        except RateLimited as error:
+            run.folder.log("provider_switch", step=call.step.name, provider=choice.provider, error=str(error))
+    return await _Attempt(run, call, last, waits=True).answer(thread)
+
+
+async def call_for(run: Run, call: Call, kind: type[T], thread: Thread | None = None) -> T:
+    """A call whose answer is an object. Raises `ModelError`."""
+    answer = await call_agent(run, Call(**{**vars(call), "schema": kind}), thread)
+    try:
+        return msgspec.convert(answer.output or json_object_in(answer.text), kind)
+    except msgspec.ValidationError as error:
+        raise InvalidOutput(
+            f"{call.caller} did not answer with the JSON that was asked for: {error}"
+        ) from None
+
+
+@dataclass
+class _Attempt:
+    run: Run
+    call: Call
+    choice: AgentChoice
+    waits: bool  # Whether to sit out a rate limit, for want of another provider.
+
+    async def answer(self, thread: Thread) -> Answer:
+        who = (self.choice.provider, self.choice.model)
+        if thread.provider != who:
+            thread.id = None  # The transcript carries over to another provider, and the session cannot.
+        try:
+            result = await self._run_agent(thread)
+        except ContextOverflow:
+            if not thread.messages:
+                raise
+            thread.forget()
+            result = await self._run_agent(thread)
+        thread.messages, thread.id, thread.provider = result.messages, result.conversation, who
+        return Answer(result.text, msgspec.to_builtins(result.output))
+
+    async def _run_agent(self, thread: Thread) -> Any:
+        await self._begin()
+        work = self._agent().run(self.call.prompt, history=thread.messages, conversation=thread.id)
+        return await handle(work, {Ask: self._ask, CallTool: _use_tool})
+
+    async def _begin(self) -> None:
+        run, call = self.run, self.call
+        run.agent_calls.append(call.caller)
+        run.folder.log(
+            "agent_call",
+            step=call.step.name,
+            persona=call.caller,
+            provider=self.choice.provider,
+            model=self.choice.model,
+            tokens=run.tokens,
+            cost=run.cost,
+        )
+        await run.folder.flush()
+
+    def _provider(self) -> Provider:
+        run = self.run
+        if run.provider is not None:
+            return run.provider
+        if self.choice.provider == "mock":
+            return ScenarioProvider(
+                take(run.plan.scenario, self.call.caller), run.directory, self.choice.model
+            )
+        return Configured(self.choice, run.plan.settings.cli_paths, run.environment)
+
+    def _agent(self) -> Agent[Any]:
+        call, choice, provider = self.call, self.choice, self._provider()
+        if call.tools is not None:
+            choice = replace(choice, permission_mode="readonly", allowed_tools=call.tools)
+        elif call.step.must_not_edit and not provider.runs_tools:
+            choice = replace(choice, permission_mode="readonly")
+        # A scenario has no use for tools, and its verdicts may leave out what a model is asked to give.
+        scripted = isinstance(provider, ScenarioProvider)
+        servers = call.step.mcp_servers if call.tools is None and not scripted else ()
+        options = options_of(choice)
+        return Agent(
+            provider,
+            name=call.caller,
+            system=call.system,
+            workspace=None if scripted else self.run.directory,
+            permission=choice.permission_mode,
+            allowed_tools=choice.allowed_tools,
+            mcp_servers=[Server(server, self.run.directory) for server in servers],
+            schema=None if scripted and isinstance(call.schema, type) else call.schema,
+            repairs=0 if scripted or call.role == "judge" else 1,
+            max_turns=options.max_turns,
+            max_tokens=options.max_tokens,
+            temperature=options.temperature,
+            timeout=options.timeout,
+        )
+
+    async def _ask(self, ask: Ask[Any]) -> Reply[Any]:
+        """Retries one turn, so that the tool calls before it are kept."""
+        run = self.run
+        limits, faults, waited = 0, 0, 0.0
+        while True:
+            try:
+                reply = await ask
+            except OutcomeUnknown:
+                await self._begin()
+            except ModelError as error:
+                run.spend(error.tokens, error.cost)
+                limited = isinstance(error, RateLimited)
+                limits, faults = limits + limited, faults + (not limited)
+                seconds = error.retry_after or min(2.0 ** (limits + faults - 1), _LONGEST_GUESS_SECONDS)
+                waited += seconds
+                patient = self.waits if limited else faults <= _TRANSIENT_RETRIES
+                if not (isinstance(error, TransientError) and patient and waited <= _RATE_LIMIT_SECONDS):
+                    raise
+                await self._wait(seconds, error)
+            else:
+                run.spend(reply.usage.total_tokens, reply.cost)
+                return reply
+            ask.provider = self._provider()
+            if not ask.idempotent:
+                ask.messages = (*ask.messages[:-1], Message("user", self.call.prompt + _UNFINISHED))
+
+    async def _wait(self, seconds: float, error: ModelError) -> None:
+        folder = self.run.folder
+        kind = "rate_limited" if isinstance(error, RateLimited) else "provider_error"
+        folder.log(kind, step=self.call.step.name, seconds=seconds, error=str(error))
+        await folder.flush()
+        await ops.Sleep(seconds)
+        await self._begin()
+
+
+async def _use_tool(op: CallTool) -> ToolResult:
+    try:
+        return await op
+    except OutcomeUnknown:  # The model can find out what became of it, so no person need be called.
+        return ToolResult(_TOOL_UNFINISHED, True)

@@ -1,0 +1,141 @@
+"""A parallel step: which sub-steps run, and what their outcomes come to."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+from msgspec import Struct, structs
+
+from taktio import Semaphore, gather
+from taktio.agents import PermanentError
+
+from ..format import ABORT, AgentStep, CallStep, Match, ParallelStep, participants
+from ..format.problems import quote
+from ..plan import agent_steps
+from ..values import Abort, Outcome
+from .gates import first_failure
+from .judging import choose_rule, select
+from .state import Scope
+from .work import Done, failures_of, run_agent_step
+
+_ERROR_ROUNDS = 3
+RunCall = Callable[[Scope, CallStep], Awaitable[Done]]
+
+
+class GateFailed(Struct, frozen=True):
+    feedback: str
+
+
+async def run_parallel(scope: Scope, step: ParallelStep, run_call: RunCall) -> Done | GateFailed:
+    with failures_of(step.name):
+        subs = await _participants(scope, step)
+        slots = Semaphore(step.concurrency or len(subs))
+        mixed = step.concurrency != 1 and len(subs) > 1 and any(map(_may_edit, subs))
+        inner = replace(scope, shares_tree=scope.shares_tree or mixed)
+        feedback: list[str] = []
+        settled = await gather(*(_settle(inner, sub, slots, feedback, run_call) for sub in subs))
+        outcomes = _outcomes(scope, step, settled)
+        scope.frame.finished = {}
+        reply = "\n\n".join(f"## {sub.name}\n{each.reply}" for sub, each in zip(subs, outcomes, strict=True))
+        state = scope.state(tuple(each.label for each in outcomes))
+        if feedback:
+            match = await _match_or_none(scope, step, outcomes)
+            return (
+                Done(reply, match)
+                if match and match.rule.next == ABORT
+                else GateFailed("\n\n".join(feedback))
+            )
+        return Done(reply, await choose_rule(scope, step, _stand_in(step), state, reply))
+
+
+async def _match_or_none(scope: Scope, step: ParallelStep, outcomes: list[Outcome]) -> Match | None:
+    try:
+        return await choose_rule(scope, step, None, scope.state(tuple(each.label for each in outcomes)), "")
+    except Abort:
+        return None
+
+
+def _may_edit(sub: AgentStep | CallStep) -> bool:
+    agents = agent_steps(sub.workflow) if isinstance(sub, CallStep) else [sub]
+    return not all(agent.must_not_edit for agent in agents)
+
+
+def _stand_in(step: ParallelStep) -> AgentStep:
+    """A group has no agent of its own, so its judge and its selector borrow the first one's provider."""
+    first = step.steps[0]
+    agent = agent_steps(first.workflow)[0] if isinstance(first, CallStep) else first
+    return structs.replace(agent, name=step.name)
+
+
+async def _participants(scope: Scope, step: ParallelStep) -> tuple[AgentStep | CallStep, ...]:
+    if not (selection := step.selection):
+        return step.steps
+    pool = {sub.name: sub.description for sub in step.steps if sub.name in selection.pool}
+    picked = await select(
+        scope,
+        _stand_in(step),
+        "dynamic-parallel-selector",
+        selection.selector,
+        pool,
+        reports=selection.reports,
+    )
+    if selection.cumulative:
+        picked = list(dict.fromkeys(scope.frame.picks.get(step.name, []) + picked))
+    try:
+        subs = participants(step, picked)
+    except ValueError as error:
+        raise PermanentError(str(error)) from None
+    scope.frame.picks[step.name] = picked
+    return subs
+
+
+async def _settle(
+    scope: Scope, sub: AgentStep | CallStep, slots: Semaphore, feedback: list[str], run_call: RunCall
+) -> Outcome | Abort:
+    """A failure is returned, not raised, so that the other sub-steps finish."""
+    frame, folder = scope.frame, scope.run.folder
+    if sub.name in frame.finished:  # By the run that this one retries.
+        return frame.finished[sub.name]
+    async with slots:
+        frame.visits[sub.name] = frame.visits.get(sub.name, 0) + 1
+        folder.log("substep_start", step=sub.name)
+        try:
+            done = await (run_call(scope, sub) if isinstance(sub, CallStep) else _twice(scope, sub))
+        except Abort as abort:
+            folder.log("substep_complete", step=sub.name, error=abort.message)
+            return abort
+        outcome = Outcome(done.match.rule.condition.text, done.reply)
+        folder.log("substep_complete", step=sub.name, condition=outcome.label)
+        if failure := await first_failure(scope.run, sub):
+            feedback.append(f"In {sub.name}: {failure}")
+        else:
+            frame.finished[sub.name] = outcome
+        return outcome
+
+
+async def _twice(scope: Scope, sub: AgentStep) -> Done:
+    try:
+        return await run_agent_step(scope, sub)
+    except Abort as abort:
+        if abort.reason != "agent_error":
+            raise
+    return await run_agent_step(scope, structs.replace(sub, session="refresh"))
+
+
+def _outcomes(scope: Scope, step: ParallelStep, settled: list[Outcome | Abort]) -> list[Outcome]:
+    aborts = [each for each in settled if isinstance(each, Abort)]
+    errors = [each for each in aborts if each.reason == "agent_error"]
+    blocks = [each for each in aborts if each.reason == "blocked"]
+    for abort in aborts:
+        if abort not in errors and abort not in blocks:
+            raise abort
+    if errors and not step.routes_errors:
+        raise errors[0]
+    rounds = scope.frame.error_rounds[step.name] = (
+        scope.frame.error_rounds.get(step.name, 0) + 1 if errors else 0
+    )
+    if rounds > _ERROR_ROUNDS:
+        scope.frame.error_rounds[step.name] = 0
+        raise Abort("agent_error", f"{quote(step.name)} had errors {rounds} rounds running: {errors[0]}")
+    if blocks:
+        raise blocks[0]
+    return [Outcome("error", each.message) if isinstance(each, Abort) else each for each in settled]

@@ -1,0 +1,196 @@
+"""From step to step, by the rules."""
+
+from collections.abc import Awaitable
+from itertools import takewhile
+from typing import TypeVar
+
+from taktio import ops
+
+from ..folder import digest, safe_name
+from ..format import (
+    ABORT,
+    COMPLETE,
+    AgentStep,
+    CallStep,
+    Match,
+    ParallelStep,
+    Step,
+    fired_monitor,
+    match_result,
+)
+from ..format.problems import quote
+from ..values import Abort, Frame
+from .gates import first_failure
+from .parallel import GateFailed, run_parallel
+from .people import ask_user, check_budget
+from .state import Scope
+from .work import Done, run_agent_step
+
+_REPEATS_WORTH_A_WARNING = 10
+_Ending = TypeVar("_Ending", bound=Done | GateFailed)
+
+
+class _Called(Done, frozen=True):
+    failure: Abort | None
+
+
+async def walk(scope: Scope) -> str:
+    """Run one workflow. Returns COMPLETE or the label of a `return`, and raises `Abort` for ABORT."""
+    frame, workflow = scope.frame, scope.workflow
+    if not any(step.name == frame.step for step in workflow.steps):  # A retry, after the file was edited.
+        frame.step = workflow.initial_step
+    entered: set[tuple[str, int]] = set()
+    while True:
+        step = workflow.step(frame.step)
+        if (step.name, scope.run.iteration) in entered:  # Calls are free, so `max_steps` cannot end this.
+            raise Abort("max_steps", f"{quote(step.name)} was called again with no step taken in between")
+        entered.add((step.name, scope.run.iteration))
+        if (done := await _visit(scope, step)) is None:
+            continue
+        rule = done.match.rule
+        if rule.returns:
+            return rule.returns
+        destination = _destination(step, done)
+        frame.callees, frame.finished = {}, {}
+        if destination != COMPLETE:
+            frame.step = destination
+            destination = await _past_monitors(scope, step.name, destination)
+        if destination == COMPLETE:
+            return COMPLETE
+        frame.step = destination
+
+
+def _destination(step: Step, done: Done) -> str:
+    rule = done.match.rule
+    matched = f"the step {quote(step.name)} matched {quote(rule.condition.text)}"
+    if rule.next is None:
+        raise Abort("rule_no_match", f"{matched}, which has no `next`")
+    if rule.next == ABORT:
+        raise (isinstance(done, _Called) and done.failure) or Abort(
+            "abort", f"{matched}, which leads to ABORT"
+        )
+    return rule.next
+
+
+async def _visit(scope: Scope, step: Step) -> Done | None:
+    """Run a step and its gates. None says to run it again."""
+    run = scope.run
+    if step.requires_user_input and not scope.interactive:
+        cause = f"the step {quote(step.name)} has `requires_user_input`, and this run is not interactive"
+        raise Abort("user_input", f"{cause}; start it from the conversation that `taktio` opens")
+    try:
+        done = await _run_step(scope, step)
+    except Abort as abort:
+        if abort.reason != "blocked" or not scope.interactive:
+            raise
+        await ask_user(run, step.name, abort.message)
+        scope.frame.finished = {}
+        return None
+    if isinstance(done, Done):
+        scope.set_reply(step.name, done.reply)
+        rule = done.match.rule
+        gives_up = rule.next == ABORT and not rule.requires_user_input
+        if gives_up or not (failure := await first_failure(run, step)):
+            if not rule.requires_user_input:
+                return done
+            await ask_user(run, step.name, done.reply)
+            return None
+        done = GateFailed(failure)
+    scope.set_reply(step.name, done.feedback, is_feedback=True)
+    return None
+
+
+async def _run_step(scope: Scope, step: Step) -> Done | GateFailed:
+    if not isinstance(step, CallStep):
+        await check_budget(scope.run, step.name)
+        _start(scope, step)
+    if step.delay_before_ms:
+        await scope.run.folder.flush()
+        await ops.Sleep(step.delay_before_ms / 1000)
+    if isinstance(step, CallStep):
+        return await _call(scope, step)
+    if isinstance(step, ParallelStep):
+        return await _logged(scope, step, run_parallel(scope, step, _call))
+    return await _logged(scope, step, run_agent_step(scope, step))
+
+
+def _start(scope: Scope, step: AgentStep | ParallelStep) -> None:
+    run, visits = scope.run, scope.frame.visits
+    run.iteration += 1
+    run.steps.append(step.name)
+    visits[step.name] = visits.get(step.name, 0) + 1
+    run.folder.log(
+        "step_start",
+        step=step.name,
+        workflow=scope.workflow.name,
+        iteration=run.iteration,
+        max_steps=run.max_steps,
+    )
+    run.folder.transcribe(f"## {run.iteration}. {step.name}", "")
+    run.describe("running")
+    most = _REPEATS_WORTH_A_WARNING
+    if len(list(takewhile(step.name.__eq__, reversed(run.steps[-most - 2 :])))) == most + 1:
+        run.folder.log("warning", text=f"the step {quote(step.name)} has run over {most} times in a row")
+
+
+async def _logged(scope: Scope, step: Step, work: Awaitable[_Ending]) -> _Ending:
+    run = scope.run
+
+    def complete(match: Match | None, error: str | None = None) -> None:
+        run.folder.log(
+            "step_complete",
+            step=step.name,
+            rule=match and match.index,
+            method=match and match.method,
+            condition=match and match.rule.condition.text,
+            error=error,
+            tokens=run.tokens,
+            cost=run.cost,
+        )
+
+    try:
+        done = await work
+    except Abort as abort:
+        if abort.reason != "rule_no_match":
+            complete(None, abort.message)
+        raise
+    complete(done.match if isinstance(done, Done) else None)
+    return done
+
+
+async def _call(scope: Scope, step: CallStep) -> Done:
+    run, frame, callee = scope.run, scope.frame, step.workflow
+    site = f"{run.iteration}-{safe_name(step.name)}-{digest(frame.report_dir + step.name)[:4]}"
+    inner = frame.callees.setdefault(step.name, Frame(callee.initial_step, f"reports/subworkflows/{site}"))
+    outer = (frame.report_dir, *scope.outer_report_dirs)
+    run.folder.log("call_start", step=step.name, workflow=callee.name)
+    try:
+        result, failure = await walk(Scope(run, callee, inner, outer, scope.shares_tree)), None
+        del frame.callees[step.name]  # After a failure it stays, for a retry to go on from.
+    except Abort as abort:
+        result, failure = ABORT, abort
+    run.folder.log("call_complete", step=step.name, result=result, error=failure and failure.message)
+    if (match := match_result(step.rules, result, interactive=scope.interactive)) is None:
+        raise failure or Abort(
+            "rule_no_match", f"no rule of {quote(step.name)} takes the result {quote(result)}"
+        )
+    return _Called(inner.reply, match, failure)
+
+
+async def _past_monitors(scope: Scope, left: str, destination: str) -> str:
+    frame = scope.frame
+    if not scope.workflow.loop_monitors:
+        return destination
+    frame.history.append(left)
+    if not (fired := fired_monitor(scope.workflow.loop_monitors, frame.history, destination)):
+        return destination
+    judge, frame.history = fired[0].judge, []
+    _start(scope, judge)
+    try:
+        done = await _logged(scope, judge, run_agent_step(scope, judge, cycle_count=fired[1]))
+    except Abort as abort:
+        if abort.reason not in ("agent_error", "blocked"):
+            raise
+        return destination
+    scope.set_reply(judge.name, done.reply)
+    return _destination(judge, done)

@@ -1,0 +1,218 @@
+"""An agent step: the work, the reports, and the judgment."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from taktio import durable
+from taktio.agents import Message, ModelError, PermanentError
+
+from .. import tree
+from ..format import (
+    AgentStep,
+    CompletionRetry,
+    ConditionError,
+    Match,
+    Report,
+    Values,
+    WorkflowError,
+    choose_agent,
+    expand,
+    templates,
+    with_facets,
+    work_prompt,
+)
+from ..format.problems import quote
+from ..scenario import Blocked
+from ..values import Abort
+from .calls import READING_TOOLS, Answer, Call, as_step, call_agent, call_for
+from .judging import as_sections, choose_rule, select
+from .state import Run, Scope, Thread
+from .team import lead_team
+
+_NUDGE = "Your reply was empty. Finish the work, and then say what you did and what came of it."
+_COMPLETION_JUDGE = (
+    "You check whether a piece of work covers all that its instruction asked for, and no more."
+)
+
+
+class Done(Struct, frozen=True):
+    reply: str
+    match: Match
+
+
+class Gap(Struct):
+    path: str
+    reason: str
+
+
+class Completeness(Struct):
+    complete: bool
+    reason: str
+    missing_obligations: list[Gap]
+
+
+@contextmanager
+def failures_of(step: str) -> Iterator[None]:
+    """Whatever goes wrong in a step ends its workflow, with a reason."""
+    try:
+        yield
+    except Blocked as error:
+        raise Abort("blocked", f"the step {quote(step)} is blocked: {error}") from None
+    except (ModelError, WorkflowError) as error:
+        raise Abort("agent_error", f"the step {quote(step)} failed: {error}") from None
+    except ConditionError as error:
+        raise Abort("bad_condition", f"the step {quote(step)} failed: {error}") from None
+
+
+async def run_agent_step(scope: Scope, step: AgentStep, *, cycle_count: int | None = None) -> Done:
+    run = scope.run
+    with failures_of(step.name):
+        step = await _with_picked_facets(scope, step)
+        values = await scope.values(step.name, templates(scope.workflow, step))
+        values = replace(values, cycle_count=cycle_count)
+        mark = await _mark_tree(scope, step)
+        with _conversation(run, step) as thread:
+            prompt = _prompt(scope, step, values)
+            if step.team:
+                answer = Answer(await lead_team(scope, step, prompt, values))
+            else:
+                answer = await _work(run, step, prompt, thread)
+            if step.completion_retry:
+                answer = await _complete(run, step, step.completion_retry, prompt, answer, thread)
+            await _check_tree(run, step, mark)
+            reply = _keep(scope, step, answer)
+            values = replace(values, state=scope.state())
+            written = [
+                (each, await _report(scope, step, each, values, reply, thread)) for each in step.reports
+            ]
+        evidence = as_sections({report.name: text for report, text in written if report.use_judge})
+        return Done(reply, await choose_rule(scope, step, step, scope.state(), evidence or reply))
+
+
+async def _with_picked_facets(scope: Scope, step: AgentStep) -> AgentStep:
+    if not (facets := step.dynamic_facets):
+        return step
+    pool = {entry.id: entry.description for entry in facets.pool}
+    picked = await select(
+        scope, step, "dynamic-facet-selector", facets.selector, pool, most=facets.max_selected
+    )
+    try:
+        return with_facets(step, picked)
+    except ValueError as error:
+        raise PermanentError(str(error)) from None
+
+
+def _prompt(scope: Scope, step: AgentStep, values: Values) -> str:
+    # Policy and knowledge go in whole: a pointer to them costs a turn, and is often not followed.
+    prompt = work_prompt(scope.workflow, step, values, directory=scope.run.directory)
+    if scope.frame.is_feedback and not step.pass_previous_response:
+        prompt += f"\n\n## Your last attempt\n{scope.frame.reply}"
+    return prompt
+
+
+@contextmanager
+def _conversation(run: Run, step: AgentStep) -> Iterator[Thread]:
+    """The step has its conversation to itself: a sub-step with the same persona starts another."""
+    choice = choose_agent(run.plan.settings, step)
+    key = (step.conversation, choice.provider, choice.model, *(server.name for server in step.mcp_servers))
+    thread = run.threads.pop(key, None) or Thread()
+    if step.session == "refresh":
+        thread.forget()
+    elif step.session == "compact":  # Command-line agents compact by themselves.
+        spoken = (each for each in thread.messages if each.role != "tool" and not each.tool_calls)
+        thread.messages = tuple(Message(each.role, each.content) for each in spoken)
+    yield thread
+    run.threads[key] = thread
+
+
+async def _work(run: Run, step: AgentStep, prompt: str, thread: Thread) -> Answer:
+    for attempt, message in enumerate((prompt, _NUDGE, prompt)):
+        if attempt == 2:
+            thread.forget()
+        answer = await call_agent(run, as_step(step, message, schema=step.schema), thread)
+        if answer.text.strip() or answer.output is not None:
+            return answer
+    raise PermanentError("the agent gave three empty replies")
+
+
+async def _complete(
+    run: Run, step: AgentStep, retry: CompletionRetry, prompt: str, answer: Answer, thread: Thread
+) -> Answer:
+    """Send the work back until a judge finds it whole. A judge that fails holds nothing up."""
+    gaps: list[Gap] = []
+    for attempt in range(retry.max_retry + 1):
+        if attempt:
+            again = "\n".join([retry.instruction, *(f"- {gap.path}: {gap.reason}" for gap in gaps)])
+            try:
+                answer = await call_agent(run, as_step(step, again, schema=step.schema), thread)
+            except ModelError:
+                continue
+        question = (
+            "Is the work `complete`? Give a `reason`, and list what is missing as `missing_obligations`."
+        )
+        sections = {"What was asked": prompt, "The reply": answer.text, "Question": question}
+        name = "review-completion-judge"
+        try:
+            call = Call(step, name, _COMPLETION_JUDGE, as_sections(sections), role=name, tools=READING_TOOLS)
+            verdict = await call_for(run, call, Completeness)
+        except ModelError:
+            break
+        if verdict.complete and attempt >= retry.min_retry:
+            break
+        gaps = verdict.missing_obligations
+    return answer
+
+
+def _keep(scope: Scope, step: AgentStep, answer: Answer) -> str:
+    reply = answer.text if answer.text.strip() else msgspec.json.encode(answer.output).decode()
+    if step.schema is not None:
+        scope.frame.structured[step.name] = answer.output
+    scope.run.folder.transcribe(f"### Reply of {step.name}", reply)
+    return reply
+
+
+async def _report(
+    scope: Scope, step: AgentStep, report: Report, values: Values, reply: str, thread: Thread
+) -> str | None:
+    order = report.order or f"Write the report {report.name} on the work that you have just done."
+    request = {
+        "Report": expand(order, values),
+        "Format": expand(report.format, values),
+        "Answer": "Your whole reply is saved as the file, so give its content and nothing else. Use no tool.",
+    }
+    for conversation in (thread, Thread()):
+        context = {} if conversation.messages else {"Task": values.task, "The work": reply}
+        try:
+            call = as_step(step, as_sections(context | request), tools=())
+            text = (await call_agent(scope.run, call, conversation)).text.strip()
+        except Blocked:
+            raise
+        except ModelError:
+            continue
+        if text:
+            scope.run.folder.save(scope.frame.report_dir, report.name, f"{text}\n")
+            name = f"{scope.frame.report_dir}/{report.name}".removeprefix("reports/")
+            scope.run.reports[name] = None
+            scope.run.folder.log("report", step=step.name, name=name)
+            return text
+    scope.run.folder.log("warning", text=f"the step {quote(step.name)} did not write {quote(report.name)}")
+    return None
+
+
+async def _mark_tree(scope: Scope, step: AgentStep) -> str | None:
+    if not step.must_not_edit or scope.shares_tree:
+        return None
+    return await durable.step(tree.mark_tree, scope.run.directory, scope.run.folder.path, idempotent=True)
+
+
+async def _check_tree(run: Run, step: AgentStep, mark: str | None) -> None:
+    if mark and (changed := await durable.step(tree.changes_since, run.directory, mark, idempotent=True)):
+        raise Abort(
+            "edit_forbidden",
+            f"the step {quote(step.name)} has `edit: false`, and these changed while it ran: "
+            f"{', '.join(changed)}. Undo that, have git ignore them, or set `edit: true`",
+        )

@@ -1,0 +1,152 @@
+"""A run's folder: the log, the transcript, the reports, and meta.json.
+
+The journal is the truth, and these files are for people and agents. The program gathers what is new and
+writes it in one step, just before it waits for anything. That step is told where each growing file ended,
+so writing a batch again after a crash doubles nothing.
+"""
+
+import os
+import re
+import time
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from taktio import Lock, Op, durable, ops
+
+from .format import report_path
+
+HOME = ".taktio"
+Event = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Announce(Op[None]):
+    """Events have been logged. Handle this outside the run to follow it; a replay announces nothing."""
+
+    events: list[Event]
+
+    async def perform(self) -> None:
+        pass
+
+
+class Batch(Struct, omit_defaults=True):
+    events: list[Event] = []
+    transcript: list[str] = []
+    files: list[tuple[str, str, str]] = []  # Subfolder, name and text.
+    meta: dict[str, Any] | None = None
+
+
+class Folder:
+    """`path` is in the project. Agents read `nearby`, a copy, when they are confined to somewhere else."""
+
+    def __init__(self, path: str, nearby: str) -> None:
+        self.path = path
+        self.nearby = nearby
+        self._batch = Batch()
+        self._ends = [0, 0]
+        self._writing = Lock()
+
+    def log(self, kind: str, **fields: Any) -> None:
+        self._batch.events.append({"type": kind, **fields})
+
+    def transcribe(self, heading: str, text: str) -> None:
+        self._batch.transcript.append(f"{heading}\n\n{text}\n\n" if text else f"{heading}\n\n")
+
+    def save(self, subfolder: str, name: str, text: str) -> str:
+        """Returns the path at which agents will find it."""
+        self._batch.files.append((subfolder, name, text))
+        return f"{self.nearby}/{subfolder}/{name}"
+
+    def describe(self, meta: dict[str, Any]) -> None:
+        self._batch.meta = meta
+
+    async def flush(self) -> None:
+        async with self._writing:
+            batch, self._batch = self._batch, Batch()
+            if batch != self._batch:
+                self._ends = await durable.step(
+                    write_folder, self.path, self.nearby, self._ends, batch, idempotent=True
+                )
+
+
+def safe_name(text: str, length: int = 40) -> str:
+    """Any text, as a part of a file's or a branch's name."""
+    return "-".join(re.findall(r"[^\W_]+", text[:400].lower()))[:length].rstrip("-")
+
+
+def digest(text: str) -> str:
+    return sha256(text.encode()).hexdigest()[:8]
+
+
+def run_folder(project_dir: str, run_id: str) -> str:
+    is_plain = re.fullmatch(r"\w[\w.-]{0,79}", run_id)
+    return f"{project_dir}/{HOME}/runs/{run_id if is_plain else f'{safe_name(run_id)}-{digest(run_id)}'}"
+
+
+def new_run_id(task: str) -> str:
+    parts = time.strftime("%Y%m%d-%H%M%S"), safe_name(task, 24), os.urandom(2).hex()
+    return "-".join(filter(None, parts))
+
+
+def make_home(directory: str) -> Path:
+    """The `.taktio` folder, which git is told to ignore."""
+    home = Path(directory, HOME)
+    if not (home / ".gitignore").exists():
+        home.mkdir(exist_ok=True)
+        (home / ".gitignore").write_text("*\n")
+    return home
+
+
+def read_meta(folder: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(Path(folder, "meta.json").read_bytes(), type=dict[str, Any])
+    except FileNotFoundError:
+        return {}
+
+
+async def write_folder(path: str, nearby: str, ends: list[int], batch: Batch) -> list[int]:
+    now = round(time.time(), 3)
+    events = [{"time": now, **event} for event in batch.events]
+    ends = await ops.Call(_write, path, nearby, ends, events, batch)
+    await Announce(events)
+    return ends
+
+
+def _write(path: str, nearby: str, ends: list[int], events: list[Event], batch: Batch) -> list[int]:
+    for subfolder, name, text in batch.files:
+        for folder in dict.fromkeys((path, nearby)):
+            file = report_path(Path(folder, subfolder), name)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(text.encode())
+    if batch.meta is not None:
+        draft = Path(path, "meta.json.new")
+        draft.write_bytes(msgspec.json.format(msgspec.json.encode(batch.meta)) + b"\n")
+        draft.replace(f"{path}/meta.json")
+    return [
+        _continue(f"{path}/log.jsonl", ends[0], msgspec.json.Encoder().encode_lines(events)),
+        _continue(f"{path}/trace.md", ends[1], "".join(batch.transcript).encode()),
+    ]
+
+
+def _continue(path: str, end: int, data: bytes) -> int:
+    if data:
+        with open(path, "ab") as file:
+            if file.tell() > end:
+                file.truncate(end)
+            file.write(data)
+    return end + len(data)
+
+
+def read_reports(folders: list[str], names: list[str]) -> dict[str, str]:
+    """The text of each report that exists, from the first of `folders` that has it."""
+    found = {}
+    for name in names:
+        paths = (report_path(Path(folder), name) for folder in folders)
+        if path := next(filter(Path.is_file, paths), None):
+            found[name] = path.read_text("utf-8-sig", "replace")
+    return found

@@ -1,0 +1,154 @@
+"""Everything that a run reads before it starts. It is stored once, so later edits cannot change a run."""
+
+import os
+import shutil
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from taktio import ops
+from taktio.agents.keys import child_environment
+
+from .folder import HOME, make_home, new_run_id, read_meta, run_folder
+from .format import (
+    AgentStep,
+    Place,
+    Problem,
+    Settings,
+    Workflow,
+    WorkflowError,
+    choose_agent,
+    load,
+    load_settings,
+)
+from .format.problems import quote, refusal
+from .providers import check_choice, check_server
+from .scenario import Entry, read_scenario
+from .values import Request, ResumePoint
+
+TASK_BYTES = 1 << 20
+_PRESETS = {
+    "node": {"npm_config_cache": "npm"},
+    "gradle": {"GRADLE_USER_HOME": "gradle"},
+}
+
+
+class Plan(Struct, frozen=True):
+    run_id: str
+    folder: str
+    directory: str
+    workflow: Workflow
+    settings: Settings
+    scenario: list[Entry]
+    start: ResumePoint | None
+
+
+def agent_steps(workflow: Workflow) -> list[AgentStep]:
+    steps = [step for below in workflow.tree() for step in below.members() if isinstance(step, AgentStep)]
+    return steps + [member for step in steps if step.team for member in (step.team.leader, step.team.worker)]
+
+
+def check_agents(workflow: Workflow, settings: Settings) -> set[str]:
+    """Raises `WorkflowError` for a provider that cannot be used. Returns the names of those in use."""
+    names = set()
+    for step in agent_steps(workflow):
+        for fallback in (None, *settings.rate_limit_chain):
+            choice = choose_agent(settings, step, fallback=fallback)
+            check_choice(choice, step.place)
+            names.add(choice.provider)
+    return names
+
+
+def check_task(task: str) -> None:
+    if not task.strip():
+        raise ValueError("the task is empty; say what should be done")
+    try:
+        size = len(task.encode())
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the task is not valid UTF-8 at character {error.start}; convert it") from None
+    if size > TASK_BYTES:
+        raise ValueError(f"the task has {size:,} bytes and the limit is 1 MiB; name a file in it instead")
+
+
+def make_plan(request: Request) -> Plan:
+    """Reads only. Raises `WorkflowError`."""
+    for given in filter(None, (request.project_dir, request.directory)):
+        if not os.path.isdir(given):
+            raise refusal(Place(given), "this is not a folder", "Name one that exists.")
+    settings = load_settings(request.project_dir, provider=request.provider, model=request.model)
+    workflow = load(request.workflow, settings=settings)
+    mocked = "mock" in check_agents(workflow, settings)
+    for step in agent_steps(workflow):
+        for server in step.mcp_servers:
+            check_server(server, step.place)
+    run_id = request.run_id or new_run_id(request.task)
+    return Plan(
+        run_id,
+        run_folder(settings.project_dir, run_id),
+        os.path.abspath(request.directory or settings.project_dir),
+        workflow,
+        settings,
+        read_scenario() if mocked else [],
+        _resume_point(settings.project_dir, request.retry_of) if request.retry_of else None,
+    )
+
+
+def _resume_point(project_dir: str, run_id: str) -> ResumePoint | None:
+    folder = run_folder(project_dir, run_id)
+    meta = read_meta(folder)
+    if meta.get("status") != "failed":
+        cause = f"the run {quote(run_id)} has not failed, so there is nothing to retry"
+        raise refusal(Place(folder), cause, "See `taktio runs`.")
+    return msgspec.convert(meta.get("resume_point"), ResumePoint | None)  # type: ignore[no-any-return]
+
+
+def prepare(request: Request) -> Plan | Problem:
+    """The first step of a run. It returns a problem, for the journal stores values better than errors."""
+    try:
+        plan = make_plan(request)
+    except WorkflowError as error:
+        return error.problem
+    make_home(plan.settings.project_dir)
+    os.makedirs(f"{plan.folder}/reports", exist_ok=True)
+    for part in ("reports", "context") if request.retry_of else ():
+        if os.path.isdir(
+            earlier := f"{run_folder(plan.settings.project_dir, request.retry_of or '')}/{part}"
+        ):
+            shutil.copytree(earlier, f"{plan.folder}/{part}", dirs_exist_ok=True)
+    return plan
+
+
+def copy_nearby(folder: str, directory: str) -> str:
+    """Put a copy of the run's folder where an agent that is confined to `directory` can read it."""
+    nearby = f"{make_home(directory)}/runs/{os.path.basename(folder)}"
+    if os.path.realpath(nearby) != os.path.realpath(folder):
+        shutil.copytree(folder, nearby, dirs_exist_ok=True)
+    return nearby
+
+
+async def prepare_runtime(entries: list[str], directory: str, folder: str) -> str | None:
+    """Follow `runtime.prepare`, and save the environment that it gives. Returns what went wrong, if any."""
+    env: dict[str, str] = {}
+    for entry in entries:
+        if entry in _PRESETS:  # A sandboxed agent can write only inside its working directory.
+            for name, cache in {**_PRESETS[entry], "XDG_CACHE_HOME": "cache"}.items():
+                os.makedirs(env.setdefault(name, f"{directory}/{HOME}/runtime/{cache}"), exist_ok=True)
+            continue
+        try:
+            done = await ops.Run(
+                ["bash", "--", entry], cwd=directory, env=child_environment() | env, timeout=600, tether=True
+            )
+        except OSError as error:
+            return f"the prepare script {entry} failed: {error}"
+        if done.returncode:
+            said = done.stderr.decode(errors="replace").strip()[-2000:]
+            return f"the prepare script {entry} ended with {done.returncode}: {said}"
+        for line in done.stdout.decode("utf-8-sig", "replace").splitlines():
+            name, equals, value = line.strip().removeprefix("export ").partition("=")
+            if equals and name.isidentifier():
+                env[name] = value
+    path = Path(folder, "environment.json")
+    path.touch(0o600)
+    path.write_bytes(msgspec.json.encode(env))
+    return None

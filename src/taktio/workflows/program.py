@@ -1,0 +1,246 @@
+"""A workflow as a durable program: get ready, walk the steps, deliver the work."""
+
+import os
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from taktio import durable, ops
+from taktio.agents import Provider
+from taktio.core.host import current_host
+from taktio.core.stepper import Stepper
+from taktio.durable import Budget, NotFound, Store
+
+from . import delivery
+from .engine import Run, Scope, walk
+from .folder import Folder, make_home, new_run_id
+from .format import COMPLETE, Problem, WorkflowError
+from .git import GitError
+from .plan import Plan, check_task, copy_nearby, make_plan, prepare, prepare_runtime
+from .values import Abort, Frame, Reason, Request, Result, ResumePoint
+
+T = TypeVar("T")
+
+# `max_steps` is what bounds a workflow. These only stop one that has run away.
+BUDGET = Budget(steps=200_000, seconds=7 * 86_400.0, tokens=500_000_000, cost=200.0)
+
+
+class Failed(Exception):
+    """Marks a run as failed in its store. `run` gives callers the `result` instead."""
+
+    result: Result
+
+
+async def run(
+    name_or_path: str | os.PathLike[str],
+    *,
+    task: str,
+    provider: str | Provider | None = None,
+    model: str | None = None,
+    project_dir: str | os.PathLike[str] = ".",
+    directory: str | os.PathLike[str] | None = None,
+    branch: str | None = None,
+    interactive: bool = False,
+    run_id: str | None = None,
+    retry_of: str | None = None,
+    store: Store | None = None,
+    budget: Budget | None = None,
+) -> Result:
+    """Run a workflow on `task`. A workflow that aborts gives a `Result` too, whose `status` says so.
+
+    The run is journaled in `store`, by default `.taktio/runs.db`: call again with the same `run_id` and
+    arguments to resume it. Inside a durable program it is simply part of that program's run. Raises
+    `WorkflowError` before any agent runs, and `durable.Parked` while it waits for a person.
+
+    Agents work in `directory`, by default the project's. With `branch` they get a worktree of their own,
+    and their work is committed there. `retry_of` names a failed run, to go on from the step that failed.
+    """
+    check_task(task)
+    if branch and directory:
+        raise ValueError("`branch` makes a worktree to work in, so pass it or `directory`, and not both")
+    given = provider if isinstance(provider, Provider) else None
+    request = Request(
+        workflow=name_or_path if isinstance(name_or_path, str) else os.path.join(".", name_or_path),
+        task=task,
+        project_dir=os.fspath(project_dir),
+        directory=None if directory is None else os.fspath(directory),
+        run_id=run_id,
+        provider=provider if isinstance(provider, str | None) else "mock",  # Which needs no settings.
+        model=model,
+        interactive=interactive,
+        retry_of=retry_of,
+        branch=branch,
+        worktree=branch is not None,
+    )
+    if not isinstance(current_host(), Stepper):
+        return await start(request, store, budget=budget, provider=given)
+    program = _execute(request, given)
+    return await outcome(program if budget is None else budget.limit(program))
+
+
+async def start(
+    request: Request, store: Store | None, *, budget: Budget | None = None, provider: Provider | None = None
+) -> Result:
+    """Start or resume `request` as a run of its own."""
+    request = replace(
+        request,
+        run_id=request.run_id or new_run_id(request.task),
+        project_dir=os.path.abspath(request.project_dir),
+        directory=request.directory and os.path.abspath(request.directory),
+    )
+
+    async def with_provider(request: Request) -> Result:
+        return await _execute(request, provider)
+
+    opened, is_new = await ops.Call(_open, request, store)
+    try:
+        function = execute if provider is None else with_provider
+        caps = budget or (BUDGET if is_new else None)
+        return await outcome(opened.run(request.run_id or "", function, request, budget=caps))
+    finally:
+        if store is None:
+            opened.close()
+
+
+def _open(request: Request, store: Store | None) -> tuple[Store, bool]:
+    """A broken workflow is refused here, so that it uses up no id and leaves nothing behind."""
+    path = os.path.expanduser(os.environ.get("TAKTIO_STORE") or f"{request.project_dir}/.taktio/runs.db")
+    if store is None and os.path.exists(path):
+        store = Store(path)
+    try:
+        if store is not None and store.status(request.run_id or ""):
+            return store, False
+    except NotFound:
+        pass
+    make_plan(request)
+    make_home(request.project_dir)
+    return store or Store(path), True
+
+
+async def outcome(program: Awaitable[Result]) -> Result:
+    try:
+        return await program
+    except Failed as failed:
+        return failed.result
+
+
+async def execute(request: Request) -> Result:
+    """The function that a store records, and that `taktio resume` imports."""
+    return await _execute(request, None)
+
+
+async def _execute(request: Request, provider: Provider | None) -> Result:
+    plan = await durable.step(prepare, request, idempotent=True)
+    if isinstance(plan, Problem):
+        raise WorkflowError(plan)
+    job = _Job(request, plan, provider)
+    try:
+        await job.get_ready()
+        await job.work()
+        await job.deliver()
+    except Abort as abort:
+        failed = Failed(abort.message)
+        failed.result = await job.finish(abort)
+        raise failed from abort
+    return await job.finish(None)
+
+
+class _Job:
+    def __init__(self, request: Request, plan: Plan, provider: Provider | None) -> None:
+        start = plan.start or ResumePoint(Frame(plan.workflow.initial_step))
+        self._request = request
+        self._project = plan.settings.project_dir
+        self._frame = start.frame
+        self._run = run = Run(request, plan, Folder(plan.folder, plan.folder), plan.directory, provider)
+        run.user_inputs, run.iteration = start.user_inputs, start.steps_taken
+        run.max_steps = plan.workflow.max_steps and plan.workflow.max_steps + start.steps_taken
+        self._base_branch = ""
+        self._facts: dict[str, Any] = {}
+
+    async def get_ready(self) -> None:
+        run, request, workflow = self._run, self._request, self._run.plan.workflow
+        warnings = [str(warning) for warning in workflow.warnings]
+        run.folder.log("workflow_start", run_id=run.plan.run_id, workflow=workflow.name, warnings=warnings)
+        run.folder.transcribe(f"# {workflow.name}", request.task)
+        if request.worktree:
+            run.directory, self._base_branch = await _git(
+                delivery.add_worktree, self._project, request.branch
+            )
+        elif request.branch:
+            self._base_branch = await _git(
+                delivery.switch_branch, run.directory, request.branch, request.push
+            )
+        self._facts["branch"] = request.branch
+        if run.directory != self._project:
+            run.folder.nearby = await durable.step(
+                copy_nearby, run.folder.path, run.directory, idempotent=True
+            )
+        run.base_commit = await _git(delivery.head, run.directory)
+        if entries := list(dict.fromkeys(entry for each in workflow.tree() for entry in each.prepare)):
+            arguments = (entries, run.directory, run.folder.path)
+            if problem := await durable.step(prepare_runtime, *arguments, idempotent=True):
+                raise Abort("prepare", problem)
+            run.environment = f"{run.folder.path}/environment.json"
+
+    async def work(self) -> None:
+        if self._frame.step != COMPLETE:  # As it is in a retry of a run whose push failed.
+            ending = await walk(Scope(self._run, self._run.plan.workflow, self._frame))
+            self._facts["returned"] = None if ending == COMPLETE else ending
+            self._frame.step = COMPLETE
+
+    async def deliver(self) -> None:
+        run, request, facts = self._run, self._request, self._facts
+        if not request.branch:
+            return
+        await run.folder.flush()
+        commit = await _git(delivery.commit_all, run.directory, request.task)
+        facts["commit"] = commit if commit != run.base_commit or request.retry_of else None
+        if request.push:
+            await _git(delivery.push_branch, run.directory, request.branch)
+        if request.pull_request and facts["commit"]:
+            about = (request.branch, self._base_branch, request.task, self._frame.reply, request.pull_request)
+            facts["pull_request"] = await _git(
+                delivery.open_pull_request, run.directory, *about, reason="pull_request"
+            )
+        if request.worktree:
+            await _git(delivery.remove_worktree, self._project, request.branch)
+            run.folder.nearby = run.folder.path
+
+    async def finish(self, abort: Abort | None) -> Result:
+        run = self._run
+        result = Result(
+            run_id=run.plan.run_id,
+            status="failed" if abort else "completed",
+            steps=run.steps,
+            agent_calls=run.agent_calls,
+            reply=self._frame.reply,
+            reason=abort and abort.reason,
+            error=abort and abort.message,
+            tokens=run.tokens,
+            cost=run.cost,
+            folder=run.folder.path,
+            reports=list(run.reports),
+            **self._facts,
+        )
+        meta = msgspec.to_builtins(result)
+        del meta["status"], meta["reply"], meta["folder"]
+        if abort:
+            meta["resume_point"] = msgspec.to_builtins(
+                ResumePoint(self._frame, run.user_inputs, run.iteration)
+            )
+            run.folder.log("workflow_abort", reason=abort.reason, error=abort.message)
+        else:
+            run.folder.log("workflow_complete")
+        run.folder.transcribe(f"## {result.status.capitalize()}", result.error or "")
+        run.describe(result.status, **meta)
+        await run.folder.flush()
+        return result
+
+
+async def _git(function: Any, *arguments: Any, reason: Reason = "git") -> Any:
+    try:
+        return await durable.step(function, *arguments, idempotent=True)
+    except GitError as error:
+        raise Abort(reason, str(error)) from error

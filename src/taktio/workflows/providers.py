@@ -1,0 +1,139 @@
+"""From a provider's name in the settings to a provider.
+
+The real provider is made inside the call, so the program itself reads no key and no environment.
+"""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from taktio import agents
+from taktio.agents import Ask, MCPServer, Prices, Provider, Reply
+
+from .format import AgentChoice, McpServer, Place
+from .format.problems import choose_from, quote, refusal
+from .format.targets import family
+
+_HTTP = ("openai", "anthropic")
+_KNOWN = ("claude", "codex", *_HTTP, "command", "mock")
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+
+
+class Options(Struct, frozen=True):
+    """The `provider_options` that we serve. Others are takt's, and are passed over."""
+
+    base_url: str | None = None
+    api_key_env: str | None = None
+    prices: Prices | None = None
+    max_turns: int = 100
+    max_tokens: int | None = None
+    temperature: float | None = None
+    timeout: float | None = None
+    argv: tuple[str, ...] = ()
+    effort: str | None = None
+    reasoning_effort: str | None = None
+    network_access: bool | None = None
+
+
+def options_of(choice: AgentChoice) -> Options:
+    return msgspec.convert(choice.options, Options, strict=False)
+
+
+def check_choice(choice: AgentChoice, place: Place) -> None:
+    """Refuse now what would fail only when its step came."""
+    name, key = family(choice.provider), f"provider_options.{choice.provider}"
+    if name not in _KNOWN:
+        raise refusal(place, f"there is no provider {quote(choice.provider)}", choose_from(name, _KNOWN))
+    try:
+        options = options_of(choice)
+    except msgspec.ValidationError as error:
+        raise refusal(place, f"`{key}` is wrong: {error}", "Correct it.") from None
+    if name in _HTTP and not choice.model:
+        raise refusal(place, f"the provider {name} needs a model", "Pass --model, or set `model`.")
+    if name == "command" and not options.argv:
+        raise refusal(place, "the provider `command` has nothing to run", f"Set `{key}.argv` to a list.")
+    if "api_key" in choice.options:
+        fix = "Put the key in an environment variable, and name that in `api_key_env`."
+        raise refusal(place, f"`{key}.api_key` would be stored with the run", fix)
+
+
+def read_environment(path: str | None) -> dict[str, str]:
+    """What `runtime.prepare` set. It may hold secrets, so it lies in a private file, not in the journal."""
+    return msgspec.json.decode(Path(path).read_bytes(), type=dict[str, str]) if path else {}
+
+
+class Configured(Provider):
+    def __init__(self, choice: AgentChoice, programs: Mapping[str, str], environment: str | None) -> None:
+        self.name = family(choice.provider)
+        self.model = choice.model or ""
+        self.runs_tools = self.name not in _HTTP
+        self._options = options_of(choice)
+        self._program = programs.get(self.name, self.name)
+        self._environment = environment
+        self.prices = self._options.prices
+
+    async def reply(self, ask: Ask[Any]) -> Reply[Any]:
+        return await self._provider().reply(ask)
+
+    def _provider(self) -> Provider:
+        options = self._options
+        if self.name in _HTTP:
+            if options.api_key_env and not os.environ.get(options.api_key_env):
+                raise agents.PermanentError(f"`api_key_env` names {options.api_key_env}, which is not set")
+            kind = agents.OpenAI if self.name == "openai" else agents.Anthropic
+            return kind(self.model, base_url=options.base_url, api_key=os.getenv(options.api_key_env or ""))
+        env = read_environment(self._environment)
+        if self.name == "command":
+            return agents.Command(options.argv, model=self.model, env=env)
+        client = agents.ClaudeCode if self.name == "claude" else agents.Codex
+        program = os.path.expanduser(self._program)
+        return client(self.model, program=program, arguments=self._arguments(), env=env)
+
+    def _arguments(self) -> list[str]:
+        options = self._options
+        if self.name == "claude":
+            return [f"--effort={options.effort}"] if options.effort else []
+        config = {
+            "model_reasoning_effort": options.reasoning_effort,
+            "sandbox_workspace_write.network_access": options.network_access,
+        }
+        given = {key: msgspec.json.encode(value).decode() for key, value in config.items()}
+        return [f"--config={key}={value}" for key, value in given.items() if value != "null"]
+
+
+def _filled_late(attribute: str) -> Any:
+    def get(server: object) -> dict[str, str]:
+        written: dict[str, str] = vars(server)[attribute]
+        fill: Callable[[re.Match[str]], str] = lambda found: os.environ.get(found[1], "")  # noqa: E731
+        return {name: _VARIABLE.sub(fill, value) for name, value in written.items()}
+
+    return property(get, lambda server, value: vars(server).__setitem__(attribute, value))
+
+
+class Server(MCPServer):
+    """A workflow's MCP server, whose `${NAME}`s are filled only as it is started."""
+
+    env = _filled_late("env")
+    headers = _filled_late("headers")
+
+    def __init__(self, written: McpServer, directory: str) -> None:
+        super().__init__(
+            re.sub(r"[^A-Za-z0-9_-]", "_", written.name)[:32],
+            command=written.command and [written.command, *written.args],
+            env=written.env,
+            cwd=directory if written.command else None,
+            url=written.url,
+            headers=written.headers,
+        )
+
+
+def check_server(server: McpServer, place: Place) -> None:
+    for name in _VARIABLE.findall(" ".join([*server.env.values(), *server.headers.values()])):
+        if name not in os.environ:
+            cause = f"the MCP server {quote(server.name)} needs ${{{name}}}, which is not set"
+            raise refusal(place, cause, "Export it.")

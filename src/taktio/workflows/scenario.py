@@ -1,0 +1,124 @@
+"""The `mock` provider: takt's scenario files, as named by TAKT_MOCK_SCENARIO.
+
+The program takes each entry from the scenario itself and hands it to the call, so a replayed run has used
+up the same entries as the one that was killed.
+"""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from taktio import Event, ops
+from taktio.agents import Ask, PermanentError, Provider, RateLimited, Reply
+
+from .format.document import read_text
+from .format.problems import Place, refusal
+
+_SHAPE = 'Write a JSON array such as [{"persona": "coder", "content": "done"}].'
+
+
+class FileWrite(Struct, frozen=True):
+    path: str
+    content: str
+
+
+class Chunk(Struct, frozen=True):
+    text: str
+    delay_ms: Annotated[float, Meta(ge=0)] = 0
+
+
+class Entry(Struct, frozen=True, omit_defaults=True):
+    content: str
+    persona: str | None = None
+    status: Literal["done", "blocked", "error", "rate_limited"] = "done"
+    structured_output: Any = None
+    error: str | None = None
+    delay_ms: Annotated[float, Meta(ge=0)] = 0
+    wait_for_abort: bool = False
+    file_writes: tuple[FileWrite, ...] = ()
+    text_chunks: tuple[Chunk | str, ...] = ()
+
+
+class Blocked(PermanentError):
+    """The agent says that it cannot go on without a person."""
+
+
+def read_scenario() -> list[Entry]:
+    if not (path := os.environ.get("TAKT_MOCK_SCENARIO")):
+        return []
+    try:
+        entries = msgspec.json.decode(read_text(Path(path)), type=list[Entry])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise refusal(Place(path), f"this is not a mock scenario: {error}", _SHAPE) from None
+    for write in (write for entry in entries for write in entry.file_writes):
+        if os.path.isabs(write.path) or ".." in Path(write.path).parts:
+            cause = f"`file_writes` has {write.path!r}, outside the working directory"
+            raise refusal(Place(path), cause, "Use a relative path without `..`.")
+    return entries
+
+
+def take(entries: list[Entry], caller: str) -> Entry:
+    """Remove and return the caller's first entry, or else the first that is for anyone."""
+    for persona in (caller, None):
+        for index, entry in enumerate(entries):
+            if entry.persona == persona:
+                return entries.pop(index)
+    return Entry(f"Mock reply for {caller}.")
+
+
+def log_paths() -> tuple[str | None, str | None]:
+    return os.environ.get("TAKT_MOCK_CALL_LOG"), os.environ.get("TAKT_MOCK_PROMPT_LOG")
+
+
+class ScenarioProvider(Provider):
+    """Plays one entry."""
+
+    name = "mock"
+
+    def __init__(self, entry: Entry, directory: str, model: str | None = None) -> None:
+        self.entry = entry
+        self.directory = directory
+        self.model = model or "mock"
+
+    async def reply(self, ask: Ask[Any]) -> Reply[Any]:
+        entry = self.entry
+        calls, prompts = log_paths()
+        who = {"provider": "mock", "personaName": ask.name, "model": self.model}
+        await _log(calls, {"event": "start", **who})
+        await _log(prompts, {**who, "systemPrompt": ask.system, "prompt": ask.messages[-1].content})
+        await self._take_time(ask)
+        for write in entry.file_writes:
+            await ops.Call(_write, Path(self.directory, write.path), write.content)
+        await _log(calls, {"event": "complete", **who, "status": entry.status})
+        if entry.status != "done":
+            kind = {"blocked": Blocked, "error": PermanentError, "rate_limited": RateLimited}[entry.status]
+            raise kind(entry.error or entry.content or entry.status)
+        return Reply(entry.content, entry.structured_output, model=self.model)
+
+    async def _take_time(self, ask: Ask[Any]) -> None:
+        if self.entry.wait_for_abort:
+            await Event().wait()
+        if self.entry.delay_ms:
+            await ops.Sleep(self.entry.delay_ms / 1000)
+        for chunk in self.entry.text_chunks or (self.entry.content,):
+            if isinstance(chunk, Chunk):
+                await ops.Sleep(chunk.delay_ms / 1000)
+            await ask.emit(chunk.text if isinstance(chunk, Chunk) else chunk)
+
+
+def _write(path: Path, content: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode())
+
+
+async def _log(path: str | None, record: dict[str, Any]) -> None:
+    if path:
+        await ops.Call(_append, path, msgspec.json.encode(record) + b"\n")
+
+
+def _append(path: str, line: bytes) -> None:
+    with open(path, "ab", buffering=0) as file:
+        file.write(line)

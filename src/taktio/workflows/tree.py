@@ -1,0 +1,120 @@
+"""What has changed in the working tree. These run as steps."""
+
+import os
+import stat
+from contextlib import suppress
+from hashlib import file_digest, sha256
+from pathlib import Path
+
+import msgspec
+
+from taktio import ops
+
+from .folder import HOME
+from .git import GitError, attempt, git, repository_root
+from .scenario import log_paths
+
+_HASHED_BYTES = 1 << 20  # A larger file is known by its size and time.
+_SCOPE_FILES = 300
+_OURS = "ours"
+# Outside a repository nothing says what to ignore, so leave out what tools write merely by being run.
+_CACHES = {
+    HOME,
+    ".git",
+    "__pycache__",
+    ".pytest_cache",
+    ".mypy_cache",
+    ".ruff_cache",
+    "node_modules",
+    ".venv",
+}
+
+
+async def mark_tree(directory: str, folder: str) -> str:
+    """Save the state of the tree in the run's folder, and return its name there."""
+    state = msgspec.json.encode(await _state(directory))
+    path = Path(folder, "context", "trees", f"{sha256(state).hexdigest()[:16]}.json")
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        await ops.WriteFile(path, state)
+    return str(path)
+
+
+async def changes_since(directory: str, mark: str) -> list[str]:
+    """Some of the paths that differ from what `mark_tree` saw."""
+    before, after = msgspec.json.decode(Path(mark).read_bytes()), await _state(directory)
+    pairs = ((name, before.get(name), after.get(name)) for name in sorted(before.keys() | after.keys()))
+    return [name for name, old, new in pairs if old != new and _OURS not in (old, new)][:20]
+
+
+async def _state(directory: str) -> dict[str, str]:
+    """A fingerprint of each file that git does not vouch for."""
+    if (root := repository_root(directory)) is not None:
+        status = ["git", "status", "--porcelain=v2", "--branch", "--no-ahead-behind", "--no-renames", "-uall"]
+        with suppress(GitError):
+            if (done := await attempt([*status, "-z", "."], directory)).returncode == 0:
+                head, *entries = os.fsdecode(done.stdout).split("\0")
+                spaces = {"?": 1, "1": 8, "u": 10}
+                names = [line.split(" ", spaces[line[0]])[-1] for line in entries if line[:1] in spaces]
+                return {"HEAD (a commit was made)": head} | await ops.Call(_fingerprints, root, names, True)
+    return await ops.Call(lambda: _fingerprints(directory, _all_files(directory), False))
+
+
+def _all_files(directory: str) -> list[str]:
+    names = []
+    for folder, below, files in os.walk(directory):
+        below[:] = [name for name in below if name not in _CACHES]
+        names += [os.path.join(folder, name)[len(directory) + 1 :] for name in files]
+    return names
+
+
+def _fingerprints(root: str, names: list[str], by_content: bool) -> dict[str, str]:
+    ours = _own_files()
+    prints = {}
+    for name in names:
+        path, shown = os.path.join(root, name), os.fsencode(name).decode(errors="backslashreplace")
+        try:
+            status = os.lstat(path)
+            prints[shown] = f"{status.st_mode:o} {status.st_size} {status.st_mtime_ns}"
+            if (status.st_dev, status.st_ino) in ours:
+                prints[shown] = _OURS
+            elif by_content and stat.S_ISREG(status.st_mode) and status.st_size <= _HASHED_BYTES:
+                with open(path, "rb") as file:
+                    prints[shown] = f"{status.st_mode:o} {file_digest(file, 'sha256').hexdigest()[:16]}"
+        except OSError:
+            prints.setdefault(shown, "gone")
+    return prints
+
+
+def _own_files() -> set[tuple[int, int]]:
+    """What this process writes to: redirected output, logs, a store. No agent changed those."""
+    found = set()
+    for file in [*map(int, os.listdir("/dev/fd")), *filter(None, log_paths())]:
+        with suppress(OSError):
+            status = os.stat(file)  # type: ignore[arg-type]
+            found.add((status.st_dev, status.st_ino))
+    return found
+
+
+async def review_scope(directory: str, base: str | None) -> str:
+    """The files that differ from `base`, or else those that this branch has changed, for a prompt."""
+    try:
+        lines = await _changed_files(directory, base or "HEAD")
+        for trunk in () if lines else ("origin/HEAD", "main", "master"):
+            with suppress(GitError):
+                lines = lines or await _changed_files(
+                    directory, await git(directory, "merge-base", "HEAD", trunk)
+                )
+    except GitError:
+        return "(There is no git history here. Find the changed files from the reports and the task.)"
+    more = [f"and {len(lines) - _SCOPE_FILES} more"] if len(lines) > _SCOPE_FILES else []
+    return "\n".join(f"- {line}" for line in lines[:_SCOPE_FILES] + more) or "(git shows no changed files.)"
+
+
+async def _changed_files(directory: str, base: str) -> list[str]:
+    changed = await git(directory, "diff", "--name-status", "--no-renames", "--relative", "-z", base, "--")
+    new = await git(directory, "ls-files", "--others", "--exclude-standard", "-z")
+    fields = changed.split("\0")
+    notes = {"A": " (new)", "D": " (deleted)"}
+    lines = [name + notes.get(kind, "") for kind, name in zip(fields[::2], fields[1::2], strict=False)]
+    return lines + [f"{name} (new)" for name in new.split("\0") if name]
