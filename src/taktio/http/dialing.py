@@ -118,7 +118,8 @@ async def _tunnel(connection: Connection, proxy: Proxy) -> None:
     if not 200 <= reader.status < 300:
         advice = "; put the right user:password@ in its URL" if reader.status == 407 else ""
         raise ProxyError(
-            f"the proxy {proxy.origin} refused a tunnel to {connection.origin} with status {reader.status}{advice}"
+            f"the proxy {proxy.origin} refused a tunnel to {connection.origin} "
+            f"with status {reader.status}{advice}"
         )
 
 

@@ -1,4 +1,4 @@
-"""What can go wrong. A message names at most the server's host and port: the rest of a request may hold keys."""
+"""What can go wrong. A message names the host and port at most: the rest of a request may hold keys."""
 
 from __future__ import annotations
 

@@ -65,8 +65,12 @@ class Inflater:
         return piece
 
 
+def is_encoded(head: bytes) -> bool:
+    return head.lower().find(b"\ncontent-encoding:") >= 0
+
+
 def inflater_for(head: bytes, allowance: int) -> Inflater | None:
-    if b"\ncontent-encoding:" not in head.lower():
+    if not is_encoded(head):
         return None
     coding = headers_of(head)["content-encoding"].lower()
     return Inflater(coding, allowance) if coding in ("gzip", "x-gzip", "deflate") else None

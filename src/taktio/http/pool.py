@@ -43,7 +43,8 @@ class Pool:
     ) -> None:
         if max_connections < 1 or max_idle < 0:
             raise ValueError(
-                f"max_connections must be at least 1 and max_idle at least 0, not {max_connections} and {max_idle}"
+                f"max_connections must be at least 1 and max_idle at least 0, "
+                f"not {max_connections} and {max_idle}"
             )
         self._limits = max_connections, max_idle, duration(idle_seconds, "idle_seconds")
         context = None if verify is True and cert is None else make_context(verify, cert)

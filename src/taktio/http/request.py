@@ -14,7 +14,7 @@ from taktio.http import urls
 from taktio.http.body import BodyReader
 from taktio.http.errors import InvalidRequest, Phase, TimedOut
 from taktio.http.exchange import Exchange
-from taktio.http.inflate import MOST_BODY_BYTES
+from taktio.http.inflate import MOST_BODY_BYTES, is_encoded
 from taktio.http.pool import DEFAULT, Pool
 from taktio.http.reading import headers_of
 from taktio.http.response import Response
@@ -81,6 +81,26 @@ class Request(taktio.Op[Response]):
         self._head = _head(self.method, url, self.headers, json is not None)
         self._spent = False
 
+    @property
+    def idempotent(self) -> bool:
+        """Whether the method promises that sending it twice does no more than sending it once."""
+        return self._head.idempotent
+
+    def describe(self) -> dict[str, Any]:
+        """For logs and spans, in OpenTelemetry's words."""
+        origin = self._head.origin
+        return {
+            "name": self.method,
+            "kind": "http",
+            "http.request.method": self.method,
+            "server.address": origin.host,
+            "server.port": origin.port,
+        }
+
+    def describe_result(self, response: Response) -> dict[str, Any]:
+        status = response.status
+        return {"http.response.status_code": status, "error.type": str(status) if status >= 400 else None}
+
     async def perform(self) -> Response:
         total = self.timeout.total
         if total is None:
@@ -96,7 +116,9 @@ class Request(taktio.Op[Response]):
 
     async def _fetch(self, exchange: Exchange) -> Response:
         await exchange.start(self.pool or DEFAULT, self._body())
-        body = await BodyReader(exchange, self.max_body).read_all([])
+        body = exchange.ready
+        if not exchange.complete or len(body) > self.max_body or is_encoded(exchange.head):
+            body = await BodyReader(exchange, self.max_body).read_all([])
         return Response(exchange.status, headers_of(exchange.head), body)
 
     def _body(self) -> Body:
@@ -122,7 +144,8 @@ def _checked_body(content: Any) -> Body:
         return bytes(content)
     if isinstance(content, Mapping) or not isinstance(content, (Iterable, AsyncIterable)):
         raise TypeError(
-            f"content must be bytes, text or an iterable of bytes, not {type(content).__name__}; use json= for data"
+            f"content must be bytes, text or an iterable of bytes, not {type(content).__name__}; "
+            "pass other data as json="
         )
     return content
 

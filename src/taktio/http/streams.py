@@ -125,7 +125,8 @@ class EventStream(_Stream):
         with suppress(HttpError):  # The status says more than a fault in the body that explains it.
             await BodyReader(self._exchange, _MOST_ERROR_BYTES).read_all(pieces)
         raise StatusError(
-            f"expected an event stream from {self._exchange.request.origin}, got {found}; see the error's .response",
+            f"expected an event stream from {self._exchange.request.origin}, got {found}; "
+            "see the error's .response",
             Response(self.status, self.headers, b"".join(pieces)),
         )
 

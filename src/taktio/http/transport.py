@@ -6,7 +6,7 @@ import sys
 from functools import cache, partial
 from math import inf
 from types import ModuleType
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from taktio.http import errors, urls
 from taktio.http.errors import HttpError, Phase, TimedOut
@@ -38,7 +38,7 @@ _HARMLESS_BYTES = MOST_BODY_BYTES // 1032  # No less deflate data can inflate pa
 class ResponseBody:
     """The body as it was sent. The client decompresses it with no limit, so we look ahead for a bomb."""
 
-    library: ClassVar[ModuleType]
+    library: ModuleType
 
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
@@ -81,8 +81,8 @@ class ResponseBody:
 
 
 class Transport:
-    library: ClassVar[ModuleType]
-    body_class: ClassVar[type[ResponseBody]]
+    library: ModuleType
+    body_class: type[ResponseBody]
 
     def __init__(
         self,

@@ -1,0 +1,201 @@
+import gzip
+import re
+import threading
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import taktio
+from taktio import Exec, http, ops
+from taktio.http import Event, Request
+from taktio.http.sse import EventParser
+from tests.http.servers import CHUNKED, END, SSE, after, chunk, hang_up, json_reply, reply
+
+
+def parse(pieces):
+    parser = EventParser(10_000)
+    for piece in pieces:
+        parser.feed(piece)
+    return list(parser.events)
+
+
+def message(data, id=""):
+    return Event("message", data, id)
+
+
+@pytest.mark.parametrize(
+    ("wire", "expected"),
+    [
+        (b"data: a\ndata:b\ndata:  c\n\n", [message("a\nb\n c")]),
+        (b"data\n\ndata\ndata\n\n", [message(""), message("\n")]),
+        (b"data: a\r\rdata: b\r\n\r\ndata: c\n\r", [message("a"), message("b"), message("c")]),
+        (b"\xef\xbb\xbfdata: a\n\n\xef\xbb\xbfdata: b\n\n", [message("a")]),
+        (b": hi\n\nevent: lost\n\nData: x\ndata : y\ndata: z\n\n", [message("z")]),
+        (b"event: e\nid: 1\ndata: a\n\nid: \0\ndata: b\n\n", [Event("e", "a", "1"), message("b", "1")]),
+        (b"id: 1\n\ndata: a\n\nid\ndata: b\n\n", [message("a", "1"), message("b")]),
+        (
+            "data: é\u2028\x85\f😀\n\n".encode() + b"data: \xff\n\n",
+            [message("é\u2028\x85\f😀"), message("\ufffd")],
+        ),
+    ],
+)
+def test_the_standard_at_every_split(wire, expected):
+    assert parse(bytes([byte]) for byte in wire) == expected
+    for at in range(1, len(wire)):
+        assert parse([wire[:at], wire[at:]]) == expected
+
+
+def by_the_book(wire):
+    events, name, data, last_id = [], "", "", ""
+    for line in re.split("\r\n|\r|\n", wire.decode("utf-8", "replace").removeprefix("\ufeff"))[:-1]:
+        field, value = re.fullmatch("([^:]*)(?:: ?(.*))?", line).groups("")
+        if not line:
+            events += [Event(name or "message", data[:-1], last_id)] if data else []
+            name = data = ""
+        name = value if field == "event" else name
+        data += value + "\n" if field == "data" else ""
+        last_id = value if field == "id" and "\0" not in value else last_id
+    return events
+
+
+PARTS = [
+    b"data:",
+    b"data",
+    b"event:",
+    b"id:",
+    b":",
+    b" ",
+    b"\n",
+    b"\n\n",
+    b"\r",
+    b"\xef\xbb\xbf",
+    b"\xc3",
+    b"\xa9",
+    b"\0",
+]
+
+
+@given(st.lists(st.sampled_from(PARTS), min_size=20, max_size=80), st.integers(1, 30))
+def test_any_stream_parses_as_the_standard_says(parts, size):
+    wire = b"".join(parts)
+    assert parse(wire[at : at + size] for at in range(0, len(wire), size)) == by_the_book(wire)
+
+
+async def collect(request, into, **options):
+    async for event in http.events(request, **options):
+        into.append(event.data)
+    return into
+
+
+def test_events_arrive_before_the_stream_ends(run, serve):
+    seen_first = threading.Event()
+    server = serve(SSE + chunk(b"retry: 5\ndata: a\n\n"), after(seen_first), chunk(b"data: b\n\n: bye") + END)
+
+    async def program():
+        async with http.events(Request("POST", server.url, json={}, timeout=10)) as stream:
+            first = await anext(stream)
+            seen_first.set()
+            return stream.status, stream.retry, [first] + [event async for event in stream]
+
+    assert run(program()) == (200, 5, [message("a"), message("b")])
+    assert server.requests[0].headers["accept"] == "text/event-stream"
+
+
+def test_gzipped_events(serve):
+    server = serve(reply(gzip.compress(b"data: a\n\n"), b"Content-Encoding: gzip\r\n"))
+    assert Exec(collect(Request("GET", server.url), [])) == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("rest", "kind"),
+    [
+        ([chunk(b"data: hal") + END], http.Truncated),
+        ([chunk(b"data: whole line\n") + END], http.Truncated),
+        ([chunk(b"event: e\n") + END], http.Truncated),
+        ([hang_up], http.Truncated),
+        ([b"not a chunk\r\n"], http.ProtocolError),
+        ([chunk(b"data: " + b"x" * 200)], http.TooLarge),
+        ([chunk(b"data\n" * 200)], http.TooLarge),
+    ],
+)
+def test_a_broken_stream_gives_its_good_events_and_then_raises(serve, rest, kind):
+    server, got = serve(SSE + chunk(b"data: a\n\n"), rest), []
+    with pytest.raises(kind):
+        Exec(collect(Request("GET", server.url, pool=http.Pool(max_idle=0)), got, max_event=100))
+    assert got == ["a"]
+    server.wait_all_closed()
+
+
+@pytest.mark.parametrize("status", [429, 200])
+def test_a_reply_that_is_not_a_stream_comes_with_the_error(serve, status):
+    with pytest.raises(http.StatusError) as caught:
+        Exec(collect(Request("GET", serve(json_reply({"error": "no"}, status)).url), []))
+    assert (caught.value.response.status, caught.value.response.json()) == (status, {"error": "no"})
+
+
+@pytest.mark.parametrize("with_block", [True, False])
+def test_stopping_at_the_last_event_keeps_the_connection(host, serve, patient, with_block):
+    last = b"stop" if with_block else b"[DONE]"
+    server = serve(SSE + chunk(b"data: %b\n\n" % last), lambda _: time.sleep(0.01), END)
+
+    async def program():
+        for _ in range(3):
+            if with_block:
+                async with http.events(Request("POST", server.url)) as stream:
+                    await anext(stream)
+            else:
+                async for _ in http.events(Request("POST", server.url)):
+                    break
+
+    host(program())
+    assert (len(server.requests), server.connections) == (3, 1)
+
+
+def test_leaving_an_endless_stream_hangs_up(host, serve):
+    server = serve(SSE + chunk(b"data: a\n\n"))
+
+    async def program():
+        async for _ in http.events(Request("POST", server.url)):
+            break
+        async with http.events(Request("POST", server.url)):
+            pass
+
+    host(program())
+    server.wait_all_closed()
+
+
+def test_a_cancelled_read_loses_no_bytes(host, serve):
+    numbers = [b"%d," % n for n in range(100)]
+    server = serve(CHUNKED, [[chunk(number), lambda _: time.sleep(0.0005)] for number in numbers], END)
+
+    async def program():
+        got = b""
+        async with http.stream(Request("GET", server.url)) as body:
+            while True:
+                try:
+                    async with taktio.timeout(0.0004):
+                        got += await anext(body)
+                except TimeoutError:
+                    pass
+                except StopAsyncIteration:
+                    return got
+
+    assert host(program()) == b"".join(numbers)
+
+
+def test_closing_a_stream_ends_another_tasks_read(host, serve):
+    server = serve(b"HTTP/1.1 200 OK\r\n\r\n")
+
+    async def close(body):
+        await ops.Sleep(0.01)
+        await body.aclose()
+
+    async def program():
+        async with http.stream(Request("GET", server.url)) as body:
+            await taktio.gather(body.read(), close(body))
+
+    with pytest.raises(http.NetworkError, match="closed before"):
+        host(program())
+    server.wait_all_closed()
