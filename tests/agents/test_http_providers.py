@@ -272,3 +272,17 @@ def test_a_missing_key_is_named_and_nothing_is_sent(kind, server, monkeypatch):
 def test_the_request_is_an_operation_that_handlers_see(server):
     canned = http.Response(200, {}, b'{"choices": [{"message": {"content": "canned"}}]}')
     assert Exec(handle(ask(OpenAI, server, b""), {http.Request: lambda op: canned})).text == "canned"
+
+
+def test_a_repair_round_constrains_a_server_that_the_first_round_could_not(server):
+    server.script += [completion("It is one."), completion('{"n": 1}')]
+    server.script += [
+        message_stream(text_block("One.")),
+        message_stream(tool_block("final_answer", {"n": 1})),
+    ]
+    for kind in (OpenAI, Anthropic):
+        agent = Agent(kind("m", base_url=server.url, api_key=KEY), tools=[double], schema=SCHEMA, on_text=len)
+        result = Exec(agent.run("?"))
+        assert (result.output, result.turns, result.usage) == ({"n": 1}, 1, Usage(200, 14))
+    fields = [{"tools", "response_format", "tool_choice"} & set(request.body) for request in server.requests]
+    assert fields == [{"tools"}, {"response_format"}, {"tools"}, {"tools", "tool_choice"}]

@@ -79,6 +79,7 @@ class Ask(Op[Reply[T]], Generic[T]):
         self.allowed_tools = allowed_tools
         self.mcp_servers = mcp_servers
         self.conversation = conversation
+        self._is_repair = False
 
     @property
     def idempotent(self) -> bool:
@@ -174,7 +175,7 @@ class Ask(Op[Reply[T]], Generic[T]):
     def _repair(self, reply: Reply[Any], mismatch: schemas.Mismatch) -> Ask[T]:
         complaint = f"That answer cannot be used: {mismatch}\n{schemas.in_words(self.schema)}"
         ask: Ask[T] = Ask(self.provider, self.messages)
-        vars(ask).update(vars(self))
+        vars(ask).update(vars(self), _is_repair=True)
         ask.messages = (*self.messages, reply.message, Message("user", complaint))
         ask.conversation = reply.conversation
         ask.permission, ask.mcp_servers = "readonly", ()  # The work is done, and must not be done twice.

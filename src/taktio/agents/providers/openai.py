@@ -139,7 +139,8 @@ class OpenAI(Endpoint):
     def _body(self, ask: Ask[Any], at_home: bool) -> dict[str, Any]:
         messages = [{"role": "system", "content": system}] if (system := system_of(ask)) else []
         body: dict[str, Any] = {"model": self.model, "messages": [*messages, *map(_written, ask.messages)]}
-        if ask.tools:
+        # Other servers make a format a grammar, which leaves no way to call a tool: it is one or the other.
+        if ask.tools and (at_home or not ask._is_repair):
             body["tools"] = [
                 {
                     "type": "function",
@@ -147,8 +148,7 @@ class OpenAI(Endpoint):
                 }
                 for t in ask.tools
             ]
-        # Elsewhere a format is a grammar, which leaves the model no way to call a tool.
-        if ask.schema is not None and (at_home or not ask.tools):
+        if ask.schema is not None and (at_home or "tools" not in body):
             schema = json_schema(ask.schema)
             if schema.get("type") == "object":
                 body["response_format"] = {

@@ -1,0 +1,223 @@
+"""Checks ClaudeCode and Codex against the real programs: python tests/long/command_line_agents.py [FOLDER]
+
+The packages are installed from npm into FOLDER, or a temporary one. The programs are only ever run in a
+network namespace that has nothing but loopback, with an empty environment, a temporary home and a dummy
+key, against a scripted server. Needs Linux, npm, unshare and ip.
+"""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from taktio import Exec, agents
+from taktio.agents import Agent, Ask, ClaudeCode, Codex, MCPServer, Prices
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.insert(0, str(ROOT))
+
+from tests.agents.standin import StandIn, message_stream, response, stream, text_block, tool_block  # noqa: E402
+
+PACKAGES = ["@anthropic-ai/claude-code", "@openai/codex"]
+KEY = "dummy-key-not-real"
+SAMPLE = [sys.executable, str(ROOT / "tests/agents/mcp_server.py")]
+
+pytestmark = pytest.mark.timeout(120)
+
+
+class Verdict(msgspec.Struct):
+    step: int
+    reason: str = ""
+
+
+def main(folder):
+    if not (folder / "node_modules").exists():
+        subprocess.run(["npm", "install", "--ignore-scripts", "--prefix", folder, *PACKAGES], check=True)
+    inside = f'{shutil.which("ip")} link set lo up && exec "$@"'
+    argv = [shutil.which("unshare"), "--map-root-user", "--net", "/bin/sh", "-c", inside, "sh"]
+    argv += [sys.executable, "-m", "pytest", "-v", "--tb=short", __file__]
+    env = {
+        "PATH": os.defpath,
+        "PACKAGES": str(folder),
+        "PYTEST_ADDOPTS": os.environ.get("PYTEST_ADDOPTS", ""),
+    }
+    return subprocess.run(argv, env=env, cwd=ROOT).returncode
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    routes = Path("/proc/net/route").read_text().splitlines()[1:]
+    assert "PACKAGES" in os.environ and not routes, "run this file as a script, which isolates it"
+    assert [name for _, name in socket.if_nameindex()] == ["lo"]
+    for name in ("home", "work"):
+        (tmp_path / name).mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    with StandIn() as server:
+        yield server
+
+
+@pytest.fixture
+def work(server, tmp_path):
+    return tmp_path / "work"
+
+
+def installed(pattern):
+    return next(Path(os.environ["PACKAGES"], "node_modules").glob(pattern))
+
+
+@pytest.fixture
+def claude(server):
+    env = {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": server.url, "CLAUDE_CODE_MAX_RETRIES": "0"}
+    return ClaudeCode(
+        "claude-sonnet-4-5", program=installed("@anthropic-ai/claude-code-linux-*/claude"), env=env
+    )
+
+
+@pytest.fixture
+def codex(server):
+    local = f'name="local",base_url="{server.url}/v1",env_key="CODEX_API_KEY"'
+    settings = [
+        'model_provider="local"',
+        f"model_providers.local={{{local},request_max_retries=0,stream_max_retries=0}}",
+    ]
+    return Codex(
+        "stand-in",
+        program=installed("@openai/codex-linux-*/vendor/*/bin/codex"),
+        arguments=[f"--config={setting}" for setting in settings],
+        env={"CODEX_API_KEY": KEY},
+        prices=Prices(input=1, output=1),
+    )
+
+
+def codex_sends(item):
+    usage = {"input_tokens": 100, "output_tokens": 7, "total_tokens": 107}
+    return stream(
+        {"type": "response.created", "response": {"id": "r"}},
+        {"type": "response.output_item.done", "item": item},
+        {"type": "response.completed", "response": {"id": "r", "usage": usage}},
+    )
+
+
+def says(provider, text):
+    if provider.name == "claude":
+        return message_stream(text_block(text))
+    return codex_sends(
+        {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]}
+    )
+
+
+def claude_calls(name, /, **arguments):
+    return message_stream(tool_block(name, arguments), stop="tool_use")
+
+
+def sent(server):
+    return json.dumps(server.requests[-1].body)
+
+
+@pytest.fixture(params=["claude", "codex"])
+def provider(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_a_conversation_is_streamed_resumed_and_charged_by_the_call(provider, server, work):
+    server.script += [says(provider, "first answer"), says(provider, "second answer")]
+    heard = []
+    agent = Agent(provider, system="You are a heron.", workspace=work, on_text=heard.append)
+    first = Exec(agent.run("--first question"))
+    assert all(text in sent(server) for text in ("You are a heron.", "--first question", str(work)))
+    second = Exec(agent.run("second question", history=first.messages, conversation=first.conversation))
+    assert sent(server).count("--first question") == 1 and "first answer" in sent(server)
+    assert heard == [first.text, second.text] == ["first answer", "second answer"]
+    assert first.usage == second.usage == agents.Usage(100, 7)
+    assert first.cost > 0 and second.cost == pytest.approx(first.cost)
+
+
+def test_an_unknown_conversation_is_permanent(provider, work):
+    with pytest.raises(agents.PermanentError, match="00000000-"):
+        Exec(Ask(provider, "?", workspace=work, conversation="00000000-0000-0000-0000-000000000000"))
+
+
+@pytest.mark.parametrize(
+    ("status", "expected"),
+    [(429, agents.RateLimited), (500, agents.TransientError), (401, agents.PermanentError)],
+)
+def test_failures_are_classed(provider, server, work, status, expected):
+    server.script += [response({"type": "error", "error": {"message": "no"}}, status)] * 3
+    with pytest.raises(agents.ModelError) as caught:
+        Exec(Ask(provider, "?", workspace=work))
+    assert type(caught.value) is expected
+
+
+def test_an_overflow_is_classed(provider, server, work):
+    too_long = {
+        "type": "invalid_request_error",
+        "message": "prompt is too long: 300000 tokens > 200000 maximum",
+    }
+    failed = {"type": "response.failed", "response": {"error": {"code": "context_length_exceeded"}}}
+    server.script += [response({"error": too_long}, 400) if provider.name == "claude" else stream(failed)] * 3
+    with pytest.raises(agents.ContextOverflow):
+        Exec(Ask(provider, "?", workspace=work))
+
+
+def test_claude_s_structured_output(claude, server, work):
+    server.script += [claude_calls("StructuredOutput", step=2), says(claude, "done")]
+    assert Exec(Ask(claude, "?", workspace=work, schema=Verdict, repairs=0)).output == Verdict(2)
+
+
+def test_codex_s_structured_output(codex, server, work):
+    server.script.append(says(codex, '{"step": 2, "reason": ""}'))
+    assert Exec(Ask(codex, "?", workspace=work, schema=Verdict)).output == Verdict(2)
+    assert server.requests[0].body["text"]["format"]["schema"]["required"] == ["step", "reason"]
+
+
+@pytest.mark.parametrize(
+    ("permission", "path", "written"),
+    [("readonly", "f", False), ("edit", "f", True), ("edit", "../f", False)],
+)
+def test_claude_writes_only_as_permitted(claude, server, work, permission, path, written):
+    server.script += [claude_calls("Write", file_path=str(work / path), content="x"), says(claude, "done")]
+    Exec(Ask(claude, "?", workspace=work, permission=permission, allowed_tools=["Read", "Grep", "Write"]))
+    assert (work / path).exists() == written
+    assert {"Read", "Grep"} <= {tool["name"] for tool in server.requests[0].body["tools"]}
+
+
+def test_claude_knows_the_full_mode(claude, server, work):
+    # It refuses this mode to root, which is who the namespace says we are; either way it knew the flag.
+    server.script.append(says(claude, "done"))
+    with pytest.raises(agents.PermanentError, match="root"):
+        Exec(Ask(claude, "?", workspace=work, permission="full"))
+
+
+@pytest.mark.parametrize(
+    ("permission", "sandbox"),
+    [("readonly", "read-only"), ("edit", "workspace-write"), ("full", "danger-full-access")],
+)
+def test_codex_takes_each_mode(codex, server, work, permission, sandbox):
+    server.script.append(says(codex, "done"))
+    Exec(Ask(codex, "?", workspace=work, permission=permission))
+    assert f"`sandbox_mode` is `{sandbox}`" in sent(server)
+
+
+def test_an_mcp_tool_is_called(provider, server, work):
+    arguments = {"name": "OWN"}
+    call = {"type": "function_call", "call_id": "c", "namespace": "mcp__sample", "name": "variable"}
+    if provider.name == "claude":
+        server.script.append(claude_calls("mcp__sample__variable", **arguments))
+    else:
+        server.script.append(codex_sends(call | {"arguments": json.dumps(arguments)}))
+    server.script.append(says(provider, "done"))
+    sample = MCPServer("sample", command=SAMPLE, env={"OWN": "it's given"}, cwd=work)
+    Exec(Ask(provider, "?", workspace=work, mcp_servers=[sample]))
+    assert "it's given" in sent(server)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        sys.exit(main(Path(sys.argv[1] if sys.argv[1:] else temporary).resolve()))
