@@ -54,17 +54,17 @@ _OWN_FIELDS = {"time", "event", "program", "token", "parent", "branch", "name", 
 def read_log(path: str | os.PathLike[str], *, everything: bool = False) -> list[Span]:
     """The spans of a token log, in starting order. Lines that a crash or a full disk tore are skipped.
 
-    Reads, writes and timers inside other operations are left out, unless `everything` is asked for.
+    Reads and writes inside other operations, and cancelled timers, are left out of all but `everything`.
     """
     reader = _Reader(everything)
     for line, fields in _lines(path):
         reader.take(line, fields)
     if not reader.programs:
         raise ValueError(f"{os.fspath(path)} holds no token log; write one with taktio.observe.logged")
-    return count_attempts(reader.finish())
+    return _count_attempts(reader.finish())
 
 
-def count_attempts(spans: list[Span]) -> list[Span]:
+def _count_attempts(spans: list[Span]) -> list[Span]:
     """Number the retries: spans that repeat the one that last failed on their branch."""
     latest: dict[tuple[str, str], Span] = {}
     for span in spans:
@@ -92,6 +92,8 @@ class _Reader:
         self._spans: list[tuple[str, Span]] = []
         self._open: dict[tuple[str, int | None], Span] = {}
         self._last_seen: dict[str, float] = {}
+        # Each `timeout` is a Sleep on a branch of its own. It is of interest only if it ran out.
+        self._timers: set[int] = set()
 
     def take(self, line: _Line, fields: Attributes) -> None:
         self.programs.setdefault(line.program, len(self.programs) + 1)
@@ -114,7 +116,7 @@ class _Reader:
         if len(self.programs) > 1:
             for program, span in self._spans:
                 span.branch = f"{self.programs[program]}.{span.branch}".rstrip(".")
-        return [span for _, span in self._spans if self._everything or not _is_unspent_timer(span)]
+        return [span for _, span in self._spans if span.status != "cancelled" or id(span) not in self._timers]
 
     def _submit(self, line: _Line, fields: Attributes) -> None:
         parent = self._open.get((line.program, line.parent))
@@ -128,13 +130,10 @@ class _Reader:
             status="unfinished",
             detail=_detail(fields.items()),
         )
-        if self._everything or not (inner and line.kind in ("io", "wait")):
+        if self._everything or not (inner and line.kind == "io"):
             self._spans.append((line.program, span))
-
-
-def _is_unspent_timer(span: Span) -> bool:
-    """Each `timeout` is a Sleep on a branch of its own, which is nearly always cancelled."""
-    return span.kind == "wait" and span.status == "cancelled" and bool(span.branch)
+        if line.kind == "wait" and line.branch and not self._everything:
+            self._timers.add(id(span))
 
 
 def _detail(fields: Iterable[tuple[str, Any]]) -> str:
