@@ -1,7 +1,7 @@
 """Values and exceptions as MessagePack that says their types.
 
-Decoding imports nothing and calls no constructor of a user's record or exception: a class is looked
-for among those already loaded, must be of the family that was recorded, and is filled in field by field.
+Decoding imports nothing, and calls nothing merely because it is named: a class is looked for among
+those already loaded, must be of the family that was recorded, and is filled in field by field.
 """
 
 from __future__ import annotations

@@ -20,6 +20,8 @@ APPLICATION_ID = 0x74616B74  # "takt"
 VERSION = 1
 _BUSY_SECONDS = 60.0
 _PAUSES = (0.01, 0.05, 0.25)  # Seconds before each further try at a transaction that failed.
+# A checkpoint lets the log start over, and overwriting it syncs in half the time that growing it does.
+_COMMITS_PER_CHECKPOINT = 100
 
 _STEP_COLUMNS = """branch TEXT NOT NULL, kind TEXT NOT NULL, label TEXT NOT NULL, digest BLOB NOT NULL,
     idempotent INTEGER NOT NULL, origin INTEGER NOT NULL, attempt INTEGER NOT NULL, after INTEGER NOT NULL,
@@ -59,6 +61,7 @@ class Database:
         self.path = path
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
+        self._commits = 0
         if create:
             self._create()
         elif not os.path.exists(path):
@@ -74,6 +77,9 @@ class Database:
 
     def write_once(self, statement: Callable[[sqlite3.Connection], T]) -> T:
         """For a single statement, which is its own transaction and so waits for the GIL only once."""
+        self._commits += 1
+        if self._commits % _COMMITS_PER_CHECKPOINT == 0:
+            self._transact(None, lambda db: db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall())
         return self._transact(None, statement)
 
     def close(self) -> None:

@@ -38,7 +38,9 @@ _BUILT_IN: dict[type, str] = {
     ops.Spawn: "raw",
     Primitive: "raw",
 }
-_HARMLESS = (ops.Nop, ops.ReadFile, ops.WriteFile, ops.Stat, ops.Resolve)
+_ON_PATHS = ops.ReadFile, ops.WriteFile, ops.Stat
+_HARMLESS = *_ON_PATHS, ops.Nop, ops.Resolve
+_IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "PUT", "DELETE"})
 
 Description = tuple[str, str, bytes, bool]  # kind, label, digest, idempotent
 
@@ -119,13 +121,16 @@ def _arguments(op: Any) -> Any:
 
 def _request(op: Any) -> tuple[str, Any, bool]:
     url = urlsplit(str(op.url))  # Its path, query and user name may each hold a secret.
-    return f"{op.method} {url.netloc.rpartition('@')[2]}", op.identity, op.idempotent
+    identity = op.method, op.url, op.content if isinstance(op.content, bytes) else None
+    return f"{op.method} {url.netloc.rpartition('@')[2]}", identity, op.method in _IDEMPOTENT_METHODS
 
 
 def _other(op: Any) -> tuple[str, Any, bool]:
     label = getattr(op, "label", None)
-    if not isinstance(label, str):
-        label = f"{type(op).__name__} {op.path if isinstance(op, _HARMLESS[1:4]) else ''}".rstrip()  # type: ignore[union-attr,unused-ignore]
+    if isinstance(op, _ON_PATHS):
+        label = f"{type(op).__name__} {op.path}"
+    elif not isinstance(label, str):
+        label = type(op).__name__
     identity = op.identity if hasattr(op, "identity") else attributes(op)
     return label, identity or None, getattr(op, "idempotent", isinstance(op, _HARMLESS))
 

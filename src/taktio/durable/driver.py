@@ -38,7 +38,7 @@ from taktio.durable.errors import (
     Unrecordable,
 )
 from taktio.durable.keys import KEY, Key
-from taktio.durable.metering import metered
+from taktio.durable.metering import metered_task
 from taktio.durable.records import Answer
 from taktio.durable.replay import Entry, Replay
 from taktio.durable.tables import Run, Verdict
@@ -185,14 +185,15 @@ class Driver:
             replay.settle(entry, original)
 
     def _accept(self, token: TaskToken) -> None:
-        entry, op = token.job, token.op
+        entry = token.job
+        op: Any = token.op
         entry.started = self._now()
         self._unsaved[entry.number] = entry
         if entry.kind == "sleep":
-            entry.due = entry.started + op.seconds  # type: ignore[attr-defined]
+            entry.due = entry.started + op.seconds
         elif entry.kind == "approval":
-            entry.detail = self._codec.encode([op.id or str(entry.number), op.question])  # type: ignore[attr-defined]
-            entry.due = None if op.timeout is None else entry.started + op.timeout  # type: ignore[attr-defined]
+            entry.detail = self._codec.encode([op.id or str(entry.number), op.question])
+            entry.due = None if op.timeout is None else entry.started + op.timeout
         if self._spares and (spares := self._spares.get((entry.branch, entry.label, entry.digest))):
             self._adopt(entry, *spares.pop(0))
         elif entry.kind == "approval":
@@ -288,7 +289,7 @@ class Driver:
             return await token.op
         self._unbegun.discard(token)
         KEY.set(key_of(self._run, entry))
-        return await metered(token.op, _StepMeter(self, entry))
+        return await metered_task(token.op, entry.kind, _StepMeter(self, entry))
 
     def _performed(self, token: TaskToken, task: Handle[Any]) -> None:
         del self._tasks[token]

@@ -7,6 +7,7 @@ budgets in force, which are kept as a stack of frames.
 
 from __future__ import annotations
 
+from collections.abc import Awaitable
 from contextlib import suppress
 from contextvars import ContextVar
 from inspect import isawaitable
@@ -33,6 +34,15 @@ class Meter(Protocol):
 
 
 FRAMES: ContextVar[tuple[tuple[Op[Any], Meter], ...]] = ContextVar("taktio.durable.frames", default=())
+
+
+def metered_task(op: Op[T], kind: str, meter: Meter) -> Awaitable[T]:
+    """Like `metered`, for the whole of a task, whose context need not be put back afterwards."""
+    if kind in ("ask", "run") or HANDLERS.get() is not None or FRAMES.get():
+        return metered(op, meter)
+    FRAMES.set(((op, meter),))
+    HANDLERS.set(_LONE_WATCHER)
+    return op.perform()
 
 
 async def metered(op: Op[T], meter: Meter) -> T:
@@ -121,3 +131,6 @@ async def _forward(op: Op[Any]) -> Any:
     finally:
         with suppress(ValueError):
             HANDLERS.reset(restore)
+
+
+_LONE_WATCHER = _Watcher(None)

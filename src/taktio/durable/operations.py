@@ -11,6 +11,7 @@ from typing import Any, TypeVar, overload
 from taktio.core.handlers import context_with
 from taktio.core.op import Op
 from taktio.core.timers import duration
+from taktio.durable.describe import name_of
 from taktio.durable.records import Answer
 from taktio.ops.threads import InThread, forget
 
@@ -42,8 +43,11 @@ class Step(Op[T]):
         result = await InThread(context_with(None).run, function, *self.args, abandon=forget)
         return await result if isawaitable(result) else result  # type: ignore[no-any-return]
 
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name or name_of(self.function), "kind": "step"}
+
     def __repr__(self) -> str:
-        return f"step({self.name or getattr(self.function, '__qualname__', type(self.function).__name__)})"
+        return f"step({self.name or name_of(self.function)})"
 
 
 @overload
@@ -90,6 +94,9 @@ class Approval(Op[Answer]):
             "an Approval needs a run that it can park: await it in the program given to store.run, "
             "and not inside a step or a tool"
         )
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": f"Approval {self.id or ''}".rstrip(), "kind": "approval"}
 
     def __repr__(self) -> str:
         return f"Approval({self.question!r})"

@@ -35,7 +35,7 @@ class Entry(Struct, gc=False):
     kind: str
     label: str
     digest: bytes
-    idempotent: bool
+    idempotent: int
     origin: int
     attempt: int
     after: int
@@ -167,7 +167,7 @@ class Replay:
             label = printable(label, self.codec.keys)
             attempt = 1 if series is None or kind == "sleep" else series.attempt
             token.job = Entry(
-                number, branch, kind, label, digest, bool(idempotent), origin, attempt, self.turn
+                number, branch, kind, label, digest, 1 if idempotent else 0, origin, attempt, self.turn
             )
             self.fresh.append(token)
             return

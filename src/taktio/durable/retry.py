@@ -8,6 +8,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from inspect import isawaitable
+from math import inf
 from random import SystemRandom
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from taktio.durable.errors import OutcomeUnknown, RunHalted
 T = TypeVar("T")
 
 _jitter = SystemRandom()  # It needs no recording: a journal keeps when a sleep ends, not its length.
+_PASSING_STATUSES = frozenset({408, 425, 429, 500, 502, 503, 504, 529})
 
 
 @dataclass(slots=True)
@@ -38,7 +40,8 @@ class Retry:
     """Up to `attempts` tries, with waits that double from `base` to `cap` seconds, less up to half.
 
     `on` is the exception classes to retry. By default they are a model's `TransientError`,
-    `ConnectionError`, `TimeoutError`, and any error whose `retry_after` is set.
+    `ConnectionError`, `TimeoutError`, an HTTP status such as 429 or 503, and any error whose
+    `retry_after` is set.
     """
 
     attempts: int = 5
@@ -80,6 +83,8 @@ class Retry:
         models = sys.modules.get("taktio.agents.errors")
         if models is not None and isinstance(error, models.ModelError):
             return isinstance(error, models.TransientError)
+        if (response := _response(error)) is not None:
+            return response.status in _PASSING_STATUSES
         return isinstance(error, (ConnectionError, TimeoutError)) or _retry_after(error) is not None
 
     def _wait(self, attempt: int, error: Exception) -> float:
@@ -89,6 +94,23 @@ class Retry:
         return _jitter.uniform(backoff / 2, backoff)
 
 
+def _response(error: Exception) -> Any:
+    http = sys.modules.get("taktio.http.errors")
+    return error.response if http is not None and isinstance(error, http.StatusError) else None  # type: ignore[attr-defined,unused-ignore]
+
+
 def _retry_after(error: Exception) -> float | None:
-    seconds = getattr(error, "retry_after", None)
-    return seconds if isinstance(seconds, (int, float)) and seconds >= 0 else None
+    response = _response(error)
+    seconds = getattr(error, "retry_after", None) if response is None else _header_seconds(response.headers)
+    return seconds if isinstance(seconds, (int, float)) and 0 <= seconds < inf else None
+
+
+def _header_seconds(headers: Any) -> float | None:
+    from email.utils import parsedate_to_datetime as parse
+
+    text = headers.get("retry-after", "")
+    with suppress(ValueError):
+        return float(text)
+    with suppress(ValueError, TypeError):  # A date, which only the server's own clock can measure.
+        return max(0.0, (parse(text) - parse(headers.get("date", ""))).total_seconds())
+    return None

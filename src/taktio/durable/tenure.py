@@ -78,6 +78,9 @@ class DurableRun(Op[T]):
             pass
         return result  # type: ignore[no-any-return]
 
+    def describe(self) -> dict[str, Any]:
+        return {"name": f"Run {self.run_id}", "kind": "step"}
+
     def __repr__(self) -> str:
         return f"store.run({self.run_id!r})"
 
@@ -257,7 +260,7 @@ def _leave(db: Connection, run: Run, rewind: int | None) -> tuple[Run, tuple[Wai
     left = tables.end(db, run)
     if left.status != "parked":
         return left, (), False
-    return left, reports.waits(db, left)[0], bool(tables.verdicts(db, run.serial))
+    return left, *reports.waits(db, left)
 
 
 def _parked(run: Run, waiting: tuple[Wait, ...]) -> Parked:

@@ -1,0 +1,229 @@
+"""Durable steps beside DBOS and LangGraph, all on SQLite in WAL mode with synchronous=FULL.
+
+Rates are by the wall clock, since waiting for the disk is most of a step. Every contender has a step's
+record on disk before the next step starts. taktio's steps are not marked idempotent, so it also commits
+each one's intent. The stores go in TMPDIR: on a tmpfs, a sync costs nothing.
+"""
+
+import asyncio
+import sqlite3
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import TypedDict
+
+from benches.harness import Ratio, Work
+
+
+@contextmanager
+def scratch():
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder) / "store.db"
+
+
+async def increment(number):
+    return number + 1
+
+
+def increment_plainly(number):
+    return number + 1
+
+
+def taktio_steps(function, runs, steps, meter):
+    from taktio import Exec, gather
+    from taktio.durable import Store, step
+
+    async def count(steps):
+        number = 0
+        for _ in range(steps):
+            number = await step(function, number)
+        return number
+
+    with scratch() as path, Store(path) as store:
+        Exec(store.run("warm", count, 2))
+        with meter.rate(runs * steps, time.perf_counter):
+            results = Exec(gather(*[store.run(f"run-{index}", count, steps) for index in range(runs)]))
+        assert results == [steps] * runs
+        assert sum(run.steps for run in store.runs()) == runs * steps + 2
+
+
+def dbos_steps(runs, steps, meter):
+    from dbos import DBOS
+
+    with scratch() as path:
+        with closing(sqlite3.connect(path)) as db:
+            db.execute("PRAGMA journal_mode = WAL")
+            assert db.execute("PRAGMA synchronous").fetchone() == (2,)  # FULL, for every connection.
+        DBOS(config={"name": "bench", "system_database_url": f"sqlite:///{path}", "log_level": "ERROR"})
+        add = DBOS.step()(increment_plainly)
+
+        @DBOS.workflow()
+        def count(steps):
+            number = 0
+            for _ in range(steps):
+                number = add(number)
+            return number
+
+        DBOS.launch()
+        count(2)
+        with meter.rate(runs * steps, time.perf_counter):
+            results = [
+                handle.get_result() for handle in [DBOS.start_workflow(count, steps) for _ in range(runs)]
+            ]
+        assert results == [steps] * runs
+        DBOS.destroy()
+
+
+class Counting(TypedDict):
+    number: int
+    goal: int
+
+
+def _graph(node):
+    from langgraph.graph import END, START, StateGraph
+
+    graph = StateGraph(Counting)
+    graph.add_node("add", node)
+    graph.add_edge(START, "add")
+    graph.add_conditional_edges("add", lambda state: END if state["number"] == state["goal"] else "add")
+    return graph
+
+
+def _invocation(name, steps):
+    return {"number": 0, "goal": steps}, {"configurable": {"thread_id": name}, "recursion_limit": steps + 10}
+
+
+def langgraph_steps(runs, steps, meter):
+    from langgraph.checkpoint.sqlite import SqliteSaver
+
+    with scratch() as path, SqliteSaver.from_conn_string(str(path)) as saver:
+        saver.conn.execute("PRAGMA synchronous = FULL")
+        app = _graph(lambda state: {"number": state["number"] + 1}).compile(checkpointer=saver)
+
+        def count(name, steps=steps):
+            return app.invoke(*_invocation(name, steps), durability="sync")["number"]
+
+        count("warm", 2)
+        with ThreadPoolExecutor(runs) as pool, meter.rate(runs * steps, time.perf_counter):
+            results = list(pool.map(count, map(str, range(runs))))
+        assert results == [steps] * runs
+
+
+def langgraph_async_steps(runs, steps, meter):
+    from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+
+    async def add(state):
+        return {"number": state["number"] + 1}
+
+    async def main(path):
+        async with AsyncSqliteSaver.from_conn_string(str(path)) as saver:
+            await saver.conn.execute("PRAGMA synchronous = FULL")
+            app = _graph(add).compile(checkpointer=saver)
+            await app.ainvoke(*_invocation("warm", 2), durability="sync")
+            with meter.rate(runs * steps, time.perf_counter):
+                calls = [app.ainvoke(*_invocation(str(run), steps), durability="sync") for run in range(runs)]
+                results = await asyncio.gather(*calls)
+            assert [state["number"] for state in results] == [steps] * runs
+
+    with scratch() as path:
+        asyncio.run(main(path))
+
+
+def stepping(name, title, runs, steps, target):
+    peers = {"DBOS": dbos_steps, "LangGraph": langgraph_steps, "LangGraph, async": langgraph_async_steps}
+    ours = {
+        "taktio": partial(taktio_steps, increment),
+        "taktio, on threads": partial(taktio_steps, increment_plainly),
+    }
+    contenders = {label: partial(contender, runs, steps) for label, contender in (ours | peers).items()}
+    ratios = [Ratio("taktio", list(peers), target), Ratio("taktio, on threads", list(peers))]
+    return Work(name, title, "steps/s", contenders, ratios)
+
+
+LONG = 100_000
+LANES = 100  # Only so that writing the history takes seconds rather than a minute.
+
+
+async def long_run():
+    from taktio import gather
+    from taktio.durable import Approval, step
+
+    async def lane():
+        number = 0
+        for _ in range(LONG // LANES):
+            number = await step(increment, number)
+        return number
+
+    total = sum(await gather(*[lane() for _ in range(LANES)]))
+    await Approval("Finish?")
+    return total
+
+
+@contextmanager
+def parked_long_run():
+    from taktio import Exec
+    from taktio.durable import Budget, Parked, Store
+
+    with scratch() as path:
+        with Store(path) as store, suppress(Parked):
+            Exec(store.run("long", long_run, budget=Budget(steps=LONG)))
+        yield str(path)
+
+
+def resuming(meter):
+    import shutil
+
+    from taktio import Exec
+    from taktio.durable import Store
+
+    with scratch() as path:
+        shutil.copy(meter.setting, path)
+        Store(path).approve("long")
+        start = time.perf_counter()
+        total = Exec(Store(path).run("long", long_run))
+        meter.value = time.perf_counter() - start
+        assert total == LONG
+
+
+def growing(turns, meter):
+    from taktio import Exec
+    from taktio.agents import Ask, Message, Mock
+    from taktio.durable import Budget, Store
+
+    model = Mock(lambda ask: "x" * 200)
+
+    async def talk():
+        transcript = []
+        for turn in range(turns):
+            transcript.append(Message("user", f"Turn {turn}"))
+            transcript.append((await Ask(model, transcript)).message)
+        return len(transcript)
+
+    with scratch() as path:
+        with Store(path) as store:
+            assert Exec(store.run("talk", talk, budget=Budget(tokens=None))) == 2 * turns
+        meter.value = path.stat().st_size / turns
+
+
+WORKS = [
+    stepping("one", "Durable no-op steps: one run of 1,000", 1, 1000, 4),
+    stepping("many", "Durable no-op steps: 100 runs of 20", 100, 20, 25),
+    Work(
+        "resume",
+        "Resuming a run of 100,000 steps (the target is under 2 s)",
+        "s",
+        {"taktio": resuming},
+        lower_is_better=True,
+        setup=parked_long_run,
+    ),
+    Work(
+        "size",
+        "Store size for each 200-character reply, as the transcript grows",
+        "bytes",
+        {f"{turns:,} turns": partial(growing, turns) for turns in (500, 2000)},
+        lower_is_better=True,
+    ),
+]

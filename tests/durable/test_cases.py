@@ -1,0 +1,28 @@
+from functools import partial
+
+import pytest
+
+from tests.durable.cases import Cases
+from tests.durable.support import crash
+
+
+class Embedded:
+    def __init__(self, store, host):
+        self._store = store
+        self._host = host
+        self.approve = partial(store.approve, "run")
+        self.deny = partial(store.deny, "run")
+        self.resolve = partial(store.resolve, "run")
+
+    def run(self, function, *args, budget=None):
+        return self._host(self._store.run("run", function, *args, budget=budget))
+
+    def survive(self, function, *args, budget=None):
+        crash(self._store.run("run", function, *args, budget=budget))
+        return self.run(function, *args)
+
+
+class TestOnSQLite(Cases):
+    @pytest.fixture
+    def runs(self, store, host):
+        return Embedded(store, host)
