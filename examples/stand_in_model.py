@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 def decide(messages):
-    """Read the order, then ask for every price at once, then add up. Gives text, or (tool, arguments) pairs."""
+    """Read the order, ask for every price at once, then add up. Gives text, or (tool, arguments) pairs."""
     results = [message["content"] for message in messages if message["role"] == "tool"]
     if not results:
         return [("read", {"path": "order.txt"})]

@@ -36,8 +36,10 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["http"]:
         import uvicorn
 
+        app = server.streamable_http_app()
+        app.mount("/old", server.sse_app())
         listener = socket.create_server(("127.0.0.1", 0))
         print(listener.getsockname()[1], flush=True)
-        uvicorn.Server(uvicorn.Config(server.streamable_http_app(), log_level="critical")).run([listener])
+        uvicorn.Server(uvicorn.Config(app, log_level="critical")).run([listener])
     else:
         server.run()

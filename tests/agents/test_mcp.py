@@ -61,9 +61,16 @@ def test_the_official_server_over_http(url, host):
     assert found == ["3", "Bearer dummy"]
 
 
-def test_a_wrong_url_is_reported(url):
-    with pytest.raises(ConnectionError, match="MCP server s failed"):
-        Exec(answers(MCPServer("s", url=f"{url}/elsewhere")))
+def test_the_official_server_over_the_older_sse_transport(url):
+    server = MCPServer("s", url=url.replace("/mcp", "/old/sse"), transport="sse")
+    assert Exec(answers(server, call("add", a=1, b=2))) == ["3"]
+
+
+@pytest.mark.parametrize("transport", ["http", "sse"])
+def test_a_wrong_url_is_reported_without_its_key(url, transport):
+    with pytest.raises(ConnectionError, match="MCP server s failed") as caught:
+        Exec(answers(MCPServer("s", url=f"{url}/elsewhere?key=dummy-secret", transport=transport)))
+    assert "dummy-secret" not in str(caught.value)
 
 
 def test_an_older_server_with_pages_odd_names_and_long_lines(bare, host):

@@ -1,13 +1,15 @@
 """The command-line providers, on small scripts. tests/long/command_line_agents.py runs the real programs."""
 
 import json
+import os
+import signal
 import sys
 import time
 import tomllib
 
 import pytest
 
-from taktio import Exec, race
+from taktio import Exec, ops, race
 from taktio.agents import (
     Agent,
     Ask,
@@ -23,6 +25,7 @@ from taktio.agents import (
     TransientError,
     TruncatedStream,
     Usage,
+    children,
 )
 from tests.agents.processes import assert_dies, assert_dies_with_its_parent, line_written
 
@@ -231,3 +234,16 @@ def test_the_program_dies_with_a_killed_parent(tmp_path):
         taktio.Exec(Ask(Command(["sh", "-c", "cat; echo $$ > pid; sleep 600"]), "?", workspace=sys.argv[1]))
     """
     assert_dies_with_its_parent([sys.executable, "-c", script, tmp_path], tmp_path / "pid")
+
+
+def test_a_daemon_that_holds_the_output_does_not_hold_the_call(tmp_path, monkeypatch):
+    monkeypatch.setattr(children, "_QUIET_SECONDS", 0.1)
+    script = "import subprocess; print(subprocess.Popen(['sleep', '600'], start_new_session=True).pid)"
+    daemon = int(Exec(Ask(Command([sys.executable, "-ISc", script]), "?")).text)
+    os.kill(daemon, signal.SIGKILL)  # It was still there, or this would raise.
+
+
+def test_a_slow_listener_loses_nothing_after_the_program_has_exited(monkeypatch):
+    monkeypatch.setattr(children, "_QUIET_SECONDS", 0.1)
+    command = Command(["head", "-c", "100000", "/dev/zero"])
+    assert len(Exec(Ask(command, "?", on_text=lambda text: ops.Sleep(0.25))).text) == 100_000

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from taktio import Exec, race
-from taktio.agents import Agent, Mock, OpenAI, Reply, ToolCall
+from taktio.agents import Agent, Command, Mock, OpenAI, Reply, ToolCall
 from tests.agents.processes import assert_dies, assert_dies_with_its_parent, line_written
 
 
@@ -199,3 +199,10 @@ def test_the_shell_dies_with_a_killed_parent(root):
         taktio.Exec(Agent(Mock([call]), workspace=sys.argv[1], permission="full").run("go"))
     """
     assert_dies_with_its_parent([sys.executable, "-c", script, root], root / "pid")
+
+
+def test_an_agent_s_own_variables_reach_its_shell_or_its_program(root):
+    shell = Mock([ToolCall("1", "shell", '{"command": "printf $OWN"}'), "done"])
+    for provider, index in [(shell, 2), (Command(["sh", "-c", "printf $OWN"]), 1)]:
+        agent = Agent(provider, workspace=root, permission="full", env={"OWN": "given"})
+        assert Exec(agent.run("go")).messages[index].content == "given"

@@ -46,6 +46,7 @@ class Agent(Generic[T]):
     """A model with tools. It holds no state, so any number of runs may share one.
 
     With a `workspace` it has the built-in tools that `permission` grants and `allowed_tools` lists.
+    `env` adds to the environment of its shell.
     The other options are those of `Ask`, and apply to each turn.
     """
 
@@ -59,6 +60,7 @@ class Agent(Generic[T]):
         permission: Permission = "readonly",
         allowed_tools: Sequence[str] | None = None,
         mcp_servers: Sequence[MCPServer] = (),
+        env: Mapping[str, str] | None = None,
         schema: type[T] | Mapping[str, Any] | None = None,
         repairs: int = 1,
         max_turns: int = 20,
@@ -73,7 +75,9 @@ class Agent(Generic[T]):
         self.max_turns = max_turns
         own = [each if isinstance(each, Tool) else tool(each) for each in tools]
         if workspace is not None and not provider.runs_tools:
-            own += built_in_tools(os.path.abspath(workspace), checked_permission(permission), allowed_tools)
+            own += built_in_tools(
+                os.path.abspath(workspace), checked_permission(permission), allowed_tools, env
+            )
         self._tools = _by_name(own)
         self._servers = () if provider.runs_tools else tuple(mcp_servers)
         self._title = f"invoke_agent {name}".strip()
@@ -96,6 +100,7 @@ class Agent(Generic[T]):
             workspace=workspace,
             permission=permission,
             allowed_tools=allowed_tools,
+            env=env,
             mcp_servers=mcp_servers if provider.runs_tools else (),
         )
 

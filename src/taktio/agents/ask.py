@@ -51,6 +51,7 @@ class Ask(Op[Reply[T]], Generic[T]):
         permission: Permission = "readonly",
         allowed_tools: Sequence[str] | None = None,
         mcp_servers: Sequence[MCPServer] = (),
+        env: Mapping[str, str] | None = None,
         conversation: str | None = None,
     ) -> None:
         if not isinstance(provider, Provider):
@@ -78,6 +79,7 @@ class Ask(Op[Reply[T]], Generic[T]):
         self.permission = checked_permission(permission)
         self.allowed_tools = allowed_tools
         self.mcp_servers = mcp_servers
+        self.env = env
         self.conversation = conversation
         self._is_repair = False
 
@@ -153,7 +155,7 @@ class Ask(Op[Reply[T]], Generic[T]):
                     value = schemas.parse(reply.text) if reply.output is None else reply.output
                     return replace(reply, output=schemas.conform(value, self.schema))
                 except schemas.Mismatch as mismatch:
-                    if repairs <= 0 or reply.stop_reason in ("length", "refusal"):
+                    if repairs <= 0 or _is_hopeless(reply):
                         raise _invalid(reply, mismatch) from None
                     ask, repairs = ask._repair(reply, mismatch), repairs - 1
                 again = await ask._call()
@@ -191,6 +193,12 @@ def transcript(messages: Sequence[Message | Mapping[str, Any]]) -> tuple[Message
         return msgspec.convert(messages, tuple[Message, ...])
     except msgspec.ValidationError as error:
         raise ValueError(f"not a transcript: {error}; a system prompt goes in system=") from None
+
+
+def _is_hopeless(reply: Reply[Any]) -> bool:
+    """JSON that ran out of tokens would do so again, whereas a model that rambled may yet be brief."""
+    cut_short = reply.stop_reason == "length" and reply.text.lstrip()[:1] in ("{", "[", "")
+    return cut_short or reply.stop_reason == "refusal"
 
 
 def _invalid(reply: Reply[Any], mismatch: schemas.Mismatch) -> InvalidOutput:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterable
 from weakref import WeakSet
 
@@ -17,13 +18,16 @@ class Key:
     def __init__(self, value: str | None, variable: str) -> None:
         self._value = value
         self.variable = variable
-        _keys.add(self)
+        with _lock:
+            _keys.add(self)
 
     def reveal(self) -> str:
         return (os.environ.get(self.variable, "") if self._value is None else self._value).strip()
 
 
 _keys: WeakSet[Key] = WeakSet()
+_lock = threading.Lock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def is_key(name: str) -> bool:
@@ -32,7 +36,9 @@ def is_key(name: str) -> bool:
 
 def child_environment(keep: tuple[str, ...] = ()) -> dict[str, str]:
     """This process's environment without providers' keys, but for names that start with one of `keep`."""
-    in_use = {value for key in list(_keys) if len(value := key.reveal()) >= _SHORTEST}
+    with _lock:
+        keys = list(_keys)
+    in_use = {value for key in keys if len(value := key.reveal()) >= _SHORTEST}
     return {
         name: value
         for name, value in os.environ.items()

@@ -10,7 +10,7 @@ import os
 import re
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import msgspec
 
@@ -36,13 +36,17 @@ class MCPServer:
         cwd: str | os.PathLike[str] | None = None,
         url: str | None = None,
         headers: Mapping[str, str] | None = None,
+        transport: Literal["http", "sse"] = "http",
         timeout: float = 120,
     ) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,32}", name):
             raise ValueError(f"an MCP server's name is 1 to 32 of A-Z, a-z, 0-9, _ and -, not {name!r}")
         if bool(command) == bool(url) or isinstance(command, str):
             raise ValueError(f"MCP server {name} needs either command=[program, ...] or url=, and not both")
+        if transport not in ("http", "sse"):
+            raise ValueError(f"transport must be 'http' or, for an older server, 'sse', not {transport!r}")
         self.name = name
+        self.transport = transport
         self.command = [os.fspath(part) for part in command or ()]
         self.env = dict(env or {})
         self.cwd = None if cwd is None else os.fspath(cwd)

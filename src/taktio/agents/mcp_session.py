@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from contextvars import Context
@@ -17,6 +18,7 @@ import anyio
 import httpx2
 import msgspec
 from mcp import Client, types
+from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 
@@ -123,17 +125,25 @@ class Session:
     def _error(self, cause: str) -> ConnectionError:
         server = self._server
         secrets = [*server.env.values(), *[word for v in server.headers.values() for word in v.split()]]
+        cause = re.sub(r"(https?://)(?:[^/\s]*@)?([^/?\s']*)[^\s']*", r"\1\2", cause)  # A URL may hold a key.
         return ConnectionError(quote(f"MCP server {server.name} failed: {cause}\n{self._stderr}", secrets))
 
     @asynccontextmanager
     async def _over_http(self) -> AsyncIterator[Any]:
-        limits = httpx2.Timeout(self._server.timeout, read=None)  # The server's event stream may be quiet.
-        transport: Any = http.Httpx2Transport()
-        async with (
-            httpx2.AsyncClient(transport=transport, headers=self._server.headers, timeout=limits) as client,
-            streamable_http_client(str(self._server.url), http_client=client) as streams,
-        ):
-            yield streams
+        server, url = self._server, str(self._server.url)
+
+        def new_client(*_: Any, **__: Any) -> httpx2.AsyncClient:
+            limits = httpx2.Timeout(server.timeout, read=None)  # The server's event stream may be quiet.
+            return httpx2.AsyncClient(
+                transport=http.Httpx2Transport(), headers=server.headers, timeout=limits
+            )
+
+        if server.transport == "sse":
+            async with sse_client(url, httpx_client_factory=new_client) as streams:
+                yield streams
+        else:
+            async with new_client() as client, streamable_http_client(url, http_client=client) as streams:
+                yield streams
 
     @asynccontextmanager
     async def _over_stdio(self) -> AsyncIterator[Any]:

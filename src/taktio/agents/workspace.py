@@ -7,7 +7,7 @@ below `full` can make a link, so an agent cannot change what a path means betwee
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
@@ -38,8 +38,10 @@ CLAUDE_NAMES = {
 }
 
 
-def built_in_tools(root: str, permission: Permission, allowed: Sequence[str] | None) -> list[Tool]:
-    workspace = Workspace(root)
+def built_in_tools(
+    root: str, permission: Permission, allowed: Sequence[str] | None, env: Mapping[str, str] | None
+) -> list[Tool]:
+    workspace = Workspace(root, env)
     table: list[tuple[str, Callable[..., Any], Permission]] = [
         ("read", workspace.read, "readonly"),
         ("list", workspace.list, "readonly"),
@@ -62,8 +64,9 @@ def built_in_tools(root: str, permission: Permission, allowed: Sequence[str] | N
 class Workspace:
     """The docstrings of the public methods are what a model reads."""
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, env: Mapping[str, str] | None) -> None:
         self._root = root
+        self._env = env
 
     async def read(
         self, path: str, start: Annotated[int, Meta(ge=1)] = 1, count: Annotated[int, Meta(ge=1)] = 2000
@@ -141,13 +144,14 @@ class Workspace:
         return f"Wrote {path}"
 
     async def shell(self, command: str, timeout: Annotated[float, Meta(gt=0, le=3600)] = 120) -> str:
-        """Run a command with sh in the workspace, for up to `timeout` seconds. Background jobs end with it."""
+        """Run a command with sh in the workspace, for up to `timeout` seconds. Its jobs end with it."""
         output = Ends(_OUTPUT_BYTES // 2)
+        environment = {**child_environment(), **(self._env or {})}
         argv = ["/bin/sh", "-c", f"exec 2>&1; {command}"]
         try:
             async with (
                 time_limit(timeout),
-                await ops.Spawn(argv, cwd=self._root, env=child_environment(), tether=True) as process,
+                await ops.Spawn(argv, cwd=self._root, env=environment, tether=True) as process,
             ):
                 status = await attend(process, output, output, b"")
         except TimeoutError:

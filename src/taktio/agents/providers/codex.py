@@ -127,6 +127,8 @@ def _mcp_settings(ask: Ask[Any], scratch: Scratch) -> tuple[list[str], dict[str,
     flags: list[str] = []
     env: dict[str, str] = {}
     for server in ask.mcp_servers:
+        if server.url and server.transport == "sse":
+            raise PermanentError(f"codex cannot reach {server!r} over SSE; use its streamable HTTP address")
         table: dict[str, Any] = {"default_tools_approval_mode": "approve", "tool_timeout_sec": server.timeout}
         table |= {"startup_timeout_sec": server.timeout, "required": True}
         if server.url:

@@ -44,7 +44,7 @@ class Program(Provider):
     async def _run(
         self, ask: Ask[Any], argv: list[str], prompt: str, stdout: Consumer, env: Mapping[str, str]
     ) -> Exit:
-        environment = {**child_environment(self._own_variables), **env, **self._env}
+        environment = {**child_environment(self._own_variables), **(ask.env or {}), **env, **self._env}
         if os.sep in argv[0]:  # It is the caller's path, not one in the workspace.
             argv = [os.path.abspath(argv[0]), *argv[1:]]
         try:
@@ -128,7 +128,7 @@ def mcp_config(servers: Sequence[MCPServer]) -> dict[str, Any]:
     entries: dict[str, Any] = {}
     for server in servers:
         if server.url:
-            entries[server.name] = {"type": "http", "url": server.url, "headers": server.headers}
+            entries[server.name] = {"type": server.transport, "url": server.url, "headers": server.headers}
         else:
             moving = (
                 ["/bin/sh", "-c", 'cd "$0" && exec "$@"', os.path.abspath(server.cwd)] if server.cwd else []
