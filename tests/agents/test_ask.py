@@ -95,6 +95,11 @@ def test_a_reply_that_was_cut_off_is_not_paid_for_twice():
         Exec(Ask(Mock([Reply('{"fin', stop_reason="length")]), "?", schema=Review))
 
 
+def test_prose_that_was_cut_off_is_repaired():
+    mock = Mock([Reply("Let me think", stop_reason="length"), '{"step": 1}'])
+    assert Exec(Ask(mock, "?", schema=STEP)).output == {"step": 1}
+
+
 def test_deep_nesting_is_a_miss():
     with pytest.raises(InvalidOutput):
         Exec(Ask(Mock(["[" * 200_000]), "?", schema=STEP, repairs=0))

@@ -278,11 +278,13 @@ def test_a_repair_round_constrains_a_server_that_the_first_round_could_not(serve
     server.script += [completion("It is one."), completion('{"n": 1}')]
     server.script += [
         message_stream(text_block("One.")),
-        message_stream(tool_block("final_answer", {"n": 1})),
+        message_stream(text_block('{"n": 1}')),
     ]
     for kind in (OpenAI, Anthropic):
         agent = Agent(kind("m", base_url=server.url, api_key=KEY), tools=[double], schema=SCHEMA, on_text=len)
         result = Exec(agent.run("?"))
         assert (result.output, result.turns, result.usage) == ({"n": 1}, 1, Usage(200, 14))
-    fields = [{"tools", "response_format", "tool_choice"} & set(request.body) for request in server.requests]
-    assert fields == [{"tools"}, {"response_format"}, {"tools"}, {"tools", "tool_choice"}]
+    fields = [
+        {"tools", "response_format", "output_config"} & set(request.body) for request in server.requests
+    ]
+    assert fields == [{"tools"}, {"response_format"}, {"tools"}, {"tools", "output_config"}]

@@ -14,7 +14,7 @@ import msgspec
 import pytest
 
 from taktio import Exec, http
-from taktio.agents import Agent, Anthropic, Ask, ContextOverflow, OpenAI, PermanentError, TurnLimit
+from taktio.agents import Agent, Anthropic, Ask, ContextOverflow, Message, OpenAI, PermanentError, TurnLimit
 
 HERE = Path(__file__).parent
 CACHE = HERE.parents[1] / ".cache/llm"
@@ -96,9 +96,10 @@ def test_a_tool_is_called_and_its_result_is_accepted(connect, on_text):
 
 
 def test_structured_output(connect, on_text):
-    ask = Ask(
-        connect(), "The capital of France?", schema=Answer, temperature=0, max_tokens=60, on_text=on_text
-    )
+    # llama.cpp's Messages endpoint ignores the format, so there the model needs an example to copy.
+    example = [Message("user", "Rome?"), Message("assistant", '{"city": "Rome", "is_capital": true}')]
+    prompt = [*(example if connect().name == "anthropic" else []), Message("user", "Paris?")]
+    ask = Ask(connect(), prompt, schema=Answer, temperature=0, max_tokens=60, on_text=on_text)
     assert isinstance(Exec(ask).output, Answer)
 
 

@@ -16,7 +16,6 @@ from taktio.agents.providers.endpoint import Endpoint, Events, Refused, argument
 from taktio.agents.schema import closed
 
 _MAX_TOKENS = 8192  # The API has no default.
-_ANSWER = "final_answer"
 _STOPS: dict[str | None, StopReason] = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
@@ -76,15 +75,6 @@ class Anthropic(Endpoint):
     _home = "https://api.anthropic.com"
     _path = "/v1/messages"
 
-    async def reply(self, ask: Ask[Any]) -> Reply[Any]:
-        reply = await super().reply(ask)
-        if ask._is_repair and reply.tool_calls and reply.tool_calls[0].name == _ANSWER:
-            stop = "end" if reply.stop_reason == "tool_calls" else reply.stop_reason
-            return msgspec.structs.replace(
-                reply, text=reply.tool_calls[0].arguments, tool_calls=(), stop_reason=stop
-            )
-        return reply
-
     def _standard_headers(self, key: str) -> dict[str, str]:
         return {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
 
@@ -98,13 +88,10 @@ class Anthropic(Endpoint):
                 {"name": t.name, "description": t.description, "input_schema": t.parameters}
                 for t in ask.tools
             ]
-        if ask.schema is not None and (schema := closed(ask.schema, all_required=False)):
-            if ask._is_repair and not at_home and "thinking" not in self._options:
-                # A server that ignores `output_config`, as llama.cpp does, still checks a tool's input.
-                body["tools"] = [{"name": _ANSWER, "description": "Give the answer.", "input_schema": schema}]
-                body["tool_choice"] = {"type": "any"}
-            elif at_home or not ask.tools:  # Elsewhere it may leave no way to call a tool.
-                body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
+        # Other servers may make a format a grammar, which leaves no way to call a tool.
+        constrained = ask.schema is not None and (at_home or not ask.tools or ask._is_repair)
+        if constrained and (schema := closed(ask.schema, all_required=False)):
+            body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
         if ask.on_text is not None:
             body["stream"] = True
         return body
