@@ -5,6 +5,7 @@ import pytest
 
 import taktio
 from taktio import Exec, ops
+from taktio.agents import Agent, CallTool, Provider, Reply, ToolCall, ToolResult, tool
 from taktio.durable import Approval, Budget, NotFound, Store, step
 from tests.durable.cases import effects, note, two_approvals
 from tests.durable.support import elsewhere, once, park, until
@@ -59,13 +60,13 @@ def test_a_waiting_owner_sees_the_deadline(store, host):
     assert host(store.run("r", lambda: Approval("?", timeout=0.02), wait=True)).expired
 
 
-def test_a_waiting_owner_hears_another_process(store, run):
+def test_a_waiting_owner_hears_another_process(store, backend):
     def operator():
         until(lambda: store.status("r").waiting)
         store.approve("r", by="elsewhere")
 
     with elsewhere(operator):
-        assert run(store.run("r", Approval, "?", wait=True)).by == "elsewhere"
+        assert Exec(store.run("r", Approval, "?", wait=True)).by == "elsewhere"
 
 
 def test_other_branches_go_on_and_an_answer_reaches_a_busy_run(store, folder):
@@ -101,6 +102,31 @@ def test_a_near_timer_is_waited_for_and_a_far_one_parks(store):
 def test_an_approval_inside_a_step_says_where_it_belongs(store):
     with pytest.raises(RuntimeError, match="not inside a step"):
         Exec(store.run("r", step, Approval, "?"))
+
+
+def test_a_handler_gates_an_agents_tools_and_no_call_is_repeated(store, folder):
+    @tool
+    def deploy() -> str:
+        return note(folder, "deployed")
+
+    class Eager(Provider):
+        async def reply(self, ask):
+            note(folder, "asked")
+            last = ask.messages[-1]
+            return (
+                Reply(last.content) if last.role == "tool" else Reply(tool_calls=(ToolCall("1", "deploy"),))
+            )
+
+    async def gate(call):
+        return await call if await Approval(call.tool.name) else ToolResult("refused", is_error=True)
+
+    async def program():
+        return await taktio.handle(Agent(Eager(), tools=[deploy]).run("Go"), {CallTool: gate})
+
+    assert park(store.run("r", program)).waiting[0].text == "deploy"
+    store.approve("r")
+    assert Exec(store.run("r", program)).text == "deployed"
+    assert effects(folder) == ["asked", "deployed", "asked"]
 
 
 def test_a_parent_parks_with_its_child(store, folder, host):

@@ -2,6 +2,7 @@ from functools import partial
 
 import pytest
 
+from tests.conftest import HOSTS
 from tests.durable.cases import Cases
 from tests.durable.support import crash
 
@@ -23,6 +24,6 @@ class Embedded:
 
 
 class TestOnSQLite(Cases):
-    @pytest.fixture
-    def runs(self, store, host):
-        return Embedded(store, host)
+    @pytest.fixture(params=["exec", "asyncio", "trio"])
+    def runs(self, request, store):
+        return Embedded(store, HOSTS[request.param])

@@ -133,10 +133,10 @@ def test_a_parked_run_can_be_stopped(store):
         Exec(store.run("r", Approval, "?"))
 
 
-def test_runs_leave_no_descriptor_and_no_bell(store, run):
-    run(store.run("warm", step, abs, 1))
+def test_runs_leave_no_descriptor_and_no_bell(store, backend):
+    Exec(store.run("warm", step, abs, 1))
     before = len(os.listdir("/dev/fd"))
     for index in range(3):
-        run(store.run(str(index), step, abs, 1))
+        Exec(store.run(str(index), step, abs, 1))
     assert len(os.listdir("/dev/fd")) <= before
     assert os.listdir(f"{store.path}-owners") == ["locks"]

@@ -146,7 +146,7 @@ def test_outer_handlers_serve_a_runs_operations_once(store):
     assert Exec(store.run("r", program)) == "served"
 
 
-def test_a_step_may_use_descriptors_and_asyncio(store, run):
+def test_a_step_may_use_descriptors_and_asyncio(store, host):
     async def piped():
         source, sink = os.pipe()
         await ops.Write(sink, b"through")
@@ -159,7 +159,7 @@ def test_a_step_may_use_descriptors_and_asyncio(store, run):
     async def program():
         return await step(piped), await step(ops.Call, asyncio.sleep, 0, "slept", idempotent=True)
 
-    assert run(store.run("r", program)) == (b"through", "slept")
+    assert host(store.run("r", program)) == (b"through", "slept")
 
 
 def test_a_step_outside_a_run_is_a_call():
@@ -176,6 +176,26 @@ def test_keys_differ_between_steps_nested_steps_and_runs(store):
         return [await step(idempotency_key), await step(idempotency_key), *await step(nested)]
 
     assert len({*Exec(store.run("a", program)), *Exec(store.run("b", program))}) == 10
+
+
+def test_replaying_a_long_history_lets_other_programs_run(store, monkeypatch):
+    monkeypatch.setattr("taktio.durable.replay._STEPS_PER_PAUSE", 10)
+    progress, glimpses = [], set()
+
+    async def program():
+        progress.clear()
+        for _ in range(100):
+            progress.append(await ops.Now())
+        await Approval("Go on?")
+
+    async def neighbour():
+        while True:
+            glimpses.add(len(progress))
+            await ops.Nop()
+
+    park(store.run("r", program))
+    park(taktio.gather(store.run("r", program), neighbour()))
+    assert len(glimpses) > 2
 
 
 def test_a_deadlock_is_an_error(store):

@@ -94,6 +94,40 @@ def test_one_raised_again_parks_and_what_other_branches_did_is_not_repeated(stor
     assert store.status("r").steps == 3
 
 
+def test_a_timeout_that_passes_meanwhile_does_not_hide_an_unknown_outcome(store, folder):
+    async def program():
+        async with taktio.timeout(600):
+            await step(charge_and_die, folder)
+
+    crash(store.run("r", program))
+    store._database.write(lambda db: db.execute("UPDATE steps SET due = 0 WHERE kind = 'sleep'"))
+    for _ in range(2):
+        assert park(store.run("r", program)).waiting[0].kind == "unknown"
+
+
+def test_reopening_does_not_repeat_an_effect_whose_outcome_is_unknown(store, folder):
+    async def program():
+        try:
+            await step(charge_and_die, folder)
+        except OutcomeUnknown as unknown:
+            raise RuntimeError("gave up") from unknown
+
+    crash(store.run("r", program))
+    with pytest.raises(RuntimeError):
+        Exec(store.run("r", program))
+    store.reopen("r")
+    assert park(store.run("r", program)).waiting[0].kind == "unknown" and len(effects(folder)) == 1
+
+
+def test_reopening_a_parent_reopens_the_child_that_failed_it(store, tmp_path):
+    program = store.run("parent", lambda: store.run("child", taktio.ops.ReadFile, tmp_path / "late"))
+    with pytest.raises(FileNotFoundError):
+        Exec(program)
+    (tmp_path / "late").write_bytes(b"here")
+    store.reopen("parent")
+    assert Exec(program) == b"here"
+
+
 def test_leave_to_retry_is_good_for_one_try(store, folder, tmp_path):
     program = store.run("r", step, charge_and_die, folder)
     for tries in (1, 2):

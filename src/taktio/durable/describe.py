@@ -40,7 +40,6 @@ _BUILT_IN: dict[type, str] = {
 }
 _ON_PATHS = ops.ReadFile, ops.WriteFile, ops.Stat
 _HARMLESS = *_ON_PATHS, ops.Nop, ops.Resolve
-_IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "PUT", "DELETE"})
 
 Description = tuple[str, str, bytes, bool]  # kind, label, digest, idempotent
 
@@ -122,7 +121,7 @@ def _arguments(op: Any) -> Any:
 def _request(op: Any) -> tuple[str, Any, bool]:
     url = urlsplit(str(op.url))  # Its path, query and user name may each hold a secret.
     identity = op.method, op.url, op.content if isinstance(op.content, bytes) else None
-    return f"{op.method} {url.netloc.rpartition('@')[2]}", identity, op.method in _IDEMPOTENT_METHODS
+    return f"{op.method} {url.netloc.rpartition('@')[2]}", identity, op.idempotent
 
 
 def _other(op: Any) -> tuple[str, Any, bool]:

@@ -8,7 +8,7 @@ whatever was raced, timed out or locked on the way.
 from __future__ import annotations
 
 from asyncio import CancelledError
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -24,6 +24,7 @@ from taktio.durable.metering import FRAMES
 from taktio.durable.retry import SERIES
 from taktio.durable.secrets import printable
 
+_STEPS_PER_PAUSE = 1000
 _ROUNDS_MAX = 200  # For a program that swallows every error and asks again.
 
 
@@ -71,6 +72,11 @@ class Replay:
 
     def catch_up(self, history: list[Entry]) -> None:
         """Bring the program to the end of its history, or raise `Diverged`."""
+        for _ in self.catching_up(history):
+            pass
+
+    def catching_up(self, history: list[Entry]) -> Iterator[None]:
+        """The same, pausing now and then so that a long history need not hold up a loop."""
         self._history = history
         self._advance()
         for entry in sorted([entry for entry in history if entry.turn is not None], key=attrgetter("turn")):
@@ -78,6 +84,8 @@ class Replay:
                 raise self._unasked(entry)
             self.turn = entry.turn  # type: ignore[assignment]
             self.settle(entry)
+            if not entry.number % _STEPS_PER_PAUSE:
+                yield
         if self._asked < len(history):
             raise self._unasked(history[self._asked])
         self._history = []

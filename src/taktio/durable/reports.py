@@ -8,7 +8,6 @@ from typing import Any
 
 from taktio.durable import tables
 from taktio.durable.codec import Codec
-from taktio.durable.driver import answer_of, key_of
 from taktio.durable.errors import NotFound
 from taktio.durable.owners import Owners, place_of
 from taktio.durable.records import FINAL, RunInfo, StepInfo, Wait
@@ -30,7 +29,7 @@ def waits(db: Connection, run: Run) -> tuple[tuple[Wait, ...], bool]:
         if entry.number in verdicts:
             continue
         if entry.outcome == "unknown":
-            number, key, stuck = entry.number, str(key_of(run, entry)), True
+            number, key, stuck = entry.number, str(run.key(entry)), True
             found.append(Wait(run.id, str(number), "unknown", number, entry.label, entry.started, None, key))
         elif entry.kind == "approval":
             id, question = codec.decode(entry.detail or b"")
@@ -98,7 +97,7 @@ def step_infos(db: Connection, run: Run) -> list[StepInfo]:
             tokens=entry.tokens,
             cost=entry.cost,
             due=entry.due,
-            answer=answer_of(verdict, _shown(codec.decode(verdict.value)))
+            answer=verdict.answer(_shown(codec.decode(verdict.value)))
             if (verdict := verdicts.get(entry.number))
             else None,
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-_SUFFIXES = (b"_API_KEY", b"_TOKEN", b"_SECRET", b"_SECRET_ACCESS_KEY")
+_SUFFIXES = (b"_API_KEY", b"_TOKEN", b"_SECRET", b"_SECRET_ACCESS_KEY", b"_ADMIN_KEY", b"_TOKEN_BEDROCK")
 _SHORTEST = 12  # Anything shorter is a dummy, and would match ordinary text.
 
 

@@ -167,11 +167,7 @@ class Store:
             run = tables.find(db, run_id)
             if run.status == "done":
                 raise NotFound(f"run {run_id!r} is done, and has nothing left to do; use a new id")
-            if run.culprit is not None:
-                tables.rewind(db, run.serial, run.culprit, None)
-            if run.status in FINAL:
-                update = "UPDATE runs SET status = 'interrupted', reason = '', culprit = NULL, value = NULL"
-                db.execute(f"{update} WHERE serial = ?", (run.serial,))
+            tables.reopen(db, run)
             caps = msgspec.json.encode(_caps(budget) or run.caps).decode()
             db.execute("UPDATE runs SET budget = ? WHERE serial = ?", (caps, run.serial))
 

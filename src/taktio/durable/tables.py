@@ -6,6 +6,7 @@ A step's id is its run's serial times 2**32 plus its number, so a history is one
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from functools import cache
 from itertools import chain, starmap
 from sqlite3 import Connection
@@ -16,7 +17,8 @@ from msgspec import Struct
 
 from taktio.durable.budget import Budget
 from taktio.durable.errors import NotFound, diverged
-from taktio.durable.records import FINAL
+from taktio.durable.keys import Key
+from taktio.durable.records import FINAL, Answer
 from taktio.durable.replay import Entry
 
 ROWS_MAX = 256  # In one statement.
@@ -50,6 +52,9 @@ class Run(Struct):
     def caps(self) -> Budget:
         return Budget(**msgspec.json.decode(self.budget))
 
+    def key(self, entry: Entry) -> Key:
+        return Key(self.salt, entry.origin, entry.label, entry.digest)
+
 
 class Verdict(Struct):
     """A row of `answers`."""
@@ -60,6 +65,10 @@ class Verdict(Struct):
     who: str
     note: str
     value: bytes
+
+    def answer(self, value: Any) -> Answer:
+        approved = self.verdict in ("approved", "result", "retry")
+        return Answer(approved, self.who, self.note, value, self.at, self.verdict == "expired")
 
 
 class Request(Struct):
@@ -180,6 +189,19 @@ def answer(db: Connection, serial: int, entry: Entry, verdict: Verdict) -> None:
     """The first answer stands."""
     row = (serial << 32) + entry.number, entry.starts, *msgspec.structs.astuple(verdict)[1:]
     db.execute("INSERT OR IGNORE INTO answers VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+
+
+def reopen(db: Connection, run: Run) -> None:
+    if run.status not in FINAL or run.status == "done":
+        return
+    if run.culprit is not None:
+        (entry,) = history(db, run.serial, f"id = {(run.serial << 32) + run.culprit}")
+        rewind(db, run.serial, run.culprit, "unknown" if entry.outcome == "unknown" else None)
+        if entry.kind == "child":
+            with suppress(NotFound):  # It may be in another store.
+                reopen(db, find(db, entry.label.removeprefix("Child ")))
+    update = "UPDATE runs SET status = 'interrupted', reason = '', culprit = NULL, value = NULL"
+    db.execute(f"{update} WHERE serial = ?", (run.serial,))
 
 
 def rewind(db: Connection, serial: int, number: int, outcome: str | None) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from taktio import Op, shield
+from taktio import Op, ops, shield
 from taktio.core.host import current_host
 from taktio.core.op import Submission
 from taktio.durable import reports, tables
@@ -32,6 +32,7 @@ from taktio.durable.errors import (
     Unrecordable,
 )
 from taktio.durable.owners import Owners, place_of
+from taktio.durable.pen import Pen
 from taktio.durable.records import FINAL, Wait
 from taktio.durable.replay import Entry, Replay, catches
 from taktio.durable.secrets import printable
@@ -146,38 +147,38 @@ class _Tenure:
         ledger = Ledger(run.caps, run.id)
         history, spares = ([], []) if new else await self._read(partial(_load, run=run, ledger=ledger))
         replay = Replay(run.id, self._op.function, self._op.args, self._codec)
-        driver = self._driver = Driver(run, replay, desk, ledger, wait=self._op.wait)
-        error: BaseException | None = None
-        rewind = None
+        driver = self._driver = Driver(run, replay, Pen(desk, run.serial), ledger, wait=self._op.wait)
+        if self._has_news:
+            driver.notify()
         try:
-            if self._has_news:
-                driver.notify()
-            self._catch_up(replay, history)
+            await self._catch_up(replay, history)
             if not new:
                 await driver.pick_up(spares, partial(catches, partial(self._understudy, history)))
-            del history
+            history.clear()
             await driver.drive()
             error, rewind = self._finish(run, replay)
+        except GeneratorExit:
+            raise
         except BaseException as halt:
-            if isinstance(halt, GeneratorExit):
-                raise
-            error = halt
+            error, rewind = halt, None
             self._halt(run, halt)
-        run.wake_at = driver.wake_at() if run.status == "parked" and driver.halt is None else None
         run.updated = self._now()
         run.seconds += max(0.0, run.updated - since)
         try:
-            left, waiting, answered = await shield(driver.wind_down(partial(_leave, run=run, rewind=rewind)))
-        except StoreError:
-            if error is not None and not isinstance(error, Exception):
-                raise error from None
-            raise
+            return await self._let_go(run, driver, error, rewind)
         finally:
             replay.abandon()
-        if error is not None and not isinstance(error, Exception):
-            raise error
+
+    async def _let_go(self, run: Run, driver: Driver, error: BaseException | None, rewind: int | None) -> Any:
+        idle = run.status == "parked" and driver.halt is None and rewind is None
+        run.wake_at = driver.wake_at() if idle else None
+        try:
+            left, waiting, answered = await shield(driver.wind_down(partial(_leave, run=run, rewind=rewind)))
+        finally:
+            if error is not None and not isinstance(error, Exception):
+                raise error  # A cancellation or Ctrl-C, which not even a failed commit may swallow.
         if left.status == "parked":
-            if answered and driver.halt is None and rewind is None:
+            if idle and answered:
                 return _ANSWERED  # In the moment between the last look and the parking.
             raise _parked(left, waiting)
         if error is not None and left.status != "stopped":
@@ -188,11 +189,12 @@ class _Tenure:
         function = self._op.function
         return Codec(getattr(getattr(function, "func", function), "__module__", None) or "")
 
-    def _catch_up(self, replay: Replay, history: list[Entry]) -> None:
+    async def _catch_up(self, replay: Replay, history: list[Entry]) -> None:
         try:
             if history and history[-1].number != len(history):
                 raise ValueError("steps are missing")
-            replay.catch_up(history)
+            for _ in replay.catching_up(history):
+                await Submission(ops.Nop())
         except (ValueError, LookupError, TypeError) as error:
             if isinstance(error, Unrecordable):
                 raise
@@ -245,6 +247,7 @@ class _Tenure:
         except (msgspec.DecodeError, LookupError) as error:
             raise self._damaged(error) from error
         if run.status != "done":
+            value.add_note(f"Recorded as the end of run {run.id!r}. To go on, call store.reopen({run.id!r}).")
             raise value
         return value
 
