@@ -20,6 +20,7 @@ from taktio.cli.terminal import one_line, print_json, say
 from taktio.durable import Budget, Parked, RunHalted, RunInfo, Store, StoreError, Wait
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_WORKFLOW = "taktio.workflows.program:execute"
 _ENDED_BADLY = ("failed", "stopped", "over_budget")
 
 
@@ -117,13 +118,30 @@ def stop(arguments: Namespace) -> None:
 def resume(arguments: Namespace) -> int:
     observe.dump_on()
     with open_store(arguments) as store:
+        run = store.status(arguments.run_id)
+        budget = replace(run.budget, **dict(arguments.budget)) if arguments.budget else None
+        if run.function == _WORKFLOW:
+            return _resume_workflow(arguments, store, budget)
         try:
-            result, error = _drive(arguments, store), None
+            result, error = _drive(arguments, store, run, budget), None
         except StoreError:
             raise
         except Exception as failure:
             result, error = None, failure
-        run = store.status(arguments.run_id)
+        return _report(arguments, store.status(run.id), result, error)
+
+
+def _resume_workflow(arguments: Namespace, store: Store, budget: Budget | None) -> int:
+    from taktio.cli import workflows
+
+    if arguments.wait:
+        raise CommandError(
+            "--wait is not for workflows, which ask at the terminal or else park; leave it out"
+        )
+    return workflows.resume(store, arguments.run_id, as_json=arguments.json, budget=budget)
+
+
+def _report(arguments: Namespace, run: RunInfo, result: Any, error: Exception | None) -> int:
     if arguments.json:
         print_json({"run": run, "result": result})
     if isinstance(error, Parked):
@@ -147,9 +165,7 @@ def prune(arguments: Namespace) -> None:
     say("\n".join([*pruned, f"{'Would delete' if arguments.dry_run else 'Deleted'} {total}."]))
 
 
-def _drive(arguments: Namespace, store: Store) -> Any:
-    run = store.status(arguments.run_id)
-    budget = replace(run.budget, **dict(arguments.budget)) if arguments.budget else None
+def _drive(arguments: Namespace, store: Store, run: RunInfo, budget: Budget | None) -> Any:
     with redirect_stdout(sys.stderr if arguments.json else sys.stdout):  # The program may print.
         program = store.resume(run.id, budget=budget, wait=arguments.wait)
         if arguments.reopen and run.status in _ENDED_BADLY:

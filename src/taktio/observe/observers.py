@@ -73,7 +73,7 @@ async def observed(program: Awaitable[T], observer: Observer, name: str) -> T:
 
 
 def name_of(program: Awaitable[Any]) -> str:
-    return getattr(program, "__name__", type(program).__name__)
+    return getattr(program, "__name__", "program")
 
 
 async def _serve(observers: Iterable[Observer], op: Op[T]) -> T:

@@ -10,10 +10,11 @@ from collections.abc import Awaitable
 from itertools import count
 from queue import SimpleQueue
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import msgspec
 
-from taktio import shield
+from taktio import Handle, shield
 from taktio.core.fiber import running
 from taktio.core.handle import check_program, current_branch
 from taktio.core.op import Submission
@@ -45,6 +46,29 @@ async def logged(program: Awaitable[T], path: str | os.PathLike[str]) -> T:
         await log.close()
 
 
+class _Branches:
+    """Names branches by their paths. A plain asyncio or trio task's children have none, and get numbers."""
+
+    def __init__(self) -> None:
+        self._numbers = count()
+        self._prefixes: WeakKeyDictionary[Handle[Any], tuple[int, ...]] = WeakKeyDictionary()
+        if (branch := current_branch()) is not None:
+            self._prefixes[_first_ancestor(branch)] = ()
+
+    def current(self) -> str:
+        if (branch := current_branch()) is None:
+            return ""
+        if (root := _first_ancestor(branch)) not in self._prefixes:
+            self._prefixes[root] = (next(self._numbers),)
+        return ".".join(map(str, self._prefixes[root] + branch.path))
+
+
+def _first_ancestor(branch: Handle[Any]) -> Handle[Any]:
+    while branch.parent is not None:
+        branch = branch.parent
+    return branch
+
+
 class _TokenLog:
     """Events go from the program's thread to the writer's through a queue. None is the last."""
 
@@ -53,6 +77,7 @@ class _TokenLog:
         self._path = path
         self._program = os.urandom(4).hex()  # Tells apart programs that share a file.
         self._tokens = count(1)
+        self._branches = _Branches()
         self._events: SimpleQueue[Attributes | None] = SimpleQueue()
         self._closing = threading.Event()
         self._refused = 0  # Only the program's thread adds to this, and only the writer to the next two.
@@ -66,9 +91,8 @@ class _TokenLog:
 
     def begin(self, about: Attributes, parent: int | None) -> int:
         token = next(self._tokens)
-        branch = current_branch()
-        path = "" if branch is None else ".".join(map(str, branch.path))
-        self._put(self._event("submit") | {"token": token, "parent": parent, "branch": path}, about)
+        where = {"token": token, "parent": parent, "branch": self._branches.current()}
+        self._put(self._event("submit") | where, about)
         return token
 
     def end(self, token: int, outcome: Attributes, error: BaseException | None) -> None:

@@ -1,5 +1,5 @@
 
-// The lanes, on a canvas. A frame costs by the pixels in sight, not by the spans in the run.
+// The lanes, on a canvas. A frame paints at most one span for each pixel of each line in sight.
 
 const [GUTTER, MARGIN, AXIS, LINE, BAR] = [92, 18, 26, 24, 18];
 const TICKS = [
@@ -150,17 +150,20 @@ class Chart {
   }
 
   #drawLine({ spans, lane }, top, labelled) {
-    if (labelled) this.#write(formatBranch(lane.branch), "faint", MARGIN, top + LINE / 2, GUTTER - MARGIN - 6);
+    if (labelled) this.#write(lane.branch ? `↳ ${lane.branch}` : "main", "faint", MARGIN, top + LINE / 2, GUTTER - MARGIN - 6);
     const last = this.position(this.width);
     let index = bisect(spans, ({ right }) => right >= this.left);
+    const picked = [];
     while (index < spans.length && spans[index].left <= last) {
       // Of the spans that end within one pixel, draw the one that matters most.
       const edge = this.position(this.x(spans[index].left) + 1);
       const next = Math.max(index + 1, bisect(spans, ({ right }) => right > edge));
       let best = spans[index];
       for (index++; index < next; index++) if (this.#weight(spans[index]) > this.#weight(best)) best = spans[index];
-      this.#drawSpan(best, top + (LINE - BAR) / 2);
+      picked.push(best);
     }
+    picked.sort((a, b) => this.#weight(a) - this.#weight(b)); // So that no neighbour paints over a failure.
+    for (const span of picked) this.#drawSpan(span, top + (LINE - BAR) / 2);
   }
 
   #weight(span) {

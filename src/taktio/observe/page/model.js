@@ -64,8 +64,7 @@ function layOut() {
     }
     const { lines } = byBranch.get(span.branch);
     // Looking at every line would be quadratic in a lane where thousands run at once.
-    let free = lines.length > 64 ? lines.slice(0, 64) : lines;
-    free = free.find((line) => line.at(-1).end <= span.start);
+    const free = lines.slice(0, 256).find((line) => line.at(-1).end <= span.start);
     if (free) free.push(span);
     else lines.push([span]);
   }

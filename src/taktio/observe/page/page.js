@@ -85,15 +85,14 @@ function showRows() {
 }
 
 function showDetails(span) {
-  if (!span) {
-    const help = "Choose a step to see it here. Drag the lanes to pan; zoom with Ctrl and the wheel, or a double click.";
-    return byId("details").replaceChildren(element("p", {}, help));
-  }
+  const help = element("p", {}, "Click a step to see it here. Drag to pan; Ctrl and the wheel, or a double click, zooms.");
+  if (!span) return byId("details").replaceChildren(help);
   const facts = [["Started", clock(span.start)], ...COLUMNS.slice(3).map((column) => [column.title, column.text(span)])];
   byId("details").replaceChildren(
     element("h2", {}, swatch(span.look), span.name),
     element("dl", {}, ...facts.filter(([, value]) => value).flatMap((fact) => term(...fact))),
     span.detail && element("pre", {}, span.detail),
+    help,
   );
 }
 
@@ -182,5 +181,6 @@ new ResizeObserver(showRows).observe(byId("scroller"));
 addEventListener("keydown", followKeys);
 followPointer(byId("canvas"));
 showHeader();
-showDetails(null);
+chart.chosen = spans.findLast((span) => span.status === "failed" && !isGroup(span));
+showDetails(chart.chosen);
 list();
