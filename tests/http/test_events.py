@@ -199,3 +199,28 @@ def test_closing_a_stream_ends_another_tasks_read(host, serve):
     with pytest.raises(http.NetworkError, match="closed before"):
         host(program())
     server.wait_all_closed()
+
+
+@pytest.mark.parametrize("waiting_for", ["a connection", "the headers"])
+def test_closing_a_stream_that_another_task_is_opening_sends_nothing_more(serve, waiting_for):
+    server = serve(lambda seen: {"/ok": reply(), "/held": CHUNKED}.get(seen.target))
+    pool = http.Pool(max_connections=1)
+    body, held = (http.stream(Request("GET", server.url + path, pool=pool)) for path in ("/", "/held"))
+
+    async def close():
+        while len(server.requests) < 2:
+            await ops.Sleep(0.002)
+        body.close()
+        held.close()
+
+    async def program():
+        await Request("GET", server.url + "/ok", pool=pool)
+        if waiting_for == "a connection":
+            await held.__aenter__()
+        with pytest.raises(http.HttpError):
+            await taktio.gather(body.read(), close())
+        await Request("GET", server.url + "/ok", pool=pool)
+
+    with pool:
+        Exec(program())
+    assert len(server.requests) == 3

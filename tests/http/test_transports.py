@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import pickle
 import threading
 import time
 
@@ -97,6 +98,45 @@ def test_the_server_sees_the_same_requests(library, serve):
     assert on_both(library, call)[0] == b"ab"
     seen = [(seen.method, seen.target, seen.headers, seen.body) for seen in server.requests]
     assert seen[:4] == seen[4:] and server.connections == 2
+
+
+@pytest.mark.parametrize("first", ["aread", "aiter_raw", "aclose", "wrap"])
+def test_a_response_is_left_in_the_same_state(library, serve, first):
+    server, states = serve(reply()), []
+
+    class Shouting(library.AsyncByteStream):
+        def __init__(self, stream):
+            self._stream, self.aclose = stream, stream.aclose
+
+        async def __aiter__(self):
+            async for piece in self._stream:
+                yield piece.upper()
+
+    async def call(client):
+        async with client.stream("GET", server.url) as r:
+            if first == "wrap":
+                r.stream = Shouting(r.stream)
+            elif first == "aiter_raw":
+                assert [piece async for piece in r.aiter_raw()] == [b"ok"]
+            else:
+                await getattr(r, first)()
+            try:
+                found = [await r.aread(), await r.aread(), pickle.loads(pickle.dumps(r)).text]
+            except library.StreamError as error:
+                found = type(error)
+            states.append(
+                (
+                    found,
+                    r.is_closed,
+                    r.is_stream_consumed,
+                    r.num_bytes_downloaded,
+                    first == "wrap" or r.elapsed.days,
+                )
+            )
+        return await client.get(server.url)
+
+    on_both(library, call)
+    assert states[0] == states[1]
 
 
 def test_failures_before_a_response(library, serve, authority, dead_port):

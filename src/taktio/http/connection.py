@@ -33,7 +33,7 @@ class Connection:
         self._poller.register(sock, select.POLLIN)
 
     def send(self, data: bytes) -> Send:
-        for layer in reversed(self.layers):
+        for layer in self.layers[::-1]:
             data = layer.encrypt(data)
         return Send(self.sock, data)
 

@@ -27,7 +27,7 @@ class Exchange:
     __slots__ = (
         "_connection",
         "_error",
-        "_reading",
+        "_busy",
         "_shelf",
         "head",
         "patience",
@@ -47,7 +47,7 @@ class Exchange:
         self._shelf: Shelf | None = None  # While we hold a slot.
         self._connection: Connection | None = None
         self._error: HttpError | None = None  # For `read` to raise after `ready`.
-        self._reading = False
+        self._busy = False  # Whether some task is waiting in one of our methods.
 
     @property
     def complete(self) -> bool:
@@ -58,23 +58,27 @@ class Exchange:
         """Send the request, and wait for the response's head."""
         request, shelf = self.request, pool._shelf()
         framing = framing_line(request, body)
-        if not shelf.claim_nowait():
-            await self._queue(shelf)
-        self._shelf = shelf
+        self._busy = True
         try:
+            if not shelf.claim_nowait():
+                await self._queue(shelf)
+            self._shelf = shelf
             connection = self._connection = shelf.take(request.origin)
             if connection is not None:
                 try:
                     return await self._ask(connection, framing, body)
                 except (NetworkError, Truncated):
                     # The server may have hung up just as we wrote, or after it acted. We cannot tell which.
-                    if connection.reader.started or not (request.idempotent and isinstance(body, bytes)):
+                    harmless = request.idempotent and isinstance(body, bytes)
+                    if not harmless or connection.reader.started or self._error is not None:
                         raise
                     connection.close()
             await self._ask(await self._dial(shelf), framing, body)
         except BaseException:
             self._release(keep=False)
             raise
+        finally:
+            self._stop_waiting()
 
     async def read(self) -> bytes:
         """More of the body as it was sent, or b"" at its end."""
@@ -88,9 +92,9 @@ class Exchange:
     async def linger(self) -> None:
         """Wait a moment for a body that is about to end, so that its connection can be kept."""
         connection = self._connection
-        if connection is None or self._reading or connection.reader.ends_with_connection():
+        if connection is None or self._busy or connection.reader.ends_with_connection():
             return
-        self._reading = True
+        self._busy = True
         try:
             async with timeout(LINGER_SECONDS):
                 while (
@@ -103,19 +107,19 @@ class Exchange:
         except OSError as error:
             self._fail(self._broken(error))
         finally:
-            self._stop_reading()
+            self._stop_waiting()
 
     def close(self) -> None:
         """Give up the rest of the body. The connection is kept if that has already arrived."""
-        connection, shelf = self._connection, self._shelf
-        if connection is not None and shelf is not None and shelf.thread == get_ident():
-            if self._reading:
-                self._error = _closed()
-                connection.interrupt()  # The reading task will release it.
-                return
-            if self.status and (data := connection.receive_nowait()):
-                connection.reader.feed(data)
-                self._collect(connection)
+        connection = self._connection if self._shelf and self._shelf.thread == get_ident() else None
+        if self._busy:  # That task will release it.
+            self._error = _closed()
+            if connection is not None:
+                connection.interrupt()
+            return
+        if connection is not None and (data := connection.receive_nowait()):
+            connection.reader.feed(data)
+            self._collect(connection)
         if self._shelf is not None:
             self._fail(_closed())
 
@@ -152,20 +156,17 @@ class Exchange:
         return self._connection
 
     async def _ask(self, connection: Connection, framing: bytes, body: Body) -> None:
+        if self._error is not None:  # Closed while it waited for a connection.
+            raise self._error
         request, reader = self.request, connection.reader
-        target, lines = request.target, request.lines
-        if connection.proxy is not None:
-            target, lines = str(request.origin).encode() + target, lines + connection.proxy.lines
-        head = b"%b %b HTTP/1.1\r\n%b%b\r\n" % (request.method, target, lines, framing)
+        head = request.encode(framing, connection.proxy)
         reader.expect(request.method)
         self.phase = "write"
         if isinstance(body, bytes) and not request.chunked:
             sent = await self._send(connection, head + body)
         else:
-            pieces = Pieces(body, request.length)
-            sent = await self._send(connection, head)
-            while sent and (piece := await pieces.next()):
-                sent = await self._send(connection, piece)
+            sent = await self._send_pieces(connection, head, Pieces(body, request.length))
+        connection.spoiled = request.closes or not sent
         self.phase, seconds = "read", self.patience("read")
         while not reader.status:
             try:
@@ -177,7 +178,6 @@ class Exchange:
             if reader.error is not None and not reader.status:
                 raise reader.error
         self.status, self.head = reader.status, reader.head
-        connection.spoiled = request.closes or not sent
         self._collect(connection)
 
     async def _send(self, connection: Connection, data: bytes) -> bool:
@@ -193,10 +193,16 @@ class Exchange:
             return False
         return True
 
+    async def _send_pieces(self, connection: Connection, head: bytes, pieces: Pieces) -> bool:
+        sent = await self._send(connection, head)
+        while sent and (piece := await pieces.next()):
+            sent = await self._send(connection, piece)
+        return sent
+
     async def _receive_body(self, connection: Connection, seconds: float | None) -> None:
-        if self._reading:
+        if self._busy:
             raise RuntimeError("another task is already reading this response")
-        self._reading = True
+        self._busy = True
         try:
             async with timeout(seconds):
                 data = await connection.receive()
@@ -206,10 +212,10 @@ class Exchange:
             connection.reader.feed(data)
             self._collect(connection)
         finally:
-            self._stop_reading()
+            self._stop_waiting()
 
-    def _stop_reading(self) -> None:
-        self._reading = False
+    def _stop_waiting(self) -> None:
+        self._busy = False
         if self._error is not None:
             self._release(keep=False)
 

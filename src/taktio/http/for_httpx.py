@@ -2,11 +2,15 @@
 
 import httpx
 
-from taktio.http.transport import ResponseBody, Transport
+from taktio.http.transport import QuickRead, ResponseBody, Transport
 
 
 class _Body(ResponseBody, httpx.AsyncByteStream):
     library = httpx
+
+
+class _Response(QuickRead, httpx.Response):
+    pass
 
 
 class HttpxTransport(Transport, httpx.AsyncBaseTransport):
@@ -14,3 +18,4 @@ class HttpxTransport(Transport, httpx.AsyncBaseTransport):
 
     library = httpx
     body_class = _Body
+    response_class = _Response

@@ -2,11 +2,15 @@
 
 import httpx2
 
-from taktio.http.transport import ResponseBody, Transport
+from taktio.http.transport import QuickRead, ResponseBody, Transport
 
 
 class _Body(ResponseBody, httpx2.AsyncByteStream):
     library = httpx2
+
+
+class _Response(QuickRead, httpx2.Response):
+    pass
 
 
 class Httpx2Transport(Transport, httpx2.AsyncBaseTransport):
@@ -14,3 +18,4 @@ class Httpx2Transport(Transport, httpx2.AsyncBaseTransport):
 
     library = httpx2
     body_class = _Body
+    response_class = _Response

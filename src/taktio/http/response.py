@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar, overload
 
@@ -11,8 +10,6 @@ import msgspec
 from taktio.http.errors import StatusError
 
 T = TypeVar("T")
-
-_FIELD = re.compile(rb"([^:\r\n]+):[ \t]*((?:[^\r\n]*[^ \t\r\n])?)")
 
 
 class Headers(msgspec.Struct, frozen=True, gc=False):
@@ -25,7 +22,8 @@ class Headers(msgspec.Struct, frozen=True, gc=False):
 
     def raw(self) -> list[tuple[bytes, bytes]]:
         """Every line in order, with its name as it was spelt."""
-        return _FIELD.findall(self.block)
+        fields = [line.partition(b":") for line in self.block.splitlines()]
+        return [(name, value.strip()) for name, colon, value in fields if colon]
 
     def get_all(self, name: str) -> list[str]:
         """Each value of a header that may be repeated, such as Set-Cookie."""

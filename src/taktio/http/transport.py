@@ -11,10 +11,10 @@ from typing import Any, Self
 from taktio.http import errors, urls
 from taktio.http.errors import HttpError, Phase, TimedOut
 from taktio.http.exchange import Exchange
-from taktio.http.inflate import MOST_BODY_BYTES, inflater_for
+from taktio.http.inflate import MOST_BODY_BYTES, Inflater, inflater_for, is_encoded
 from taktio.http.pool import Pool
 from taktio.http.proxies import Proxy
-from taktio.http.reading import headers_of
+from taktio.http.response import Headers
 from taktio.http.tls import Cert, Verify
 from taktio.http.writing import make_head
 
@@ -45,6 +45,11 @@ class ResponseBody:
         harmless = exchange.complete and len(exchange.ready) < _HARMLESS_BYTES
         self._lookahead = None if harmless else inflater_for(exchange.head, MOST_BODY_BYTES)
 
+    def whole(self) -> bytes | None:
+        """The body, if all of it has come and it needs no decoding."""
+        exchange = self._exchange
+        return exchange.ready if exchange.complete and not is_encoded(exchange.head) else None
+
     def __aiter__(self) -> Self:
         return self
 
@@ -68,7 +73,7 @@ class ResponseBody:
             finally:
                 exchange.close()
 
-    def _look_ahead(self, inflater: Any, data: bytes) -> None:
+    def _look_ahead(self, inflater: Inflater, data: bytes) -> None:
         inflater.feed(data)
         try:
             while inflater.take():
@@ -80,9 +85,29 @@ class ResponseBody:
             raise self.library.DecodingError(str(error)) from error
 
 
+class QuickRead:
+    """For the library's Response. Its `aread` puts even a body that came whole with the headers through
+    several generators, a decoder and a chunker, which costs as much as the whole exchange.
+
+    This sets two of its private attributes, and only while the stream is exactly as the client left it.
+    """
+
+    async def aread(self: Any) -> bytes:
+        stream = self.stream
+        body = getattr(stream, "_stream", None) if type(stream).__name__ == "BoundAsyncStream" else None
+        touched = self.is_stream_consumed or self.is_closed
+        if touched or not isinstance(body, ResponseBody) or (content := body.whole()) is None:
+            return await super().aread()  # type: ignore[misc,no-any-return]
+        self._content, self._num_bytes_downloaded = content, len(content)
+        self.is_stream_consumed = self.is_closed = True
+        await stream.aclose()
+        return content
+
+
 class Transport:
     library: ModuleType
     body_class: type[ResponseBody]
+    response_class: type
 
     def __init__(
         self,
@@ -122,16 +147,22 @@ class Transport:
             await exchange.start(self._pool, body)
         except HttpError as error:
             raise _translated(self.library, error) from error
-        line = exchange.head[: exchange.head.find(b"\n")]
-        return self.library.Response(
-            exchange.status,
-            headers=headers_of(exchange.head).raw(),
-            stream=self.body_class(exchange),
-            extensions={"http_version": line[:8], "reason_phrase": line[13:].rstrip(b"\r")},
-        )
+        return self._response(exchange)
 
     async def aclose(self) -> None:
         self._pool.close()
+
+    def _response(self, exchange: Exchange) -> Any:
+        line, _, block = exchange.head.partition(b"\n")
+        response = self.response_class(
+            exchange.status,
+            headers=Headers(block).raw(),
+            stream=self.body_class(exchange),
+            extensions={"http_version": line[:8], "reason_phrase": line[13:].rstrip(b"\r")},
+        )
+        if block.isascii():
+            response.headers.encoding = "ascii"  # Or it decodes every header to find that out.
+        return response
 
 
 def _patience(extensions: dict[str, Any], phase: Phase) -> float | None:

@@ -12,7 +12,7 @@ from taktio.http.errors import InvalidRequest, UnsupportedScheme
 
 _PORTS = {"http": 80, "https": 443}
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
-_HOST = re.compile(r"[a-z0-9._~-]+|[0-9a-f.]*:[0-9a-f:.]+(%[\w.-]+)?")
+_HOST = re.compile(r"(?ai)([\w~-]{1,63}\.)*[\w~-]{1,63}\.?|[0-9a-f]*:[0-9a-f:.]+(%[\w.-]+)?")
 _KEPT_IN_TARGET = "%/?:@!$&'()*+,;=[]|"
 
 

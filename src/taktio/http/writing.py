@@ -10,7 +10,9 @@ from typing import Any
 import msgspec
 
 from taktio.http.errors import InvalidRequest
+from taktio.http.proxies import Proxy
 from taktio.http.urls import Origin
+from taktio.ops import Call
 
 Text = str | bytes
 Body = bytes | Iterable[bytes] | AsyncIterable[bytes]
@@ -19,7 +21,7 @@ _TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 _TARGET = re.compile(rb"[\x21-\x7e]+")
 _IDEMPOTENT = frozenset([b"GET", b"HEAD", b"OPTIONS", b"PUT", b"DELETE", b"TRACE"])
-_FILE_PIECE_BYTES = 1 << 16
+_FILE_PIECE_BYTES = 1 << 18
 
 
 class Head(msgspec.Struct, gc=False):
@@ -36,6 +38,12 @@ class Head(msgspec.Struct, gc=False):
     @property
     def idempotent(self) -> bool:
         return self.method in _IDEMPOTENT
+
+    def encode(self, framing: bytes, proxy: Proxy | None) -> bytes:
+        target, lines = self.target, self.lines
+        if proxy is not None:
+            target, lines = str(self.origin).encode() + target, lines + proxy.lines
+        return b"%b %b HTTP/1.1\r\n%b%b\r\n" % (self.method, target, lines, framing)
 
     def __repr__(self) -> str:
         return f"<Head {self.method.decode()} {self.origin}>"
@@ -127,7 +135,7 @@ class Pieces:
         if isinstance(body, AsyncIterable):
             self._source = aiter(body)
         elif hasattr(body, "read"):  # Iterating over a file would give lines.
-            self._source = iter(lambda: body.read(_FILE_PIECE_BYTES) or None, None)
+            self._source = _pieces_of(body)
         else:
             self._source = iter([body] if isinstance(body, bytes) else body)
 
@@ -157,6 +165,11 @@ class Pieces:
         if self._count < self._length:
             raise _wrong_length(self._length, self._count)
         return b""
+
+
+async def _pieces_of(file: Any) -> AsyncIterator[Any]:
+    while piece := await Call(file.read, _FILE_PIECE_BYTES):
+        yield piece
 
 
 def _wrong_length(declared: int, found: int) -> InvalidRequest:
