@@ -1,5 +1,6 @@
 import socket
 import sys
+from contextvars import copy_context
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
@@ -11,6 +12,7 @@ from opentelemetry.trace import SpanKind, StatusCode
 from taktio import Exec, gather, observe, ops, race
 from taktio.agents import Agent, Ask, Mock, RateLimited, Reply, ToolCall, Usage, tool
 from taktio.http import Request
+from taktio.observe.observers import on_behalf_of
 
 CONVENTIONS = {value for name, value in vars(gen_ai_attributes).items() if name.startswith("GEN_AI_")}
 
@@ -65,6 +67,21 @@ def test_an_agent_follows_the_genai_conventions(host, provider, exporter, caplog
     assert {name for span in spans for name in span.attributes if name.startswith("gen_ai.")} <= CONVENTIONS
     assert not any("private" in span.to_json() for span in spans)
     assert not caplog.records  # OpenTelemetry logs what it thinks is misuse.
+
+
+def test_a_task_that_performs_for_another_joins_its_section(provider, exporter):
+    async def perform(asker):
+        on_behalf_of(asker)
+        await Ask(Mock(["hi"]), "hi")
+
+    async def main():
+        with observe.section("plan"):
+            asker = copy_context()
+        await gather(perform(asker))
+
+    Exec(observe.traced(main(), tracer_provider=provider))
+    plan, chat, _ = exporter.get_finished_spans()
+    assert chat.parent.span_id == plan.context.span_id
 
 
 def test_a_failure_is_an_error_and_a_cancellation_is_not(provider, exporter):

@@ -36,7 +36,7 @@ def _file(op: Any) -> Attributes:
 
 
 _BUILT_IN: dict[type, Callable[[Any], Attributes]] = {
-    ops.Sleep: lambda op: {"kind": "wait", "taktio.seconds": op.seconds},
+    ops.Sleep: lambda op: {"kind": "wait", "taktio.seconds": round(op.seconds, 6)},
     ops.Run: _command,
     ops.Spawn: _command,
     ops.Call: _call,

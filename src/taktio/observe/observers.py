@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -32,6 +32,9 @@ class Observer(Protocol):
         """Note a start, inside what an earlier call returned `parent` for. Return None to pass."""
 
     def end(self, begun: Any, outcome: Attributes, error: BaseException | None) -> None: ...
+
+    def rejoin(self, begun: Any) -> None:
+        """The rest of this task is part of something that was begun in another."""
 
 
 # Each observer in force, and the innermost thing that it has begun in this task.
@@ -89,6 +92,16 @@ async def _serve(observers: Iterable[Observer], op: Op[T]) -> T:
 
 async def _performed(op: Op[T]) -> T:
     return await op.perform()
+
+
+def on_behalf_of(asker: Context) -> None:
+    """For a task that performs another's operation, as a journal's do: take its place among the sections."""
+    if (ours := _PARENTS.get()) is not None:
+        theirs = asker.get(_PARENTS) or {}
+        parents = {observer: theirs.get(observer, begun) for observer, begun in ours.items()}
+        _PARENTS.set(parents)
+        for observer, begun in parents.items():
+            observer.rejoin(begun)
 
 
 def section(name: str, *, attributes: Mapping[str, Any] | None = None) -> AbstractContextManager[None]:

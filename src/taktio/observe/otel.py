@@ -50,6 +50,9 @@ class _Tracer:
         )
         return span, self._context.attach(self._trace.set_span_in_context(span))
 
+    def rejoin(self, begun: Any) -> None:
+        self._context.attach(self._trace.set_span_in_context(begun[0]))
+
     def end(self, begun: Any, outcome: Attributes, error: BaseException | None) -> None:
         span, restore = begun
         if not isinstance(error, GeneratorExit):  # That one may come in some other context.

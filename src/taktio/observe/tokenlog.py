@@ -98,6 +98,9 @@ class _TokenLog:
     def end(self, token: int, outcome: Attributes, error: BaseException | None) -> None:
         self._put(self._event("cancel" if is_cancellation(error) else "complete") | {"token": token}, outcome)
 
+    def rejoin(self, token: int) -> None:
+        pass  # Each line names its parent.
+
     async def close(self) -> None:
         self._events.put(None)
         self._closing.set()

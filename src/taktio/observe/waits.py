@@ -41,7 +41,7 @@ def dump(file: TextIO | None = None) -> None:
     """
     waits = Counter(wait for root in _roots() if (wait := _wait_of(root)).on)
     lines = [f"taktio: {_programs(waits.total())} waiting\n"]
-    for wait, programs in waits.most_common():
+    for wait, programs in sorted(waits.most_common(), key=lambda entry: not entry[0].frames):
         lines.append(f"\n{_programs(programs)} waiting on {' > '.join(wait.on)}\n")
         lines += traceback.format_list([traceback.FrameSummary(*frame) for frame in wait.frames])
     file = file or sys.stderr
