@@ -109,6 +109,12 @@ def read_meta(folder: str) -> dict[str, Any]:
         return {}
 
 
+def read_log(folder: str) -> list[Event]:
+    path = Path(folder, "log.jsonl")
+    whole_lines = path.read_bytes().rpartition(b"\n")[0] if path.exists() else b""
+    return msgspec.json.Decoder(Event).decode_lines(whole_lines)
+
+
 async def write_folder(path: str, nearby: str, ends: list[int], batch: Batch) -> list[int]:
     now = round(time.time(), 3)
     events = [{"time": now, **event} for event in batch.events]

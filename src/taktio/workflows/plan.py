@@ -24,7 +24,7 @@ from .format import (
 )
 from .format.problems import quote, refusal
 from .providers import check_choice, check_server
-from .scenario import Entry, read_scenario
+from .scenario import ASSISTANT, Entry, read_scenario, take
 from .values import Request, ResumePoint
 
 TASK_BYTES = 1 << 20
@@ -82,6 +82,9 @@ def make_plan(request: Request) -> Plan:
     for step in agent_steps(workflow):
         for server in step.mcp_servers:
             check_server(server, step.place)
+    scenario = read_scenario() if mocked else []
+    for _ in range(request.assistant_calls):
+        take(scenario, ASSISTANT)
     run_id = request.run_id or new_run_id(request.task)
     return Plan(
         run_id,
@@ -89,7 +92,7 @@ def make_plan(request: Request) -> Plan:
         os.path.abspath(request.directory or settings.project_dir),
         workflow,
         settings,
-        read_scenario() if mocked else [],
+        scenario,
         _resume_point(settings.project_dir, request.retry_of) if request.retry_of else None,
     )
 
@@ -100,7 +103,7 @@ def _resume_point(project_dir: str, run_id: str) -> ResumePoint | None:
     if meta.get("status") != "failed":
         cause = f"the run {quote(run_id)} has not failed, so there is nothing to retry"
         raise refusal(Place(folder), cause, "See `taktio runs`.")
-    return msgspec.convert(meta.get("resume_point"), ResumePoint | None)  # type: ignore[no-any-return]
+    return msgspec.convert(meta.get("resume_point"), ResumePoint | None)
 
 
 def prepare(request: Request) -> Plan | Problem:

@@ -5,7 +5,7 @@ The real provider is made inside the call, so the program itself reads no key an
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -62,19 +62,32 @@ def check_choice(choice: AgentChoice, place: Place) -> None:
         raise refusal(place, f"`{key}.api_key` would be stored with the run", fix)
 
 
-def read_environment(path: str | None) -> dict[str, str]:
-    """What `runtime.prepare` set. It may hold secrets, so it lies in a private file, not in the journal."""
-    return msgspec.json.decode(Path(path).read_bytes(), type=dict[str, str]) if path else {}
+class Prepared(Mapping[str, str]):
+    """What `runtime.prepare` set. It may hold secrets, so it is read at each use from a private file."""
+
+    def __init__(self, path: str | None) -> None:
+        self._path = path
+
+    def _read(self) -> dict[str, str]:
+        return msgspec.json.decode(Path(self._path).read_bytes(), type=dict[str, str]) if self._path else {}
+
+    def __getitem__(self, name: str) -> str:
+        return self._read()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._read())
+
+    def __len__(self) -> int:
+        return len(self._read())
 
 
 class Configured(Provider):
-    def __init__(self, choice: AgentChoice, programs: Mapping[str, str], environment: str | None) -> None:
+    def __init__(self, choice: AgentChoice, programs: Mapping[str, str]) -> None:
         self.name = family(choice.provider)
         self.model = choice.model or ""
         self.runs_tools = self.name not in _HTTP
         self._options = options_of(choice)
         self._program = programs.get(self.name, self.name)
-        self._environment = environment
         self.prices = self._options.prices
 
     async def reply(self, ask: Ask[Any]) -> Reply[Any]:
@@ -87,12 +100,11 @@ class Configured(Provider):
                 raise agents.PermanentError(f"`api_key_env` names {options.api_key_env}, which is not set")
             kind = agents.OpenAI if self.name == "openai" else agents.Anthropic
             return kind(self.model, base_url=options.base_url, api_key=os.getenv(options.api_key_env or ""))
-        env = read_environment(self._environment)
         if self.name == "command":
-            return agents.Command(options.argv, model=self.model, env=env)
+            return agents.Command(options.argv, model=self.model)
         client = agents.ClaudeCode if self.name == "claude" else agents.Codex
         program = os.path.expanduser(self._program)
-        return client(self.model, program=program, arguments=self._arguments(), env=env)
+        return client(self.model, program=program, arguments=self._arguments())
 
     def _arguments(self) -> list[str]:
         options = self._options
@@ -106,11 +118,14 @@ class Configured(Provider):
         return [f"--config={key}={value}" for key, value in given.items() if value != "null"]
 
 
+def _value_of(variable: re.Match[str]) -> str:
+    return os.environ.get(variable[1], "")
+
+
 def _filled_late(attribute: str) -> Any:
     def get(server: object) -> dict[str, str]:
         written: dict[str, str] = vars(server)[attribute]
-        fill: Callable[[re.Match[str]], str] = lambda found: os.environ.get(found[1], "")  # noqa: E731
-        return {name: _VARIABLE.sub(fill, value) for name, value in written.items()}
+        return {name: _VARIABLE.sub(_value_of, value) for name, value in written.items()}
 
     return property(get, lambda server, value: vars(server).__setitem__(attribute, value))
 
@@ -129,6 +144,7 @@ class Server(MCPServer):
             cwd=directory if written.command else None,
             url=written.url,
             headers=written.headers,
+            transport="sse" if written.transport == "sse" else "http",
         )
 
 

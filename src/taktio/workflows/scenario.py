@@ -17,6 +17,7 @@ from taktio.agents import Ask, PermanentError, Provider, RateLimited, Reply
 from .format.document import read_text
 from .format.problems import Place, refusal
 
+ASSISTANT = "interactive"  # The persona of the conversation before a run.
 _SHAPE = 'Write a JSON array such as [{"persona": "coder", "content": "done"}].'
 
 

@@ -37,6 +37,8 @@ class Request(Struct, frozen=True, omit_defaults=True, kw_only=True):
     model: str | None = None
     interactive: bool = False  # Whether `interactive_only` rules are in play.
     attended: bool = False  # Whether to ask for more steps when they run out.
+    pipeline: bool = False  # Which exit code a failure gets.
+    assistant_calls: int = 0  # Entries of a mock scenario that the conversation has used.
     retry_of: str | None = None
     branch: str | None = None  # With one, the work is committed there.
     worktree: bool = False

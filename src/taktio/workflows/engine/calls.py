@@ -26,7 +26,7 @@ from taktio.agents import (
 from taktio.durable import OutcomeUnknown
 
 from ..format import AgentChoice, AgentStep, choose_agent, json_object_in
-from ..providers import Configured, Server, options_of
+from ..providers import Configured, Prepared, Server, options_of
 from ..scenario import ScenarioProvider, take
 from .state import Run, Thread
 
@@ -143,7 +143,7 @@ class _Attempt:
             return ScenarioProvider(
                 take(run.plan.scenario, self.call.caller), run.directory, self.choice.model
             )
-        return Configured(self.choice, run.plan.settings.cli_paths, run.environment)
+        return Configured(self.choice, run.plan.settings.cli_paths)
 
     def _agent(self) -> Agent[Any]:
         call, choice, provider = self.call, self.choice, self._provider()
@@ -169,6 +169,7 @@ class _Attempt:
             max_tokens=options.max_tokens,
             temperature=options.temperature,
             timeout=options.timeout,
+            env=Prepared(self.run.environment) if self.run.environment else None,
         )
 
     async def _ask(self, ask: Ask[Any]) -> Reply[Any]:

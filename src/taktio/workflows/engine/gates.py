@@ -9,7 +9,7 @@ from taktio.agents.keys import child_environment
 
 from ..folder import safe_name
 from ..format import CommandGate, Step
-from ..providers import read_environment
+from ..providers import Prepared
 from .state import Run
 
 OUTPUT_BYTES = 64 << 10
@@ -51,7 +51,7 @@ async def run_gate(gate: CommandGate, directory: str, environment: str | None) -
             ["/bin/sh", "-c", f"exec 2>&1\n{gate.command}"],
             cwd=os.path.join(directory, gate.cwd),
             # It runs code that an agent wrote, and its output goes to a model and to the journal.
-            env=child_environment() | read_environment(environment),
+            env={**child_environment(), **Prepared(environment)},
             timeout=gate.timeout_ms / 1000,
             max_output=OUTPUT_BYTES,
             tether=True,

@@ -13,7 +13,7 @@ _APPROVED = "Approved."
 async def _ask(run: Run, step: str, question: str) -> str | None:
     """The person's words if they said yes, and None if they said no."""
     run.folder.log("waiting", step=step, question=question, tokens=run.tokens, cost=run.cost)
-    run.describe("waiting", question=question, steps=run.steps[:], agent_calls=run.agent_calls[:])
+    run.describe("waiting", question=question)
     await run.folder.flush()
     answer = await Approval(question)
     run.folder.log("answer", step=step, approved=answer.approved, text=answer.note)

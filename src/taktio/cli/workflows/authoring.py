@@ -1,0 +1,137 @@
+"""`taktio workflow`, `taktio eject` and `taktio prompt`."""
+
+import json
+import os
+import re
+import shlex
+from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from taktio.cli import exits
+from taktio.cli.exits import CommandError
+from taktio.cli.terminal import complain, print_json, print_table, say
+from taktio.workflows import format as fmt
+from taktio.workflows.format.lookup import BUNDLED, YAML
+from taktio.workflows.plan import check_agents
+
+_STATE_PLACEHOLDER = re.compile(rb"\{((?:structured|context|effect):[^{}\"]+)\}")
+
+
+def workflow_init(arguments: Namespace) -> None:
+    files = fmt.init_files(
+        arguments.name, fmt.load_settings(), description=arguments.description, user=arguments.user
+    )
+    if not fmt.write_new(files):
+        raise CommandError(f"{next(iter(files))} exists already; choose another name")
+    say(f"Wrote {_near(next(iter(files)))}")
+    say(f'Run it with: taktio -w {shlex.quote(arguments.name)} -t "what to do"')
+
+
+def workflow_doctor(arguments: Namespace) -> int:
+    settings = fmt.load_settings(provider=arguments.provider, model=arguments.model)
+    own = sorted(path for suffix in YAML for path in Path(".takt/workflows").glob(f"*{suffix}"))
+    if not (names := arguments.workflows or [str(path) for path in own]):
+        raise CommandError("there is no workflow in .takt/workflows; name one, or try `taktio workflow init`")
+    findings = {name: _diagnose(name, settings) for name in names}
+    if arguments.json:
+        print_json(
+            {"workflows": [{"name": name, **msgspec.to_builtins(each)} for name, each in findings.items()]}
+        )
+    for name, each in () if arguments.json else findings.items():
+        for warning in each.warnings:
+            say(f"warning: {warning}")
+        say(f"error: {each.error}" if each.error else f"{name} can run")
+    return exits.FAILED if any(each.error for each in findings.values()) else exits.OK
+
+
+def _diagnose(name: str, settings: fmt.Settings) -> fmt.Diagnosis:
+    found = fmt.diagnose(name, settings=settings)
+    try:
+        if found.error is None:
+            check_agents(fmt.load(name, settings=settings), settings)
+    except fmt.WorkflowError as error:  # The file can still run, with --provider or --model.
+        return fmt.Diagnosis(None, (*found.warnings, error.problem))
+    return found
+
+
+def _load(name: str) -> fmt.Workflow:
+    workflow = fmt.load(name)
+    for warning in workflow.warnings:
+        complain(f"warning: {warning}")
+    return workflow
+
+
+def workflow_graph(arguments: Namespace) -> None:
+    say(fmt.mermaid(_load(arguments.workflow)).rstrip("\n"))
+
+
+def workflow_list(arguments: Namespace) -> None:
+    listings = fmt.list_workflows(fmt.load_settings())
+    if arguments.json:
+        print_json({"workflows": listings})
+    else:
+        print_table(("name", "description"), ((each.name, each.description) for each in listings))
+
+
+def workflow_schema(arguments: Namespace) -> None:
+    print(json.dumps(fmt.json_schema(), indent=2))
+
+
+def eject(arguments: Namespace) -> None:
+    if not 1 <= len(arguments.names) <= 2:
+        names = sorted(path.stem for path in (BUNDLED / "workflows").iterdir())
+        say(f"taktio eject WORKFLOW, for one of: {', '.join(names)}")
+        say("taktio eject persona coder, for one facet")
+        if arguments.names:
+            raise CommandError("eject takes one workflow, or one kind and one facet")
+        return
+    *kind, name = arguments.names
+    kind_name = kind[0].replace("output-contract", "report_format") if kind else "workflow"
+    _write(fmt.eject_files(name, fmt.load_settings(), kind=kind_name, user=arguments.user))
+
+
+def _write(files: Mapping[Path, str]) -> None:
+    written = fmt.write_new(files)
+    for path in files:
+        say(f"Wrote {_near(path)}" if path in written else f"Kept {_near(path)}, which exists already")
+
+
+def _near(path: Path) -> str:
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+
+
+def prompt(arguments: Namespace) -> None:
+    # Values that only a run can give are shown as <structured:STEP.KEY>.
+    encoded = msgspec.json.encode(_load(arguments.name or arguments.workflow or "default"))
+    root = msgspec.json.decode(_STATE_PLACEHOLDER.sub(rb"<\1>", encoded), type=fmt.Workflow)
+    for workflow in root.tree():
+        for step in workflow.members():
+            if isinstance(step, fmt.AgentStep):
+                _show_step(workflow, step, arguments.task, root.max_steps)
+
+
+def _show_step(workflow: fmt.Workflow, step: fmt.AgentStep, task: str, max_steps: int | None) -> None:
+    reports = fmt.placed(fmt.templates(workflow, step), "report")
+    values = fmt.Values(
+        task=task,
+        previous_response="<the previous reply>",
+        max_steps=max_steps,
+        report_dir="<the report folder>",
+        reports={name: f"<the report {name}>" for name in reports},
+        review_scope="<the changed files>",
+    )
+    parts = {
+        "system prompt": step.persona.text if step.persona else "",
+        "work": fmt.work_prompt(workflow, step, values, directory=os.getcwd()),
+        **{
+            f"report {each.name}": fmt.expand(f"{each.order or ''}\n{each.format}", values)
+            for each in step.reports
+        },
+        "outcomes": "\n".join(f"- {rule.condition.text}" for rule in step.rules),
+    }
+    for title, text in parts.items():
+        if text.strip():
+            say(f"======== {workflow.name} / {step.name}: {title}\n{text.strip()}\n")

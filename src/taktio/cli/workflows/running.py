@@ -1,0 +1,156 @@
+"""Driving one run to an exit code, with a person's answers if there is one at the terminal."""
+
+import shlex
+import time
+from argparse import Namespace
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from taktio import Exec
+from taktio.cli import exits
+from taktio.cli.terminal import complain, duration, print_json
+from taktio.cli.workflows.asking import at_terminal, read_line, tell
+from taktio.cli.workflows.view import View, spending
+from taktio.durable import BudgetExceeded, Parked, Stopped, Store, Wait
+from taktio.workflows import Result, program
+from taktio.workflows.attempts import latest_attempt, recorded_request, retry_request
+from taktio.workflows.folder import read_log, run_folder
+from taktio.workflows.values import Request
+
+ISSUE_FAILED, RUN_FAILED, GIT_FAILED, PULL_REQUEST_FAILED = 2, 3, 4, 5
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a run was left: with a result, or else halted."""
+
+    request: Request
+    result: Result | None = None
+    halt: BaseException | None = None
+
+    @property
+    def status(self) -> str:
+        if self.result:
+            return self.result.status
+        if isinstance(self.halt, KeyboardInterrupt):
+            return "interrupted"
+        return "waiting" if isinstance(self.halt, Parked) else "failed"
+
+    @property
+    def waits(self) -> tuple[Wait, ...]:
+        return self.halt.waiting if isinstance(self.halt, Parked) else ()
+
+    @property
+    def code(self) -> int:
+        codes = {"completed": exits.OK, "waiting": exits.WAITING, "interrupted": exits.INTERRUPTED}
+        codes |= {"git": GIT_FAILED, "pull_request": PULL_REQUEST_FAILED}
+        reason = self.result.reason if self.result else None
+        return codes.get(reason or self.status, RUN_FAILED if self.request.pipeline else exits.FAILED)
+
+    def as_json(self) -> dict[str, Any]:
+        if self.result:
+            return msgspec.structs.asdict(self.result)
+        folder = run_folder(self.request.project_dir, self.request.run_id or "")
+        events = read_log(folder)
+        return {
+            "run_id": self.request.run_id,
+            "status": self.status,
+            "steps": [event["step"] for event in events if event["type"] == "step_start"],
+            "agent_calls": [event["persona"] for event in events if event["type"] == "agent_call"],
+            "error": None if self.waits else str(self.halt) or None,
+            "questions": [{"id": wait.id, "text": wait.text} for wait in self.waits],
+            "folder": folder,
+            "branch": self.request.branch,
+        }
+
+
+def budget_of(arguments: Namespace) -> Any:
+    return None if arguments.max_cost is None else replace(program.BUDGET, cost=arguments.max_cost)
+
+
+async def advance(store: Store, request: Request, budget: Any = None) -> Ending:
+    try:
+        return Ending(request, await program.start(request, store, budget=budget))
+    except (Parked, Stopped, BudgetExceeded) as halt:
+        return Ending(request, halt=halt)
+
+
+def drive(store: Store, request: Request, arguments: Namespace, budget: Any = None) -> int:
+    view, since = View(quiet=arguments.quiet, as_json=arguments.json), time.monotonic()
+    try:
+        while True:
+            with view.showing():
+                ending = Exec(view.follow(advance(store, request, budget), since=since))
+            if request.pipeline or not (ending.waits and at_terminal() and _answer(store, ending.waits[0])):
+                break
+    except KeyboardInterrupt as interrupt:
+        ending = Ending(request, halt=interrupt)
+    if arguments.json:
+        print_json(ending.as_json())
+    elif ending.status == "completed" and ending.result and ending.result.reply and not arguments.quiet:
+        view.line(f"\n{ending.result.reply.strip()}\n")
+    report(view, ending, time.monotonic() - since)
+    return ending.code
+
+
+def _answer(store: Store, wait: Wait) -> bool:
+    if wait.kind != "approval":
+        return False
+    tell(f"\n{wait.text.strip()}\n")
+    tell("Type your answer, or Enter to approve. /stop ends the run, and /later leaves it waiting.")
+    typed = read_line("> ")
+    if typed is None or typed == "/later":
+        return False
+    if typed in ("/stop", "/cancel"):
+        store.deny(wait.run_id, wait.id)
+    else:
+        store.approve(wait.run_id, wait.id, note=typed)
+    return True
+
+
+def report(view: View, ending: Ending, seconds: float, label: str = "") -> None:
+    """How it ended, and the command that takes it further."""
+    run, result = shlex.quote(ending.request.run_id or ""), ending.result
+    label = f"{label}  " if label else ""
+    if result and result.status == "completed":
+        count = len(result.steps)
+        facts = [
+            f"{count} step{'s' * (count != 1)}",
+            duration(seconds),
+            *spending(result.tokens, result.cost),
+        ]
+        view.line(f"{label}Completed: {', '.join(facts)}", "bold green")
+        change = f"{result.branch} at {result.commit[:7]}" if result.commit else "nothing was changed"
+        where = {
+            "Branch": result.branch and change,
+            "Pull request": result.pull_request,
+            "Reports": result.reports and f"{result.folder}/reports",
+        }
+        for name, place in where.items():
+            if place:
+                view.line(f"{label}{name}: {place}")
+    elif ending.waits:
+        for wait in ending.waits:
+            view.line(f"{label}Waiting for a person:\n\n{wait.text.strip()}\n", "yellow")
+        view.line(
+            f'  taktio approve {run} --note "your answer"    (or: taktio deny {run})\n  taktio resume {run}'
+        )
+    elif ending.status == "interrupted":
+        complain(f"interrupted; go on with `taktio resume {run}`")
+    elif result:
+        complain(f"{label}failed: {result.error}")
+        tell(f"See {result.folder}/trace.md. To go on from the step that failed: taktio resume {run}")
+    else:
+        complain(f"{label}{ending.halt}")
+
+
+def resume(store: Store, run_id: str, arguments: Namespace, budget: Any = None) -> int:
+    request, info = latest_attempt(store, recorded_request(store, run_id))
+    if info and info.status == "failed":
+        request = retry_request(request)
+    elif info and info.status in ("stopped", "over_budget"):
+        store.reopen(info.id, budget=budget)
+    return drive(store, request, arguments, budget)

@@ -1,0 +1,153 @@
+"""`taktio`, `taktio exec` and `taktio add`: from options, an issue or a conversation to a request."""
+
+import os
+import re
+import sys
+from argparse import Namespace
+
+from msgspec.structs import replace
+
+from taktio import Exec
+from taktio.cli import exits
+from taktio.cli.exits import CommandError
+from taktio.cli.options import open_store
+from taktio.cli.terminal import complain, print_json, say
+from taktio.cli.workflows import running
+from taktio.cli.workflows.asking import at_terminal, choose, tell
+from taktio.workflows import delivery, queue
+from taktio.workflows.folder import new_run_id
+from taktio.workflows.format import load, load_settings
+from taktio.workflows.git import GitError
+from taktio.workflows.plan import TASK_BYTES, check_task, make_plan
+from taktio.workflows.values import PullRequest, Request
+
+
+def bare(arguments: Namespace) -> int:
+    if arguments.pipeline and not arguments.workflow:
+        raise CommandError("--pipeline needs a workflow; name one with -w, as in `-w default`")
+    return _start(arguments, arguments.workflow, ("run", "queue"))
+
+
+def instant(arguments: Namespace) -> int:
+    return _start(arguments, "instant", ("run",))
+
+
+def add(arguments: Namespace) -> int:
+    return _start(arguments, arguments.workflow or "default", ("queue",))
+
+
+def _start(arguments: Namespace, workflow: str | None, actions: tuple[str, ...]) -> int:
+    """`actions` are what the command can do with a task, the usual one first."""
+    words = " ".join(arguments.words)
+    if re.fullmatch(r"#[0-9]+", words):
+        arguments.issue, words = int(words[1:]), ""
+    if words and arguments.task is not None:
+        raise CommandError(
+            f"the task is given twice, with -t and as {words!r}; put it all in one pair of quotes"
+        )
+    is_given = arguments.task is not None or arguments.issue is not None
+    opens_talk = at_terminal() and not arguments.pipeline and actions != ("queue",)
+    if arguments.pipeline and not (is_given or words):
+        raise CommandError("--pipeline needs a task; pass -t TASK or -i ISSUE")
+    if workflow is None:
+        from taktio.cli.workflows.talk import choose_workflow
+
+        if (workflow := choose_workflow(load_settings())) is None:
+            return exits.OK
+    request = _request(arguments, workflow)
+    if is_given or (words and not opens_talk):
+        return _act(actions[0], replace(request, task=_given_task(arguments, words)), arguments)
+    if actions == ("queue",) and not at_terminal():
+        return _act("queue", replace(request, task=_standard_input()), arguments)
+    return _converse(request, words, actions, arguments)
+
+
+def _request(arguments: Namespace, workflow: str) -> Request:
+    uses_git = not arguments.skip_git
+    if not uses_git and (arguments.auto_pr or arguments.branch):
+        complain("with --skip-git there is no branch and no pull request")
+    if arguments.draft and not arguments.auto_pr:
+        raise CommandError("--draft is for the pull request of --auto-pr; add that")
+    opens = uses_git and arguments.auto_pr
+    return Request(
+        workflow=workflow,
+        task="",
+        project_dir=os.getcwd(),
+        provider=arguments.provider,
+        model=arguments.model,
+        attended=at_terminal() and not arguments.pipeline,
+        pipeline=arguments.pipeline,
+        branch=arguments.branch if uses_git else None,
+        worktree=uses_git and not arguments.pipeline and bool(arguments.branch or opens),
+        push=opens or (uses_git and arguments.pipeline),
+        pull_request=PullRequest(arguments.draft, arguments.repo, arguments.issue) if opens else None,
+    )
+
+
+def _given_task(arguments: Namespace, words: str) -> str:
+    task = _standard_input() if arguments.task == "-" else arguments.task or words
+    if arguments.issue is None:
+        return task
+    try:
+        issue = Exec(delivery.issue_as_task(os.getcwd(), arguments.issue, arguments.repo))
+    except GitError as error:
+        raise CommandError(
+            f"cannot read issue #{arguments.issue}: {error}", code=running.ISSUE_FAILED
+        ) from None
+    return f"{issue}\n\n{task}".strip()
+
+
+def _standard_input() -> str:
+    content = sys.stdin.buffer.read(TASK_BYTES + 1)
+    if len(content) > TASK_BYTES:
+        raise CommandError("the task is over the limit of 1 MiB; name a file in it instead")
+    return content.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n").strip()
+
+
+def _converse(request: Request, opening: str, actions: tuple[str, ...], arguments: Namespace) -> int:
+    from taktio.cli.workflows.talk import Talk
+
+    settings = load_settings(provider=request.provider, model=request.model)
+    talk = Talk(load(request.workflow, settings=settings), settings, opening)
+    while (task := talk.task()) is not None:
+        action: str | None = actions[0]
+        if len(actions) > 1 and at_terminal():
+            action = choose("run, queue, talk or cancel", (*actions, "talk", "cancel"), action)
+        if action in actions:
+            ready = replace(
+                request, task=task, interactive=action == "run", assistant_calls=talk.assistant.calls
+            )
+            return _act(action or "", ready, arguments)
+        if action != "talk":
+            break
+    if not at_terminal():
+        raise CommandError("the input ended with no task; pass -t TASK, or end the conversation with /go")
+    tell("Nothing was run.")
+    return exits.OK
+
+
+def _act(action: str, request: Request, arguments: Namespace) -> int:
+    check_task(request.task)
+    if action == "queue":
+        return _enqueue(request, arguments)
+    run_id = new_run_id(request.task)
+    branch = request.branch or (queue.BRANCH_PREFIX + run_id if request.push else None)
+    request = replace(request, run_id=run_id, branch=branch)
+    budget = running.budget_of(arguments)
+    make_plan(request)  # A broken workflow must not leave a store behind.
+    with open_store(arguments, create=True) as store:
+        return running.drive(store, request, arguments, budget)
+
+
+def _enqueue(request: Request, arguments: Namespace) -> int:
+    try:
+        task = Exec(queue.add(request))
+    except GitError as error:
+        raise CommandError(str(error), code=running.GIT_FAILED) from None
+    if arguments.json:
+        print_json(
+            {"id": task.id, "status": task.status, "branch": task.branch, "workflow": request.workflow}
+        )
+    else:
+        say(f"Queued {task.id}\nRun the queue with: taktio run")
+    return exits.OK

@@ -1,0 +1,162 @@
+"""Queued tasks. Each is a file in .taktio/tasks/, and its state is that of its run in the store.
+
+So nothing here needs a lock: a run has one owner, and a dead owner's run can be taken up at once.
+"""
+
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from taktio import ops
+from taktio.durable import RunInfo, Store
+
+from . import delivery
+from .attempts import latest_attempt
+from .folder import HOME, make_home, new_run_id
+from .format.problems import choose_from, quote
+from .git import GitError, attempt, git, git_agrees, has_branch, identity
+from .plan import check_task, make_plan
+from .values import Request
+
+BRANCH_PREFIX = "taktio/"
+_STATUSES = {"done": "completed", "parked": "waiting", "ready": "answered"}
+
+
+class _File(msgspec.Struct):
+    added: float
+    request: Request
+
+
+@dataclass(frozen=True)
+class Task:
+    id: str
+    request: Request  # Of its latest attempt.
+    run: RunInfo | None
+
+    @property
+    def status(self) -> str:
+        return "pending" if self.run is None else _STATUSES.get(self.run.status, self.run.status)
+
+    @property
+    def is_runnable(self) -> bool:
+        return self.status in ("pending", "interrupted", "answered")
+
+    @property
+    def branch(self) -> str:
+        return self.request.branch or ""
+
+    @property
+    def worktree(self) -> str | None:
+        path = delivery.worktree_path(self.request.project_dir, self.branch)
+        return path if os.path.isdir(path) else None
+
+
+def task_folder(project_dir: str) -> Path:
+    return Path(project_dir, HOME, "tasks")
+
+
+async def add(request: Request) -> Task:
+    """Refuses now whatever would keep the task from starting."""
+    check_task(request.task)
+    task_id = new_run_id(request.task)
+    branch = request.branch or BRANCH_PREFIX + task_id
+    request = replace(
+        request, run_id=task_id, branch=branch, worktree=True, attended=False, assistant_calls=0
+    )
+    make_plan(request)
+    await delivery.check_repository(request.project_dir, branch)
+    if branch == await git(request.project_dir, "branch", "--show-current"):
+        raise GitError(f"you are on the branch {branch}, and a task needs one of its own; name another")
+    for other in _files(request.project_dir).values():
+        if other.branch == branch:
+            raise GitError(f"the task {other.run_id} has the branch {branch}; merge or delete it first")
+    make_home(request.project_dir)
+    (folder := task_folder(request.project_dir)).mkdir(exist_ok=True)
+    content = msgspec.json.format(msgspec.json.encode(_File(time.time(), request)))
+    await ops.WriteFile(folder / f"{task_id}.json", content + b"\n")
+    return Task(task_id, request, None)
+
+
+def _files(project_dir: str, problems: list[str] | None = None) -> dict[str, Request]:
+    found = {}
+    for path in task_folder(project_dir).glob("*.json"):
+        try:
+            found[path.stem] = msgspec.json.decode(path.read_text("utf-8-sig"), type=_File)
+        except FileNotFoundError:
+            continue
+        except (msgspec.DecodeError, UnicodeError) as error:
+            if problems is not None:
+                problems.append(f"{path} is not a task ({error}); correct or remove it")
+    in_order = sorted(found.items(), key=lambda item: item[1].added)
+    return {name: replace(file.request, run_id=name, project_dir=project_dir) for name, file in in_order}
+
+
+def tasks(project_dir: str, store: Store | None, problems: list[str]) -> list[Task]:
+    """Oldest first. A file that cannot be read is named in `problems`, and holds up no other."""
+    return [
+        Task(name, *(latest_attempt(store, request) if store else (request, None)))
+        for name, request in _files(project_dir, problems).items()
+    ]
+
+
+def find(among: list[Task], name: str) -> Task:
+    """By its id, its branch, or any part of its id that no other has."""
+    exact = [task for task in among if name in (task.id, task.branch, task.request.run_id)]
+    found = exact or [task for task in among if name in task.id]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise ValueError(f"{quote(name)} fits {len(found)} tasks: {', '.join(task.id for task in found)}")
+    advice = choose_from(name, [task.id for task in among], otherwise="The queue is empty.")
+    raise ValueError(f"there is no task {quote(name)}. {advice}")
+
+
+async def diff(task: Task) -> bytes:
+    """All that the task has changed, committed or not, as a patch."""
+    project = task.request.project_dir
+    if not await has_branch(project, task.branch):
+        return b""
+    base = await git(project, "merge-base", "HEAD", f"refs/heads/{task.branch}")
+    command = ["git", "diff", "--no-color", "--no-ext-diff"]
+    if task.worktree is None:
+        return (await attempt([*command, base, f"refs/heads/{task.branch}", "--"], project)).stdout
+    patch = (await attempt([*command, base, "--"], task.worktree)).stdout
+    new = await attempt(["git", "ls-files", "--others", "--exclude-standard", "-z"], task.worktree)
+    for name in filter(None, os.fsdecode(new.stdout).split("\0")):
+        patch += (await attempt([*command, "--no-index", "--", os.devnull, name], task.worktree)).stdout
+    return patch
+
+
+async def merge(task: Task) -> None:
+    """Merge a completed task into the user's branch, and forget it. A conflict changes nothing."""
+    project = task.request.project_dir
+    if task.status != "completed":
+        raise ValueError(f"the task {task.id} is {task.status}, and only a completed one can be merged")
+    if await git_agrees(project, "rev-parse", "--verify", "--quiet", "MERGE_HEAD"):
+        raise GitError("another merge is in progress; finish it first")
+    try:
+        await git(project, *await identity(project), "merge", "--no-edit", "--end-of-options", task.branch)
+    except GitError as error:
+        await attempt(["git", "merge", "--abort"], project)
+        raise GitError(f"{error}\nNothing was changed. To merge by hand: git merge {task.branch}") from None
+    await delete(task, None)
+
+
+async def delete(task: Task, store: Store | None) -> str | None:
+    """Returns the commit of the branch, if that was deleted too. One that the user named is kept."""
+    project = task.request.project_dir
+    if task.status == "running":
+        raise ValueError(f"the task {task.id} is running; end it with `taktio stop {task.request.run_id}`")
+    if store and task.run:
+        store.stop(task.run.id, note="its task was deleted")
+    commit = None
+    await delivery.remove_worktree(project, task.branch)
+    if task.branch == BRANCH_PREFIX + task.id and await has_branch(project, task.branch):
+        commit = await git(project, "rev-parse", "--short", f"refs/heads/{task.branch}")
+        await git(project, "branch", "--delete", "--force", task.branch)
+    (task_folder(project) / f"{task.id}.json").unlink(missing_ok=True)
+    return commit
