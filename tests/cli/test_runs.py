@@ -301,3 +301,16 @@ def test_doctor(taktio, store, monkeypatch):
     Path("notes.txt").write_text("my notes\n" * 200)
     findings = taktio("doctor", "--json", "--store", "notes.txt", code=1)
     assert {name for name in findings if findings[name]["status"] == "error"} == {"backend", "io", "store"}
+
+
+def test_a_workflow_resumes_with_its_own_report(taktio, monkeypatch):
+    monkeypatch.setenv("HOME", os.getcwd())
+    monkeypatch.setenv("PATH", os.getcwd())
+    monkeypatch.setenv("TAKT_MOCK_SCENARIO", "replies.json")
+    work = {"name": "work", "instruction": "Do it", "rules": [{"condition": "done", "next": "COMPLETE"}]}
+    Path("w.yaml").write_text(json.dumps({"name": "w", "initial_step": "work", "steps": [work]}))
+    Path("replies.json").write_text('[{"content": "no", "status": "error"}]')
+    options = ["--provider", "mock", "--pipeline", "--skip-git", "--json"]
+    failed = taktio("-w", "w.yaml", "-t", "task", *options, code=3)
+    Path("replies.json").write_text('[{"content": "fine"}]')
+    assert json.loads(finished("resume", failed["run_id"], "--json")[0])["status"] == "completed"
