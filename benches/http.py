@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 from benches.harness import Ratio, Work
-from benches.http_server import ANSWER, EVENTS, allow_many_sockets, running
+from benches.http_server import ANSWER, COMPLETION, EVENTS, allow_many_sockets, running
 
 HEADERS = {"Authorization": "Bearer dummy"}
 MESSAGES = [{"role": "system", "content": "Be brief. " * 20}, {"role": "user", "content": "Why? " * 60}]
@@ -64,6 +64,19 @@ async def aiohttp_client(url, verify, streamed):
         yield stream if streamed else post
 
 
+def canned(httpx2):
+    """A transport that does no I/O, to show what the client itself costs."""
+    head, _, body = COMPLETION.partition(b"\r\n\r\n")
+    headers = [line.split(b": ") for line in head.splitlines()[1:]]
+
+    class Canned(httpx2.AsyncBaseTransport):
+        async def handle_async_request(self, request):
+            await asyncio.sleep(0)
+            return httpx2.Response(200, headers=headers, stream=httpx2.ByteStream(body))
+
+    return Canned()
+
+
 def httpx2_on(transport, verify):
     import httpx2
 
@@ -72,6 +85,8 @@ def httpx2_on(transport, verify):
         from httpx_aiohttp.httpx2 import AiohttpTransport as Transport
     elif transport == "taktio":
         from taktio.http import Httpx2Transport as Transport
+    elif transport == "nothing":
+        return httpx2.AsyncClient(transport=canned(httpx2), timeout=SECONDS)
     else:
         Transport = httpx2.AsyncHTTPTransport
     return httpx2.AsyncClient(transport=Transport(verify=verify, limits=limits), timeout=SECONDS)
@@ -156,10 +171,16 @@ def clients(name, title, scale, targets=(None, None, None), unit="µs of CPU a r
     return work(name, title, contenders, ratios, unit)
 
 
+AT_100 = clients("100", "A chat-completion POST, 100 in flight", 1500, (5, 2, 3.5), in_flight=100)
+AT_100.contenders["httpx2, no I/O"] = contender(partial(httpx2_client, "nothing"), 4000, in_flight=100)
+AT_500 = clients("500", "A chat-completion POST, 500 in flight", 1000, (None, None, 2.5), in_flight=500)
+AT_500.contenders["Request at 100"] = contender(taktio_client, 12_000, in_flight=100)
+AT_500.ratios.append(Ratio("Request", ["Request at 100"], 0.67))
+
 WORKS = [
     clients("1", "A chat-completion POST, 1 in flight", 500, in_flight=1),
-    clients("100", "A chat-completion POST, 100 in flight", 1000, (5, 2, 3.5), in_flight=100),
-    clients("500", "A chat-completion POST, 500 in flight", 1000, (None, None, 2.5), in_flight=500),
+    AT_100,
+    AT_500,
     clients("tls", "The same over TLS, 100 in flight", 800, in_flight=100, tls=True),
     clients(
         "events", "Streamed events, 100 streams", 15, unit="µs of CPU an event", in_flight=100, streamed=True

@@ -25,9 +25,9 @@ _SEND_BYTES = 1 << 18  # The write timeout is for this much progress, not for a 
 
 class Exchange:
     __slots__ = (
+        "_busy",
         "_connection",
         "_error",
-        "_busy",
         "_shelf",
         "head",
         "patience",

@@ -169,7 +169,7 @@ def _patience(extensions: dict[str, Any], phase: Phase) -> float | None:
     # Looked up for each wait: the SDKs change the read timeout once the headers have come.
     timeouts = extensions.get("timeout")
     seconds = timeouts.get(phase) if timeouts else None
-    return None if seconds is None else max(seconds, 0)
+    return seconds if seconds is None or seconds > 0 else 0
 
 
 def _translated(library: ModuleType, error: HttpError) -> Exception:
