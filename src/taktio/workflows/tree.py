@@ -41,10 +41,10 @@ async def mark_tree(directory: str, folder: str) -> str:
 
 
 async def changes_since(directory: str, mark: str) -> list[str]:
-    """Some of the paths that differ from what `mark_tree` saw."""
+    """The paths that differ from what `mark_tree` saw."""
     before, after = msgspec.json.decode(Path(mark).read_bytes()), await _state(directory)
     pairs = ((name, before.get(name), after.get(name)) for name in sorted(before.keys() | after.keys()))
-    return [name for name, old, new in pairs if old != new and _OURS not in (old, new)][:20]
+    return [name for name, old, new in pairs if old != new and _OURS not in (old, new)]
 
 
 async def _state(directory: str) -> dict[str, str]:

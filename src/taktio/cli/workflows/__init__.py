@@ -13,11 +13,13 @@ def configure(command: str, parser: ArgumentParser) -> None:
     _CONFIGURERS[command](parser)
 
 
-def resume(store: Any, run_id: str, *, as_json: bool = False, budget: Any = None) -> int:
+def resume(
+    store: Any, run_id: str, *, as_json: bool = False, budget: Any = None, reopen: bool = False
+) -> int:
     """For `taktio resume`: continue a workflow's run, or retry it from the step that failed."""
     from taktio.cli.workflows import running
 
-    return running.resume(store, run_id, Namespace(json=as_json, quiet=False), budget)
+    return running.resume(store, run_id, Namespace(json=as_json, quiet=False), budget, reopen=reopen)
 
 
 def _serve(parser: ArgumentParser, module: str, function: str) -> None:

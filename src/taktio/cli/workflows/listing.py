@@ -81,7 +81,7 @@ def _act(action: str, task: queue.Task, store: Store | None, arguments: Namespac
         elif store is None or task.status in ("pending", "completed"):
             raise CommandError(f"the task {task.id} is {task.status}, so there is nothing to retry")
         else:
-            return running.resume(store, task.request.run_id or "", arguments)
+            return running.resume(store, task.request.run_id or "", arguments, reopen=True)
     except GitError as error:
         raise CommandError(str(error), code=running.GIT_FAILED) from None
     return exits.OK

@@ -145,12 +145,14 @@ def report(view: View, ending: Ending, seconds: float, label: str = "") -> None:
         tell(f"See {result.folder}/trace.md. To go on from the step that failed: taktio resume {run}")
     else:
         complain(f"{label}{ending.halt}")
+        if isinstance(ending.halt, BudgetExceeded):
+            tell(f"To go on: taktio resume {run} --budget {ending.halt.limit}=N")
 
 
-def resume(store: Store, run_id: str, arguments: Namespace, budget: Any = None) -> int:
+def resume(store: Store, run_id: str, arguments: Namespace, budget: Any = None, *, reopen: bool) -> int:
     request, info = latest_attempt(store, recorded_request(store, run_id))
     if info and info.status == "failed":
         request = retry_request(request)
-    elif info and info.status in ("stopped", "over_budget"):
+    elif info and info.status in ("stopped", "over_budget") and (reopen or budget):
         store.reopen(info.id, budget=budget)
     return drive(store, request, arguments, budget)

@@ -198,6 +198,7 @@ async def _report(
             name = f"{scope.frame.report_dir}/{report.name}".removeprefix("reports/")
             scope.run.reports[name] = None
             scope.run.folder.log("report", step=step.name, name=name)
+            await scope.run.folder.flush()
             return text
     scope.run.folder.log("warning", text=f"the step {quote(step.name)} did not write {quote(report.name)}")
     return None
@@ -214,5 +215,5 @@ async def _check_tree(run: Run, step: AgentStep, mark: str | None) -> None:
         raise Abort(
             "edit_forbidden",
             f"the step {quote(step.name)} has `edit: false`, and these changed while it ran: "
-            f"{', '.join(changed)}. Undo that, have git ignore them, or set `edit: true`",
+            f"{', '.join(changed[:20])}. Undo that, have git ignore them, or set `edit: true`",
         )
