@@ -13,7 +13,7 @@ from taktio.http.urls import Origin
 from taktio.ops import Recv, Send, leftovers
 
 # Each waiting read holds a buffer, so it starts small and grows only while the socket keeps filling it.
-_LEAST_READ_BYTES = 1 << 13
+_LEAST_READ_BYTES = 1 << 12
 _MOST_READ_BYTES = 1 << 18
 
 

@@ -114,12 +114,13 @@ class Shelf:
 
     def take(self, origin: Origin) -> Connection | None:
         """The newest idle connection that is still good."""
-        self._expire(monotonic())
-        while connections := self._by_origin.get(origin):
+        idle, now = self._idle, monotonic()
+        while idle and next(iter(idle)).expires <= now:
+            self._close_oldest()
+        connections = self._by_origin.get(origin)
+        while connections:
             connection = connections.pop()
-            del self._idle[connection]
-            if not connections:
-                del self._by_origin[origin]
+            del idle[connection]
             if not connection.stale():
                 return connection
             connection.close()
@@ -139,6 +140,8 @@ class Shelf:
         """Before dialing: idle connections count against the limit too."""
         if len(self._idle) > self._free:
             self._close_oldest()
+        if len(self._by_origin) > 2 * len(self._idle) + 64:  # A busy origin's queue is often empty, and kept.
+            self._by_origin = {origin: queue for origin, queue in self._by_origin.items() if queue}
 
     def retire(self) -> None:
         self._max_idle = 0
@@ -147,16 +150,9 @@ class Shelf:
 
     __del__ = retire
 
-    def _expire(self, now: float) -> None:
-        while self._idle and next(iter(self._idle)).expires <= now:
-            self._close_oldest()
-
     def _close_oldest(self) -> None:
         connection = self._idle.popitem(last=False)[0]
-        connections = self._by_origin[connection.origin]
-        connections.popleft()
-        if not connections:
-            del self._by_origin[connection.origin]
+        self._by_origin[connection.origin].popleft()
         connection.close()
 
 

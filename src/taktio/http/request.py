@@ -102,29 +102,25 @@ class Request(taktio.Op[Response]):
         return {"http.response.status_code": status, "error.type": str(status) if status >= 400 else None}
 
     async def perform(self) -> Response:
-        total = self.timeout.total
-        if total is None:
-            return await self._fetch(Exchange(self._head, self.timeout._each_wait))
-        exchange = Exchange(self._head, self.timeout._within_total)
+        limits = self.timeout
+        exchange = Exchange(self._head, limits._each_wait if limits.total is None else limits._within_total)
         try:
-            async with taktio.timeout(total):
-                return await self._fetch(exchange)
-        except TimedOut:
-            raise
-        except TimeoutError:
-            raise exchange.timed_out(total) from None
-
-    async def _fetch(self, exchange: Exchange) -> Response:
-        await exchange.start(self.pool or DEFAULT, self._body())
-        body = exchange.ready
-        if not exchange.complete or len(body) > self.max_body or is_encoded(exchange.head):
-            body = await BodyReader(exchange, self.max_body).read_all([])
+            async with taktio.timeout(limits.total):
+                await exchange.start(self.pool or DEFAULT, self._body())
+                body = exchange.ready
+                if not exchange.complete or len(body) > self.max_body or is_encoded(exchange.head):
+                    body = await BodyReader(exchange, self.max_body).read_all([])
+        except TimeoutError as error:
+            if limits.total is None or isinstance(error, TimedOut):
+                raise
+            raise exchange.timed_out(limits.total) from None
         return Response(exchange.status, headers_of(exchange.head), body)
 
     def _body(self) -> Body:
         if self._spent:
             raise InvalidRequest("this request's streamed body has been used up; build a new Request")
-        self._spent = hasattr(self.content, "__next__") or hasattr(self.content, "__anext__")
+        if type(self.content) is not bytes:
+            self._spent = hasattr(self.content, "__next__") or hasattr(self.content, "__anext__")
         return self.content
 
     def __repr__(self) -> str:
