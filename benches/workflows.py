@@ -30,7 +30,7 @@ def workflow(steps, edit):
 
 
 def run(command, steps, edit=True):
-    """Seconds by the wall clock, and the peak of resident megabytes."""
+    """Seconds by the wall clock, the peak of resident megabytes, and seconds of CPU."""
     with tempfile.TemporaryDirectory() as home:
         project = Path(home, "project")
         project.mkdir()
@@ -54,7 +54,7 @@ def run(command, steps, edit=True):
             _, status, usage = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - start
         assert status == 0 and f"<{steps - 1}>".encode() in output, output[-500:]
-        return seconds, usage.ru_maxrss / 1024
+        return seconds, usage.ru_maxrss / 1024, usage.ru_utime + usage.ru_stime
 
 
 def short_run(figure, command, meter):
@@ -62,9 +62,9 @@ def short_run(figure, command, meter):
     meter.value = run(command, 3)[figure]
 
 
-def each_step(edit, command, meter):
+def each_step(figure, edit, command, meter):
     run(command, 1)
-    meter.value = (run(command, 203, edit)[0] - run(command, 3, edit)[0]) / 200 * 1000
+    meter.value = (run(command, 203, edit)[figure] - run(command, 3, edit)[figure]) / 200 * 1000
 
 
 def work(name, title, unit, trial):
@@ -79,11 +79,12 @@ def work(name, title, unit, trial):
 WORKS = [
     work("run", "A three-step run (the target is under 0.4 s)", "s", partial(short_run, 0)),
     work("memory", "Its peak memory (the target is under 60 MB)", "MB", partial(short_run, 1)),
-    work("step", "Each further step (the target is under 3 ms)", "ms", partial(each_step, True)),
+    work("step", "Each further step (the target is under 3 ms)", "ms", partial(each_step, 0, True)),
+    work("cpu", "The same, in CPU time", "ms", partial(each_step, 2, True)),
     work(
         "guarded",
         "Each further step with `edit: false`, whose tree is checked",
         "ms",
-        partial(each_step, False),
+        partial(each_step, 0, False),
     ),
 ]

@@ -314,3 +314,38 @@ def test_the_action_passes_the_task_as_data(user):
     assert outputs.keys() == action["outputs"].keys() and outputs["pull-request"].endswith("/pull/1")
     assert NASTY in user.prompts()[0] and not list(user.outside.rglob("pwned"))
     assert user.git("-C", "../remote.git", "show", f"{outputs['branch']}:f") == "x"
+
+
+def test_exec_works_alone_if_the_task_cannot_be_split(user):
+    user.script(1, 1, 1)
+    assert user.type("exec", *MOCK, "-t", "Make f", "--json") == 0
+    assert json.loads(user.out)["steps"] == ["work", "work_alone", "review"]
+
+
+def test_a_task_whose_run_was_pruned_is_not_run_again(user):
+    user.script(("a", "done", writes(".taktio/runs/x")))
+    assert (user.type("add", *MOCK, "-w", "w", "x"), user.type("run")) == (0, 0)
+    assert "nothing was changed" in user.out
+    assert user.type("prune", "--older-than", "0s") == 0 and "Deleted 1 " in user.out
+    assert user.type("run") == 0 and statuses(user) == ["completed"] and len(user.prompts()) == 1
+
+
+def test_work_is_never_committed_on_a_branch_that_the_user_has_moved_to(user):
+    user.workflow(user.step("a", rules=ASKS))
+    user.script(1, 2, ("a", "asks"), ("a", "done", writes("f")))
+    assert user.type("--pipeline", *MOCK, "-w", "w", "-t", "x", "-b", "work", "--json") == 6
+    run_id = json.loads(user.out)["run_id"]
+    user.git("switch", "-q", "main")
+    assert (user.type("approve", run_id), user.type("resume", run_id)) == (0, 4) and "switch back" in user.err
+    user.git("switch", "-q", "work")
+    assert user.type("resume", run_id) == 0
+    assert user.git("-C", "../remote.git", "show", "work:f") == "x" and len(user.prompts("a")) == 2
+
+
+def test_a_task_whose_workflow_broke_holds_up_no_other_and_runs_once_mended(user):
+    user.workflow(user.step("a", "ok>COMPLETE"), name="v")
+    assert (user.type("add", *MOCK, "-w", "v", "one"), user.type("add", *MOCK, "-w", "w", "two")) == (0, 0)
+    user.workflow(user.step("a", "ok>nowhere"), name="v")
+    assert user.type("run") == 1 and "v.yaml:1" in user.err and statuses(user) == ["pending", "completed"]
+    user.workflow(user.step("a", "ok>COMPLETE"), name="v")
+    assert user.type("run") == 0 and statuses(user) == ["completed"] * 2

@@ -290,3 +290,26 @@ def test_a_command_line_agent_gets_modes_servers_and_environment_and_no_secret_i
     assert "hush-tracker" in first[2][0] and first[3] == "hush-42"
     stored = [path for path in Path(".taktio").rglob("*") if path.is_file() and b"hush-" in path.read_bytes()]
     assert [(path.name, path.stat().st_mode & 0o77) for path in stored] == [("environment.json", 0)]
+
+
+def test_a_branch_keeps_the_work_and_the_folder_keeps_what_an_agent_wrote_beside_its_reports(bench):
+    bench.workflow(bench.step("a", "ok>COMPLETE"))
+    bench.commit()
+    files = [{"path": path, "content": "x"} for path in ("f", ".taktio/runs/r/reports/own.md")]
+    bench.script(("a", "done", {"file_writes": files}))
+    result = bench.run(branch="work", run_id="r")
+    assert bench.git("show", "--name-only", "--format=%H %s", "work") == f"{result.commit} demo task\n\nf"
+    assert Path(result.folder, "reports/own.md").exists() and bench.git("status", "--porcelain") == ""
+
+
+def test_a_blocked_agent_asks_the_person_of_an_interactive_run(bench):
+    bench.write(".takt/config.yaml", {"rate_limit_fallback": {"switch_chain": [{"provider": "opencode"}]}})
+    bench.workflow(bench.step("a", "ok>COMPLETE"))
+    bench.script(("a", "Which account?", {"status": "blocked"}))
+    with pytest.raises(Parked):
+        bench.run(run_id="r", interactive=True)
+    with Store(".taktio/runs.db") as store:
+        store.approve("r", note="The test one")
+    result = bench.run(run_id="r", interactive=True)
+    assert result.steps == ["a", "a"] and "The test one" in bench.prompts()[1]
+    assert "no provider 'opencode'" in bench.events(result, "workflow_start")[0]["warnings"][0]

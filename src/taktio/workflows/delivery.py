@@ -95,7 +95,13 @@ async def head(directory: str) -> str | None:
         return None
 
 
-async def commit_all(directory: str, task: str) -> str:
+async def commit_all(directory: str, branch: str, task: str) -> str:
+    if (
+        current := await git(directory, "branch", "--show-current")
+    ) != branch:  # It may have waited for days.
+        raise GitError(
+            f"{directory} is on {current or 'no branch'}, and the work is for {branch}; switch back"
+        )
     await git(directory, "add", "--all")
     if not await git_agrees(directory, "diff", "--cached", "--quiet"):
         title, body = title_of(task), task.replace("\0", "").strip()

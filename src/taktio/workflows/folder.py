@@ -7,6 +7,7 @@ so writing a batch again after a crash doubles nothing.
 
 import os
 import re
+import shutil
 import time
 from dataclasses import dataclass
 from hashlib import sha256
@@ -100,6 +101,24 @@ def make_home(directory: str) -> Path:
         home.mkdir(exist_ok=True)
         (home / ".gitignore").write_text("*\n")
     return home
+
+
+def copy_nearby(folder: str, directory: str) -> str:
+    """Put a copy of the run's folder where an agent that is confined to `directory` can read it."""
+    nearby = f"{make_home(directory)}/runs/{os.path.basename(folder)}"
+    copy_readable(folder, nearby)
+    return nearby
+
+
+def copy_readable(source: str, target: str) -> None:
+    """The parts of a run's folder that are for agents. A link that one has left there is not followed."""
+
+    def links(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if os.path.islink(os.path.join(folder, name))]
+
+    for part in ("reports", "context"):
+        if os.path.isdir(f"{source}/{part}") and os.path.realpath(source) != os.path.realpath(target):
+            shutil.copytree(f"{source}/{part}", f"{target}/{part}", ignore=links, dirs_exist_ok=True)
 
 
 def read_meta(folder: str) -> dict[str, Any]:

@@ -16,8 +16,8 @@ class GitError(Exception):
 async def attempt(argv: list[str], directory: str, text: str | None = None) -> ops.RunResult:
     env = {name: value for name, value in os.environ.items() if name not in _OF_A_HOOK} | _NEVER_PROMPT
     given = text.encode() if text else None
-    try:
-        return await ops.Run(argv, cwd=directory, env=env, input=given, timeout=600, tether=True)
+    try:  # Not tethered: a git that is killed halfway leaves its lock behind.
+        return await ops.Run(argv, cwd=directory, env=env, input=given, timeout=600)
     except FileNotFoundError:
         missing = f"`{argv[0]}` is not on PATH; install it" if os.path.isdir(directory) else None
         raise GitError(missing or f"the folder {directory} is gone") from None

@@ -1,16 +1,16 @@
 """Everything that a run reads before it starts. It is stored once, so later edits cannot change a run."""
 
 import os
-import shutil
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from taktio import ops
 from taktio.agents.keys import child_environment
 
-from .folder import HOME, make_home, new_run_id, read_meta, run_folder
+from .folder import HOME, copy_readable, make_home, new_run_id, read_meta, run_folder
 from .format import (
     AgentStep,
     Place,
@@ -23,7 +23,7 @@ from .format import (
     load_settings,
 )
 from .format.problems import quote, refusal
-from .providers import check_choice, check_server
+from .providers import check_choice, check_server, is_served
 from .scenario import ASSISTANT, Entry, read_scenario, take
 from .values import Request, ResumePoint
 
@@ -77,6 +77,7 @@ def make_plan(request: Request) -> Plan:
         if not os.path.isdir(given):
             raise refusal(Place(given), "this is not a folder", "Name one that exists.")
     settings = load_settings(request.project_dir, provider=request.provider, model=request.model)
+    settings = _with_served_fallbacks(settings)
     workflow = load(request.workflow, settings=settings)
     mocked = "mock" in check_agents(workflow, settings)
     for step in agent_steps(workflow):
@@ -97,6 +98,20 @@ def make_plan(request: Request) -> Plan:
     )
 
 
+def _with_served_fallbacks(settings: Settings) -> Settings:
+    """A fallback that only takt can run need not keep a workflow from starting."""
+    chain = settings.rate_limit_chain
+    unknown = [target for target in chain if not is_served(target.provider or "")]
+    warnings = (
+        Problem(
+            Place("config.yaml"), f"there is no provider {quote(each.provider or '')}", "Rate limits skip it."
+        )
+        for each in unknown
+    )
+    kept = tuple(target for target in chain if target not in unknown)
+    return replace(settings, rate_limit_chain=kept, warnings=(*settings.warnings, *warnings))
+
+
 def _resume_point(project_dir: str, run_id: str) -> ResumePoint | None:
     folder = run_folder(project_dir, run_id)
     meta = read_meta(folder)
@@ -114,20 +129,9 @@ def prepare(request: Request) -> Plan | Problem:
         return error.problem
     make_home(plan.settings.project_dir)
     os.makedirs(f"{plan.folder}/reports", exist_ok=True)
-    for part in ("reports", "context") if request.retry_of else ():
-        if os.path.isdir(
-            earlier := f"{run_folder(plan.settings.project_dir, request.retry_of or '')}/{part}"
-        ):
-            shutil.copytree(earlier, f"{plan.folder}/{part}", dirs_exist_ok=True)
+    if request.retry_of:
+        copy_readable(run_folder(plan.settings.project_dir, request.retry_of), plan.folder)
     return plan
-
-
-def copy_nearby(folder: str, directory: str) -> str:
-    """Put a copy of the run's folder where an agent that is confined to `directory` can read it."""
-    nearby = f"{make_home(directory)}/runs/{os.path.basename(folder)}"
-    if os.path.realpath(nearby) != os.path.realpath(folder):
-        shutil.copytree(folder, nearby, dirs_exist_ok=True)
-    return nearby
 
 
 async def prepare_runtime(entries: list[str], directory: str, folder: str) -> str | None:

@@ -15,10 +15,10 @@ from taktio.durable import Budget, NotFound, Store
 
 from . import delivery
 from .engine import Run, Scope, walk
-from .folder import Folder, make_home, new_run_id
+from .folder import Folder, copy_nearby, copy_readable, make_home, new_run_id
 from .format import COMPLETE, Problem, WorkflowError
 from .git import GitError
-from .plan import Plan, check_task, copy_nearby, make_plan, prepare, prepare_runtime
+from .plan import Plan, check_task, make_plan, prepare, prepare_runtime
 from .values import Abort, Frame, Reason, Request, Result, ResumePoint
 
 T = TypeVar("T")
@@ -177,6 +177,7 @@ class _Job:
             run.folder.nearby = await durable.step(
                 copy_nearby, run.folder.path, run.directory, idempotent=True
             )
+        run.describe("running")
         run.base_commit = await _git(delivery.head, run.directory)
         if entries := list(dict.fromkeys(entry for each in workflow.tree() for entry in each.prepare)):
             arguments = (entries, run.directory, run.folder.path)
@@ -192,10 +193,10 @@ class _Job:
 
     async def deliver(self) -> None:
         run, request, facts = self._run, self._request, self._facts
+        await self._bring_back_reports()
         if not request.branch:
             return
-        await run.folder.flush()
-        commit = await _git(delivery.commit_all, run.directory, request.task)
+        commit = await _git(delivery.commit_all, run.directory, request.branch, request.task)
         facts["commit"] = commit if commit != run.base_commit or request.retry_of else None
         if request.push:
             await _git(delivery.push_branch, run.directory, request.branch)
@@ -206,9 +207,17 @@ class _Job:
             )
         if request.worktree:
             await _git(delivery.remove_worktree, self._project, request.branch)
-            run.folder.nearby = run.folder.path
+
+    async def _bring_back_reports(self) -> None:
+        """An agent may have written some itself, in the copy."""
+        folder = self._run.folder
+        if folder.nearby != folder.path:
+            await folder.flush()
+            await durable.step(copy_readable, folder.nearby, folder.path, idempotent=True)
+            folder.nearby = folder.path
 
     async def finish(self, abort: Abort | None) -> Result:
+        await self._bring_back_reports()
         run = self._run
         result = Result(
             run_id=run.plan.run_id,

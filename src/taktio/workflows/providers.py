@@ -44,10 +44,14 @@ def options_of(choice: AgentChoice) -> Options:
     return msgspec.convert(choice.options, Options, strict=False)
 
 
+def is_served(provider: str) -> bool:
+    return family(provider) in _KNOWN
+
+
 def check_choice(choice: AgentChoice, place: Place) -> None:
     """Refuse now what would fail only when its step came."""
     name, key = family(choice.provider), f"provider_options.{choice.provider}"
-    if name not in _KNOWN:
+    if not is_served(name):
         raise refusal(place, f"there is no provider {quote(choice.provider)}", choose_from(name, _KNOWN))
     try:
         options = options_of(choice)

@@ -5,6 +5,7 @@ So nothing here needs a lock: a run has one owner, and a dead owner's run can be
 
 import os
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,10 +13,10 @@ import msgspec
 from msgspec.structs import replace
 
 from taktio import ops
-from taktio.durable import RunInfo, Store
+from taktio.durable import NotFound, Store
 
 from . import delivery
-from .attempts import latest_attempt
+from .attempts import Attempt, latest_attempt
 from .folder import HOME, make_home, new_run_id
 from .format.problems import choose_from, quote
 from .git import GitError, attempt, git, git_agrees, has_branch, identity
@@ -23,7 +24,6 @@ from .plan import check_task, make_plan
 from .values import Request
 
 BRANCH_PREFIX = "taktio/"
-_STATUSES = {"done": "completed", "parked": "waiting", "ready": "answered"}
 
 
 class _File(msgspec.Struct):
@@ -31,15 +31,11 @@ class _File(msgspec.Struct):
     request: Request
 
 
-@dataclass(frozen=True)
-class Task:
-    id: str
-    request: Request  # Of its latest attempt.
-    run: RunInfo | None
+@dataclass(frozen=True, kw_only=True)
+class Task(Attempt):
+    """A task, as its latest attempt has left it."""
 
-    @property
-    def status(self) -> str:
-        return "pending" if self.run is None else _STATUSES.get(self.run.status, self.run.status)
+    id: str
 
     @property
     def is_runnable(self) -> bool:
@@ -78,7 +74,7 @@ async def add(request: Request) -> Task:
     (folder := task_folder(request.project_dir)).mkdir(exist_ok=True)
     content = msgspec.json.format(msgspec.json.encode(_File(time.time(), request)))
     await ops.WriteFile(folder / f"{task_id}.json", content + b"\n")
-    return Task(task_id, request, None)
+    return Task(request, id=task_id)
 
 
 def _files(project_dir: str, problems: list[str] | None = None) -> dict[str, Request]:
@@ -98,14 +94,14 @@ def _files(project_dir: str, problems: list[str] | None = None) -> dict[str, Req
 def tasks(project_dir: str, store: Store | None, problems: list[str]) -> list[Task]:
     """Oldest first. A file that cannot be read is named in `problems`, and holds up no other."""
     return [
-        Task(name, *(latest_attempt(store, request) if store else (request, None)))
+        Task(**vars(latest_attempt(store, request)), id=name)
         for name, request in _files(project_dir, problems).items()
     ]
 
 
 def find(among: list[Task], name: str) -> Task:
     """By its id, its branch, or any part of its id that no other has."""
-    exact = [task for task in among if name in (task.id, task.branch, task.request.run_id)]
+    exact = [task for task in among if name in (task.id, task.branch, task.run_id)]
     found = exact or [task for task in among if name in task.id]
     if len(found) == 1:
         return found[0]
@@ -150,9 +146,10 @@ async def delete(task: Task, store: Store | None) -> str | None:
     """Returns the commit of the branch, if that was deleted too. One that the user named is kept."""
     project = task.request.project_dir
     if task.status == "running":
-        raise ValueError(f"the task {task.id} is running; end it with `taktio stop {task.request.run_id}`")
-    if store and task.run:
-        store.stop(task.run.id, note="its task was deleted")
+        raise ValueError(f"the task {task.id} is running; end it with `taktio stop {task.run_id}`")
+    if store is not None:
+        with suppress(NotFound):
+            store.stop(task.run_id, note="its task was deleted")
     commit = None
     await delivery.remove_worktree(project, task.branch)
     if task.branch == BRANCH_PREFIX + task.id and await has_branch(project, task.branch):

@@ -8,12 +8,13 @@ from msgspec.structs import replace
 
 from taktio import Event, Exec, TaskGroup, ops, race
 from taktio.cli import exits
+from taktio.cli.exits import CommandError
 from taktio.cli.options import open_store
 from taktio.cli.terminal import complain, print_json
 from taktio.cli.workflows.running import Ending, advance, budget_of, report
 from taktio.cli.workflows.view import View
 from taktio.durable import AlreadyRunning, Diverged, Store
-from taktio.workflows import WorkflowError, queue
+from taktio.workflows import queue
 from taktio.workflows.folder import make_home
 from taktio.workflows.format import load_settings
 
@@ -29,8 +30,13 @@ def drain(arguments: Namespace) -> int:
         view.line("Watching for tasks. Add one with `taktio add`; Ctrl-C stops.")
         make_home(project)
     if arguments.watch or queue.task_folder(project).exists():
-        with open_store(arguments, create=True) as store, view.showing():
-            endings = Exec(_Drain(project, store, view, arguments).serve(slots))
+        try:
+            with open_store(arguments, create=True) as store, view.showing():
+                endings = Exec(_Drain(project, store, view, arguments).serve(slots))
+        except KeyboardInterrupt:
+            raise CommandError(
+                "interrupted; `taktio run` goes on from here", code=exits.INTERRUPTED
+            ) from None
     if arguments.json:
         print_json({"runs": [ending.as_json() for ending in endings]})
     if not endings:
@@ -76,7 +82,7 @@ class _Drain:
 
     async def _run(self, task: queue.Task) -> None:
         request, arguments, since = task.request, self._arguments, time.monotonic()
-        if task.run is None:
+        if task.status == "pending":
             request = replace(
                 request,
                 provider=arguments.provider or request.provider,
@@ -86,10 +92,10 @@ class _Drain:
         try:
             try:
                 ending = await self._view.follow(advance(self._store, request, self._budget), label=label)
-            except (WorkflowError, Diverged, OSError) as error:
+            except (ValueError, Diverged, OSError) as error:
                 self._refused.add(task.id)
                 ending = Ending(request, halt=error)
-            report(self._view, ending, time.monotonic() - since, label)
+            report(self._view, self._store, ending, time.monotonic() - since, label)
             if not arguments.watch:
                 self._endings[task.id] = ending
             elif arguments.json:

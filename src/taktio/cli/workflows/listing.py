@@ -14,6 +14,7 @@ from taktio.cli.workflows import running
 from taktio.cli.workflows.asking import at_terminal, choose
 from taktio.durable import Store
 from taktio.workflows import queue
+from taktio.workflows.attempts import go_on
 from taktio.workflows.delivery import title_of
 from taktio.workflows.git import GitError
 
@@ -59,13 +60,13 @@ def _show(tasks: list[queue.Task], as_json: bool) -> None:
 def _as_json(task: queue.Task) -> dict[str, object]:
     return {
         "id": task.id,
-        "run_id": task.request.run_id,
+        "run_id": task.run_id,
         "status": task.status,
         "workflow": task.request.workflow,
         "task": task.request.task,
         "branch": task.branch,
         "worktree": task.worktree,
-        "error": task.run.reason or None if task.run else None,
+        "error": task.error,
     }
 
 
@@ -81,7 +82,7 @@ def _act(action: str, task: queue.Task, store: Store | None, arguments: Namespac
         elif store is None or task.status in ("pending", "completed"):
             raise CommandError(f"the task {task.id} is {task.status}, so there is nothing to retry")
         else:
-            return running.resume(store, task.request.run_id or "", arguments, reopen=True)
+            return running.drive(store, go_on(store, task, reopen=True, budget=None), arguments)
     except GitError as error:
         raise CommandError(str(error), code=running.GIT_FAILED) from None
     return exits.OK

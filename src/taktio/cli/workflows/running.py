@@ -1,5 +1,6 @@
 """Driving one run to an exit code, with a person's answers if there is one at the terminal."""
 
+import os
 import shlex
 import time
 from argparse import Namespace
@@ -11,12 +12,13 @@ from msgspec.structs import replace
 
 from taktio import Exec
 from taktio.cli import exits
+from taktio.cli.options import store_path
 from taktio.cli.terminal import complain, duration, print_json
 from taktio.cli.workflows.asking import at_terminal, read_line, tell
 from taktio.cli.workflows.view import View, spending
 from taktio.durable import BudgetExceeded, Parked, Stopped, Store, Wait
 from taktio.workflows import Result, program
-from taktio.workflows.attempts import latest_attempt, recorded_request, retry_request
+from taktio.workflows.attempts import go_on, latest_attempt, recorded_request
 from taktio.workflows.folder import read_log, run_folder
 from taktio.workflows.values import Request
 
@@ -92,7 +94,7 @@ def drive(store: Store, request: Request, arguments: Namespace, budget: Any = No
         print_json(ending.as_json())
     elif ending.status == "completed" and ending.result and ending.result.reply and not arguments.quiet:
         view.line(f"\n{ending.result.reply.strip()}\n")
-    report(view, ending, time.monotonic() - since)
+    report(view, store, ending, time.monotonic() - since)
     return ending.code
 
 
@@ -111,9 +113,11 @@ def _answer(store: Store, wait: Wait) -> bool:
     return True
 
 
-def report(view: View, ending: Ending, seconds: float, label: str = "") -> None:
+def report(view: View, store: Store, ending: Ending, seconds: float, label: str = "") -> None:
     """How it ended, and the command that takes it further."""
     run, result = shlex.quote(ending.request.run_id or ""), ending.result
+    if store.path != os.path.realpath(store_path(Namespace(store=None))):
+        run += f" --store {shlex.quote(store.path)}"
     label = f"{label}  " if label else ""
     if result and result.status == "completed":
         count = len(result.steps)
@@ -135,9 +139,9 @@ def report(view: View, ending: Ending, seconds: float, label: str = "") -> None:
     elif ending.waits:
         for wait in ending.waits:
             view.line(f"{label}Waiting for a person:\n\n{wait.text.strip()}\n", "yellow")
-        view.line(
-            f'  taktio approve {run} --note "your answer"    (or: taktio deny {run})\n  taktio resume {run}'
-        )
+        view.line(f'To answer:  taktio approve {run} --note "your answer"')
+        view.line(f"To end it:  taktio deny {run}")
+        view.line(f"And then:   taktio resume {run}")
     elif ending.status == "interrupted":
         complain(f"interrupted; go on with `taktio resume {run}`")
     elif result:
@@ -150,9 +154,5 @@ def report(view: View, ending: Ending, seconds: float, label: str = "") -> None:
 
 
 def resume(store: Store, run_id: str, arguments: Namespace, budget: Any = None, *, reopen: bool) -> int:
-    request, info = latest_attempt(store, recorded_request(store, run_id))
-    if info and info.status == "failed":
-        request = retry_request(request)
-    elif info and info.status in ("stopped", "over_budget") and (reopen or budget):
-        store.reopen(info.id, budget=budget)
-    return drive(store, request, arguments, budget)
+    attempt = latest_attempt(store, recorded_request(store, run_id))
+    return drive(store, go_on(store, attempt, reopen=reopen, budget=budget), arguments, budget)

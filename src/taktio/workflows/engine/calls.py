@@ -1,5 +1,6 @@
 """One agent call: who answers it, and what happens when it is rate limited, fails or is interrupted."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -26,6 +27,7 @@ from taktio.agents import (
 from taktio.durable import OutcomeUnknown
 
 from ..format import AgentChoice, AgentStep, choose_agent, json_object_in
+from ..format.problems import quote
 from ..providers import Configured, Prepared, Server, options_of
 from ..scenario import ScenarioProvider, take
 from .state import Run, Thread
@@ -86,9 +88,11 @@ async def call_agent(run: Run, call: Call, thread: Thread | None = None) -> Answ
 
 async def call_for(run: Run, call: Call, kind: type[T], thread: Thread | None = None) -> T:
     """A call whose answer is an object. Raises `ModelError`."""
-    answer = await call_agent(run, Call(**{**vars(call), "schema": kind}), thread)
+    answer = await call_agent(run, dataclasses.replace(call, schema=kind), thread)
+    if (found := answer.output or json_object_in(answer.text)) is None:
+        raise InvalidOutput(f"{call.caller} was asked for a JSON object, and said {quote(answer.text)}")
     try:
-        return msgspec.convert(answer.output or json_object_in(answer.text), kind)
+        return msgspec.convert(found, kind)
     except msgspec.ValidationError as error:
         raise InvalidOutput(
             f"{call.caller} did not answer with the JSON that was asked for: {error}"
@@ -114,6 +118,8 @@ class _Attempt:
             thread.forget()
             result = await self._run_agent(thread)
         thread.messages, thread.id, thread.provider = result.messages, result.conversation, who
+        if self.choice.provider == "mock" and self.run.provider is None:
+            thread.messages = thread.messages[-2:]  # A scenario reads no transcript.
         return Answer(result.text, msgspec.to_builtins(result.output))
 
     async def _run_agent(self, thread: Thread) -> Any:
@@ -128,8 +134,8 @@ class _Attempt:
             "agent_call",
             step=call.step.name,
             persona=call.caller,
-            provider=self.choice.provider,
-            model=self.choice.model,
+            provider=run.provider.name if run.provider else self.choice.provider,
+            model=run.provider.model if run.provider else self.choice.model,
             tokens=run.tokens,
             cost=run.cost,
         )

@@ -67,8 +67,6 @@ class Run:
                 "task": self.request.task[:2000],
                 "status": status,
                 "directory": self.directory,
-                "current_step": self.steps[-1] if self.steps else None,
-                "iterations": self.iteration,
                 **more,
             }
         )

@@ -5,6 +5,7 @@ from itertools import takewhile
 from typing import TypeVar
 
 from taktio import ops
+from taktio.observe import section
 
 from ..folder import digest, safe_name
 from ..format import (
@@ -127,7 +128,6 @@ def _start(scope: Scope, step: AgentStep | ParallelStep) -> None:
         max_steps=run.max_steps,
     )
     run.folder.transcribe(f"## {run.iteration}. {step.name}", "")
-    run.describe("running")
     most = _REPEATS_WORTH_A_WARNING
     if len(list(takewhile(step.name.__eq__, reversed(run.steps[-most - 2 :])))) == most + 1:
         run.folder.log("warning", text=f"the step {quote(step.name)} has run over {most} times in a row")
@@ -149,7 +149,8 @@ async def _logged(scope: Scope, step: Step, work: Awaitable[_Ending]) -> _Ending
         )
 
     try:
-        done = await work
+        with section(step.name):
+            done = await work
     except Abort as abort:
         if abort.reason != "rule_no_match":
             complete(None, abort.message)

@@ -14,14 +14,20 @@ loop_monitors:
         - {condition: The same findings keep coming back, next: escalate}
 
 steps:
-  - name: work
+  - name: team
+    call: instant-team
+    rules:
+      - {condition: COMPLETE, next: review}
+      - {condition: ABORT, next: work_alone}
+
+  # A small model may not manage to split a task, and can still do it.
+  - name: work_alone
     persona: coder
     tags: [coding]
     policy: [coding, testing]
     edit: true
     capabilities: edit
-    instruction: Do the task. It is one part, unless it falls into pieces that share no file.
-    team_leader: {persona: planner}
+    instruction: Do the task, of which some may be done already. Run the tests before you finish.
     rules:
       - {condition: The work is done, next: review}
 
