@@ -59,7 +59,8 @@ def url():
 @pytest.fixture(params=["openai", "anthropic"])
 def connect(request, url):
     kind, base_url = {"openai": (OpenAI, f"{url}/v1"), "anthropic": (Anthropic, url)}[request.param]
-    return lambda key=KEY: kind("smol", base_url=base_url, api_key=key)
+    pool = http.Pool(max_idle=0)  # llama.cpp hangs up after each stream, though it promises keep-alive.
+    return lambda key=KEY: kind("smol", base_url=base_url, api_key=key, pool=pool)
 
 
 @pytest.fixture(params=[None, len], ids=["whole", "streamed"])
