@@ -6,9 +6,11 @@ TAKTIO_COMPILE=never skips the attempt.
 
 import contextlib
 import os
+import platform
 import re
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -97,4 +99,16 @@ class BuildHotModules(build_ext):
         super().build_extensions()
 
 
-setup(ext_modules=[] if COMPILE == "never" else hot_modules(), cmdclass={"build_ext": BuildHotModules})
+def dependencies() -> list[str]:
+    needed = tomllib.loads(Path("pyproject.toml").read_text(encoding="utf-8"))["dependency-groups"]["runtime"]
+    # liburing has a wheel for x86-64 with glibc alone, and no marker can tell glibc from musl.
+    if sys.platform != "linux" or platform.libc_ver()[0] == "glibc":
+        needed.append("liburing==2026.3.30; sys_platform == 'linux' and platform_machine == 'x86_64'")
+    return needed
+
+
+setup(
+    install_requires=dependencies(),
+    ext_modules=[] if COMPILE == "never" else hot_modules(),
+    cmdclass={"build_ext": BuildHotModules},
+)

@@ -11,8 +11,8 @@ from taktio.core.either import Left, Right, attempt
 from taktio.core.expr import Expr, check_expr
 from taktio.core.fiber import running
 from taktio.core.groups import gather
-from taktio.core.handle import check_program, discard
 from taktio.core.host import current_host
+from taktio.core.programs import check_program, discard
 from taktio.hosts.finding import detach
 from taktio.hosts.loops import CHOSEN, BackendChoice, loop_for
 

@@ -95,7 +95,7 @@ def _open_ring(preference: str) -> tuple[Ring, str]:
 
 
 def _explain(error: Exception) -> str:
-    if isinstance(error, OSError) and error.errno in errno.errorcode:
+    if isinstance(error, OSError) and error.errno and error.errno in errno.errorcode:
         hint = _HINTS.get(error.errno, error.strerror)
         return f"setting it up gave {errno.errorcode[error.errno]} ({hint})"
     return str(error)

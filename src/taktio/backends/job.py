@@ -92,11 +92,13 @@ class Job(Completion):
         elif isinstance(op, Ready):
             self._on_stream(op.target, op.write)
         elif isinstance(op, Fsync):
-            self.fd = op.fd
+            self._on_descriptor(op.fd, 0, False)
         elif not isinstance(op, (Open, Close, Offload)):
             raise unhandled(op)
 
     def _on_descriptor(self, fd: int, offset: int | None, writes: bool) -> None:
+        if fd < 0:
+            raise closed_error()
         if offset is None:
             self._on_stream(fd, writes)
         else:

@@ -15,6 +15,7 @@ from typing import Any
 
 from taktio.backends.job import Job
 from taktio.backends.system import SystemBackend
+from taktio.ops.files import open_call
 from taktio.ops.primitives import Accept, Fsync, Nop, Open, Read, Ready, Recv, Send
 from taktio.ops.threads import FileCall
 
@@ -107,7 +108,7 @@ class SelectorBackend(SystemBackend):
     def file_call(self, job: Job, most: int) -> FileCall:
         op = job.op
         if isinstance(op, Open):
-            return FileCall(os.open, op.path, op.flags, op.mode, abandon=os.close)  # A FIFO may never open.
+            return open_call(op)
         if isinstance(op, Fsync):
             return FileCall(os.fsync, job.fd)
         if isinstance(op, Read):

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from taktio.core.backoff import Backoff
-from taktio.core.handle import discard
 from taktio.core.handlers import handle
 from taktio.core.op import Op
+from taktio.core.programs import discard
 
 T = TypeVar("T")
 

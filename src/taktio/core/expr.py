@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any, Generic, Never, TypeVar, overload
 
 from taktio.core import groups
-from taktio.core.handle import check_program
 from taktio.core.op import Op
+from taktio.core.programs import check_program
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 import logging
+import threading
 from asyncio import CancelledError
+from collections import deque
 from collections.abc import Awaitable, Generator, Sequence
 from itertools import repeat
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from taktio.core.handle import Handle, check_program, discard
+from taktio.core.handle import Handle
 from taktio.core.host import Scope, current_host
 from taktio.core.op import Op
+from taktio.core.programs import check_program, discard
 from taktio.core.token import Token
 
 T = TypeVar("T")
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.doomed: deque[Handle[Any]] = deque()
+
+
+_thread = _Thread()
 
 
 class _Children(Op[None]):
@@ -76,9 +87,16 @@ class _Children(Op[None]):
         return token.wait()  # type: ignore[no-any-return]
 
     def _cancel_all(self) -> None:
+        # Cancelling a child comes back here for its own children. A queue keeps that from recursing.
         self.stopping = True
-        for child in list(self._running):
-            child.cancel()
+        doomed = _thread.doomed
+        outermost = not doomed
+        doomed.extend(self._running)
+        while outermost and doomed:
+            try:
+                doomed[0].cancel()
+            finally:
+                doomed.popleft()
 
     def _finished(self, child: Handle[Any]) -> None:
         del self._running[child]
@@ -162,8 +180,9 @@ class _Nursery(_Children):
     body: Scope | None = None
 
     def note(self, child: Handle[Any]) -> None:
+        first = not self.errors
         super().note(child)
-        if self.errors and self.body is not None:
+        if first and self.errors and self.body is not None:
             self.body.cancel()
 
     def has_verdict(self) -> bool:

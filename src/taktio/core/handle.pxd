@@ -1,6 +1,9 @@
+cimport cython
+
 from taktio.core.fiber cimport running
 
 
+@cython.trashcan(True)
 cdef class Handle:
     cdef readonly Handle parent
     cdef object _observer, _value, _error, _joiners
@@ -10,6 +13,3 @@ cdef class Handle:
 
     cdef Py_ssize_t _count_child(self)
     cpdef finish(self, value, error)
-
-cpdef check_program(program)
-cpdef as_coroutine(program)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from asyncio import CancelledError
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Callable, Generator
 from contextvars import ContextVar
-from inspect import isawaitable
-from types import CoroutineType, GenericAlias
+from types import GenericAlias
 from typing import Any, Generic, TypeVar
 
 from taktio.core.fiber import running
 from taktio.core.parking import Waiters
+from taktio.core.programs import check_program as check_program
+from taktio.core.programs import discard as discard
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -102,26 +103,4 @@ class Handle(Generic[T_co]):
 def current_branch() -> Handle[Any] | None:
     """The handle of the running program. None in a plain asyncio or trio task."""
     scheduler = running()
-    return HOSTED_BRANCH.get() if scheduler is None else scheduler.current  # type: ignore[no-any-return]
-
-
-def check_program(program: Any) -> None:
-    if type(program) is CoroutineType or isawaitable(program):
-        return
-    advice = "; call it first, as in main() rather than main" if callable(program) else ""
-    raise TypeError(f"expected a program (a coroutine or an operation), got {type(program).__name__}{advice}")
-
-
-def as_coroutine(program: Awaitable[Any]) -> Coroutine[Any, Any, Any]:
-    check_program(program)
-    return program if type(program) is CoroutineType else _awaiting(program)
-
-
-async def _awaiting(program: Awaitable[Any]) -> Any:
-    return await program
-
-
-def discard(program: Any) -> None:
-    """Drop a program that will never start, without a "never awaited" warning."""
-    if type(program) is CoroutineType and not (program.cr_running or program.cr_suspended):
-        program.close()
+    return HOSTED_BRANCH.get() if scheduler is None else scheduler.current

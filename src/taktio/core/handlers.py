@@ -13,8 +13,8 @@ from contextvars import Context, copy_context
 from inspect import isawaitable
 from typing import Any, TypeVar
 
-from taktio.core.handle import check_program, discard
 from taktio.core.op import HANDLERS, Op
+from taktio.core.programs import check_program, discard
 
 T = TypeVar("T")
 Handler = Callable[[Any], Any]

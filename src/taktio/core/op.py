@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Generator
 from contextvars import ContextVar
+from functools import partial
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -43,6 +44,11 @@ class Op(Generic[T_co]):
         """Whether `result` says that a subscription to this operation is over, as end-of-file does."""
         return False
 
+    def __getstate__(self) -> object:
+        return object.__getstate__(
+            self
+        )  # Python will not copy an extension type's subclass unless it says so.
+
     def _unhandled(self) -> Any:
         return self.perform().__await__()
 
@@ -63,9 +69,14 @@ class Primitive(Op[T_co]):
     def _unhandled(self) -> Any:
         return current_host().suspend(self)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), **self._fields()), ()
+
+    def _fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in getattr(self, "__match_args__", ())}
+
     def __repr__(self) -> str:
-        fields = [getattr(self, name) for name in getattr(self, "__match_args__", ())]
-        return f"{type(self).__name__}({', '.join([_brief(field) for field in fields])})"
+        return f"{type(self).__name__}({', '.join(map(_brief, self._fields().values()))})"
 
 
 class Submission:

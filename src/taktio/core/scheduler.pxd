@@ -1,7 +1,7 @@
 cimport cython
 
 from taktio.core.fiber cimport Ended, resume
-from taktio.core.handle cimport Handle, as_coroutine
+from taktio.core.handle cimport Handle
 from taktio.core.host cimport Host
 from taktio.core.token cimport Token
 

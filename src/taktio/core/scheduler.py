@@ -8,9 +8,10 @@ from contextvars import Context, copy_context
 from typing import Any, Protocol
 
 from taktio.core.fiber import Ended, resume
-from taktio.core.handle import Handle, as_coroutine, discard
+from taktio.core.handle import Handle
 from taktio.core.host import Host, Scope
 from taktio.core.op import Op
+from taktio.core.programs import as_coroutine, discard
 from taktio.core.token import Token
 
 _ASYNCIO_ADVICE = (

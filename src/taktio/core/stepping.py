@@ -13,8 +13,8 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from taktio.core.backend import Outcome
 from taktio.core.dispatch import Dispatching, More, attempt_of
 from taktio.core.either import Left, Right, attempt
-from taktio.core.handle import check_program
 from taktio.core.op import Op, unhandled
+from taktio.core.programs import check_program
 from taktio.core.stepper import Stepper
 from taktio.core.timers import Sleep
 from taktio.core.token import Token
@@ -87,7 +87,8 @@ class _Sequencer(Generic[T]):
         self._run_programs()
         main: Any = self._stepper.main
         if self._stepper.finished:
-            return Done(None if self._discarded and main.cancelled() else main.result())
+            result: Any = None if self._discarded and main.cancelled() else main.result()
+            return Done(result)
         while self._queue:
             if not (token := self._queue.popleft()).settled:
                 return Suspension(self, token, token.op)

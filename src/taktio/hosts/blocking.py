@@ -11,15 +11,18 @@ from taktio.core.dispatch import Dispatching, dispatched
 from taktio.core.either import Left, Right, attempt
 from taktio.core.expr import Expr, check_expr
 from taktio.core.fiber import running
-from taktio.core.handle import Handle, check_program, discard
+from taktio.core.handle import Handle
 from taktio.core.handlers import context_with
 from taktio.core.host import current_host
 from taktio.core.loop import Loop
+from taktio.core.programs import check_program, discard
 from taktio.hosts.finding import forget_closed_event_loops, in_trio
 from taktio.hosts.interrupts import INSISTENCE, Interrupts
 from taktio.hosts.loops import BackendChoice, abandon, loop_for, thread
 
 T = TypeVar("T")
+
+_TICKS_TO_UNWIND = 1000  # On a failed loop every await raises; a program that keeps retrying is cancelled.
 
 
 def Exec(
@@ -81,6 +84,7 @@ def drive(loop: Loop, roots: Iterable[Handle[Any]], begin: Callable[[], object])
     """Call `begin`, then tick until no task is left. Whatever cuts that short unwinds them all first."""
     stop: BaseException | None = None
     stops = heard = 0
+    grace = _TICKS_TO_UNWIND
     with Interrupts(loop) as interrupts:
         begin()
         while loop.tasks:
@@ -88,8 +92,10 @@ def drive(loop: Loop, roots: Iterable[Handle[Any]], begin: Callable[[], object])
                 if interrupts.count > heard:
                     heard = interrupts.count
                     raise KeyboardInterrupt
-                if loop.failed is not None and stop is None:
-                    raise loop.failed
+                if loop.failed is not None:
+                    grace -= 1
+                    if not grace or loop.stalled():
+                        raise loop.failed
                 if loop.stalled():
                     raise RuntimeError("deadlock: every program is waiting, and nothing is left to wake one")
                 loop.tick(None)

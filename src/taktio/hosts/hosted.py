@@ -6,8 +6,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from taktio.core.backend import BackendError
-from taktio.core.handle import HOSTED_BRANCH, Handle, check_program
+from taktio.core.handle import HOSTED_BRANCH, Handle
 from taktio.core.loop import Loop
+from taktio.core.programs import check_program
 
 
 class HostedTask(Handle[Any]):

@@ -14,7 +14,7 @@ from taktio.core.fiber import running
 from taktio.core.loop import Loop
 
 INSISTENCE = 3  # At this many, stop waiting for programs to unwind.
-_PROTECTED = ("taktio.core", "taktio.ops", "taktio.backends", "taktio.hosts")
+_PROTECTED = ("taktio.core", "taktio.ops", "taktio.backends", "taktio.hosts", "taktio.durable")
 
 
 class Interrupts:

@@ -9,8 +9,9 @@ from typing import Any, Self, TypeVar
 from taktio.backends.choice import open_backend
 from taktio.core import loop as core
 from taktio.core.backend import Backend
-from taktio.core.handle import Handle, check_program, discard
+from taktio.core.handle import Handle
 from taktio.core.op import Op
+from taktio.core.programs import check_program, discard
 from taktio.core.route import Route
 from taktio.core.subscription import check_subscription, goes_to_backend
 from taktio.hosts.blocking import drive

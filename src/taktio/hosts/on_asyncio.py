@@ -14,10 +14,11 @@ from time import monotonic
 from typing import Any
 
 from taktio.core.fiber import wake
-from taktio.core.handle import Handle, discard
+from taktio.core.handle import Handle
 from taktio.core.host import Host, Scope
 from taktio.core.loop import Loop
 from taktio.core.op import Op
+from taktio.core.programs import discard
 from taktio.core.scheduler import CountedScope
 from taktio.core.token import Token
 from taktio.hosts.hosted import HostedTask, descriptor_of

@@ -17,10 +17,11 @@ import outcome
 import trio
 from trio import lowlevel
 
-from taktio.core.handle import Handle, discard
+from taktio.core.handle import Handle
 from taktio.core.host import Host, Scope
 from taktio.core.loop import Loop
 from taktio.core.op import Op
+from taktio.core.programs import discard
 from taktio.core.token import Token
 from taktio.hosts.hosted import HostedTask, descriptor_of
 from taktio.hosts.loops import loop_for
@@ -61,7 +62,7 @@ class TrioToken(Token):
                 scope.deliver_soon()
 
     def _abort(self, raise_cancel: Any) -> lowlevel.Abort:
-        self.interrupt(outcome.capture(raise_cancel).error)  # type: ignore[union-attr]
+        self.interrupt(outcome.capture(raise_cancel).error)
         self.host.nudge()
         return lowlevel.Abort.FAILED  # The last completion reschedules the task.
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import socket
 import threading
-
 from collections import deque
 from collections.abc import Awaitable
 from concurrent.futures import CancelledError, Future
@@ -13,7 +12,7 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from taktio.core.groups import TaskGroup
-from taktio.core.handle import check_program, discard
+from taktio.core.programs import check_program, discard
 from taktio.ops.primitives import Recv
 
 T = TypeVar("T")

@@ -11,9 +11,9 @@ from inspect import isawaitable, iscoroutinefunction
 from typing import Any, TypeVar, overload
 
 from taktio.core.fiber import running
-from taktio.core.handle import discard
 from taktio.core.handlers import context_with
 from taktio.core.op import Op
+from taktio.core.programs import discard
 from taktio.ops.primitives import Deliver, Offload
 from taktio.ops.threads import InThread, forget
 

@@ -115,6 +115,11 @@ class WriteFile(Op[None]):
         return f"WriteFile({self.path!r}, <{len(self.data)} bytes>)"
 
 
+def open_call(op: Open) -> FileCall:
+    """`op`, for a thread. A FIFO may never open, so cancelling waits only for a file that is being created."""
+    return FileCall(os.open, op.path, op.flags, op.mode, abandon=None if op.flags & os.O_EXCL else os.close)
+
+
 def _resolve(path: str) -> tuple[str, os.stat_result | None]:
     try:
         return os.path.realpath(path), os.stat(path)

@@ -34,7 +34,7 @@ class Resolve(Op[list[AddressInfo]]):
             if not 0 <= self.port <= 65535:  # getaddrinfo would wrap it round.
                 raise ValueError(f"a port must be from 0 to 65535, not {self.port}")
             if _is_literal(self.host):
-                return socket.getaddrinfo(*query, flags=socket.AI_NUMERICHOST)
+                return list(socket.getaddrinfo(*query, flags=socket.AI_NUMERICHOST))
         return await InThread(socket.getaddrinfo, *query, abandon=forget)  # type: ignore[no-any-return]
 
     def __repr__(self) -> str:

@@ -134,7 +134,8 @@ async def sockets_lose_nothing_to_a_cancellation() -> None:
         async with TaskGroup() as group:
             group.create_task(_send_and_close(far))
             while len(received) < len(_PAYLOAD):
-                received += await race(ops.Nop(), ops.Recv(near, 4096)) or await ops.Recv(near, 4096)
+                raced: bytes | None = await race(ops.Nop(), ops.Recv(near, 4096))
+                received += raced or await ops.Recv(near, 4096)
         _same(received, _PAYLOAD)
 
 

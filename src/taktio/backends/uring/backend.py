@@ -25,7 +25,7 @@ from taktio.core.loop import Loop
 from taktio.core.table import Table
 from taktio.core.token import Token
 from taktio.ops.primitives import Accept, Fsync, Nop, Open, Read, Ready, Recv, Send, Write
-from taktio.ops.threads import InThread
+from taktio.ops.files import open_call
 
 _IGNORED, _MAIL = 0, 1  # Tags that belong to no job.
 _SLOT_BITS = 24
@@ -155,7 +155,7 @@ class UringBackend(SystemBackend):
         else:
             job.lent = ring.open(tag, op.path, op.flags, op.mode)
             if job.lent is None:
-                self.offload(job, InThread(os.open, op.path, op.flags, op.mode, abandon=os.close))
+                self.offload(job, open_call(op))
                 self._vacate(tag)
 
     def _complete(self, job: Job, result: int) -> None:

@@ -1,0 +1,83 @@
+# Every target sets up what it needs, in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+CORE_TESTS := tests/core tests/ops tests/backends tests/hosts tests/testing
+SOURCES := $(shell find src -name '*.py' -o -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint bench soak sanitize test-plain test-install crash test-streams test-llm test-agent-commands \
+	loop-soak test-temporal clean
+
+demo: $(VENV)/compiled
+	$(BIN)/python examples/audit.py $(FOLDER)
+	$(BIN)/python examples/agent.py $(AGENT)
+
+test: $(VENV)/test $(VENV)/compiled
+	$(BIN)/pytest -q -n 3 --dist worksteal
+
+lint: $(VENV)/test $(VENV)/lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/cython-lint $(filter %.pyx %.pxd,$(SOURCES))
+	$(BIN)/lint-imports
+
+# SUITES="core http agents durable workflows" runs them all; "core:echo" runs one work.
+bench: $(VENV)/test $(VENV)/bench $(VENV)/compiled
+	$(BIN)/python -m benches $(SUITES)
+
+soak: $(VENV)/test $(VENV)/compiled
+	$(BIN)/python -m tests.long.soak
+
+# The suite, on a copy of the package built under AddressSanitizer. Python frees little at exit, so leaks are not counted.
+sanitize: $(VENV)/test
+	CFLAGS='-fsanitize=address -fno-omit-frame-pointer' TAKTIO_COMPILE=always \
+		$(BIN)/python setup.py -q build --build-base build/asan --build-lib build/asan/lib
+	LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
+		PYTHONPATH=$(CURDIR)/build/asan/lib $(BIN)/pytest -q -n 2 $(CORE_TESTS) $(MORE_TESTS)
+
+# The proactor's tests with nothing compiled, as on a machine with no compiler.
+test-plain: $(VENV)/test
+	TAKTIO_COMPILE=never $(BIN)/python setup.py -q build --build-base build/plain --build-lib build/plain/lib
+	TAKTIO_TEST_BACKENDS=liburing,selectors PYTHONPATH=$(CURDIR)/build/plain/lib \
+		$(BIN)/pytest -q -n 2 $(CORE_TESTS) -k 'not native_ring and not native-'
+
+test-install:
+	PYTHON=$(PYTHON) tests/long/install.sh
+
+crash: $(VENV)/test $(VENV)/compiled
+	$(BIN)/python tests/long/crash.py
+
+test-streams: $(VENV)/test $(VENV)/compiled
+	$(BIN)/python -m tests.long.streams
+
+test-llm: $(VENV)/test $(VENV)/compiled
+	tests/llm/run.sh
+
+test-agent-commands: $(VENV)/test $(VENV)/compiled
+	$(BIN)/python tests/long/command_line_agents.py
+
+loop-soak: $(VENV)/test $(VENV)/compiled
+	$(BIN)/python tests/long/loops.py
+
+test-temporal: $(VENV)/test $(VENV)/compiled
+	tests/temporal/run.sh
+
+clean:
+	rm -rf build $(VENV)
+	find src -name '*.so' -delete
+
+$(VENV)/base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	TAKTIO_COMPILE=never $(BIN)/pip install --quiet --no-compile --group build --editable .
+	touch $@
+
+$(VENV)/test $(VENV)/lint $(VENV)/bench: $(VENV)/base
+	$(BIN)/pip install --quiet --no-compile --group $(@F)
+	touch $@
+
+$(VENV)/compiled: $(VENV)/base setup.py $(SOURCES)
+	TAKTIO_COMPILE=always $(BIN)/python setup.py -q build_ext --inplace
+	touch $@

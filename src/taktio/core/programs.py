@@ -1,0 +1,30 @@
+"""What counts as a program. Never compiled, so that the coroutines made here are Python's own."""
+
+from collections.abc import Awaitable, Coroutine
+from inspect import isawaitable
+from types import CoroutineType
+from typing import Any
+
+
+def check_program(program: Any) -> None:
+    if type(program) is CoroutineType or isawaitable(program):
+        return
+    advice = "; call it first, as in main() rather than main" if callable(program) else ""
+    raise TypeError(f"expected a program (a coroutine or an operation), got {type(program).__name__}{advice}")
+
+
+def as_coroutine(program: Awaitable[Any]) -> Coroutine[Any, Any, Any]:
+    if type(program) is CoroutineType:
+        return program
+    check_program(program)
+    return _awaiting(program)
+
+
+async def _awaiting(program: Awaitable[Any]) -> Any:
+    return await program
+
+
+def discard(program: Any) -> None:
+    """Drop a program that will never start, without a "never awaited" warning."""
+    if type(program) is CoroutineType and not (program.cr_running or program.cr_suspended):
+        program.close()

@@ -1,0 +1,87 @@
+import errno
+import platform
+import threading
+
+import pytest
+
+from taktio import Exec, backend_info, ops
+from taktio.backends.uring.backend import UringBackend
+from taktio.testing import check_backend
+from tests.support import output_of
+
+# Makes one system call fail, as a container's seccomp profile does.
+FORBID = """
+import ctypes, struct
+def forbid(number, code):
+    rules = [(0x20, 0, 0, 0), (0x15, 0, 1, number), (0x06, 0, 0, 0x50000 | code), (0x06, 0, 0, 0x7FFF0000)]
+    rules = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+    libc, word = ctypes.CDLL(None), ctypes.c_ulong
+    assert libc.prctl(38, word(1), word(0), word(0), word(0)) == 0
+    assert libc.prctl(22, word(2), struct.pack("HP", 4, ctypes.addressof(rules))) == 0
+"""
+SETUP, ENTER = 425, 426
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="seccomp")
+@pytest.mark.parametrize(
+    ("ring", "call", "code"),
+    [
+        ("native", SETUP, errno.EPERM),
+        ("native", SETUP, errno.ENOMEM),
+        ("native", SETUP, errno.EINVAL),
+        ("native", ENTER, errno.EACCES),
+        ("liburing", SETUP, errno.ENOSYS),
+        ("liburing", ENTER, errno.EPERM),
+    ],
+)
+def test_auto_falls_back_on_any_error_and_says_why(monkeypatch, ring, call, code):
+    monkeypatch.setenv("TAKTIO_RING", ring)
+    monkeypatch.delenv("TAKTIO_BACKEND", raising=False)
+    script = f"""{FORBID}
+forbid({call}, {code})
+import taktio
+assert taktio.Exec(taktio.ops.Run(["echo"])).stdout == b"\\n"
+info = taktio.backend_info()
+print(info.name, info.ring, info.reason)
+try:
+    taktio.Exec(taktio.ops.Nop(), backend="uring")
+except taktio.BackendError as error:
+    print(error)
+"""
+    fallen_back, refusal = output_of(script).splitlines()
+    assert fallen_back.startswith("selectors None") and errno.errorcode[code] in fallen_back
+    assert errno.errorcode[code] in refusal and "backend='auto'" in refusal
+
+
+def test_unknown_names_are_refused(monkeypatch):
+    with pytest.raises(ValueError, match=r"backend must be one of .* not 'epoll'"):
+        Exec(ops.Nop(), backend="epoll")
+    monkeypatch.setenv("TAKTIO_BACKEND", "io_uring")
+    with pytest.raises(ValueError, match="TAKTIO_BACKEND"):
+        Exec(ops.Nop())
+
+
+def test_calls_to_exec_share_one_backend(backend):
+    before = backend_info().operations
+    for _ in range(3):
+        Exec(ops.Nop())
+    assert backend_info().operations == before + 3
+
+
+def test_waiting_releases_the_gil_and_does_not_spin(run):
+    async def program():
+        thread = threading.Timer(0.03, lambda: ran.append(True))
+        thread.start()
+        before = backend_info().kernel_entries
+        await ops.Call(thread.join)
+        await ops.Sleep(0.03)
+        return backend_info().kernel_entries - before
+
+    ran = []
+    assert run(program()) < 15 and ran
+
+
+def test_the_native_ring_without_what_came_after_linux_5_15():
+    from taktio.backends.uring.native import NativeRing
+
+    check_backend(lambda: UringBackend(NativeRing(oldest=True)))

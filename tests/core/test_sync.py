@@ -1,0 +1,99 @@
+import pytest
+
+from taktio import Channel, ChannelClosed, Event, Exec, Lock, Semaphore, TaskGroup, gather, ops, race
+from taktio.testing import SimulatedBackend
+from tests.support import caught, turns
+
+
+def test_an_event_wakes_every_waiter(host):
+    async def program():
+        event = Event()
+        async with TaskGroup() as group:
+            waiters = [group.create_task(event.wait()) for _ in range(3)]
+            await turns(3)
+            assert not any(waiter.done() for waiter in waiters)
+            event.set()
+        await event.wait()
+        return event.is_set()
+
+    assert host(program())
+
+
+def test_a_semaphore_bounds_concurrency(host):
+    semaphore, inside, most = Semaphore(3), set(), []
+
+    async def enter(number):
+        async with semaphore:
+            inside.add(number)
+            await ops.Sleep(0.001)
+            most.append(len(inside))
+            inside.remove(number)
+
+    host(gather(*map(enter, range(12))))
+    assert max(most) == 3
+
+
+def test_a_lock_is_fair_and_survives_a_cancelled_heir(host):
+    lock, order = Lock(), []
+
+    async def enter(name):
+        async with lock:
+            order.append(name)
+
+    async def program():
+        async with TaskGroup() as group:
+            await lock.acquire()
+            waiters = []
+            for name in "abc":
+                waiters.append(group.create_task(enter(name)))
+                await turns(3)
+            lock.release()
+            waiters[0].cancel()  # It has been handed the lock, and has not run yet.
+
+    host(program())
+    assert order == ["b", "c"] and not lock.locked()
+    with pytest.raises(RuntimeError, match="not held"):
+        lock.release()
+
+
+def test_a_full_channel_holds_the_sender_back_and_close_keeps_the_items(host):
+    async def program():
+        channel = Channel(2)
+        await channel.send(1)
+        await channel.send(2)
+        async with TaskGroup() as group:
+            blocked = group.create_task(caught(channel.send(3)))
+            await turns(3)
+            assert not blocked.done()
+            channel.close()
+        assert isinstance(blocked.result(), ChannelClosed)
+        return [item async for item in channel]
+
+    assert host(program()) == [1, 2]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_channel_loses_and_doubles_nothing_under_cancellation(seed):
+    channel, sent, received = Channel(2), [], []
+
+    async def send(item):
+        await channel.send(item)
+        sent.append(item)
+
+    async def produce(first):
+        for item in range(first, first + 100):
+            await race(send(item), ops.Nop())
+            await ops.Nop()
+
+    async def consume():
+        while len(sent) > len(received) or not finished.is_set():
+            if (item := await race(channel.receive(), ops.Nop())) is not None:
+                received.append(item)
+
+    async def producers():
+        await gather(produce(0), produce(100), produce(200))
+        finished.set()
+
+    finished = Event()
+    Exec(gather(producers(), consume(), consume()), backend=SimulatedBackend(seed))
+    assert sorted(received) == sorted(sent) and len(sent) > 100

@@ -1,0 +1,123 @@
+"""What the tests of the proactor share."""
+
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from taktio import Op, ops
+
+
+@dataclass(frozen=True)
+class Echo(Op[object]):
+    """An operation that nothing built in serves."""
+
+    value: object = None
+
+
+def echoing(op):
+    return op.value if isinstance(op, Echo) else NotImplemented
+
+
+def descriptors():
+    """The open descriptors, less those that a loop or a host keeps for itself."""
+    found = {}
+    for name in os.listdir("/proc/self/fd"):
+        try:
+            found[int(name)] = os.readlink(f"/proc/self/fd/{name}")
+        except FileNotFoundError:
+            continue
+    return {
+        item for item in found.items() if item[1] not in ("anon_inode:[eventfd]", "anon_inode:[eventpoll]")
+    }
+
+
+@contextmanager
+def no_leaks():
+    """For use inside a program, once its host is set up."""
+    before = descriptors()
+    yield
+    assert descriptors() - before == set()
+
+
+@contextmanager
+def socket_pair():
+    near, far = socket.socketpair()
+    with near, far:
+        yield near, far
+
+
+@contextmanager
+def pipe():
+    ends = os.pipe()
+    try:
+        yield ends
+    finally:
+        for end in ends:
+            os.close(end)
+
+
+def state_of(pid):
+    """A process's state letter, or None once it has been reaped."""
+    try:
+        with open(f"/proc/{pid}/stat") as stat:
+            return stat.read().rpartition(")")[2].split()[0]
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+
+
+def is_dead(pid):
+    return state_of(pid) in (None, "Z", "X")
+
+
+def children():
+    found = set()
+    for thread in os.listdir("/proc/self/task"):
+        try:
+            with open(f"/proc/self/task/{thread}/children") as listing:
+                found.update(listing.read().split())
+        except FileNotFoundError:
+            continue
+    return found
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+async def until(condition):
+    while not condition():
+        await ops.Sleep(0.002)
+
+
+async def turns(count):
+    for _ in range(count):
+        await ops.Nop()
+
+
+async def caught(program):
+    try:
+        result = await program
+    except Exception as error:
+        return error
+    raise AssertionError(f"expected an error, got {result!r}")
+
+
+def python(script, **options):
+    """Start a script in a new interpreter."""
+    command = [sys.executable, "-W", "error", "-c", textwrap.dedent(script)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def output_of(script, **options):
+    with python(script, **options) as child:
+        stdout, stderr = child.communicate(timeout=50)
+    assert (child.returncode, stderr) == (0, "")
+    return stdout.strip()
