@@ -1,8 +1,7 @@
 """The `taktio` command on the mock provider, with the journal on: start-up, memory, and the cost of a step.
 
 Each trial runs the real command in a fresh git repository, after one run that warms the bytecode cache.
-A step's cost is the difference between a long run and a short one, by the wall clock. Set TAKT to the full
-path of takt's command to measure it on the same files.
+A step's cost is the difference between a long run and a short one, by the wall clock.
 """
 
 import json
@@ -11,13 +10,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
-from benches.harness import Ratio, Work
+from benches.harness import Work
 
-TAKT = os.environ.get("TAKT")
+COMMAND = [sys.executable, "-m", "taktio", "--pipeline", "--skip-git", "--provider", "mock"]
 
 
 def workflow(steps, edit):
@@ -29,7 +27,7 @@ def workflow(steps, edit):
     return json.dumps({"name": "bench", "max_steps": steps, "steps": entries})
 
 
-def run(command, steps, edit=True):
+def run(steps, edit=True):
     """Seconds by the wall clock, the peak of resident megabytes, and seconds of CPU."""
     with tempfile.TemporaryDirectory() as home:
         project = Path(home, "project")
@@ -40,12 +38,11 @@ def run(command, steps, edit=True):
             "PATH": os.environ["PATH"],
             "HOME": home,
             "TAKT_MOCK_SCENARIO": f"{home}/scenario.json",
-            "NO_UPDATE_NOTIFIER": "1",
             "PYTHONPYCACHEPREFIX": f"{tempfile.gettempdir()}/taktio-bench-bytecode",
         }
         for git in ("init -q", "add .", "-c user.name=b -c user.email=b@localhost commit -qm start"):
             subprocess.run(["git", *git.split()], cwd=project, env=env, check=True)
-        argv = [*command, "--pipeline", "--skip-git", "--provider", "mock", "-w", "./w.yaml", "-t", "bench"]
+        argv = [*COMMAND, "-w", "./w.yaml", "-t", "bench"]
         start = time.perf_counter()
         with subprocess.Popen(
             argv, cwd=project, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
@@ -57,23 +54,18 @@ def run(command, steps, edit=True):
         return seconds, usage.ru_maxrss / 1024, usage.ru_utime + usage.ru_stime
 
 
-def short_run(figure, command, meter):
-    run(command, 1)
-    meter.value = run(command, 3)[figure]
+def short_run(figure, meter):
+    run(1)
+    meter.value = run(3)[figure]
 
 
-def each_step(figure, edit, command, meter):
-    run(command, 1)
-    meter.value = (run(command, 203, edit)[figure] - run(command, 3, edit)[figure]) / 200 * 1000
+def each_step(figure, edit, meter):
+    run(1)
+    meter.value = (run(203, edit)[figure] - run(3, edit)[figure]) / 200 * 1000
 
 
 def work(name, title, unit, trial):
-    # A trial's environment is scrubbed, so the path of takt reaches it as the setting.
-    contenders = {"taktio": partial(trial, [sys.executable, "-m", "taktio"])}
-    if TAKT or "takt" in sys.argv:
-        contenders["takt"] = lambda meter: trial([meter.setting], meter)
-    ratios = [Ratio("taktio", ["takt"])] if TAKT else []
-    return Work(name, title, unit, contenders, ratios, lower_is_better=True, setup=partial(nullcontext, TAKT))
+    return Work(name, title, unit, {"taktio": trial}, lower_is_better=True)
 
 
 WORKS = [

@@ -1,9 +1,11 @@
 """Running git and gh. Text from users and models reaches them as arguments or input, never as script."""
 
 import os
+import subprocess
 
 from taktio import ops
 
+_SECONDS = 600
 _NEVER_PROMPT = {"GIT_TERMINAL_PROMPT": "0", "GH_PROMPT_DISABLED": "1", "GIT_OPTIONAL_LOCKS": "0"}
 # A hook sets these, and they would point a worktree's commands back at the user's checkout.
 _OF_A_HOOK = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
@@ -14,15 +16,22 @@ class GitError(Exception):
 
 
 async def attempt(argv: list[str], directory: str, text: str | None = None) -> ops.RunResult:
+    # Not `ops.Run`: a run's tools are killed with it, and a git that is killed leaves its locks behind.
+    return await ops.Call(_run, argv, directory, (text or "").encode())
+
+
+def _run(argv: list[str], directory: str, given: bytes) -> ops.RunResult:
     env = {name: value for name, value in os.environ.items() if name not in _OF_A_HOOK} | _NEVER_PROMPT
-    given = text.encode() if text else None
-    try:  # Not tethered: a git that is killed halfway leaves its lock behind.
-        return await ops.Run(argv, cwd=directory, env=env, input=given, timeout=600)
+    try:
+        done = subprocess.run(
+            argv, cwd=directory, env=env, input=given, capture_output=True, timeout=_SECONDS
+        )
     except FileNotFoundError:
         missing = f"`{argv[0]}` is not on PATH; install it" if os.path.isdir(directory) else None
         raise GitError(missing or f"the folder {directory} is gone") from None
-    except TimeoutError as error:
-        raise GitError(str(error)) from None
+    except subprocess.TimeoutExpired:
+        raise GitError(f"`{argv[0]}` did not finish in {_SECONDS} s") from None
+    return ops.RunResult(done.returncode, done.stdout, done.stderr)
 
 
 async def output(argv: list[str], directory: str, text: str | None = None) -> str:

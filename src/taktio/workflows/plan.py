@@ -1,13 +1,14 @@
 """Everything that a run reads before it starts. It is stored once, so later edits cannot change a run."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from taktio import ops
+from taktio import Op, ops
 from taktio.agents.keys import child_environment
 
 from .folder import HOME, copy_readable, make_home, new_run_id, read_meta, run_folder
@@ -121,17 +122,31 @@ def _resume_point(project_dir: str, run_id: str) -> ResumePoint | None:
     return msgspec.convert(meta.get("resume_point"), ResumePoint | None)
 
 
-def prepare(request: Request) -> Plan | Problem:
+@dataclass(frozen=True)
+class LoadPlan(Op[Plan]):
+    """Whoever has just checked the request serves this, so that the files are read once."""
+
+    request: Request
+
+    async def perform(self) -> Plan:
+        return await ops.Call(make_plan, self.request)
+
+
+async def prepare(request: Request) -> Plan | Problem:
     """The first step of a run. It returns a problem, for the journal stores values better than errors."""
     try:
-        plan = make_plan(request)
+        plan = await LoadPlan(request)
     except WorkflowError as error:
         return error.problem
+    await ops.Call(_make_folder, plan, request.retry_of)
+    return plan
+
+
+def _make_folder(plan: Plan, retry_of: str | None) -> None:
     make_home(plan.settings.project_dir)
     os.makedirs(f"{plan.folder}/reports", exist_ok=True)
-    if request.retry_of:
-        copy_readable(run_folder(plan.settings.project_dir, request.retry_of), plan.folder)
-    return plan
+    if retry_of:
+        copy_readable(run_folder(plan.settings.project_dir, retry_of), plan.folder)
 
 
 async def prepare_runtime(entries: list[str], directory: str, folder: str) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from taktio import durable, ops
+from taktio import durable, handle, ops
 from taktio.agents import Provider
 from taktio.core.host import current_host
 from taktio.core.stepper import Stepper
@@ -18,7 +18,7 @@ from .engine import Run, Scope, walk
 from .folder import Folder, copy_nearby, copy_readable, make_home, new_run_id
 from .format import COMPLETE, Problem, WorkflowError
 from .git import GitError
-from .plan import Plan, check_task, make_plan, prepare, prepare_runtime
+from .plan import LoadPlan, Plan, check_task, make_plan, prepare, prepare_runtime
 from .values import Abort, Frame, Reason, Request, Result, ResumePoint
 
 T = TypeVar("T")
@@ -81,9 +81,14 @@ async def run(
 
 
 async def start(
-    request: Request, store: Store | None, *, budget: Budget | None = None, provider: Provider | None = None
+    request: Request,
+    store: Store | None,
+    *,
+    budget: Budget | None = None,
+    provider: Provider | None = None,
+    plan: Plan | None = None,
 ) -> Result:
-    """Start or resume `request` as a run of its own."""
+    """Start or resume `request` as a run of its own. `plan` is its plan, if that has been made."""
     request = replace(
         request,
         run_id=request.run_id or new_run_id(request.task),
@@ -94,29 +99,31 @@ async def start(
     async def with_provider(request: Request) -> Result:
         return await _execute(request, provider)
 
-    opened, is_new = await ops.Call(_open, request, store)
+    opened, fresh = await ops.Call(_open, request, store, plan)
     try:
         function = execute if provider is None else with_provider
-        caps = budget or (BUDGET if is_new else None)
-        return await outcome(opened.run(request.run_id or "", function, request, budget=caps))
+        program = opened.run(
+            request.run_id or "", function, request, budget=budget or (BUDGET if fresh else None)
+        )
+        return await outcome(handle(program, {LoadPlan: lambda _: fresh}) if fresh else program)
     finally:
         if store is None:
             opened.close()
 
 
-def _open(request: Request, store: Store | None) -> tuple[Store, bool]:
-    """A broken workflow is refused here, so that it uses up no id and leaves nothing behind."""
+def _open(request: Request, store: Store | None, plan: Plan | None) -> tuple[Store, Plan | None]:
+    """With the plan, if the run is new: a broken workflow uses up no id, and leaves nothing behind."""
     path = os.path.expanduser(os.environ.get("TAKTIO_STORE") or f"{request.project_dir}/.taktio/runs.db")
     if store is None and os.path.exists(path):
         store = Store(path)
     try:
         if store is not None and store.status(request.run_id or ""):
-            return store, False
+            return store, None
     except NotFound:
         pass
-    make_plan(request)
+    plan = plan or make_plan(request)
     make_home(request.project_dir)
-    return store or Store(path), True
+    return store or Store(path), plan
 
 
 async def outcome(program: Awaitable[Result]) -> Result:

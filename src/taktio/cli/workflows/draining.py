@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from msgspec.structs import replace
 
-from taktio import Event, Exec, TaskGroup, ops, race
+from taktio import Event, Exec, TaskGroup, observe, ops, race
 from taktio.cli import exits
 from taktio.cli.exits import CommandError
 from taktio.cli.options import open_store
@@ -22,6 +22,7 @@ _POLL_SECONDS = 1.0
 
 
 def drain(arguments: Namespace) -> int:
+    observe.dump_on()
     project = os.getcwd()
     slots = arguments.concurrency or load_settings(project).concurrency
     view = View(quiet=arguments.quiet, as_json=arguments.json)

@@ -10,16 +10,17 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from taktio import Exec
+from taktio import Exec, observe
 from taktio.cli import exits
 from taktio.cli.options import store_path
 from taktio.cli.terminal import complain, duration, print_json
 from taktio.cli.workflows.asking import at_terminal, read_line, tell
 from taktio.cli.workflows.view import View, spending
-from taktio.durable import BudgetExceeded, Parked, Stopped, Store, Wait
+from taktio.durable import Budget, BudgetExceeded, Parked, Stopped, Store, Wait
 from taktio.workflows import Result, program
 from taktio.workflows.attempts import go_on, latest_attempt, recorded_request
 from taktio.workflows.folder import read_log, run_folder
+from taktio.workflows.plan import Plan
 from taktio.workflows.values import Request
 
 ISSUE_FAILED, RUN_FAILED, GIT_FAILED, PULL_REQUEST_FAILED = 2, 3, 4, 5
@@ -69,23 +70,30 @@ class Ending:
         }
 
 
-def budget_of(arguments: Namespace) -> Any:
+def budget_of(arguments: Namespace) -> Budget | None:
     return None if arguments.max_cost is None else replace(program.BUDGET, cost=arguments.max_cost)
 
 
-async def advance(store: Store, request: Request, budget: Any = None) -> Ending:
+async def advance(store: Store, request: Request, budget: Budget | None, plan: Plan | None = None) -> Ending:
     try:
-        return Ending(request, await program.start(request, store, budget=budget))
+        return Ending(request, await program.start(request, store, budget=budget, plan=plan))
     except (Parked, Stopped, BudgetExceeded) as halt:
         return Ending(request, halt=halt)
 
 
-def drive(store: Store, request: Request, arguments: Namespace, budget: Any = None) -> int:
+def drive(
+    store: Store,
+    request: Request,
+    arguments: Namespace,
+    budget: Budget | None = None,
+    plan: Plan | None = None,
+) -> int:
+    observe.dump_on()
     view, since = View(quiet=arguments.quiet, as_json=arguments.json), time.monotonic()
     try:
         while True:
             with view.showing():
-                ending = Exec(view.follow(advance(store, request, budget), since=since))
+                ending = Exec(view.follow(advance(store, request, budget, plan), since=since))
             if request.pipeline or not (ending.waits and at_terminal() and _answer(store, ending.waits[0])):
                 break
     except KeyboardInterrupt as interrupt:
@@ -153,6 +161,8 @@ def report(view: View, store: Store, ending: Ending, seconds: float, label: str 
             tell(f"To go on: taktio resume {run} --budget {ending.halt.limit}=N")
 
 
-def resume(store: Store, run_id: str, arguments: Namespace, budget: Any = None, *, reopen: bool) -> int:
+def resume(
+    store: Store, run_id: str, arguments: Namespace, budget: Budget | None = None, *, reopen: bool
+) -> int:
     attempt = latest_attempt(store, recorded_request(store, run_id))
     return drive(store, go_on(store, attempt, reopen=reopen, budget=budget), arguments, budget)

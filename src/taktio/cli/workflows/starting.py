@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from taktio import Exec
 from taktio.cli import exits
 from taktio.cli.exits import CommandError
-from taktio.cli.options import open_store, store_path
+from taktio.cli.options import open_store
 from taktio.cli.terminal import complain, print_json, say
 from taktio.cli.workflows import running
 from taktio.cli.workflows.asking import at_terminal, choose, tell
@@ -134,10 +134,9 @@ def _act(action: str, request: Request, arguments: Namespace) -> int:
     branch = request.branch or (queue.BRANCH_PREFIX + run_id if request.push else None)
     request = replace(request, run_id=run_id, branch=branch)
     budget = running.budget_of(arguments)
-    if not store_path(arguments).exists():
-        make_plan(request)  # A broken workflow must not leave one behind.
+    plan = make_plan(request)  # A broken workflow must not leave a store behind.
     with open_store(arguments, create=True) as store:
-        return running.drive(store, request, arguments, budget)
+        return running.drive(store, request, arguments, budget, plan)
 
 
 def _enqueue(request: Request, arguments: Namespace) -> int:

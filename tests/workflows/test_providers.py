@@ -1,0 +1,118 @@
+"""The settings reach each kind of provider. Every one here is a stand-in."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from taktio import workflows
+from taktio.agents import Mock, ToolCall
+from taktio.cli import main
+from tests.agents.standin import StandIn, completion, response
+
+BUNDLED = ["default", "mini", "review"]
+BUNDLED += [f"{side}{size}" for side in ("frontend", "backend", "dual") for size in ("", "-mini")]
+
+
+def stand_in(path, source):
+    path.write_text(f"#!/bin/sh\n{source}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+@pytest.mark.parametrize("name", BUNDLED)
+def test_a_bundled_workflow_runs_to_its_end(bench, name):
+    bench.script(*[1] * 6)
+    result = bench.run(name)
+    assert result.status == "completed" and "review" in result.steps and result.reports
+    assert not any("{review_scope}" in prompt or "{report" in prompt for prompt in bench.prompts())
+
+
+def test_any_command_can_be_the_agent(bench):
+    argv = [stand_in(bench.outside / "agent", 'grep -c "demo task"; echo "$TAKTIO_PERMISSION"')]
+    bench.write(".takt/config.yaml", {"provider_options": {"command": {"argv": argv}}})
+    bench.workflow(bench.step("a", "ok>COMPLETE"))
+    assert bench.run(provider="command").reply.split() == ["1", "edit"]
+
+
+def test_codex_gets_its_options(bench):
+    item = {"type": "item.completed", "item": {"type": "agent_message", "text": "fine"}}
+    events = [{"type": "thread.started", "thread_id": "t"}, item, {"type": "turn.completed", "usage": {}}]
+    lines = "".join(f"echo '{json.dumps(event)}'\n" for event in events)
+    client = stand_in(bench.outside / "codex-stand-in", f'echo "$@" > "$0.log"\n{lines}')
+    options = {"codex": {"reasoning_effort": "low", "network_access": False}}
+    bench.workflow(bench.step("a", "ok>COMPLETE", provider_options=options))
+    assert bench.run(provider="codex").reply == "fine"
+    wanted = '--config=model_reasoning_effort="low" --config=sandbox_workspace_write.network_access=false'
+    assert wanted in Path(f"{client}.log").read_text()
+
+
+def test_steps_use_different_servers_and_a_real_429_is_waited_out(bench):
+    bench.monkeypatch.setenv("STAND_IN", "dummy-key")
+    with StandIn() as server:
+        options = {"base_url": server.url, "api_key_env": "STAND_IN"}
+        bench.write(".takt/config.yaml", {"provider_options": {"openai": options, "anthropic": options}})
+        bench.workflow(
+            bench.step("a", "ok>b", provider="openai", model="one"),
+            bench.step("b", "ok>COMPLETE", provider="anthropic", model="two"),
+        )
+        limited = response({"error": {"message": "slow down"}}, 429, retry_after="0.01")
+        message = {"content": [{"type": "text", "text": "second"}], "usage": {"input_tokens": 5}}
+        server.script = [limited, completion("first"), response(message)]
+        result = bench.run(provider=None)
+    assert (result.reply, result.tokens) == ("second", 112)
+    assert [request.body["model"] for request in server.requests] == ["one", "one", "two"]
+    assert server.requests[2].headers["x-api-key"] == "dummy-key"
+
+
+def test_a_key_in_a_file_is_refused_and_not_shown(bench):
+    options = {"openai": {"base_url": "http://127.0.0.1:9", "api_key": "dummy-key"}}
+    bench.workflow(bench.step("a", "ok>COMPLETE", provider_options=options))
+    with pytest.raises(workflows.WorkflowError, match="api_key_env") as caught:
+        bench.run(provider="openai", model="m")
+    assert "dummy-key" not in str(caught.value)
+
+
+def test_max_cost_stops_a_run_and_a_larger_budget_takes_it_on(bench, capsys):
+    line = json.dumps({"type": "result", "result": "fine", "session_id": "s", "total_cost_usd": 1})
+    client = stand_in(bench.outside / "claude-stand-in", f"echo >> \"$0.log\"; echo '{line}'")
+    bench.workflow(bench.step("a", "ok>b"), bench.step("b", "ok>COMPLETE"))
+    assert main(["--provider", "claude", "-w", "w", "-t", "x", "--max-cost", "0.5", "--json"]) == 1
+    out, err = capsys.readouterr()
+    assert "--budget cost=N" in err and Path(f"{client}.log").read_text() == "\n"
+    assert main(["resume", json.loads(out)["run_id"], "--budget", "cost=5", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["cost"] == 2
+
+
+SERVER = """\
+import json, os, sys
+for line in sys.stdin:
+    asked = json.loads(line)
+    results = {
+        "initialize": {
+            "protocolVersion": "2025-06-18", "capabilities": {"tools": {}},
+            "serverInfo": {"name": "t", "version": "1"},
+        },
+        "tools/list": {"tools": [{"name": "size", "inputSchema": {"type": "object"}}]},
+        "tools/call": {"content": [{"type": "text", "text": str(len(os.environ["PASS"]))}]},
+    }
+    if "id" in asked:
+        known = asked["method"] in results
+        body = {"result": results[asked["method"]]} if known else {"error": {"code": -32601, "message": "no"}}
+        print(json.dumps({"jsonrpc": "2.0", "id": asked["id"], **body}), flush=True)
+"""
+
+
+def test_an_mcp_server_serves_a_model_that_has_no_client_of_its_own(bench):
+
+    def model(ask):
+        last = ask.messages[-1]
+        return last.content if last.role == "tool" else ToolCall("1", ask.tools[-1].name)
+
+    bench.monkeypatch.setenv("TRACKER", "12345")
+    bench.write(".takt/config.yaml", {"workflow_mcp_servers": {"stdio": True}})
+    bench.write("server.py", SERVER)
+    server = {"command": sys.executable, "args": ["server.py"], "env": {"PASS": "${TRACKER}"}}
+    bench.workflow(bench.step("a", "ok>COMPLETE", mcp_servers={"my.tracker": server}))
+    assert bench.run(provider=Mock(model)).reply == "5"
