@@ -127,6 +127,7 @@ def test_a_handler_gates_an_agents_tools_and_no_call_is_repeated(store, folder):
     store.approve("r")
     assert Exec(store.run("r", program)).text == "deployed"
     assert effects(folder) == ["asked", "deployed", "asked"]
+    assert [info.result for info in store.history("r")][::2] == ["deploy({})", "deployed"]
 
 
 def test_a_parent_parks_with_its_child(store, folder, host):

@@ -283,7 +283,7 @@ def test_a_history_says_where_when_and_what(store, folder):
     history = store.history("r")
     ask, *_, last = history
     assert (ask.kind, ask.label, ask.tokens, ask.cost, ask.branch) == ("ask", "Ask planner", 100, 0.1, ())
-    assert "text='more'" in ask.result and ask.started <= ask.ended
+    assert ask.result == "more" and ask.started <= ask.ended
     assert [info.branch for info in history[1:4]] == [(0,), (1,), (2,)]
     assert [info.outcome for info in history].count("cancelled") == 2
     assert (last.label, last.outcome, last.ended) == ("Approval: Go on?", "pending", None)

@@ -123,7 +123,7 @@ class Database:
     def _connect(self) -> sqlite3.Connection:
         uri = f"file:{quote(os.fsencode(self.path))}?mode=rw"
         connection = sqlite3.connect(
-            uri, _BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+            uri, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
         )
         try:
             connection.execute("PRAGMA synchronous = FULL")

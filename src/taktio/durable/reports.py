@@ -93,7 +93,7 @@ def step_infos(db: Connection, run: Run) -> list[StepInfo]:
             started=entry.started,
             ended=entry.ended,
             outcome=entry.outcome or "pending",  # type: ignore[arg-type]
-            result=_text(codec, entry.value),
+            result=_text(codec, entry),
             tokens=entry.tokens,
             cost=entry.cost,
             due=entry.due,
@@ -119,9 +119,20 @@ def _shown(value: Any) -> Any:
     return value if isinstance(value, (str, int, float, type(None))) else repr(value)
 
 
-def _text(codec: Codec, data: bytes | None) -> str:
+def _said(reply: Any) -> Any:
+    """A model's or a tool's own words, and the calls that it made."""
+    fields = getattr(reply, "contents", None)
+    if not isinstance(fields, dict) or "text" not in fields:
+        return reply
+    calls = ["{name}({arguments})".format_map(call.contents) for call in fields.get("tool_calls", ())]
+    return "\n".join(filter(None, [fields["text"], *calls])) or fields.get("output")
+
+
+def _text(codec: Codec, entry: Entry) -> str:
     try:
-        value = None if data is None else codec.decode(data)
+        value = None if entry.value is None else codec.decode(entry.value)
+        if entry.kind in ("ask", "tool"):
+            value = _said(value)
         text = "" if value is None else value if isinstance(value, str) else repr(value)
     except (ValueError, LookupError, TypeError) as error:
         text = f"(unreadable: {error})"
