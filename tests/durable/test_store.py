@@ -296,7 +296,7 @@ def test_pruning_deletes_only_old_runs_that_have_ended(store):
     assert (
         [run.id for run in store.runs(status="done")] == [run.id for run in store.runs(limit=1)] == ["done"]
     )
-    assert store.prune(older_than=3600) == []
+    assert store.prune(older_than=3600) == store.prune(older_than=0, prefix="other") == []
     assert store.prune(older_than=0, dry_run=True) == store.prune(older_than=0) == ["done"]
     with pytest.raises(NotFound):
         store.history("done")

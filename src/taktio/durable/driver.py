@@ -42,6 +42,7 @@ from taktio.durable.metering import metered_task
 from taktio.durable.pen import Pen
 from taktio.durable.replay import Entry, Replay
 from taktio.durable.tables import Run, Verdict
+from taktio.observe.observers import on_behalf_of
 
 LINGER_SECONDS = 2.0  # A run that waits for a person stays for a timer that is no further off than this.
 _UNSAVED_MAX = 256  # Readings of the clock need no commit of their own, but must not pile up.
@@ -267,6 +268,8 @@ class Driver:
         if entry.kind in PASSIVE:
             return await token.op
         self._unbegun.discard(token)
+        if (asker := token.task.context) is not None:
+            on_behalf_of(asker)
         KEY.set(self._run.key(entry))
         return await metered_task(token.op, entry.kind, _StepMeter(self, entry))
 

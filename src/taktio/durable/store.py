@@ -178,9 +178,10 @@ class Store:
         finally:
             self._owners.release(place_of(run_id))
 
-    def prune(self, *, older_than: float, dry_run: bool = False) -> list[str]:
+    def prune(self, *, older_than: float, prefix: str = "", dry_run: bool = False) -> list[str]:
         """Delete the runs that ended at least `older_than` seconds ago, and give their ids.
 
+        Only ids that start with `prefix` are considered.
         An id that is pruned is forgotten: running it again starts afresh, and repeats its effects.
         """
         before = time.time() - duration(older_than, "older_than")
@@ -196,7 +197,9 @@ class Store:
             doomed = [
                 (serial, id)
                 for serial, id in ended
-                if f"Child {id}" not in awaited and not self._owners.is_owned(place_of(id))
+                if id.startswith(prefix)
+                and f"Child {id}" not in awaited
+                and not self._owners.is_owned(place_of(id))
             ]
             for serial, _ in () if dry_run else doomed:
                 for table in ("steps", "shelved", "answers"):
