@@ -13,7 +13,7 @@ from taktio.durable.owners import Owners, place_of
 from taktio.durable.records import FINAL, RunInfo, StepInfo, Wait
 from taktio.durable.replay import Entry
 from taktio.durable.secrets import printable
-from taktio.durable.tables import Run
+from taktio.durable.tables import Run, Verdict
 
 _RESULT_CHARACTERS = 2000
 
@@ -83,26 +83,25 @@ def run_info(db: Connection, run: Run, owners: Owners) -> RunInfo:
 
 def step_infos(db: Connection, run: Run) -> list[StepInfo]:
     codec, verdicts = Codec(plain=True), tables.verdicts(db, run.serial, "1")
-    return [
-        StepInfo(
-            number=entry.number,
-            branch=tuple(int(index) for index in entry.branch.split(".") if index),
-            kind=entry.kind,
-            label=_label(codec, entry),
-            attempt=entry.attempt + max(0, entry.starts - 1),
-            started=entry.started,
-            ended=entry.ended,
-            outcome=entry.outcome or "pending",  # type: ignore[arg-type]
-            result=_text(codec, entry),
-            tokens=entry.tokens,
-            cost=entry.cost,
-            due=entry.due,
-            answer=verdict.answer(_shown(codec.decode(verdict.value)))
-            if (verdict := verdicts.get(entry.number))
-            else None,
-        )
-        for entry in tables.history(db, run.serial)
-    ]
+    return [step_info(codec, entry, verdicts.get(entry.number)) for entry in tables.history(db, run.serial)]
+
+
+def step_info(codec: Codec, entry: Entry, verdict: Verdict | None) -> StepInfo:
+    return StepInfo(
+        number=entry.number,
+        branch=tuple(int(index) for index in entry.branch.split(".") if index),
+        kind=entry.kind,
+        label=_label(codec, entry),
+        attempt=entry.attempt + max(0, entry.starts - 1),
+        started=entry.started,
+        ended=entry.ended,
+        outcome=entry.outcome or "pending",  # type: ignore[arg-type]
+        result=_text(codec, entry),
+        tokens=entry.tokens,
+        cost=entry.cost,
+        due=entry.due,
+        answer=verdict.answer(_shown(codec.decode(verdict.value))) if verdict else None,
+    )
 
 
 def _label(codec: Codec, entry: Entry) -> str:

@@ -62,7 +62,9 @@ class Store:
         if not callable(function):
             discard(function)
             raise TypeError("store.run needs a function; write store.run(id, f, x), not store.run(id, f(x))")
-        return DurableRun(self._database, _checked(run_id), function, args, budget=_caps(budget), wait=wait)
+        return DurableRun(
+            self._database, checked_id(run_id), function, args, budget=checked_budget(budget), wait=wait
+        )
 
     def resume(self, run_id: str, *, budget: Budget | None = None, wait: bool = False) -> Op[Any]:
         """Like `run`, with the function and arguments that the run recorded. It imports that function."""
@@ -80,7 +82,7 @@ class Store:
             )
         args = Codec(function.__module__).decode(arguments[0])
         return DurableRun(
-            self._database, run_id, function, args, budget=_caps(budget), wait=wait, recorded=True
+            self._database, run_id, function, args, budget=checked_budget(budget), wait=wait, recorded=True
         )
 
     def runs(self, *, status: Status | None = None, limit: int | None = None) -> list[RunInfo]:
@@ -144,7 +146,7 @@ class Store:
 
     def stop(self, run_id: str, *, by: str | None = None, note: str = "") -> bool:
         """End a run for good. Its owner, if it has one, kills its tools. False if it had already ended."""
-        reason = printable(f"stopped by {by or _user()}{': ' if note else ''}{note}", Codec().keys)
+        reason = stop_reason(by, note)
 
         def write(db: Connection) -> bool:
             run = tables.find(db, run_id)
@@ -168,7 +170,7 @@ class Store:
             if run.status == "done":
                 raise NotFound(f"run {run_id!r} is done, and has nothing left to do; use a new id")
             tables.reopen(db, run)
-            caps = msgspec.json.encode(_caps(budget) or run.caps).decode()
+            caps = msgspec.json.encode(checked_budget(budget) or run.caps).decode()
             db.execute("UPDATE runs SET budget = ? WHERE serial = ?", (caps, run.serial))
 
         if not self._owners.claim(place_of(run_id)):
@@ -234,15 +236,11 @@ class Store:
         value: Any,
     ) -> Wait:
         codec = Codec()
-        rest = printable(by or _user(), codec.keys), printable(note, codec.keys), codec.encode(value)
+        rest = printable(by or user_name(), codec.keys), printable(note, codec.keys), codec.encode(value)
 
         def write(db: Connection) -> Wait:
             run, now = tables.find(db, run_id), time.time()
-            wait = _choose(run, [wait for wait in reports.waits(db, run)[0] if wait.kind == kind], kind, id)
-            if wait.deadline is not None and wait.deadline <= now:
-                raise NotFound(
-                    f"approval {wait.id!r} expired {now - wait.deadline:.0f} s ago; resume the run"
-                )
+            wait = choose_wait(run.id, run.status, reports.waits(db, run)[0], kind, id, now)
             serial = tables.find(db, wait.run_id).serial
             (entry,) = tables.history(db, serial, f"id = {(serial << 32) + wait.step}")
             tables.answer(db, serial, entry, Verdict(wait.step, verdict, now, *rest))
@@ -253,21 +251,27 @@ class Store:
         return wait
 
 
-def _choose(run: Run, waits: list[Wait], kind: str, id: str | int | None) -> Wait:
+def choose_wait(
+    run_id: str, status: str, waiting: tuple[Wait, ...], kind: str, id: str | int | None, now: float
+) -> Wait:
+    waits = [wait for wait in waiting if wait.kind == kind]
     chosen = [wait for wait in waits if id is None or wait.id == str(id)]
     chosen = chosen or [wait for wait in waits if str(wait.step) == str(id)]
     if len(chosen) == 1:
-        return chosen[0]
+        (wait,) = chosen
+        if wait.deadline is not None and wait.deadline <= now:
+            raise NotFound(f"approval {wait.id!r} expired {now - wait.deadline:.0f} s ago; resume the run")
+        return wait
     what = "open approval" if kind == "approval" else "unknown outcome"
     if not waits:
-        state = f"it is {run.status}" if run.status in FINAL else "someone may have answered already"
-        raise NotFound(f"run {run.id!r} has no {what}: {state}")
+        state = f"it is {status}" if status in FINAL else "someone may have answered already"
+        raise NotFound(f"run {run_id!r} has no {what}: {state}")
     found = f"more than one {what}" if chosen else f"no {what} {id!r}"
     choices = ", ".join(f"{wait.id!r} (step {wait.step} of {wait.run_id!r})" for wait in waits)
-    raise NotFound(f"run {run.id!r} has {found}; give the id or the step of one of {choices}")
+    raise NotFound(f"run {run_id!r} has {found}; give the id or the step of one of {choices}")
 
 
-def _checked(run_id: str) -> str:
+def checked_id(run_id: str) -> str:
     if not isinstance(run_id, str):
         raise TypeError(f"a run's id is text, not {type(run_id).__name__}")
     if not (0 < len(run_id) <= _ID_CHARACTERS_MAX and run_id.isprintable()):
@@ -275,13 +279,17 @@ def _checked(run_id: str) -> str:
     return run_id
 
 
-def _caps(budget: Budget | None) -> Budget | None:
+def checked_budget(budget: Budget | None) -> Budget | None:
     if budget is not None and not isinstance(budget, Budget):
         raise TypeError(f"budget must be a Budget, such as Budget(cost=5), not {type(budget).__name__}")
     return budget
 
 
-def _user() -> str:
+def stop_reason(by: str | None, note: str) -> str:
+    return printable(f"stopped by {by or user_name()}{': ' if note else ''}{note}", Codec().keys)
+
+
+def user_name() -> str:
     try:
         return getuser()
     except (KeyError, OSError):  # A container's user may have no name.

@@ -180,7 +180,7 @@ class _Tenure:
         if left.status == "parked":
             if idle and answered:
                 return _ANSWERED  # In the moment between the last look and the parking.
-            raise _parked(left, waiting)
+            raise parked(left.id, waiting, left.wake_at)
         if error is not None and left.status != "stopped":
             raise error
         return self._recorded(left)
@@ -266,7 +266,7 @@ def _leave(db: Connection, run: Run, rewind: int | None) -> tuple[Run, tuple[Wai
     return left, *reports.waits(db, left)
 
 
-def _parked(run: Run, waiting: tuple[Wait, ...]) -> Parked:
+def parked(run_id: str, waiting: tuple[Wait, ...], wake_at: float | None) -> Parked:
     needs = [
         f"approval {wait.id!r} of run {wait.run_id!r} (answer with `taktio approve` or `taktio deny`)"
         if wait.kind == "approval"
@@ -274,6 +274,6 @@ def _parked(run: Run, waiting: tuple[Wait, ...]) -> Parked:
         "(find out what happened, and say so with `taktio resolve`)"
         for wait in waiting
     ]
-    parked = Parked(f"run {run.id!r} is parked, waiting for {'; '.join(needs) or 'a deadline'}", run.id)
-    parked.waiting, parked.wake_at = waiting, run.wake_at
-    return parked
+    halt = Parked(f"run {run_id!r} is parked, waiting for {'; '.join(needs) or 'a deadline'}", run_id)
+    halt.waiting, halt.wake_at = waiting, wake_at
+    return halt
