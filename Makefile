@@ -20,7 +20,7 @@ lint: $(VENV)/test $(VENV)/lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/cython-lint $(filter %.pyx %.pxd,$(SOURCES))
+	PATH=$(abspath $(BIN)):$$PATH cython-lint $(filter %.pyx %.pxd,$(SOURCES))
 	$(BIN)/lint-imports
 
 # SUITES="core http agents durable workflows" runs them all; "core:echo" runs one work.

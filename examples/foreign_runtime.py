@@ -1,4 +1,4 @@
-"""taktio inside the `stateless` effect runtime, and `stateless` inside taktio. Needs `pip install stateless`."""
+"""taktio inside the `stateless` effect runtime, and the reverse. Needs `pip install stateless`."""
 
 from collections.abc import Awaitable, Generator
 from dataclasses import dataclass

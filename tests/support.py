@@ -61,28 +61,23 @@ def pipe():
             os.close(end)
 
 
-def state_of(pid):
-    """A process's state letter, or None once it has been reaped."""
+def state_and_parent(pid):
     try:
         with open(f"/proc/{pid}/stat") as stat:
-            return stat.read().rpartition(")")[2].split()[0]
+            return stat.read().rpartition(")")[2].split()[:2]
     except (FileNotFoundError, ProcessLookupError):
-        return None
+        return None, None
 
 
 def is_dead(pid):
-    return state_of(pid) in (None, "Z", "X")
+    return state_and_parent(pid)[0] in (None, "Z", "X")
 
 
 def children():
-    found = set()
-    for thread in os.listdir("/proc/self/task"):
-        try:
-            with open(f"/proc/self/task/{thread}/children") as listing:
-                found.update(listing.read().split())
-        except FileNotFoundError:
-            continue
-    return found
+    """Those of this process, zombies included."""
+    return {
+        pid for pid in os.listdir("/proc") if pid.isdigit() and state_and_parent(pid)[1] == str(os.getpid())
+    }
 
 
 def eventually(condition, seconds=20):

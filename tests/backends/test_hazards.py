@@ -48,14 +48,18 @@ def test_cancelling_a_read_as_data_arrives_loses_no_byte(run, kind, tmp_path):
             received += await race(turns(random.randrange(3)), op) or b""
         return received
 
-    with socket_pair() as (near, far), pipe() as (reader, writer):
-        with open(tmp_path / "f", "wb") as out, open(tmp_path / "f", "rb") as source:
-            op, fd = {
-                "socket": (ops.Recv(near, 70), far.fileno()),
-                "pipe": (ops.Read(reader, 70), writer),
-                "file": (ops.Read(source.fileno(), 70), out.fileno()),
-            }[kind]
-            assert run(gather(read(op), write(fd)))[0] == data
+    with (
+        socket_pair() as (near, far),
+        pipe() as (reader, writer),
+        open(tmp_path / "f", "wb") as out,
+        open(tmp_path / "f", "rb") as source,
+    ):
+        op, fd = {
+            "socket": (ops.Recv(near, 70), far.fileno()),
+            "pipe": (ops.Read(reader, 70), writer),
+            "file": (ops.Read(source.fileno(), 70), out.fileno()),
+        }[kind]
+        assert run(gather(read(op), write(fd)))[0] == data
 
 
 def test_bytes_taken_back_reach_a_later_exec_but_never_another_socket(backend):

@@ -25,7 +25,8 @@ async def last():
     {last}
 
 try:
-    Exec(gather(*map(guarded, [ops.Sleep(300), ops.Run(["sleep", "300"]), ops.Call(time.sleep, 300), last()])))
+    programs = [ops.Sleep(300), ops.Run(["sleep", "300"]), ops.Call(time.sleep, 300), last()]
+    Exec(gather(*map(guarded, programs)))
 except (KeyboardInterrupt, SystemExit) as stop:
     Exec(ops.Nop())
     print(type(stop).__name__)

@@ -99,7 +99,8 @@ async def crowd():
 
 def soak(name):
     os.environ["TAKTIO_BACKEND"], os.environ["TAKTIO_RING"] = BACKENDS[name]
-    Exec(ops.Nop())
+    for run in HOSTS.values():  # libuv keeps a pipe of its own for good.
+        run(ops.Nop())
     before, began = descriptors(), time.monotonic()
     tally = dict.fromkeys(["operations", "cancelled", "bytes", "growth"], 0)
     for host, share in {"exec": 0.7, "uvloop": 0.2, "asyncio": 0.07, "trio": 0.03}.items():
@@ -107,12 +108,12 @@ def soak(name):
     Exec(crowd())
     leaked, zombies = descriptors() - before, children()
     print(
-        f"{name}: {tally['operations']:,} operations, {tally['cancelled']:,} cancelled, {tally['bytes']:,} bytes"
-        f" intact; {len(leaked)} descriptors and {len(zombies)} children left; memory grew by at most"
-        f" {tally['growth'] / 1024:.0f} KiB; {time.monotonic() - began:.0f} s",
+        f"{name}: {tally['operations']:,} operations, {tally['cancelled']:,} cancelled,"
+        f" {tally['bytes']:,} bytes intact; {len(leaked)} descriptors and {len(zombies)} children left;"
+        f" memory grew by at most {tally['growth'] / 1024:.0f} KiB; {time.monotonic() - began:.0f} s",
         flush=True,
     )
-    assert not leaked and not zombies and tally["growth"] < ALLOWED_GROWTH_BYTES
+    assert not leaked and not zombies and tally["growth"] < ALLOWED_GROWTH_BYTES, (leaked, zombies)
 
 
 if __name__ == "__main__":

@@ -81,6 +81,7 @@ def test_a_long_lived_process(run):
         before = children()
         with no_leaks():
             async with await ops.Spawn(["cat"]) as child:
+                assert str(child.pid) in children()
                 await ops.Write(child.stdin, b"ping")
                 assert await ops.Read(child.stdout, 10) == b"ping"
                 await child.close_stdin()

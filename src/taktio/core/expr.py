@@ -96,7 +96,7 @@ async def _evaluate(node: Any) -> Any:
     return value
 
 
-def check_expr(value: Any, source: str) -> Expr[Any]:
+def check_expr(value: Expr[T], source: str) -> Expr[T]:
     if not isinstance(value, Expr):
         raise TypeError(
             f"{source} needs an Expr, got {type(value).__name__}; "

@@ -45,7 +45,9 @@ cdef extern from "Python.h":
         ((PyTypeObject *)type)->tp_iternext = taktio_iternext;
     }
 
-    static PyObject *taktio_same_instance(PyObject *type, PyObject *const *args, size_t count, PyObject *names) {
+    static PyObject *taktio_same_instance(
+        PyObject *type, PyObject *const *args, size_t count, PyObject *names
+    ) {
         static PyObject *instance;
         if (PyVectorcall_NARGS(count) || names)
             return PyErr_Format(PyExc_TypeError, "%s() takes no arguments", ((PyTypeObject *)type)->tp_name);

@@ -32,6 +32,6 @@ def descriptor_of(loop: Loop) -> int:
     fd = loop.backend.fileno()
     if fd is None:
         raise BackendError(
-            f"{type(loop.backend).__name__} has no fileno() for an event loop to watch; use it with taktio.Exec"
+            f"{type(loop.backend).__name__} has no fileno() for an event loop to watch; use taktio.Exec"
         )
     return fd

@@ -45,10 +45,8 @@ class Interrupts:
             _signal.signal(_signal.SIGINT, _signal.default_int_handler)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if running() is None:
-            unsafe = self._woken_by is not None  # Otherwise only raising can end the backend's wait.
-        else:
-            unsafe = _in_taktio(frame)
+        # Outside a program, only raising can end the wait of a backend that has no wake-up descriptor.
+        unsafe = self._woken_by is not None if running() is None else _in_taktio(frame)
         if not unsafe or self.count + 1 >= INSISTENCE:
             raise KeyboardInterrupt
         self.count += 1

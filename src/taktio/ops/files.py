@@ -116,7 +116,7 @@ class WriteFile(Op[None]):
 
 
 def open_call(op: Open) -> FileCall:
-    """`op`, for a thread. A FIFO may never open, so cancelling waits only for a file that is being created."""
+    """`op`, for a thread. A FIFO may never open, so cancelling waits only for a new file."""
     return FileCall(os.open, op.path, op.flags, op.mode, abandon=None if op.flags & os.O_EXCL else os.close)
 
 

@@ -6,7 +6,7 @@ from taktio import Backend, Completion, Token
 
 
 class Witness(Backend):
-    """Stricter than a loop, which forgives stale completions and cannot tell a missing one from a slow one."""
+    """Stricter than a loop, which forgives a stale completion and waits for ever for a missing one."""
 
     def __init__(self, inner: Backend, *, seconds: float) -> None:
         self.inner = inner

@@ -24,8 +24,8 @@ from taktio.core.backend import BackendError, Completion
 from taktio.core.loop import Loop
 from taktio.core.table import Table
 from taktio.core.token import Token
-from taktio.ops.primitives import Accept, Fsync, Nop, Open, Read, Ready, Recv, Send, Write
 from taktio.ops.files import open_call
+from taktio.ops.primitives import Accept, Fsync, Nop, Open, Read, Ready, Recv, Send, Write
 
 _IGNORED, _MAIL = 0, 1  # Tags that belong to no job.
 _SLOT_BITS = 24

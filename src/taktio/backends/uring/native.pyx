@@ -16,8 +16,10 @@ from libc.errno cimport EAGAIN, EBUSY, EINTR, EINVAL, ETIME, errno
 from libc.stdint cimport uint16_t, uint32_t, uint64_t
 from libc.string cimport memset
 from posix.fcntl cimport AT_FDCWD, O_CLOEXEC
-from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
-from posix.unistd cimport close, read
+from posix cimport unistd
+from posix.mman cimport (
+    MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap,
+)
 
 from taktio.backends.uring cimport abi
 from taktio.backends.uring.ring cimport Ring, Tag
@@ -275,7 +277,7 @@ cdef class NativeRing(Ring):
         if self.event_fd >= 0:
             abi.store_release(self.cq_flags, abi.CQ_EVENTFD_DISABLED)
             if seconds == 0:
-                read(self.event_fd, &count, sizeof(count))
+                unistd.read(self.event_fd, &count, sizeof(count))
         if seconds == 0 or self.posted() or self.early:
             if self.queued() or self.withheld():
                 self.checked_call(0, NULL)
@@ -323,7 +325,7 @@ cdef class NativeRing(Ring):
             event_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
             if abi.ring_register(self.fd, abi.REGISTER_EVENTFD, &event_fd, 1) < 0:
                 error = last_error()
-                close(event_fd)
+                unistd.close(event_fd)
                 raise error
             self.event_fd = event_fd
         return self.event_fd
@@ -340,9 +342,9 @@ cdef class NativeRing(Ring):
         if self.sqes != NULL:
             munmap(self.sqes, SUBMISSIONS * sizeof(abi.Sqe))
         if self.fd >= 0:
-            close(self.fd)
+            unistd.close(self.fd)
         if self.event_fd >= 0:
-            close(self.event_fd)
+            unistd.close(self.event_fd)
         if self.pool != NULL:
             munmap(self.pool, POOL_BYTES)
         self.queues = self.pool = NULL
