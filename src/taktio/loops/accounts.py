@@ -1,0 +1,271 @@
+"""The transactions of a round: which item is next, what it may spend, and what became of it."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from hashlib import sha256
+from math import ceil, inf
+from sqlite3 import Connection
+
+import msgspec
+
+from taktio.durable import Budget, Parked, Wait
+from taktio.loops.commands import clip, log, redact
+from taktio.loops.definition import Caps, ItemCaps, Loop
+from taktio.loops.ledger import Ledger, items, rounds, save, standing_of, text
+from taktio.loops.notices import command_line, post
+from taktio.loops.records import Finding, Item, Outcome, Receipt, Round, Spend, Standing, State, Ticket
+from taktio.loops.schedule import next_midnight
+from taktio.workflows.folder import safe_name
+
+CRASHES_MAX = 5
+# What differs between two tellings of one failure: times, durations, addresses and temporary names.
+_NOISE = re.compile(
+    r"\d\d:\d\d:\d\d[.,\d]*|\b\d+(\.\d+)? ?(ms|s|seconds)\b|0x[0-9a-f]{6,}|/tmp/tmp\w+|pytest-\d+"
+)
+_ENDINGS: dict[str, State] = {"passed": "done", "skipped": "skipped", "denied": "dismissed"}
+Hold = tuple[str, float]  # Why no work starts, and until when.
+
+
+def today(db: Connection, loop: Loop, now: float) -> Standing:
+    standing = standing_of(db)
+    if now >= standing.day_ends:
+        standing.today, standing.day_ends = Spend(), next_midnight(now, loop.timezone)
+    return standing
+
+
+def hold(loop: Loop, standing: Standing, now: float) -> Hold | None:
+    if standing.paused or standing.ended:
+        return standing.ended or "paused", inf
+    if now < standing.open_until:
+        return f"the breaker is open after {standing.failures} failed items in a row", standing.open_until
+    if cap := reached(loop.budget.day, standing.today):
+        return f"the day's budget of {cap} is spent", standing.day_ends
+    return None
+
+
+def reached(caps: Caps | ItemCaps, spent: Spend) -> str | None:
+    return next(
+        (name for name in ("time", "tokens", "cost") if getattr(spent, name) >= (getattr(caps, name) or inf)),
+        None,
+    )
+
+
+def recover(db: Connection, ledger: Ledger, now: float) -> None:
+    """Take back what a dead process was doing."""
+    for item in items(db, "state = 'active'"):
+        item.state, item.wake, item.crashes = "pending", now, item.crashes + 1
+        if item.crashes >= CRASHES_MAX:
+            reason = f"the process died {item.crashes} times during this attempt"
+            write_receipt(db, ledger.loop, item, Outcome("abandoned", [Finding("run", False, reason)]), now)
+            escalate(db, ledger, item, reason)
+        save(db, item)
+
+
+def take(
+    db: Connection, ledger: Ledger, number: int, now: float, lent: list[Spend]
+) -> tuple[Item, Spend] | Hold | None:
+    """The next item, and its share of what the round and the day have left beyond the shares `lent`."""
+    loop, caps = ledger.loop, ledger.loop.budget
+    standing, (round,) = today(db, loop, now), rounds(db, "number = ?", number)
+    if held := hold(loop, standing, now):
+        return held
+    room = {
+        name: min(
+            (getattr(cap, name) or inf) - getattr(spent, name)
+            for cap, spent in ((caps.run, round.spent), (caps.day, standing.today))
+        )
+        - sum(getattr(share, name) for share in lent)
+        for name in ("tokens", "cost")
+    }
+    if reached(caps.run, round.spent) or min(room.values()) <= 0:
+        return None
+    round_is_full = round.spent.items >= (caps.run.items or inf)
+    day_is_full = standing.today.items >= (caps.day.items or inf)
+    if (item := _next(db, round, now, begun=round_is_full or day_is_full)) is None:
+        if day_is_full and not round_is_full and _next(db, round, now, begun=False):
+            return "the day's budget of items is spent", standing.day_ends
+        return None
+    if item.tries == 0:
+        round.spent.items += 1
+        standing.today.items += 1
+    if item.ticket is None:
+        item.attempts, item.tries, item.crashes, item.charged = item.attempts + 1, item.tries + 1, 0, Spend()
+        run_id = f"{loop.name}.{safe_name(item.key, 24)}-{item.serial}.{item.attempts}"
+        data = msgspec.json.decode(
+            db.execute("SELECT data FROM items WHERE serial = ?", (item.serial,)).fetchone()[0]
+        )
+        where = loop.file, ledger.store, f"{ledger.folder}/work/{item.serial}.{item.attempts}"
+        item.ticket = Ticket(
+            run_id, *where, item.key, data, item.attempts, item.label, item.failure, item.note
+        )
+    item.state, item.wake = "active", None
+    save(db, item, round, standing)
+    free = caps.concurrency - len(lent)
+    return item, Spend(
+        time=max(0.0, caps.item.time - item.spent.time),
+        tokens=max(0, ceil(min(caps.item.tokens - item.spent.tokens, room["tokens"] / free))),
+        cost=max(0.0, min(caps.item.cost - item.spent.cost, max(room["cost"] / free, 1e-9))),
+    )
+
+
+def budget_of(item: Item, share: Spend) -> Budget:
+    had = item.charged
+    return Budget(seconds=had.time + share.time, tokens=had.tokens + share.tokens, cost=had.cost + share.cost)
+
+
+def settle(
+    db: Connection,
+    ledger: Ledger,
+    number: int,
+    item: Item,
+    total: Spend,
+    end: Outcome | Parked | None,
+    now: float,
+) -> None:
+    """Charge what the run has spent since it was last charged. An `end` of None means that it will go on."""
+    loop = ledger.loop
+    standing, (round,) = today(db, loop, now), rounds(db, "number = ?", number)
+    for account in item.spent, round.spent, standing.today:
+        account.add(total)
+        account.add(item.charged, -1)
+    item.charged = total
+    if end is None and (cap := reached(loop.budget.item, item.spent)):
+        end = Outcome("referred", [Finding("budget", False, f"the item's budget of {cap} is spent")])
+    if end is None:
+        item.state, item.wake = "pending", now
+    elif isinstance(end, Outcome):
+        _conclude(db, ledger, item, end, standing, now)
+    else:
+        _park(db, ledger, item, end.waiting)
+        item.state, item.wake = "waiting", end.wake_at
+    tally = "skipped" if item.state == "dismissed" else item.state
+    if tally != "pending":
+        setattr(round, tally, getattr(round, tally) + 1)
+    if item.state == "escalated" and loop.exit.on_escalation:
+        standing.ended = f"stopped at the escalation of {item.key!r}"
+    if cap := reached(loop.budget.day, standing.today):
+        post(
+            db,
+            loop,
+            str(standing.day_ends),
+            "budget",
+            f"the day's budget of {cap} is spent",
+            [command_line(ledger, "status")],
+        )
+    save(db, item, round, standing)
+
+
+def write_receipt(db: Connection, loop: Loop, item: Item, outcome: Outcome, now: float) -> None:
+    ticket, spent, item.ticket = item.ticket, item.charged, None
+    assert ticket is not None
+    output = outcome.output if isinstance(outcome.output, str) else text(outcome.output)
+    evidence = [Finding(f.name, f.passed, redact(loop, f.evidence)) for f in outcome.evidence]
+    evidence += [Finding("diff", True, redact(loop, clip(outcome.diff)))] if outcome.diff else []
+    receipt = Receipt(
+        item.key,
+        ticket.number,
+        ticket.run_id,
+        ticket.item,
+        outcome.label,
+        clip(redact(loop, output)),
+        evidence,
+        outcome.verdict,
+        outcome.branch,
+        spent.time,
+        spent.tokens,
+        spent.cost,
+        now,
+    )
+    db.execute("INSERT INTO receipts VALUES (?, ?, ?)", (item.key, now, redact(loop, text(receipt))))
+
+
+def escalate(db: Connection, ledger: Ledger, item: Item, reason: str) -> None:
+    item.state, item.wake, item.reason = "escalated", None, reason
+    item.answers = [command_line(ledger, verb, item.key) for verb in ("retry", "dismiss")]
+    occasion = f"{item.key} {item.attempts}"
+    post(db, ledger.loop, occasion, "failed", reason, item.answers, key=item.key, evidence=item.failure)
+
+
+def describe_waits(waits: tuple[Wait, ...]) -> str:
+    return "\n".join(
+        wait.text
+        if wait.kind == "approval"
+        else f"step {wait.step} ({wait.text}) was cut short, and may have had its effect"
+        for wait in waits
+    )
+
+
+def _next(db: Connection, round: Round, now: float, *, begun: bool) -> Item | None:
+    found = items(db, "wake <= ? AND begun >= ? ORDER BY wake, serial LIMIT 1", now, begun)
+    if not found and round.trigger != "follow-up":
+        found = items(db, "state = 'pending' AND wake IS NULL AND begun >= ? ORDER BY serial LIMIT 1", begun)
+    return found[0] if found else None
+
+
+def _park(db: Connection, ledger: Ledger, item: Item, waits: tuple[Wait, ...]) -> None:
+    item.reason, item.answers = describe_waits(waits), []
+    for wait in waits:
+        verbs = ["approve", "deny"] if wait.kind == "approval" else ["resolve --done", "resolve --retry"]
+        answers = [
+            shlex.join(["taktio", *verb.split(), "--store", ledger.store, wait.run_id, str(wait.step)])
+            for verb in verbs
+        ]
+        item.answers += answers
+        occasion = f"{wait.run_id} {wait.step} {wait.kind == 'unknown' and item.crashes}"
+        data = item.ticket.item if item.ticket else None
+        post(
+            db,
+            ledger.loop,
+            occasion,
+            wait.kind,
+            describe_waits((wait,)),
+            answers,
+            key=item.key,
+            evidence=item.failure,
+            item=data,
+        )
+
+
+def _conclude(
+    db: Connection, ledger: Ledger, item: Item, outcome: Outcome, standing: Standing, now: float
+) -> None:
+    loop, caps = ledger.loop, ledger.loop.budget
+    scratch = item.ticket.scratch if item.ticket else ""
+    write_receipt(db, loop, item, outcome, now)
+    log(loop, f"{item.key!r}: attempt {item.attempts} {outcome.verdict}")
+    item.label = outcome.label
+    if outcome.verdict in _ENDINGS:
+        item.state = _ENDINGS[outcome.verdict]
+        standing.failures = 0 if outcome.verdict == "passed" else standing.failures
+        return
+    failed = [finding for finding in outcome.evidence if not finding.passed]
+    failure = redact(loop, "\n".join(f"{finding.name}: {finding.evidence}" for finding in failed))
+    before, item.fingerprint = (
+        item.fingerprint,
+        sha256(_NOISE.sub("", failure.replace(scratch, "")).encode()).hexdigest(),
+    )
+    item.failure = failure + (
+        f"\n\nThe change that was tried:\n{redact(loop, clip(outcome.diff))}" if outcome.diff else ""
+    )
+    if outcome.verdict == "referred":
+        reason = clip(failure, 300)
+    elif item.fingerprint == before:
+        reason = "no progress: the same failure twice running"
+    elif item.tries >= caps.item.attempts:
+        reason = f"its last attempt of {item.tries} failed"
+    elif cap := reached(caps.item, item.spent):
+        reason = f"the item's budget of {cap} is spent"
+    else:
+        item.state, item.wake = "pending", now + (caps.item.delay or 0)
+        return
+    escalate(db, ledger, item, reason)
+    if failed[0].name != "route":  # That is a decision, and no failure.
+        standing.failures += 1
+        if standing.failures >= caps.breaker.failures:
+            standing.open_until = now + caps.breaker.cooldown
+            reason = f"{standing.failures} items failed in a row; resting for {caps.breaker.cooldown:g} s"
+            post(
+                db, loop, str(now), "breaker", reason, [command_line(ledger, "resume")], evidence=item.failure
+            )

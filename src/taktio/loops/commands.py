@@ -1,0 +1,112 @@
+"""Running a loop's commands and functions. An item reaches a command as input, variables and files only."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from taktio import durable, ops
+from taktio import timeout as time_limit
+from taktio.agents.children import Ends, attend
+from taktio.agents.keys import child_environment
+from taktio.durable.secrets import printable, secrets
+from taktio.loops.definition import Check, Loop
+from taktio.loops.errors import Failed, LoopError, in_words
+from taktio.loops.rows import as_text
+from taktio.loops.scalars import Argv
+
+LOGGER = logging.getLogger("taktio.loops")
+OUTPUT_BYTES = 1 << 20
+EVIDENCE_CHARACTERS = 8000
+_VARIABLE_BYTES = 32_000
+_VARIABLES_BYTES = 128_000  # Well within what `exec` takes.
+
+
+async def execute(
+    argv: Argv, cwd: str, env: Mapping[str, str], *, input: bytes = b"", timeout: float | None = None
+) -> str:
+    """A command's output. Raises `Failed`, with both its streams, unless it exits with 0."""
+    stdout, stderr = Ends(OUTPUT_BYTES // 2), Ends(EVIDENCE_CHARACTERS // 4)
+    try:
+        async with time_limit(timeout), await ops.Spawn(argv, cwd=cwd, env=env, tether=True) as process:
+            status = await attend(process, stdout, stderr, input)
+        if status == 0:
+            return str(stdout)
+        ending = f"exit status {status}"
+    except TimeoutError:
+        ending = f"killed at its timeout of {timeout:g} s"
+    except OSError as error:
+        ending = f"cannot run {argv[0]}: {error}"
+    raise Failed("\n".join(filter(None, (ending, clip(str(stdout)).rstrip(), str(stderr).rstrip()))))
+
+
+async def call(function: Callable[..., Any], *args: Any) -> Any:
+    """A plain function on a thread, or an async one in place."""
+    try:
+        return await durable.step(function, *args).perform()
+    except SystemExit as exit:
+        raise Failed(f"it called sys.exit({exit.code!r})") from None
+
+
+async def holds(loop: Loop, check: Check) -> bool:
+    """A check that cannot be made does not hold, and the log says why."""
+    try:
+        if check.python:
+            async with time_limit(check.timeout):
+                return bool(await call(check.python.call))
+        await execute(check.command or Argv(), loop.directory, environment(loop), timeout=check.timeout)
+    except Exception as error:
+        log(loop, f"the goal does not hold: {in_words(error)}")
+        return False
+    return True
+
+
+def environment(loop: Loop) -> dict[str, str]:
+    """This process's, less providers' keys and the loop's secrets, unless `allow.env` names them."""
+    hidden = loop.secret_names()
+    env = {k: v for k, v in child_environment().items() if k not in hidden and not k.startswith("ITEM_")}
+    env |= {name: os.environ[name] for name in loop.allow.env if name in os.environ}
+    return env | {"TAKTIO_LOOP": loop.name, "TAKTIO_LOOP_DIR": loop.folder}
+
+
+def item_variables(item: Mapping[str, Any]) -> dict[str, str]:
+    """`ITEM_FIELD` for each plain field that fits."""
+    variables: dict[str, str] = {}
+    room = _VARIABLES_BYTES
+    for field, value in item.items():
+        if isinstance(value, (str, int, float)):
+            name = f"ITEM_{re.sub('[^A-Z0-9]', '_', field.upper())}"
+            text = value if isinstance(value, str) else as_text(value)
+            size = len(name) + len(text.encode()) + 16
+            if "\0" not in text and size <= min(room, _VARIABLE_BYTES):
+                variables.setdefault(name, text)
+                room -= size
+    return variables
+
+
+def secret(name: str) -> str:
+    if not (value := os.environ.get(name, "").strip()):
+        raise LoopError(f"the loop needs a secret in the variable {name}, which is not set; export it")
+    return value
+
+
+def redact(loop: Loop, text: str) -> str:
+    own = {name: os.fsencode(os.environ.get(name, "").strip()) for name in loop.secret_names()}
+    return printable(text, secrets() | {name: value for name, value in own.items() if len(value) >= 8})
+
+
+def clip(text: str, length: int = EVIDENCE_CHARACTERS) -> str:
+    """Keeps more of the end, where tools say what failed."""
+    if len(text) <= length:
+        return text
+    return (
+        f"{text[: length // 4]}\n[{len(text) - length} characters left out]\n{text[length // 4 - length :]}"
+    )
+
+
+def log(loop: Loop, text: str) -> None:
+    if LOGGER.isEnabledFor(logging.INFO):
+        LOGGER.info("%s: %s", loop.name, redact(loop, text))

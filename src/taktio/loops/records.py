@@ -1,0 +1,159 @@
+"""What a loop stores and reports. It is kept as JSON: add a field with a default, and rename none."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+Verdict = Literal["passed", "failed", "skipped", "denied", "referred", "abandoned"]
+State = Literal["pending", "active", "waiting", "done", "skipped", "escalated", "dismissed"]
+
+
+class Attempt(Struct, frozen=True):
+    """What a Python action, gate or classifier is given. `output` is the action's, once it has run."""
+
+    key: str
+    item: dict[str, Any]
+    number: int
+    workspace: str
+    last_failure: str = ""
+    prompt: str = ""
+    output: Any = None
+
+
+class Spend(Struct):
+    items: int = 0
+    time: float = 0.0
+    tokens: int = 0
+    cost: float = 0.0
+
+    def add(self, other: Spend, sign: int = 1) -> None:
+        self.time += sign * other.time
+        self.tokens += sign * other.tokens
+        self.cost = round(self.cost + sign * other.cost, 12)
+
+
+class Finding(Struct, frozen=True):
+    name: str
+    passed: bool
+    evidence: str
+
+
+class Ticket(Struct, frozen=True):
+    """The argument of an attempt's durable run."""
+
+    run_id: str
+    file: str | None
+    store: str
+    scratch: str
+    key: str
+    item: dict[str, Any]
+    number: int
+    label: str | None
+    last_failure: str
+    note: str
+
+
+class Outcome(Struct):
+    """The result of an attempt's durable run. "referred" is a failure that no retry may follow."""
+
+    verdict: Verdict
+    evidence: list[Finding] = []
+    label: str | None = None
+    output: Any = None
+    branch: str | None = None
+    diff: str = ""
+
+
+class Receipt(Struct, frozen=True):
+    key: str
+    attempt: int
+    run_id: str
+    input: dict[str, Any]
+    label: str | None
+    output: str
+    evidence: list[Finding]
+    verdict: Verdict
+    branch: str | None
+    seconds: float
+    tokens: int
+    cost: float
+    at: float
+
+
+class Item(Struct):
+    """An item has a `ticket` from the start of an attempt until its receipt."""
+
+    serial: int = 0
+    key: str = ""
+    state: State = "pending"
+    wake: float | None = None  # When it is owed a round of its own. Otherwise it waits for a trigger.
+    attempts: int = 0
+    tries: int = 0  # Attempts since a person last asked for more.
+    crashes: int = 0
+    ticket: Ticket | None = None
+    spent: Spend = field(default_factory=Spend)
+    charged: Spend = field(default_factory=Spend)  # The part of `spent` that is the ticket's.
+    label: str | None = None
+    failure: str = ""
+    fingerprint: str = ""
+    note: str = ""
+    reason: str = ""
+    answers: list[str] = []
+
+
+class Round(Struct):
+    """A round stays open through a crash or a hold, until it has `ended`."""
+
+    number: int = 0
+    trigger: str = "manual"
+    due: float = 0.0
+    ended: float | None = None
+    observed: bool = False
+    held: str | None = None  # Why it is still open.
+    new: int = 0
+    done: int = 0
+    skipped: int = 0
+    escalated: int = 0
+    waiting: int = 0
+    left: int = 0
+    spent: Spend = field(default_factory=Spend)
+    problems: list[str] = []
+    intake_failed: bool = False
+    planned: dict[str, str] = {}  # Of a dry run: what would become of each item.
+
+
+class Standing(Struct):
+    """All that a loop knows of itself."""
+
+    paused: bool = False
+    ended: str | None = None
+    rounds: int = 0
+    goal_rounds: int = 0
+    failures: int = 0  # Items in a row.
+    open_until: float = 0.0
+    cursors: dict[str, float] = {}
+    day_ends: float = 0.0
+    today: Spend = field(default_factory=Spend)
+
+
+class Concern(Struct, frozen=True):
+    """An item that needs a person, and the commands that answer it."""
+
+    key: str
+    state: State
+    reason: str
+    answers: list[str]
+
+
+class Status(Struct, frozen=True):
+    name: str
+    running: bool
+    held: str | None
+    items: dict[str, int]
+    concerns: list[Concern]
+    today: Spend
+    next_round: float | None
+    last_round: Round | None
+    unsent: int  # Escalations.

@@ -1,0 +1,216 @@
+"""Playing a round: observe, then an attempt at each item that is owed one.
+
+The journal says how far an attempt got, and the ledger which attempt an item is at. A ticket is stored
+before its run starts and dropped with its receipt, so after a crash the same run is taken up again.
+"""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from math import inf
+from sqlite3 import Connection
+from typing import Any
+
+from taktio import Event, TaskGroup, durable, ops, shield, timeout
+from taktio.loops import accounts, workspace
+from taktio.loops.accounts import Hold
+from taktio.loops.attempt import IN_FORCE, attempt
+from taktio.loops.commands import holds, redact
+from taktio.loops.errors import Failed, in_words
+from taktio.loops.intake import observe
+from taktio.loops.ledger import Ledger, add_item, forget, items, rounds, save, standing_of, text
+from taktio.loops.notices import Outbox, command_line, post
+from taktio.loops.records import Finding, Item, Outcome, Round, Spend
+from taktio.loops.schedule import stamp
+from taktio.ops.threads import InThread
+
+_PROBLEMS_KEPT = 100
+_NAP_SECONDS = 300.0  # Timers stand still while a machine sleeps, and schedules do not.
+
+
+class News:
+    """Says that something may have changed. It has one listener."""
+
+    def __init__(self) -> None:
+        self._event = Event()
+
+    def tell(self) -> None:
+        self._event.set()
+
+    async def wait(self, until: float = inf) -> None:
+        while not self._event.is_set() and (left := until - await ops.Now()) > 0:
+            with suppress(TimeoutError):
+                async with timeout(None if left == inf else min(left + 1e-6, _NAP_SECONDS)):
+                    await self._event.wait()
+        self._event = Event()
+
+
+class Keeper:
+    """Works for a loop whose lock this process holds."""
+
+    def __init__(self, ledger: Ledger, store: durable.Store) -> None:
+        self.loop, self.ledger, self.store = ledger.loop, ledger, store
+        self.news, self.outbox = News(), Outbox(ledger)
+        self.stopping = False
+        self._tidy_at = 0.0
+
+    async def play(self, round: Round) -> tuple[Round, Hold | None]:
+        if not round.observed:
+            await self._observe(round)
+        lent: dict[int, Spend] = {}
+        async with TaskGroup() as group:
+            while True:
+                taken: Any = None
+                was_idle = not lent
+                if self.stopping:
+                    taken = "the process was asked to stop", inf
+                elif len(lent) < self.loop.budget.concurrency:
+                    taken = await self.ledger.do(
+                        accounts.take, self.ledger, round.number, await ops.Now(), [*lent.values()]
+                    )
+                if taken and isinstance(taken[0], Item):
+                    lent[taken[0].serial] = taken[1]
+                    group.create_task(self._work(round.number, taken[0], lent))
+                elif was_idle:
+                    break
+                else:
+                    await self.news.wait()
+                    await self.outbox.flush()
+        goal_met = (
+            not taken and self.loop.exit.when is not None and await holds(self.loop, self.loop.exit.when)
+        )
+        round = await self.ledger.do(self._close, round.number, taken, goal_met, await ops.Now())
+        await self.outbox.flush()
+        await self._tidy()
+        return round, taken
+
+    async def notice_answers(self, where: str = "1", *values: Any) -> None:
+        """Wake the items whose question has been answered."""
+
+        def look(db: Connection, now: float) -> None:
+            for item in items(db, f"state = 'waiting' AND {where}", *values):
+                with suppress(durable.NotFound):
+                    info = self.store.status(item.ticket.run_id if item.ticket else "")
+                    if (
+                        info.status not in ("parked", "ready")
+                        or accounts.describe_waits(info.waiting) != item.reason
+                    ):
+                        item.wake = now
+                        save(db, item)
+
+        await self.ledger.do(look, await ops.Now())
+
+    async def _observe(self, round: Round) -> None:
+        loop, found, problems, failed = self.loop, dict[str, str](), list[str](), False
+        if round.trigger in ("follow-up", "backlog"):
+            pass
+        elif loop.intake is None:
+            found[f"round-{round.number}"] = text(
+                {"trigger": round.trigger, "due": stamp(round.due, loop.timezone)}
+            )
+        else:
+            try:
+                harvest = await observe(loop, loop.intake)
+                found, problems = harvest.items, harvest.problems
+            except Failed as error:
+                problems, failed = [str(error)], True
+
+        def store(db: Connection) -> None:
+            round.new += sum(add_item(db, key, data) for key, data in found.items())
+            round.observed, round.intake_failed = True, failed
+            round.problems = [redact(loop, problem) for problem in problems[:_PROBLEMS_KEPT]]
+            if len(problems) > _PROBLEMS_KEPT:
+                round.problems.append(f"and {len(problems) - _PROBLEMS_KEPT} more rows")
+            if problems:
+                evidence, day = "\n".join(round.problems), stamp(round.due, loop.timezone)[:10]
+                reason = "the intake cannot be read" if failed else "rows of the intake were left out"
+                post(
+                    db,
+                    loop,
+                    day + evidence,
+                    "intake",
+                    reason,
+                    [command_line(self.ledger, "run")],
+                    evidence=evidence,
+                )
+            save(db, round)
+
+        await self.ledger.do(store)
+
+    async def _work(self, number: int, item: Item, lent: dict[int, Spend]) -> None:
+        ticket, budget = item.ticket, accounts.budget_of(item, lent[item.serial])
+        assert ticket is not None
+        end: Outcome | durable.Parked | None = None
+        try:
+            IN_FORCE.set(self.loop)
+            if item.charged != Spend():
+                await InThread(self._reopen, ticket.run_id, budget)
+            end = await self.store.run(ticket.run_id, attempt, ticket, budget=budget)
+        except durable.Parked as parked:
+            end = parked
+        except durable.AlreadyRunning as busy:  # Under `taktio resume`.
+            end = durable.Parked(str(busy))
+            end.wake_at = await ops.Now() + 30
+        except durable.BudgetExceeded as exceeded:
+            if exceeded.limit in ("steps", "seconds") or exceeded.run_id != ticket.run_id:
+                end = Outcome(
+                    "referred", [Finding("budget", False, f"the item's budget of {exceeded.limit} is spent")]
+                )
+        except durable.StoreError:
+            raise
+        except Exception as error:
+            end = Outcome("referred", [Finding("run", False, in_words(error))])
+        finally:
+            await shield(self._settle(number, item, end))
+            del lent[item.serial]
+            self.news.tell()
+
+    def _reopen(self, run_id: str, budget: durable.Budget) -> None:
+        with suppress(durable.NotFound, durable.AlreadyRunning):
+            if self.store.status(run_id).status == "over_budget":
+                self.store.reopen(run_id, budget=budget)
+
+    async def _settle(self, number: int, item: Item, end: Outcome | durable.Parked | None) -> None:
+        ticket, total = item.ticket, item.charged
+        assert ticket is not None
+        with suppress(durable.NotFound):
+            info = await InThread(self.store.status, ticket.run_id)
+            total = Spend(0, info.seconds, info.tokens, info.cost)
+        await self.ledger.do(accounts.settle, self.ledger, number, item, total, end, await ops.Now())
+        if item.ticket is None:
+            await workspace.clear(self.loop, ticket.store, ticket.scratch)
+        elif isinstance(end, durable.Parked) and end.waiting:  # The answer may have come already.
+            await self.notice_answers("serial = ?", item.serial)
+
+    def _close(self, db: Connection, number: int, held: Hold | None, goal_met: bool, now: float) -> Round:
+        loop, standing, (round,) = self.loop, standing_of(db), rounds(db, "number = ?", number)
+        round.held = held[0] if held else None
+        round.left = db.execute("SELECT count(*) FROM items WHERE state = 'pending'").fetchone()[0]
+        if not held or (standing.ended and not round.left):
+            round.ended = now
+            standing.rounds += round.trigger != "follow-up"
+            if goal_met or standing.rounds >= (loop.exit.rounds or inf):
+                standing.ended = standing.ended or (
+                    "its exit condition holds" if goal_met else f"it has done {standing.rounds} rounds"
+                )
+            caps = loop.budget.run
+            is_spent = accounts.reached(caps, round.spent) or round.spent.items >= (caps.items or inf)
+            if is_spent and (loop.having("cron") or loop.having("every")):  # Or the cap would mean nothing.
+                db.execute("UPDATE items SET wake = NULL WHERE state = 'pending' AND wake <= ?", (now,))
+        save(db, round, standing)
+        return round
+
+    async def _tidy(self) -> None:
+        loop, work, now = self.loop, self.ledger.folder / "work", await ops.Now()
+        if now < self._tidy_at:
+            return
+        self._tidy_at = now + min(86_400, loop.state.keep)
+        await self.ledger.do(forget, now - loop.state.keep)
+        unfinished = await self.ledger.do(items, "state IN ('pending', 'waiting') AND begun")
+        in_use = {item.ticket.scratch for item in unfinished if item.ticket}
+        for name in os.listdir(work) if work.exists() else ():
+            if f"{work}/{name}" not in in_use:
+                await workspace.clear(loop, self.ledger.store, f"{work}/{name}")
+        if not in_use:  # A ticket's run may have ended, and pruning it would repeat its effects.
+            await InThread(lambda: self.store.prune(older_than=loop.state.keep, prefix=f"{loop.name}."))

@@ -1,0 +1,25 @@
+import pytest
+
+from taktio import loops
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    """An empty folder to work in, a home of its own, and the mock for any agent that names no provider."""
+    (folder := tmp_path / "project").mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("TAKT_PROVIDER", "mock")
+    monkeypatch.delenv("TAKTIO_STORE", raising=False)
+    return folder
+
+
+@pytest.fixture
+def make():
+    """A loop of `count` items that passes, but for the fields given."""
+
+    def make(count=1, **fields):
+        plain = {"action": lambda attempt: "ok", "gates": lambda attempt: True, "objective": "Do it."}
+        return loops.define("job", **{"intake": lambda: [{"id": n} for n in range(count)], **plain, **fields})
+
+    return make

@@ -1,0 +1,239 @@
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from taktio import Event, Exec, durable, loops, ops, race
+from taktio.agents import Mock, Reply, ToolCall, Usage
+
+
+def play(loop, **options):
+    return Exec(loops.run(loop, **options))
+
+
+def priced(text="done"):
+    return Reply(text, usage=Usage(input_tokens=60, output_tokens=40), cost=1.0)
+
+
+def store():
+    return durable.Store(".taktio/runs.db")
+
+
+def test_a_round_on_each_host(make, host):
+    assert host(loops.run(make(3, action={"command": "cat"}, budget={"concurrency": 2}))).done == 3
+
+
+def test_an_attempt_has_a_fresh_context_and_the_last_failure(make):
+    Path("skills/style").mkdir(parents=True)
+    Path("skills/style/SKILL.md").write_text("Be brief.")
+    Path("NOTES.md").write_text("Port 81.")
+    maker = Mock([priced("first"), priced("second")])
+    checker = Mock([json.dumps({"passed": n == 1, "evidence": f"saw {n}"}) for n in range(2)])
+    loop = make(
+        agents={"maker": maker, "checker": checker},
+        action={"agent": "maker"},
+        gates={"agent": "checker"},
+        skills="skills",
+        context=["NOTES.md", {"command": "echo live $ITEM_ID"}],
+    )
+    assert play(loop).done == 1
+    (prompt,) = [message.content for message in maker.asks[1].messages]
+    assert all(text in prompt for text in ("Do it.", "Be brief.", "Port 81.", "live 0", "saw 0"))
+    assert "first" not in prompt and "saw 0" not in checker.asks[1].messages[0].content
+    assert {tool.name for tool in checker.asks[0].tools} == {"read", "list", "search"}
+    found = [(r.input, r.verdict, r.evidence[0].evidence, r.tokens, r.cost) for r in loops.receipts(loop)]
+    assert found == [({"id": 0}, "failed", "saw 0", 100, 1), ({"id": 0}, "passed", "saw 1", 100, 1)]
+
+
+@pytest.mark.parametrize(
+    ("said", "attempts", "reason"),
+    [
+        ("1 failed in 0.$TAKTIO_ATTEMPT s at $PWD", 2, "no progress"),
+        ("$TAKTIO_ATTEMPT failed", 4, "last attempt"),
+    ],
+)
+def test_the_same_failure_twice_is_no_progress(make, said, attempts, reason):
+    notices = []
+    loop = make(
+        gates={"command": f"echo {said}; false"},
+        budget={"item": {"attempts": 4}},
+        escalation=notices.append,
+        workspace={"isolation": "temporary"},
+    )
+    assert [play(loop).escalated for _ in range(2)] == [1, 0]
+    assert len(loops.receipts(loop)) == attempts
+    assert len(notices) == 1 and reason in notices[0]["reason"] and "failed" in notices[0]["evidence"]
+
+
+def test_an_items_text_is_only_data_and_secrets_stay_out(make, monkeypatch):
+    text = "$(touch a) `touch b`'; touch c\n\""
+    monkeypatch.setenv("SOME_API_KEY", "dummy-0123456789")
+    Path("leak").write_text("dummy-0123456789")
+    loop = make(
+        intake=lambda: [{"id": "../../x", "text": text, "odd": "\0"}],
+        action={"command": 'printf %s "$ITEM_TEXT$SOME_API_KEY" > out; cat leak'},
+    )
+    assert play(loop).done == 1 and Path("out").read_text() == text
+    assert sorted(path.name for path in Path().iterdir()) == [".taktio", "leak", "out"]
+    assert not any(
+        b"dummy-0123" in path.read_bytes() for path in Path(".taktio").rglob("*.db*") if path.is_file()
+    )
+
+
+@pytest.mark.parametrize(
+    "classify", ["labels.name", {"command": "echo $ITEM_KIND"}, lambda a: a.item["kind"], {"agent": "sorter"}]
+)
+def test_classes_choose_routes(make, classify):
+    kinds = ["bug", "spam", "legal", "other"]
+    agents = (
+        {"sorter": Mock([json.dumps({"class": kind}) for kind in kinds])}
+        if classify == {"agent": "sorter"}
+        else {}
+    )
+    loop = make(
+        intake=lambda: [{"id": k, "kind": k, "labels": [{"name": "x"}, {"name": k.title()}]} for k in kinds],
+        classify=classify,
+        agents=agents,
+        routes={"bug": {"action": lambda a: "fixed"}, "spam": "skip", "legal": "escalate"},
+    )
+    assert len(play(loop, dry_run=True).planned) == 4 and not Path(".taktio").exists()
+    play(loop)
+    found = [(receipt.verdict, receipt.output) for receipt in loops.receipts(loop)]
+    assert found == [("passed", "fixed"), ("skipped", "null"), ("referred", "null"), ("passed", "ok")]
+
+
+def test_a_workflow_is_an_action(make, monkeypatch):
+    Path("flow.yaml").write_text(
+        "name: flow\ninitial_step: work\nsteps:\n- name: work\n  edit: true\n"
+        "  instruction: '{task}'\n  rules: [{condition: done, next: COMPLETE}]\n"
+    )
+    Path("mock.json").write_text(
+        json.dumps([{"content": "done", "file_writes": [{"path": "made", "content": ""}]}])
+    )
+    monkeypatch.setenv("TAKT_MOCK_SCENARIO", "mock.json")
+    assert play(make(action={"workflow": "flow.yaml"}, gates={"command": "test -f made"})).done == 1
+    with pytest.raises(loops.LoopError, match=r"allow\.permission"):
+        play(make(action={"workflow": "flow.yaml"}, allow={"permission": "readonly"}))
+
+
+@pytest.mark.parametrize("allow", [{"permission": "readonly"}, {"paths": "docs"}, {"never": "*.lock"}])
+def test_a_forbidden_change_in_place_goes_straight_to_a_person(make, allow):
+    loop = make(action={"command": "touch a.lock"}, allow=allow)
+    assert play(loop).escalated == 1
+    assert [(r.verdict, r.evidence[0].name) for r in loops.receipts(loop)] == [("referred", "allow")]
+
+
+@pytest.mark.parametrize("cap", [{"cost": 2.5}, {"tokens": 250}])
+def test_an_items_budget_stops_an_agent_that_never_ends(make, cap):
+    again = Reply(tool_calls=(ToolCall("list", {}),), usage=Usage(input_tokens=100), cost=1.0)
+    maker = Mock(lambda ask: again)
+    loop = make(agents={"maker": maker}, action={"agent": "maker"}, budget={"item": cap})
+    assert play(loop).escalated == 1 and len(maker.asks) == 3
+
+
+def test_an_items_time_is_a_hard_limit(make):
+    loop = make(action={"command": "sleep 30"}, budget={"item": {"time": 0.1}})
+    assert play(loop).escalated == 1 and "budget" in loops.status(loop).concerns[0].reason
+
+
+def test_an_attempt_that_a_runs_budget_cuts_goes_on_in_the_next(make):
+    maker = Mock(lambda ask: priced())
+    loop = make(3, agents={"maker": maker}, action={"agent": "maker"}, budget={"run": {"cost": 1.5}})
+    assert [play(loop).done for _ in range(2)] == [1, 2]
+    assert len(maker.asks) == 3 and loops.status(loop).today.cost == 3
+
+
+def test_a_days_budget_outlives_the_process(make):
+    loop = make(
+        5,
+        agents={"maker": Mock(lambda ask: priced())},
+        action={"agent": "maker"},
+        budget={"day": {"tokens": 200}},
+    )
+    assert [(round.done, round.held) for round in (play(loop), play(loop))] == [
+        (2, "the day's budget of tokens is spent")
+    ] * 2
+
+
+def test_the_breaker_opens_and_a_person_closes_it(make):
+    notices = []
+    loop = make(
+        4,
+        gates=lambda attempt: attempt.item["id"] > 1,
+        escalation=notices.append,
+        budget={"breaker": {"failures": 2}, "item": {"attempts": 1}},
+    )
+    assert "breaker" in play(loop).held and play(loop).done == 0
+    assert [notice["kind"] for notice in notices] == ["failed", "failed", "breaker"]
+    loops.resume(loop)
+    assert play(loop).done == 2
+
+
+def test_risky_actions_wait_and_block_nothing(make):
+    done = []
+    loop = make(2, action={"python": lambda attempt: done.append(attempt.key), "approval": "Really?"})
+    assert (play(loop).waiting, play(loop).waiting, done) == (2, 0, [])
+    store().approve("job.0-1.1")
+    store().deny("job.1-2.1")
+    play(loop)
+    assert done == ["0"] and loops.status(loop).items == {"done": 1, "dismissed": 1}
+
+
+@pytest.mark.parametrize("idempotent", [False, True])
+def test_an_action_that_was_cut_short_is_repeated_only_if_it_may_be(make, idempotent):
+    async def started():
+        while not Path("log").exists():
+            await ops.Sleep(0.005)
+
+    command = "test -f log && exit; echo once >> log; sleep 30"
+    loop, stop = (
+        make(action={"command": command, "idempotent": idempotent}, triggers={"every": "1h"}),
+        Event(),
+    )
+
+    async def stop_soon():
+        await started()
+        stop.set()
+        await Event().wait()
+
+    Exec(race(loops.serve(loop, stop=stop, grace=0), stop_soon()))
+    round = play(loop)
+    assert (round.done, round.waiting) == ((1, 0) if idempotent else (0, 1))
+    if not idempotent:
+        assert "taktio resolve --done" in loops.status(loop).concerns[0].answers[0]
+        store().resolve("job.0-1.1", value=None)
+        assert play(loop).done == 1
+
+
+def test_an_occasion_is_played_once(make):
+    loop = make(intake=None)
+    assert [play(loop, occasion=occasion).number for occasion in "aab"] == [1, 1, 2]
+    assert len(loops.receipts(loop)) == 2
+
+
+def test_an_exit_condition_ends_the_loop(make):
+    loop = make(
+        intake=None,
+        triggers={"every": 0.001},
+        action={"command": "echo >> n"},
+        exit={"when": {"command": "test $(wc -l < n) -ge 2"}},
+    )
+    Exec(loops.serve(loop))
+    assert len(loops.receipts(loop)) == 2 and play(loop).held == "its exit condition holds"
+
+
+def test_format_1_opens_and_a_later_one_is_refused(make):
+    (folder := Path(".taktio/runs.db-loops/job")).mkdir(parents=True)
+    shutil.copy(Path(__file__).with_name("format-1.db"), folder / "state.db")
+    loop = make(4)
+    assert loops.status(loop).items == {"done": 1, "escalated": 1, "pending": 1}
+    assert [receipt.verdict for receipt in loops.receipts(loop)] == ["passed", "failed", "failed"]
+    loops.retry(loop, "1")
+    assert play(loop).done == 3
+    with closing(sqlite3.connect(folder / "state.db")) as db:
+        db.execute("PRAGMA user_version = 2")
+    with pytest.raises(loops.LoopError, match="upgrade"):
+        play(loop)

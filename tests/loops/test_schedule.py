@@ -1,0 +1,75 @@
+from datetime import date, datetime
+
+import pytest
+
+from taktio import Exec, loops, ops, race
+from taktio.loops.schedule import clocks
+from taktio.testing import SimulatedBackend
+from tests.long import loops as long
+
+
+def at(text):
+    return datetime.fromisoformat(text).timestamp()
+
+
+@pytest.mark.parametrize(
+    ("after", "tick"),
+    [
+        ("2026-03-29T00:00+01:00", "2026-03-29T03:00+02:00"),
+        ("2026-03-29T03:00+02:00", "2026-03-30T02:30+02:00"),
+        ("2026-10-25T00:00+02:00", "2026-10-25T02:30+02:00"),
+        ("2026-10-25T02:30+02:00", "2026-10-26T02:30+01:00"),
+        ("2026-10-25T02:10+01:00", "2026-10-26T02:30+01:00"),
+    ],
+)
+def test_half_past_two_comes_once_on_the_days_that_clocks_change(make, after, tick):
+    (clock,) = clocks(make(triggers={"cron": "30 2 * * *", "timezone": "Europe/Berlin"}))
+    assert clock.after(at(after)) == at(tick)
+
+
+@pytest.mark.parametrize("cause", ["outage", "overlap"])
+@pytest.mark.parametrize(("missed", "hours"), [("once", [1, 3, 4]), ("skip", [1, 4]), ("all", [1, 2, 3, 4])])
+def test_missed_ticks(make, missed, hours, cause):
+    seen = []
+
+    async def act(attempt):
+        await ops.Call(seen.append, int(attempt.item["due"][11:13]))
+        await ops.Sleep(2.5 * 3600 if cause == "overlap" and attempt.key == "round-1" else 0)
+
+    triggers = {"cron": "@hourly", "missed": missed}
+    loop = make(intake=None, action=act, triggers=triggers, budget={"item": {"time": "9h"}})
+
+    async def live():
+        if cause == "outage":
+            await race(loops.serve(loop), ops.Sleep(1.5 * 3600))
+            await ops.Sleep(2 * 3600)
+        await race(loops.serve(loop), ops.Sleep((1 if cause == "outage" else 4.5) * 3600))
+
+    Exec(live(), backend=SimulatedBackend(0))
+    assert seen == hours
+
+
+def test_weeks_of_faults_miss_and_double_nothing():
+    assert long.year(days=20, start=date(2026, 10, 15)).startswith("20 rounds")
+
+
+@pytest.mark.parametrize(("needed", "done", "held"), [(2, 2, False), (9, 3, True)])
+def test_rounds_go_on_until_the_goal_holds_or_they_run_out(make, needed, done, held):
+    work, notices = [], []
+    goal = {"until": lambda: len(work) >= needed, "rounds": 3}
+    loop = make(intake=None, action=work.append, triggers=goal, escalation=notices.append)
+    Exec(loops.serve(loop))
+    assert (len(work), bool(loops.status(loop).held)) == (done, held)
+    assert [notice["kind"] for notice in notices] == ["goal"] * held
+
+
+def test_a_spent_day_holds_work_until_midnight(make):
+    times = []
+
+    async def gate(attempt):
+        times.append(await ops.Now())
+        return True
+
+    loop = make(3, gates=gate, triggers={"every": "1w"}, budget={"day": {"items": 2}}, exit={"rounds": 1})
+    Exec(loops.serve(loop), backend=SimulatedBackend(0, start=at("2026-01-01T22:00Z")))
+    assert [time >= at("2026-01-02T00:00Z") for time in times] == [False, False, True]
