@@ -63,8 +63,7 @@ def main():
     arguments = parser.parse_args()
     if arguments.url:
         model = arguments.model or taktio.Exec(only_model(arguments.url))
-        pool = http.Pool(max_idle=0)  # llama.cpp hangs up after each stream without saying so.
-        taktio.Exec(work(OpenAI(model, base_url=arguments.url, pool=pool)))
+        taktio.Exec(work(OpenAI(model, base_url=arguments.url)))
         return
     print("This is a scripted stand-in, not a real model. Pass --url to use a real one.")
     with serving() as url:

@@ -288,3 +288,12 @@ def test_a_repair_round_constrains_a_server_that_the_first_round_could_not(serve
         {"tools", "response_format", "output_config"} & set(request.body) for request in server.requests
     ]
     assert fields == [{"tools"}, {"response_format"}, {"tools"}, {"tools", "output_config"}]
+
+
+@pytest.mark.parametrize("on_text", [None, len])
+def test_a_call_survives_a_kept_connection_that_the_server_drops(server, on_text):
+    Exec(ask(OpenAI, server, completion("first")))
+    server.script.append(b"")
+    assert Exec(ask(OpenAI, server, completion("second"), on_text=on_text)).text == "second"
+    first, dropped, again = (request.peer for request in server.requests)
+    assert first == dropped != again

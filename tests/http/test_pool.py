@@ -95,14 +95,33 @@ def test_a_connection_that_went_stale_while_idle_is_not_used(serve, ending):
 
 
 @pytest.mark.parametrize("ending", [hang_up, reset])
-@pytest.mark.parametrize(("method", "sent"), [("GET", 2), ("PUT", 2), ("POST", 1), ("PATCH", 1)])
-def test_only_an_idempotent_request_is_sent_again(serve, ending, method, sent):
+@pytest.mark.parametrize(
+    ("method", "idempotent", "sent"),
+    [
+        ("GET", None, 2),
+        ("PUT", None, 2),
+        ("POST", None, 1),
+        ("PATCH", None, 1),
+        ("POST", True, 2),
+        ("DELETE", False, 1),
+    ],
+)
+def test_only_an_idempotent_request_is_sent_again(serve, ending, method, idempotent, sent):
     server = serve(lambda _: ending if len(server.requests) == 2 else echo)
     Exec(Request("GET", server.url))
     try:
-        assert Exec(Request(method, server.url)).status == 200 and sent == 2
+        assert Exec(Request(method, server.url, idempotent=idempotent)).status == 200 and sent == 2
     except (http.Truncated, http.NetworkError):
         assert sent == 1
+    assert len(server.requests) == 1 + sent
+
+
+@pytest.mark.parametrize(("ending", "sent"), [(hang_up, 2), ([b"HTTP/1.1 2", hang_up], 1)])
+def test_a_request_is_sent_again_only_once_and_only_if_nothing_was_answered(serve, ending, sent):
+    server = serve(lambda seen: echo if seen.method == "GET" else ending)
+    Exec(Request("GET", server.url))
+    with pytest.raises(http.Truncated):
+        Exec(Request("POST", server.url, idempotent=True))
     assert len(server.requests) == 1 + sent
 
 

@@ -242,3 +242,16 @@ def test_what_describes_a_request_holds_no_key():
 def test_importing_loads_neither_httpx():
     check = "import sys, taktio.http; assert not {'httpx', 'httpx2'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_a_handler_may_change_a_request_before_it_forwards(serve):
+    old, new = serve(reply()), serve(reply())
+
+    async def reroute(request):
+        request.url, request.headers = new.url, [*request.headers, ("X-Added", "1")]
+        return await request
+
+    Exec(taktio.handle(Request("POST", old.url, json=[1]), {Request: reroute}))
+    (seen,) = new.requests
+    assert (seen.headers["x-added"], seen.headers["content-type"]) == ("1", "application/json")
+    assert not old.requests

@@ -59,8 +59,7 @@ def url():
 @pytest.fixture(params=["openai", "anthropic"])
 def connect(request, url):
     kind, base_url = {"openai": (OpenAI, f"{url}/v1"), "anthropic": (Anthropic, url)}[request.param]
-    pool = http.Pool(max_idle=0)  # llama.cpp hangs up after each stream, though it promises keep-alive.
-    return lambda key=KEY: kind("smol", base_url=base_url, api_key=key, pool=pool)
+    return lambda key=KEY: kind("smol", base_url=base_url, api_key=key)
 
 
 @pytest.fixture(params=[None, len], ids=["whole", "streamed"])
@@ -77,6 +76,13 @@ def test_streaming_gives_what_a_whole_reply_does(connect):
     assert streamed.usage.input_tokens == whole.usage.input_tokens > 8
     assert streamed.usage.output_tokens == whole.usage.output_tokens == 8
     assert (streamed.stop_reason, streamed.model) == ("length", "smol")
+
+
+def test_streams_back_to_back_survive_the_hang_up_after_each(connect):
+    async def program():
+        return [await Ask(connect(), "Hello", max_tokens=1, on_text=len) for _ in range(100)]
+
+    assert {reply.usage.output_tokens for reply in Exec(program())} == {1}
 
 
 def test_a_tool_is_called_and_its_result_is_accepted(connect, on_text):

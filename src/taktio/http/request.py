@@ -51,9 +51,21 @@ class Request(taktio.Op[Response]):
 
     `content` is bytes, text, a binary file, or a plain or async iterable of bytes. A number for
     `timeout` sets every limit of `Timeout`. `max_body` limits the response's body, once decompressed.
+    `idempotent` says whether sending it twice does no harm; by default the method decides.
     """
 
-    __slots__ = ("_head", "_spent", "content", "headers", "max_body", "method", "pool", "timeout", "url")
+    __slots__ = (
+        "_idempotent",
+        "_is_json",
+        "_spent",
+        "content",
+        "headers",
+        "max_body",
+        "method",
+        "pool",
+        "timeout",
+        "url",
+    )
 
     def __init__(
         self,
@@ -66,6 +78,7 @@ class Request(taktio.Op[Response]):
         timeout: Timeout | float | None = Timeout(),  # noqa: B008 (it is frozen)
         max_body: int = MOST_BODY_BYTES,
         pool: Pool | None = None,
+        idempotent: bool | None = None,
     ) -> None:
         if json is not None:
             if content is not None:
@@ -78,12 +91,18 @@ class Request(taktio.Op[Response]):
         self.timeout = timeout if isinstance(timeout, Timeout) else _uniform(timeout)
         self.max_body = max_body
         self.pool = pool
-        self._head = _head(self.method, url, self.headers, json is not None)
-        self._spent = False
+        self._idempotent, self._is_json, self._spent = idempotent, json is not None, False
+        _ = self._head  # Refuse a bad request where it is built.
+
+    @property
+    def _head(self) -> Head:
+        # Not kept, because a handler may change the URL or the headers before it forwards.
+        headers = self.headers if type(self.headers) is tuple else _pairs(self.headers)
+        return _head(self.method, self.url, headers, self._is_json, self._idempotent)
 
     @property
     def idempotent(self) -> bool:
-        """Whether the method promises that sending it twice does no more than sending it once."""
+        """Whether it may be sent again when the fate of the first sending is unknown."""
         return self._head.idempotent
 
     def describe(self) -> dict[str, Any]:
@@ -152,11 +171,15 @@ def _uniform(seconds: float | None) -> Timeout:
 
 
 @lru_cache(256)  # A client sends the same few heads over and over.
-def _head(method: str, url: str, headers: tuple[tuple[Text, Text], ...], is_json: bool) -> Head:
+def _head(
+    method: str, url: str, headers: tuple[tuple[Text, Text], ...], is_json: bool, idempotent: bool | None
+) -> Head:
     if not isinstance(url, str):
         raise TypeError(f"the URL must be a str, not {type(url).__name__}")
     origin, target, authorization = urls.parse(url)
     given = make_head(origin, method, target, headers)
+    if idempotent is not None:
+        given.idempotent = idempotent
     defaults: dict[str, Text | None] = {
         "Host": origin.authority,
         "User-Agent": "taktio",

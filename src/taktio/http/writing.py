@@ -31,13 +31,10 @@ class Head(msgspec.Struct, gc=False):
     method: bytes
     target: bytes
     lines: bytes
-    length: int | None
-    chunked: bool
-    closes: bool
-
-    @property
-    def idempotent(self) -> bool:
-        return self.method in _IDEMPOTENT
+    idempotent: bool
+    length: int | None = None
+    chunked: bool = False
+    closes: bool = False
 
     def encode(self, framing: bytes, proxy: Proxy | None) -> bytes:
         target, lines = self.target, self.lines
@@ -50,7 +47,8 @@ class Head(msgspec.Struct, gc=False):
 
 
 def make_head(origin: Origin, method: str, target: bytes, headers: Iterable[tuple[Text, Text]]) -> Head:
-    head = Head(origin, _checked_start(method, target), target, b"", None, False, False)
+    verb = _checked_start(method, target)
+    head = Head(origin, verb, target, b"", verb in _IDEMPOTENT)
     lines = []
     for name, value in headers:
         line, key = _checked_line(name, value)

@@ -143,7 +143,8 @@ class Endpoint(Provider):
         body.update(self._options)
         headers = self._standard_headers(key) | {name.lower(): v for name, v in self._headers.items()}
         url = f"{base.removesuffix(self._path)}{self._path}{mark}{query}"
-        return http.Request("POST", url, headers=headers, json=body, pool=self._pool)
+        # A model call changes nothing, and llama.cpp hangs up after a stream despite promising keep-alive.
+        return http.Request("POST", url, headers=headers, json=body, pool=self._pool, idempotent=True)
 
     async def _rejection(self, response: http.Response) -> ModelError:
         said: Any = response.text
