@@ -135,7 +135,8 @@ def flat(count=1000):
 def idle(seconds=15):
     Path("queue.jsonl").touch()
     Path("loop.yaml").write_text(
-        "name: idle\nobjective: Wait.\nintake: queue.jsonl\naction: {command: 'true'}\ngates: {command: 'true'}\n"
+        "name: idle\nobjective: Wait.\nintake: queue.jsonl\n"
+        "action: {command: 'true'}\ngates: {command: 'true'}\n"
         "triggers: [queue, {cron: 0 0 1 1 *}, {webhook: {port: 0, secret_env: HOOK_SECRET}}]\n"
     )
     with _serving() as server:

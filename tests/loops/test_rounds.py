@@ -128,7 +128,7 @@ def test_a_forbidden_change_in_place_goes_straight_to_a_person(make, allow):
 
 @pytest.mark.parametrize("cap", [{"cost": 2.5}, {"tokens": 250}])
 def test_an_items_budget_stops_an_agent_that_never_ends(make, cap):
-    again = Reply(tool_calls=(ToolCall("list", {}),), usage=Usage(input_tokens=100), cost=1.0)
+    again = Reply(tool_calls=(ToolCall(id="1", name="list"),), usage=Usage(input_tokens=100), cost=1.0)
     maker = Mock(lambda ask: again)
     loop = make(agents={"maker": maker}, action={"agent": "maker"}, budget={"item": cap})
     assert play(loop).escalated == 1 and len(maker.asks) == 3
@@ -237,3 +237,21 @@ def test_format_1_opens_and_a_later_one_is_refused(make):
         db.execute("PRAGMA user_version = 2")
     with pytest.raises(loops.LoopError, match="upgrade"):
         play(loop)
+
+
+def test_a_store_inside_a_read_only_folder_is_no_change(make):
+    loop = make(action={"command": "true"}, allow={"permission": "readonly"})
+    assert play(loop, store="mine.db").done == 1
+
+
+def test_an_agent_that_fails_is_still_held_to_its_paths(make):
+    write = ToolCall(id="1", name="write", arguments={"path": "a.lock", "content": ""})
+    loop = make(agents={"maker": Mock([write])}, action={"agent": "maker"}, allow={"never": "*.lock"})
+    play(loop)
+    assert [receipt.verdict for receipt in loops.receipts(loop)] == ["referred"]
+
+
+def test_receipts_and_runs_expire_and_keys_do_not(make):
+    loop = make(state={"keep": "1ms"})
+    assert [play(loop).done for _ in range(3)] == [1, 0, 0]
+    assert loops.receipts(loop) == [] and store().runs() == []

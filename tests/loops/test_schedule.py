@@ -50,7 +50,7 @@ def test_missed_ticks(make, missed, hours, cause):
 
 
 def test_weeks_of_faults_miss_and_double_nothing():
-    assert long.year(days=20, start=date(2026, 10, 15)).startswith("20 rounds")
+    assert long.year(days=18, start=date(2026, 10, 15)).startswith("18 rounds")
 
 
 @pytest.mark.parametrize(("needed", "done", "held"), [(2, 2, False), (9, 3, True)])

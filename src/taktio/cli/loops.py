@@ -122,9 +122,8 @@ def status(arguments: Namespace) -> None:
     found = loops.status(loop, store=_store(arguments))
     if arguments.json:
         return print_json(found)
-    say(
-        f"{found.name}: {'running' if found.running else 'not running'}{f'; {found.held}' if found.held else ''}"
-    )
+    state = filter(None, ["running" if found.running else "not running", found.held])
+    say(f"{found.name}: {'; '.join(state)}")
     say(f"Items: {', '.join(f'{count} {state}' for state, count in found.items.items()) or 'none yet'}")
     say(f"Today: {found.today.items} items, {found.today.tokens:,} tokens, {dollars(found.today.cost)}")
     if found.last_round:

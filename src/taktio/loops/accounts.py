@@ -213,7 +213,7 @@ def _park(db: Connection, ledger: Ledger, item: Item, waits: tuple[Wait, ...]) -
             for verb in verbs
         ]
         item.answers += answers
-        occasion = f"{wait.run_id} {wait.step} {wait.kind == 'unknown' and item.crashes}"
+        occasion = f"{wait.run_id} {wait.step} {wait.kind == 'unknown' and item.charged.time}"
         data = item.ticket.item if item.ticket else None
         post(
             db,

@@ -32,7 +32,7 @@ from taktio.workflows.format.document import read_text
 from taktio.workflows.git import git
 
 # A definition may hold functions, so it cannot be an argument that `taktio resume` reads back.
-IN_FORCE: ContextVar[Loop] = ContextVar("taktio.loops.in_force")
+IN_FORCE: ContextVar[Loop | None] = ContextVar("taktio.loops.in_force", default=None)
 
 _CHECK = (
     "Someone else did this work, and you decide whether it meets the objective. Take no claim on trust: "
@@ -46,15 +46,11 @@ class Judgement(Struct):
 
 
 async def attempt(ticket: Ticket) -> Outcome:
-    work = Work(IN_FORCE.get(None) or load(ticket.file or ""), ticket)
+    work = Work(IN_FORCE.get() or load(ticket.file or ""), ticket)
     try:
         work.outcome.verdict = await work.proceed()
     except Exception as error:
-        if any(
-            isinstance(e, (durable.OutcomeUnknown, durable.RunHalted)) for e in related(error, causes=False)
-        ):
-            raise
-        work.note(work.stage, False, in_words(error))
+        work.fail(error)
     return work.outcome
 
 
@@ -64,7 +60,7 @@ class Work:
     def __init__(self, loop: Loop, ticket: Ticket) -> None:
         self.loop, self.ticket = loop, ticket
         self.outcome = Outcome("failed", [], ticket.label)
-        self.stage = "classify"
+        self._stage = "classify"
         self._view = Attempt(ticket.key, ticket.item, ticket.number, loop.directory, ticket.last_failure)
         self._background = ""
 
@@ -77,14 +73,14 @@ class Work:
             return "skipped" if route.skip else "referred"
         if not await self._approved(route.action):
             return "denied"
-        self.stage = "workspace"
+        self._stage = "workspace"
         bench, self._background = await _step("prepare", self._prepare)
         self._view = replace(self._view, workspace=bench.directory)
-        self.stage = "action"
+        self._stage = "action"
         try:
             self.outcome.output = await self._act("action", route.action)
-        except (Failed, TimeoutError) as error:  # It may have changed files all the same.
-            self.note("action", False, in_words(error))
+        except Exception as error:  # It may have changed files all the same.
+            self.fail(error)
         return await self._verify(route, bench)
 
     async def classify(self, how: Classify) -> str:
@@ -117,11 +113,18 @@ class Work:
         self.outcome.evidence.append(Finding(name, passed, commands.clip(evidence)))
         return passed
 
+    def fail(self, error: Exception) -> None:
+        """Take an error as evidence, unless it is the journal's to deal with."""
+        halts = durable.OutcomeUnknown, durable.RunHalted
+        if any(isinstance(each, halts) for each in related(error, causes=False)):
+            raise error
+        self.note(self._stage, False, in_words(error))
+
     async def _verify(self, route: Route, bench: workspace.Bench) -> Verdict:
         loop, outcome = self.loop, self.outcome
-        self.stage, changes = "changes", workspace.Changes()
+        self._stage, changes = "changes", workspace.Changes()
         if bench.base:
-            changes = await _step("changes", workspace.take_stock, loop, bench, self.ticket.key)
+            changes = await _step("changes", workspace.take_stock, loop, bench, self.ticket)
         outcome.diff, self._view = changes.diff, replace(self._view, output=outcome.output)
         if wrong := workspace.forbidden(loop.allow, changes.paths):
             self.note("allow", False, f"these paths may not be changed: {', '.join(wrong)}")
@@ -129,9 +132,9 @@ class Work:
         if not all(finding.passed for finding in outcome.evidence):
             return "failed"
         for gate in route.gates or ():
-            self.stage = str(gate)
-            self.note(self.stage, True, await _step(f"gate {gate}", self._check, gate))
-        self.stage, outcome.verdict = "publish", "referred"  # The work has passed, and is not done again.
+            self._stage = str(gate)
+            self.note(self._stage, True, await _step(f"gate {gate}", self._check, gate))
+        self._stage, outcome.verdict = "publish", "referred"  # The work has passed, and is not done again.
         if changes.commit:
             branch = f"taktio/{self.ticket.run_id}"
             await _step("branch", git, loop.directory, "update-ref", f"refs/heads/{branch}", changes.commit)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from functools import partial
 from math import inf
 from sqlite3 import Connection
 from typing import Any
@@ -212,5 +213,10 @@ class Keeper:
         for name in os.listdir(work) if work.exists() else ():
             if f"{work}/{name}" not in in_use:
                 await workspace.clear(loop, self.ledger.store, f"{work}/{name}")
-        if not in_use:  # A ticket's run may have ended, and pruning it would repeat its effects.
-            await InThread(lambda: self.store.prune(older_than=loop.state.keep, prefix=f"{loop.name}."))
+        await InThread(self._prune, {item.ticket.run_id for item in unfinished if item.ticket})
+
+    def _prune(self, needed: set[str]) -> None:
+        """A run that a ticket names may have ended. Were it pruned, its effects would be repeated."""
+        prune = partial(self.store.prune, older_than=self.loop.state.keep, prefix=f"{self.loop.name}.")
+        if needed.isdisjoint(prune(dry_run=True)):
+            prune()

@@ -168,7 +168,8 @@ async def _rehearse(ledger: Ledger) -> Round:
                 if loop.classify and loop.classify.agent:
                     round.planned[key] = f"as the agent {loop.classify.agent} classifies it"
                 else:
-                    round.planned[key] = str(loop.route(loop.classify and await work.classify(loop.classify)))
+                    label = await work.classify(loop.classify) if loop.classify else None
+                    round.planned[key] = str(loop.route(label))
             except Exception as error:
                 round.problems.append(f"{key!r} cannot be classified: {in_words(error)}")
     return round
@@ -199,6 +200,8 @@ class _Server:
                 )
                 round, held = await keeper.play(plan)
                 self._free_since = inf
+                for problem in round.problems:
+                    log(self._loop, problem)
                 if round.intake_failed and self._loop.having("queue"):
                     self._queue_at = min(self._queue_at, await ops.Now() + 60)
                 if held is None or held[1] == inf:

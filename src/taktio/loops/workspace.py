@@ -56,7 +56,7 @@ async def set_up(loop: Loop, ticket: Ticket) -> Bench:
     return Bench(directory, base)
 
 
-async def take_stock(loop: Loop, bench: Bench, key: str) -> Changes:
+async def take_stock(loop: Loop, bench: Bench, ticket: Ticket) -> Changes:
     """A worktree is committed here, so that what the gates leave behind is no part of the work."""
     directory = os.path.realpath(bench.directory)
     if bench.base is None:
@@ -65,7 +65,7 @@ async def take_stock(loop: Loop, bench: Bench, key: str) -> Changes:
         await git(directory, "add", "--all")
         if await git(directory, "diff", "--cached", "--name-only"):
             commit = "commit", "--quiet", "--no-verify", "--file=-"
-            await git(directory, *await identity(directory), *commit, text=f"{loop.name}: {key!r}")
+            await git(directory, *await identity(directory), *commit, text=f"{loop.name}: {ticket.key!r}")
         names = (await git(directory, "diff", "--name-only", "--no-renames", "-z", bench.base, "HEAD")).split(
             "\0"
         )
@@ -76,6 +76,7 @@ async def take_stock(loop: Loop, bench: Bench, key: str) -> Changes:
     root = repository_root(directory) or directory
     fed = loop.intake and (loop.intake.file or loop.intake.folder)  # Producers write there at any time.
     paths = [Path(root, name) for name in names if name]
+    paths = [path for path in paths if not str(path).startswith(ticket.store)]
     kept = [path for path in paths if not (fed and path.is_relative_to(os.path.realpath(fed)))]
     return Changes([os.path.relpath(path, directory) for path in kept], clip(diff, 40_000), head)
 
