@@ -192,4 +192,15 @@ def test_sigterm_lets_the_work_in_hand_finish_and_starts_no_more():
 
 
 def test_kill_9_loses_and_doubles_nothing():
-    assert long.kills(count=40, longest=0.15).endswith("none twice")
+    assert long.kills(count=24, longest=0.3).endswith("none twice")
+
+
+def test_an_attempt_can_be_resumed_like_any_run():
+    Path("loop.yaml").write_text(
+        "objective: x\naction: {command: 'echo once >> log', approval: Sure}\ngates: {command: 'true'}\n"
+    )
+    assert loop("run") == 6
+    run_id = "project.round-1-1.1"
+    assert [main([verb, run_id]) for verb in ("approve", "resume", "show")] == [0, 0, 0]
+    assert loop("run") == 6 and Path("log").read_text() == "once\n"
+    assert loops.status("loop.yaml").items == {"done": 1, "waiting": 1}

@@ -86,12 +86,17 @@ def kills(count=10_000, longest=2.5):
         "action: {python: 'work.py:act'}\ngates: {python: 'work.py:check'}\nbudget: {concurrency: 8}\n"
     )
     Path("effects").touch()
-    chance, killed = random.Random(0), 0
-    while not (states := loops.status("loop.yaml").items) or states.keys() & {"pending", "active"}:
-        size, deadline = os.path.getsize("effects"), time.monotonic() + 10
+    loop, chance, killed = loops.load("loop.yaml"), random.Random(0), 0
+
+    def has_work():
+        states = loops.status(loop).items
+        return not states or states.keys() & {"pending", "active"}
+
+    while has_work():
+        size = os.path.getsize("effects")
         with _serving() as server:
-            while os.path.getsize("effects") == size and time.monotonic() < deadline:
-                time.sleep(0.005)
+            while os.path.getsize("effects") == size and server.poll() is None and has_work():
+                time.sleep(0.02)
             time.sleep(chance.uniform(0, longest))
             assert server.poll() is None
             server.kill()

@@ -23,7 +23,7 @@ def read(make, name, content):
     [
         ("a.csv", '\ufeffid,name\r\n1,"Zoë, Dr"\r\n\r\n2,Al'),
         ("a.csv", "Our queue\n\n ID ;name;\n1;Zoë, Dr;\n;;\n ID ;name;\n2; Al;\n"),
-        ("a.tsv", "id\tname\r1\tZoë, Dr\r2\tAl\r"),
+        ("a.tsv", "id\tNAME\r1\tZoë, Dr\r2\tAl\r"),
         ("a.jsonl", '\ufeff{"id":"1","name":"Zoë, Dr"}\r\n\r\n{"id":"2","name":"Al"}'),
         ("a.json", json.dumps(list(ITEMS.values()), indent=2)),
     ],

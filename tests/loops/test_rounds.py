@@ -245,7 +245,7 @@ def test_a_store_inside_a_read_only_folder_is_no_change(make):
 
 
 def test_an_agent_that_fails_is_still_held_to_its_paths(make):
-    write = ToolCall(id="1", name="write", arguments={"path": "a.lock", "content": ""})
+    write = ToolCall(id="1", name="write", arguments='{"path": "a.lock", "content": ""}')
     loop = make(agents={"maker": Mock([write])}, action={"agent": "maker"}, allow={"never": "*.lock"})
     play(loop)
     assert [receipt.verdict for receipt in loops.receipts(loop)] == ["referred"]
@@ -255,3 +255,29 @@ def test_receipts_and_runs_expire_and_keys_do_not(make):
     loop = make(state={"keep": "1ms"})
     assert [play(loop).done for _ in range(3)] == [1, 0, 0]
     assert loops.receipts(loop) == [] and store().runs() == []
+
+
+def test_allowed_tools_are_all_that_an_agent_has(make):
+    maker = Mock(["done"])
+    play(make(agents={"maker": maker}, action={"agent": "maker"}, allow={"tools": ["read", "edit"]}))
+    assert [tool.name for tool in maker.asks[0].tools] == ["read", "edit"]
+
+
+def test_a_failure_to_publish_does_not_repeat_the_action(make):
+    done = []
+    loop = make(action=lambda attempt: done.append(1), publish={"command": "false"})
+    assert play(loop).escalated == 1 and done == [1]
+
+
+def test_a_persons_note_reaches_the_next_attempt(make):
+    loop = make(gates=lambda attempt: "Try port 81." in attempt.prompt)
+    assert play(loop).escalated == 1
+    loops.retry(loop, "0", note="Try port 81.")
+    assert play(loop).done == 1
+
+
+def test_an_approval_does_not_carry_over_to_another_action(make):
+    play(make(action={"command": "true", "approval": "Really?"}))
+    store().approve("job.0-1.1")
+    assert play(make(action={"command": "touch other", "approval": "Really?"})).escalated == 1
+    assert not Path("other").exists()

@@ -76,7 +76,7 @@ def dig(value: Any, path: str) -> list[Any]:
     if not isinstance(value, dict):
         return []
     name, _, rest = (path, "", "") if path in value else path.partition(".")
-    return dig(value.get(name), rest)
+    return dig(value.get(name, value.get(name.lower())), rest)  # A CSV file's names are in lower case.
 
 
 def as_text(value: Any) -> str:
@@ -88,7 +88,7 @@ def as_text(value: Any) -> str:
 
 
 def decode(content: bytes) -> str:
-    if b"\0" in content[:200]:
+    if b"\0" in content[:4]:
         raise Failed("it holds NUL bytes, so it is UTF-16 or not text; save it as UTF-8")
     return content.decode("utf-8-sig", "surrogateescape")
 
@@ -167,7 +167,7 @@ def _header(lines: list[str], key: Sequence[str]) -> tuple[int, str, list[str]]:
 def _names(cells: list[str], key: Sequence[str]) -> list[str]:
     spelled = {field.casefold(): field for field in key}
     names = (" ".join(cell.removeprefix("\ufeff").split()) for cell in cells)
-    return [spelled.get(name.casefold(), name) for name in names]
+    return [spelled.get(name.casefold(), name.lower()) for name in names]
 
 
 def _records(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str] | BadRow]]:

@@ -76,7 +76,8 @@ async def take_stock(loop: Loop, bench: Bench, ticket: Ticket) -> Changes:
     root = repository_root(directory) or directory
     fed = loop.intake and (loop.intake.file or loop.intake.folder)  # Producers write there at any time.
     paths = [Path(root, name) for name in names if name]
-    paths = [path for path in paths if not str(path).startswith(ticket.store)]
+    if loop.workspace.isolation == "none":  # The store and its folders may lie within.
+        paths = [path for path in paths if not str(path).startswith(ticket.store)]
     kept = [path for path in paths if not (fed and path.is_relative_to(os.path.realpath(fed)))]
     return Changes([os.path.relpath(path, directory) for path in kept], clip(diff, 40_000), head)
 
