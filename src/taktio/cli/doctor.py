@@ -18,7 +18,7 @@ from typing import Literal
 import taktio
 from taktio import ops
 from taktio.cli import exits
-from taktio.cli.options import add_json, add_store, open_store, store_path
+from taktio.cli.options import add_json, add_store, open_store, store_path, temporal_address
 from taktio.cli.terminal import one_line, print_json, say
 from taktio.core import loop
 
@@ -106,6 +106,9 @@ def _descriptors() -> Finding:
 
 
 def _store(arguments: Namespace) -> Finding:
+    if address := temporal_address(arguments):
+        open_store(arguments).runs(limit=1)
+        return "ok", f"Temporal at {address}"
     path = store_path(arguments)
     if not path.exists():
         return "ok", f"none yet at {path}"

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import shlex
 from argparse import ArgumentParser, Namespace
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from taktio.cli.exits import CommandError
 
@@ -24,6 +25,35 @@ def add_store(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--store", metavar="FILE", help=f"where runs are kept (default: $TAKTIO_STORE, or {DEFAULT_STORE})"
     )
+    add_temporal(parser)
+
+
+def add_temporal(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "Temporal", "TLS and the API key come from the SDK's TEMPORAL_ settings."
+    )
+    group.add_argument("--temporal", metavar="ADDRESS", help="keep runs there (default: $TAKTIO_TEMPORAL)")
+    group.add_argument("--namespace", metavar="NAME", help="default: $TEMPORAL_NAMESPACE, or default")
+    group.add_argument("--task-queue", metavar="NAME", help="default: $TEMPORAL_TASK_QUEUE, or taktio")
+
+
+def temporal_address(arguments: Namespace) -> str | None:
+    """None if runs are kept in a file. An option outranks a setting."""
+    address, file = getattr(arguments, "temporal", None), getattr(arguments, "store", None)
+    if address and file:
+        raise CommandError("runs are kept in a file or on Temporal; pass --store or --temporal, not both")
+    return address or (None if file else os.environ.get("TAKTIO_TEMPORAL")) or None
+
+
+def temporal_package() -> Any:
+    try:
+        return import_module("taktio.temporal")
+    except ImportError as error:
+        raise CommandError(str(error)) from error
+
+
+def has_store(arguments: Namespace) -> bool:
+    return temporal_address(arguments) is not None or store_path(arguments).exists()
 
 
 def store_path(arguments: Namespace) -> Path:
@@ -34,6 +64,11 @@ def open_store(arguments: Namespace, *, create: bool = False) -> Store:
     """The store that the options name. Only commands that start runs may `create` it."""
     from taktio.durable import Store
 
+    if address := temporal_address(arguments):
+        where = {"namespace": arguments.namespace, "task_queue": arguments.task_queue}
+        return temporal_package().TemporalStore(address, **where)  # type: ignore[no-any-return]
+    if getattr(arguments, "namespace", None) or getattr(arguments, "task_queue", None):
+        raise CommandError("--namespace and --task-queue are for Temporal; add --temporal ADDRESS")
     path = store_path(arguments)
     if create:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -42,8 +77,15 @@ def open_store(arguments: Namespace, *, create: bool = False) -> Store:
     return Store(path, create=create)
 
 
+def store_options(arguments: Namespace) -> list[str]:
+    given = {
+        name: getattr(arguments, name, None) for name in ("store", "temporal", "namespace", "task_queue")
+    }
+    return [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value]
+
+
 def command_line(arguments: Namespace, command: str, *words: str) -> str:
     """A command on the same store, quoted so that it can be pasted into a shell."""
-    store = [f"--store={arguments.store}"] if arguments.store else []
+    store = store_options(arguments)
     dashed = any(word.startswith("-") for word in words)
     return shlex.join(["taktio", *command.split(), *([*store, "--", *words] if dashed else [*words, *store])])

@@ -9,9 +9,9 @@ from textwrap import indent
 from typing import get_args
 
 from taktio.cli.exits import CommandError
-from taktio.cli.options import add_json, add_store, command_line, open_store
-from taktio.cli.terminal import dollars, duration, one_line, print_json, print_table, safe, say
-from taktio.durable import Answer, RunInfo, StepInfo, Wait
+from taktio.cli.options import add_json, add_store, command_line, open_store, temporal_address
+from taktio.cli.terminal import complain, dollars, duration, one_line, print_json, print_table, safe, say
+from taktio.durable import Answer, RunInfo, StepInfo, StoreError, Wait
 from taktio.durable.records import Status
 
 _RUNS_SHOWN = 50
@@ -56,7 +56,14 @@ def runs(arguments: Namespace) -> None:
 
 def show(arguments: Namespace) -> None:
     with open_store(arguments) as store:
-        run, steps = store.status(arguments.run_id), store.history(arguments.run_id)
+        run = store.status(arguments.run_id)
+        try:
+            steps = store.history(run.id)
+        except StoreError as error:  # Temporal gives steps only while a worker is up.
+            if arguments.json or arguments.step is not None:
+                raise
+            steps = []
+            complain(str(error))
     if arguments.step is not None:
         step = next((step for step in steps if step.number == arguments.step), None)
         if step is None:
@@ -68,7 +75,7 @@ def show(arguments: Namespace) -> None:
     if steps:
         _show_steps(steps if arguments.all else steps[-_STEPS_SHOWN:], len(steps))
     show_waits(arguments, run.id, run.waiting)
-    if run.status in ("ready", "interrupted"):
+    if run.status in ("ready", "interrupted") and not temporal_address(arguments):
         say(f"\nContinue it with: {command_line(arguments, 'resume', run.id)}")
 
 

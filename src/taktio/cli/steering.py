@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from taktio import Exec, observe
 from taktio.cli import exits
 from taktio.cli.exits import CommandError
-from taktio.cli.options import add_json, add_store, command_line, open_store
+from taktio.cli.options import add_json, add_store, command_line, open_store, temporal_address
 from taktio.cli.reading import show_waits
 from taktio.cli.terminal import one_line, print_json, say
 from taktio.durable import Budget, Parked, RunHalted, RunInfo, Store, StoreError, Wait
@@ -112,6 +112,8 @@ def stop(arguments: Namespace) -> None:
         run = store.status(arguments.run_id)
     if arguments.json:
         return print_json({"run": run, "stopped": stopped})
+    if stopped and run.status != "stopped":
+        return say(f"Told {run.id} to stop. It will as soon as a worker hears of it.")
     say(f"Stopped {run.id}." if stopped else f"{run.id} had already ended: it is {run.status}.")
 
 
@@ -138,7 +140,7 @@ def _resume_workflow(arguments: Namespace, store: Store, budget: Budget | None) 
         raise CommandError(
             "--wait is not for workflows, which ask at the terminal or else park; leave it out"
         )
-    return workflows.resume(store, arguments.run_id, as_json=arguments.json, budget=budget)
+    return workflows.resume(store, arguments.run_id, as_json=arguments.json, budget=budget, reopen=arguments.reopen)
 
 
 def _report(arguments: Namespace, run: RunInfo, result: Any, error: Exception | None) -> int:
@@ -177,6 +179,8 @@ def _refusal(arguments: Namespace, run: RunInfo, error: Exception) -> Exception:
     if run.status not in _ENDED_BADLY:
         return error
     cause = str(error) if isinstance(error, RunHalted) else f"run {run.id!r} failed: {run.reason}"
+    if temporal_address(arguments):  # Which reopens nothing.
+        return CommandError(one_line(cause, 500))
     options = "--reopen"
     if run.status == "over_budget":
         cause = cause.partition("; to allow more")[0]  # That advice is for Python.
@@ -192,7 +196,7 @@ def _acknowledge(arguments: Namespace, verb: str, wait: Wait, run: RunInfo) -> N
         return print_json({"run": run, "answered": wait})
     say(f"{verb}: {one_line(wait.text, 200)}")
     show_waits(arguments, run.id, run.waiting)
-    if run.status in ("ready", "interrupted"):
+    if run.status in ("ready", "interrupted") and not temporal_address(arguments):  # Workers go on unasked.
         say(f"Continue the run with: {command_line(arguments, 'resume', run.id)}")
 
 

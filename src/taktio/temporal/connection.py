@@ -1,0 +1,81 @@
+"""Reaching a server, by the SDK's conventions."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from temporalio.client import Client, WorkflowHandle
+from temporalio.envconfig import ClientConfig
+from temporalio.service import RPCError, RPCStatusCode
+
+from taktio.durable import StoreError
+from taktio.temporal.messages import Start, unpack
+
+CONNECT_SECONDS = 10
+AWAY = (
+    RPCStatusCode.UNAVAILABLE,
+    RPCStatusCode.DEADLINE_EXCEEDED,
+    RPCStatusCode.CANCELLED,
+    RPCStatusCode.UNKNOWN,
+    RPCStatusCode.UNAUTHENTICATED,
+)
+
+
+@dataclass(frozen=True, repr=False)  # `options` may hold a key.
+class Target:
+    address: str
+    namespace: str
+    task_queue: str
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, address: str | None, namespace: str | None, task_queue: str | None) -> Target:
+        """What is not given comes from the TEMPORAL_ variables, and then from temporal.toml."""
+        try:
+            options: dict[str, Any] = dict(ClientConfig.load_client_connect_config())
+        except (RuntimeError, OSError) as error:
+            raise StoreError(f"Temporal's client settings cannot be read: {error}") from None
+        usual_address, usual_namespace = options.pop("target_host", None), options.pop("namespace", None)
+        return cls(
+            (address or usual_address or "localhost:7233").strip(),
+            namespace or usual_namespace or "default",
+            task_queue or os.environ.get("TEMPORAL_TASK_QUEUE") or "taktio",
+            options,
+        )
+
+    async def connect(self) -> Client:
+        if "://" in self.address:
+            raise StoreError(
+                f"a Temporal address is HOST:PORT, not {self.address!r}; for TLS, set TEMPORAL_TLS=true"
+            )
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                return await Client.connect(self.address, namespace=self.namespace, **self.options)
+        except (RuntimeError, ValueError, TimeoutError) as error:
+            raise self.unreachable(error) from None
+
+    def refusal(self, error: RPCError) -> StoreError:
+        if error.status == RPCStatusCode.NOT_FOUND:
+            return StoreError(
+                f"Temporal at {self.address} has no namespace {self.namespace!r}; name one with --namespace "
+                "or TEMPORAL_NAMESPACE, or make it with `temporal operator namespace create`"
+            )
+        if error.status in AWAY:
+            return self.unreachable(error)
+        return StoreError(f"Temporal at {self.address} refused a request: {error}")
+
+    def unreachable(self, error: Exception) -> StoreError:
+        said = str(error)
+        cause = "the connection was refused" if "refused" in said else said[:300] or "it did not answer"
+        return StoreError(
+            f"cannot reach Temporal at {self.address} ({cause}); check the address, TEMPORAL_TLS and "
+            "TEMPORAL_API_KEY, or start a server with `temporal server start-dev`"
+        )
+
+
+async def first_input(handle: WorkflowHandle[Any, Any]) -> Start:
+    event = await anext(handle.fetch_history_events(page_size=1))
+    return unpack(event.workflow_execution_started_event_attributes.input.payloads[0].data, Start)

@@ -1,0 +1,286 @@
+"""The one Temporal workflow, of which every run is an execution: its life, signals, queries and memo."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterable
+from typing import Any
+from weakref import WeakValueDictionary
+
+from msgspec.structs import replace
+from temporalio import workflow
+from temporalio.exceptions import ApplicationError
+
+from taktio.durable import Budget, BudgetExceeded, Stopped, Unrecordable, Wait, entrypoints
+from taktio.durable.budget import Ledger
+from taktio.durable.codec import Codec
+from taktio.durable.records import Status
+from taktio.durable.replay import Replay
+from taktio.durable.reports import step_info
+from taktio.durable.secrets import printable
+from taktio.durable.tables import Verdict
+from taktio.temporal import messages
+from taktio.temporal.driver import Driver, mark_of, pause
+from taktio.temporal.messages import Progress, Spent, Start, Summary, Turn, encode, pack, unpack
+from taktio.temporal.placement import Placement
+
+# The programs that this process is stepping, by Temporal's run id. Activities find their operations here.
+STEPPED: WeakValueDictionary[str, Replay] = WeakValueDictionary()
+
+_WAITS_SHOWN = 100
+_WAIT_CHARACTERS = 16_000  # For all of them: a memo is copied into the index that lists runs.
+_STEPS_PER_MEMO = 25
+
+
+def new_replay(run_id: str, start: Start) -> Replay:
+    function = entrypoints.load(run_id, start.function, start.script)
+    codec = Codec(function.__module__)
+    args = codec.decode(start.arguments)
+    return Replay(run_id, function, (run_id, *args) if start.takes_id else args, codec)
+
+
+@workflow.defn(name=messages.WORKFLOW, sandboxed=False)
+class HostedRun:
+    @workflow.init
+    def __init__(self, data: bytes) -> None:
+        self._id = workflow.info().workflow_id
+        self._start = unpack(data, Start)
+        self._ledger = Ledger(self._start.budget, self._id)
+        self._placement = Placement(self._start, self._notify)
+        self._driver: Driver | None = None
+        self._halt: Exception | None = None
+        self._has_news = False
+        self._signals = 0
+        self._seconds = 0.0
+        self._busy_since: float | None = workflow.time()
+        self._time_limit: asyncio.Task[None] | None = None
+        self._published: object = self._landmarks("running")
+
+    @workflow.run
+    async def run(self, data: bytes) -> bytes:
+        try:
+            try:
+                await self._drive()
+            except asyncio.CancelledError:
+                self._halt = Stopped("stopped by a cancellation in Temporal", self._id)
+            if self._driver is not None:
+                self._driver.halt = self._driver.halt or self._halt
+                await self._driver.wind_down()
+            return self._end()
+        finally:
+            if self._driver is not None:
+                self._driver.replay.abandon()
+
+    @workflow.signal(name=messages.ANSWER)
+    def answer(self, data: bytes) -> None:
+        if self._driver is not None:
+            self._driver.answer(*unpack(data, tuple[Verdict, bytes]))
+        self._signalled()
+
+    @workflow.signal(name=messages.PROGRESS)
+    def progress(self, data: bytes) -> None:
+        if self._driver is not None:
+            self._driver.progress(unpack(data, Progress))
+        self._signalled()
+
+    @workflow.signal(name=messages.STOP)
+    def stop(self, reason: str) -> None:
+        self._halt = self._halt or Stopped(reason, self._id)
+        self._signalled()
+
+    @workflow.signal(name=messages.RESUME)
+    def resume(self, budget: bytes) -> None:
+        self._ledger.budget = unpack(budget, Budget)
+        self._placement.is_refused = False
+        if self._time_limit is not None:
+            self._time_limit.cancel()
+        self._time_limit = self._published = None
+        self._signalled()
+
+    @workflow.query(name=messages.TURNS)
+    def turns(self, first: int) -> bytes:
+        turns = self._driver.turns[first:] if self._driver else []
+        return _page(Turn(e.number, e.outcome, e.value, e.tokens, e.cost) for e in turns)
+
+    @workflow.query(name=messages.STEPS)
+    def steps(self, first: int) -> bytes:
+        if (driver := self._driver) is None:
+            return _page([])
+        codec = Codec(plain=True)
+        entries = (
+            replace(e, outcome="unknown") if e.outcome == "lost" else e for e in driver.entries[first:]
+        )
+        return _page(step_info(codec, entry, driver.verdicts.get(entry.number)) for entry in entries)
+
+    def _notify(self) -> None:
+        self._has_news = True
+
+    def _signalled(self) -> None:
+        self._signals += 1
+        self._notify()
+
+    async def _drive(self) -> None:
+        homed = asyncio.create_task(self._placement.home())  # Which shows that the program can be loaded.
+        homed.add_done_callback(lambda _: self._notify())
+        while not homed.done():
+            await self._rest("interrupted" if self._placement.hindrance else "running")
+            if self._halt is not None:
+                return
+        homed.result()
+        driver = self._driver = Driver(
+            self._new_replay, self._start.salt, self._ledger, self._placement, self._notify
+        )
+        STEPPED[workflow.info().run_id] = driver.replay
+        while self._halt is None:
+            driver.advance()
+            if driver.replay.stepper.finished:
+                if (step := driver.replay.escaped(driver.replay.stepper.main.exception())) is None:
+                    return
+                driver.rewind(step)
+                STEPPED[workflow.info().run_id] = driver.replay
+            self._halt = driver.halt or self._refusal(driver)
+            try:
+                if self._halt is None:
+                    driver.start_queued()
+                    await self._rest(self._status(driver))
+            except BudgetExceeded as exceeded:
+                self._halt = exceeded
+
+    def _new_replay(self) -> Replay:
+        return new_replay(self._id, self._start)
+
+    def _status(self, driver: Driver) -> Status:
+        if driver.doubts or (driver.waits and driver.is_idle):
+            return "parked"
+        return "interrupted" if self._placement.hindrance else "running"
+
+    def _refusal(self, driver: Driver) -> Exception | None:
+        """Temporal would terminate a run at its limits, with its tools still running and no advice."""
+        info = workflow.info()
+        if not driver.replay.open:
+            return RuntimeError(
+                f"run {self._id!r} is deadlocked: each branch waits for another, or for something "
+                "outside the run; wait for outside things inside a step"
+            )
+        events = info.get_current_history_length() + 2 * len(driver.timers) + 6 * len(driver.effects)
+        for amount, most, what in [
+            (len(driver.replay.open), messages.OPEN_STEPS_MAX, "steps open at once"),
+            (events, messages.HISTORY_EVENTS_MAX, "events"),
+            (info.get_current_history_size(), messages.HISTORY_BYTES_MAX, "bytes"),
+            (self._signals, messages.SIGNALS_MAX, "signals"),
+        ]:
+            if amount > most:
+                return Unrecordable(
+                    f"run {self._id!r} has reached the {most:,} {what} that a history on Temporal can hold; "
+                    "split the work into child runs, or do more of it in each step"
+                )
+        return None
+
+    async def _rest(self, status: Status) -> None:
+        self._keep_time(is_busy=status == "running")
+        if (landmarks := self._landmarks(status)) != self._published:
+            self._published = landmarks
+            self._publish(status, self._placement.hindrance)
+        await workflow.wait_condition(lambda: self._has_news)
+        self._has_news = False
+
+    def _keep_time(self, *, is_busy: bool) -> None:
+        """As in a store, time spent parked is not counted."""
+        now, cap = workflow.time(), self._ledger.budget.seconds
+        if self._busy_since is not None:
+            self._seconds += now - self._busy_since
+        self._busy_since = now if is_busy else None
+        if is_busy and cap is not None and self._time_limit is None:
+            self._time_limit = asyncio.create_task(self._limit_time(cap))
+
+    async def _limit_time(self, cap: float) -> None:
+        await pause(cap - self._seconds)
+        self._keep_time(is_busy=self._busy_since is not None)
+        if self._seconds >= cap:
+            self._halt = self._halt or self._ledger.exceeded("seconds")
+        self._time_limit = None
+        self._notify()
+
+    def _landmarks(self, status: Status) -> object:
+        """The memo is written when these change. Each writing is an event, so not at every step."""
+        driver, ledger, placement = self._driver, self._ledger, self._placement
+        waits = [(w.run_id, w.step, w.kind) for each in driver.waits.values() for w in each] if driver else []
+        timers = list(driver.timers) if driver and waits else []
+        spent = ledger.steps // _STEPS_PER_MEMO, ledger.tokens, ledger.cost
+        answers = len(driver.verdicts) if driver else 0
+        return status, placement.hindrance, placement.is_refused, waits, timers, spent, answers
+
+    def _publish(self, status: Status, reason: str) -> None:
+        start, ledger, driver = self._start, self._ledger, self._driver
+        summary = Summary(
+            start.function,
+            start.digest,
+            ledger.budget,
+            status,
+            printable(reason[:2000], Codec().keys),
+            workflow.time(),
+            self._seconds,
+            Spent(ledger.steps, ledger.tokens, ledger.cost),
+            is_refused=self._placement.is_refused,
+        )
+        if driver is not None and driver.waits and driver.halt is None:
+            waits = [wait for each in driver.waits.values() for wait in each][:_WAITS_SHOWN]
+            own = [driver.entries[wait.step - 1] for wait in waits if wait.run_id == self._id]
+            dues = [driver.entries[number - 1].due for number in driver.timers if not driver.doubts]
+            summary = replace(
+                summary,
+                waiting=tuple(_brief(wait, _WAIT_CHARACTERS // len(waits)) for wait in waits),
+                marks={entry.number: mark_of(entry) for entry in own},
+                timer=min((due for due in dues if due is not None), default=None),
+            )
+        workflow.upsert_memo({messages.MEMO: pack(summary)})
+
+    def _end(self) -> bytes:
+        self._keep_time(is_busy=False)
+        codec, error = self._driver.replay.codec if self._driver else Codec(), self._halt
+        status: Status = "failed"
+        if error is None and self._driver is not None:
+            main = self._driver.replay.stepper.main
+            try:
+                value = self._encoded_result(codec, main.result)
+            except BaseException as failure:  # Not a cancellation of ours: nothing is awaited.
+                error = failure if isinstance(failure, Exception) else RuntimeError(repr(failure))
+            else:
+                self._publish("done", "")
+                return value
+        elif isinstance(error, (Stopped, BudgetExceeded)):
+            status = "stopped" if isinstance(error, Stopped) else "over_budget"
+        reason = printable(
+            str(error) if status != "failed" else f"{type(error).__name__}: {error}", codec.keys
+        )
+        try:
+            value = encode(codec, error)
+        except Unrecordable:
+            value = codec.encode(RuntimeError(reason[:2000]))
+        self._publish(status, reason)
+        raise ApplicationError(reason[:2000], value, type=status, non_retryable=True) from None
+
+    def _encoded_result(self, codec: Codec, result: Callable[[], Any]) -> bytes:
+        value = result()
+        try:
+            return encode(codec, value)
+        except Unrecordable as why:
+            raise Unrecordable(f"run {self._id!r} cannot return its result: {why}") from None
+
+
+def _brief(wait: Wait, most: int) -> Wait:
+    text = wait.text if len(wait.text) <= most else f"{wait.text[:most]} [cut short]"
+    keys = Codec().keys
+    return replace(wait, id=printable(wait.id[:200], keys), text=printable(text, keys))
+
+
+def _page(items: Iterable[object]) -> bytes:
+    """As many as fit in one payload, and one at least."""
+    page: list[object] = []
+    size = 0
+    for item in items:
+        size += len(pack(item))
+        if page and size > messages.PAYLOAD_BYTES_MAX:
+            break
+        page.append(item)
+    return pack(page)

@@ -1,0 +1,151 @@
+"""What clients, workflows and activities say to each other. It is kept in histories, so it is a format.
+
+Each message is one MessagePack payload. A program's values stand inside, as the journal's codec wrote them.
+"""
+
+from __future__ import annotations
+
+from typing import Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from taktio.durable import Budget, Unrecordable, Wait
+from taktio.durable.codec import Codec
+from taktio.durable.keys import Key
+from taktio.durable.records import Status
+
+T = TypeVar("T")
+
+WORKFLOW = "taktio.run"
+CLAIM, PERFORM, CANCEL = "taktio.claim", "taktio.perform", "taktio.cancel"  # Activities
+ANSWER, STOP, RESUME, PROGRESS = "answer", "stop", "resume", "progress"  # Signals
+TURNS, STEPS = "turns", "steps"  # Queries
+MEMO = "taktio"
+
+# Each is a margin short of the limit that Temporal has by default, and Temporal Cloud for good.
+PAYLOAD_BYTES_MAX = 2_000_000  # 2 MiB
+HISTORY_EVENTS_MAX = 48_000  # 51,200
+HISTORY_BYTES_MAX = 40 << 20  # 50 MiB
+SIGNALS_MAX = 9_000  # 10,000
+IN_FLIGHT_MAX = 500  # 2,000 activities, and to cancel a step takes one more.
+OPEN_STEPS_MAX = 10_000  # 4 MiB for all the commands of one workflow task.
+
+
+class Start(Struct, frozen=True):
+    """The workflow's input. With `host`, the run is bound to that machine from its first step."""
+
+    function: str
+    script: str | None
+    arguments: bytes
+    digest: bytes
+    budget: Budget
+    salt: bytes
+    host: str | None = None
+    takes_id: bool = False  # Whether the run's id goes before the arguments, which a Schedule cannot vary.
+
+
+class Spent(Struct, frozen=True, array_like=True):
+    steps: int = 0
+    tokens: int = 0
+    cost: float = 0.0
+
+
+class Summary(Struct, frozen=True):
+    """The workflow's memo: all that can be known of a run while no worker is up."""
+
+    function: str
+    digest: bytes
+    budget: Budget
+    status: Status = "running"
+    reason: str = ""
+    updated: float = 0.0
+    seconds: float = 0.0
+    spent: Spent = Spent()
+    waiting: tuple[Wait, ...] = ()
+    marks: dict[int, bytes] = {}  # By step: what an answer must quote.
+    timer: float | None = None  # When the earliest sleep ends.
+    is_refused: bool = False  # Whether it waits to be run again, since a worker could not load it.
+
+
+class Home(Struct, frozen=True):
+    """A worker process, which alone polls `queue`. If `problem` is set, it cannot serve the run."""
+
+    queue: str
+    host: str
+    heartbeat_timeout: float
+    problem: str = ""
+
+
+class Ticket(Struct, frozen=True, array_like=True):
+    """Names one start of a step. The operation itself never travels: the worker has the program."""
+
+    number: int
+    start: int
+    label: str
+    digest: bytes
+    key: str
+    budget: Budget
+    spent: Spent
+    oldest: int  # The first step still open: a worker may forget the outcomes of those before it.
+    era: int  # How often the program has been rewound, after which step numbers are used again.
+
+
+class Report(Struct, frozen=True, array_like=True):
+    """What came of a ticket. It is "lost" if the worker shut down, and "refused" if it never began."""
+
+    outcome: Literal["ok", "error", "cancelled", "over_budget", "lost", "refused"]
+    value: bytes = b""
+    spent: Spent = Spent()
+
+
+class Progress(Struct, frozen=True, array_like=True):
+    """What a step in flight has spent so far, and what a child run of it waits for."""
+
+    number: int
+    start: int
+    spent: Spent
+    waiting: tuple[Wait, ...] = ()
+
+
+class Turn(Struct, frozen=True, array_like=True):
+    """An outcome that the program has had."""
+
+    number: int
+    outcome: str | None
+    value: bytes | None
+    tokens: int
+    cost: float
+
+
+def pack(message: object) -> bytes:
+    return msgspec.msgpack.encode(message)
+
+
+def unpack(data: bytes, kind: type[T]) -> T:
+    return msgspec.msgpack.decode(data, type=kind)
+
+
+def encode(codec: Codec, value: object) -> bytes:
+    data = codec.encode(value)
+    if len(data) > PAYLOAD_BYTES_MAX:
+        raise Unrecordable(
+            f"a value of {len(data):,} bytes is past Temporal's limit of {PAYLOAD_BYTES_MAX:,}; "
+            "put it in a file or a bucket, and pass its name"
+        )
+    return data
+
+
+def host_queue(task_queue: str, host: str) -> str:
+    return f"{task_queue}@{host}"
+
+
+def key_of(ticket: Ticket) -> Key:
+    return _GivenKey(ticket.key)
+
+
+class _GivenKey(Key):
+    __slots__ = ()
+
+    def __str__(self) -> str:
+        return str(self._parts[0])

@@ -1,0 +1,227 @@
+"""The activities: a worker's side of `placement`. Each ticket is performed at most once by this process."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from contextvars import Context
+from typing import Any
+
+from msgspec.structs import replace
+from temporalio import activity
+from temporalio.client import Client, WorkflowHandle
+from temporalio.service import RPCError, RPCStatusCode
+
+from taktio import ops
+from taktio.durable import BudgetExceeded, Parked, Unrecordable, Wait, entrypoints
+from taktio.durable.budget import Ledger
+from taktio.durable.codec import Codec
+from taktio.durable.keys import KEY
+from taktio.durable.metering import metered
+from taktio.temporal import messages
+from taktio.temporal.followers import Follower
+from taktio.temporal.messages import (
+    Home,
+    Progress,
+    Report,
+    Spent,
+    Start,
+    Ticket,
+    encode,
+    key_of,
+    pack,
+    unpack,
+)
+
+_CHILD_POLL_SECONDS = 1.0
+_RETRY_SECONDS = 1.0
+_MEMORY_SECONDS = 600.0  # How long an outcome is kept that the workflow may not have heard.
+_TIMEOUTS_OF_GRACE = 3  # How long a step goes on after Temporal has given up on its activity.
+
+
+class Performer:
+    def __init__(self, client: Client, home: Home) -> None:
+        self._client = client
+        self._home = home
+        self._guests: dict[tuple[str, int], _Guest] = {}
+
+    @activity.defn(name=messages.CLAIM)
+    async def claim(self, data: bytes) -> bytes:
+        start, run_id = unpack(data, Start), activity.info().workflow_id or ""
+        try:
+            function = await asyncio.to_thread(entrypoints.load, run_id, start.function, start.script)
+            Codec(function.__module__).decode(start.arguments)
+        except (Exception, SystemExit) as error:
+            problem = (
+                f"a worker on {self._home.host} cannot load {start.function} ({error.__cause__ or error!r}); "
+                "give every worker the program's code, and then run or resume it again"
+            )
+            return pack(replace(self._home, problem=problem))
+        return pack(self._home)
+
+    @activity.defn(name=messages.PERFORM)
+    async def perform(self, data: bytes) -> bytes:
+        performance = self._performance(unpack(data, Ticket))
+        performance.watchers += 1
+        try:
+            while not (await asyncio.wait([performance.task], timeout=self._home.heartbeat_timeout / 4))[0]:
+                activity.heartbeat()
+        except asyncio.CancelledError:
+            if not activity.is_worker_shutdown():
+                raise  # The server has lost touch with this activity. The workflow may send another.
+            await performance.interrupt(Report("lost"))
+        finally:
+            performance.watchers -= 1
+            performance.watched = time.monotonic()
+        return pack(performance.report())
+
+    @activity.defn(name=messages.CANCEL)
+    async def cancel(self, data: bytes) -> bytes:
+        self._performance(unpack(data, Ticket)).halt(Report("cancelled"))  # It may have overtaken its step.
+        return b""
+
+    async def tidy(self) -> None:
+        """For ever: end the steps that no workflow waits for, and forget the runs that have gone quiet."""
+        while True:
+            await asyncio.sleep(self._home.heartbeat_timeout)
+            for run, guest in list(self._guests.items()):
+                for performance in guest.performances.values():
+                    if performance.unwatched_for(_TIMEOUTS_OF_GRACE * self._home.heartbeat_timeout):
+                        performance.halt(Report("lost"))
+                if all(
+                    p.task.done() and p.unwatched_for(_MEMORY_SECONDS) for p in guest.performances.values()
+                ):
+                    self._guests.pop(run).follower.close()
+
+    async def close(self) -> None:
+        for guest in self._guests.values():
+            await asyncio.gather(*[each.interrupt(Report("lost")) for each in guest.performances.values()])
+            guest.follower.close()
+
+    def _performance(self, ticket: Ticket) -> _Performance:
+        info = activity.info()
+        run, name = (info.workflow_run_id or "", ticket.era), (ticket.number, ticket.start)
+        if run not in self._guests:
+            handle = self._client.get_workflow_handle(info.workflow_id or "", run_id=run[0])
+            self._guests[run] = _Guest(handle, ticket)
+        guest = self._guests[run]
+        if name not in guest.performances:
+            guest.receive(ticket)
+            guest.performances[name] = _Performance(guest, ticket)
+        return guest.performances[name]
+
+
+class _Guest:
+    """A run whose home this is. Its steps share a ledger, so each sees what the others spend."""
+
+    def __init__(self, handle: WorkflowHandle[Any, Any], ticket: Ticket) -> None:
+        self.handle = handle
+        self.follower = Follower(handle)
+        self.ledger = Ledger(ticket.budget, handle.id)
+        self.performances: dict[tuple[int, int], _Performance] = {}
+
+    def receive(self, ticket: Ticket) -> None:
+        ledger, spent = self.ledger, ticket.spent
+        ledger.budget = ticket.budget
+        ledger.steps, ledger.tokens = max(ledger.steps, spent.steps), max(ledger.tokens, spent.tokens)
+        ledger.cost = max(ledger.cost, spent.cost)
+        for name in [name for name in self.performances if name[0] < ticket.oldest]:
+            self.performances.pop(name).halt(Report("lost"))
+
+
+class _Performance:
+    """One start of a step, and its meter. It outlives any one activity."""
+
+    def __init__(self, guest: _Guest, ticket: Ticket) -> None:
+        self.watchers = 0
+        self.watched = time.monotonic()
+        self.task = asyncio.create_task(self._perform(), context=Context())
+        self._guest = guest
+        self._ticket = ticket
+        self._halt: Report | None = None
+        self._spent = Spent()
+        self._waiting: tuple[Wait, ...] = ()
+
+    def unwatched_for(self, seconds: float) -> bool:
+        return not self.watchers and time.monotonic() - self.watched > seconds
+
+    def halt(self, report: Report) -> None:
+        if self._halt is None:
+            self._halt = report
+            self.task.cancel()
+
+    async def interrupt(self, report: Report) -> None:
+        self.halt(report)
+        await asyncio.wait([self.task])
+
+    def report(self) -> Report:
+        halted = self._halt or Report("lost")
+        return replace(halted if self.task.cancelled() else self.task.result(), spent=self._spent)
+
+    def admit(self, kind: str) -> None:
+        try:
+            self._guest.ledger.admit(kind)
+        except BudgetExceeded as exceeded:
+            self.halt(Report("over_budget", exceeded.limit.encode()))
+            raise asyncio.CancelledError from None
+        self._spent = replace(self._spent, steps=self._spent.steps + 1)
+
+    def charge(self, tokens: int, cost: float) -> None:
+        self._guest.ledger.charge(tokens, cost)
+        self._spent = Spent(self._spent.steps, self._spent.tokens + tokens, self._spent.cost + cost)
+
+    async def save(self) -> None:
+        progress = pack(Progress(self._ticket.number, self._ticket.start, self._spent, self._waiting))
+        with suppress(RPCError):  # The totals go with the next report all the same.
+            await self._guest.handle.signal(messages.PROGRESS, progress)
+
+    async def _perform(self) -> Report:
+        ticket, codec = self._ticket, Codec()
+        try:
+            op = await _patiently(lambda: self._guest.follower.operation(ticket))
+        except Exception as error:
+            why = f"step {ticket.number} ({ticket.label}) was not performed, as its worker failed: {error}"
+            return Report("refused", why.encode(errors="replace"))
+        if op is None:
+            return Report("lost")
+        KEY.set(key_of(ticket))
+        try:
+            outcome, value = "ok", await self._outcome(op)
+        except Exception as error:
+            if self._halt is not None and self._halt.outcome != "cancelled":
+                return self._halt  # The failure may be of our making.
+            outcome, value = "error", error
+        except (SystemExit, KeyboardInterrupt):  # asyncio would let these end the worker.
+            return Report("lost")
+        if self._halt is not None and self._halt.outcome == "over_budget":
+            return self._halt
+        try:
+            return Report(outcome, encode(codec, value))  # type: ignore[arg-type]
+        except Exception as why:
+            lost = Unrecordable(f"step {ticket.number} ({ticket.label}) ran, but its result is lost: {why}")
+            return Report("error", codec.encode(lost))
+
+    async def _outcome(self, op: Any) -> Any:
+        while True:
+            try:
+                return await metered(op, self)
+            except Parked as parked:  # A child run. Its parent shows what it waits for.
+                if not getattr(op, "idempotent", getattr(op, "journal_kind", "") == "child"):
+                    raise
+                if parked.waiting != self._waiting:
+                    self._waiting = parked.waiting
+                    await self.save()
+            await ops.Sleep(_CHILD_POLL_SECONDS)
+
+
+async def _patiently(call: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
+    """A server that is away is no reason to fail a step."""
+    while True:
+        try:
+            return await call()
+        except RPCError as error:
+            if error.status in (RPCStatusCode.NOT_FOUND, RPCStatusCode.PERMISSION_DENIED):
+                raise
+        await asyncio.sleep(_RETRY_SECONDS)

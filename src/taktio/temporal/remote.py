@@ -1,0 +1,299 @@
+"""A client's questions and orders, as coroutines for the SDK's loop.
+
+A run's state is read from its memo, and changed by signals, so both work while no worker is up.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+from msgspec.structs import replace
+from temporalio.api.enums.v1 import TaskQueueType, WorkflowTaskFailedCause
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import (
+    DescribeTaskQueueRequest,
+    GetWorkflowExecutionHistoryReverseRequest,
+)
+from temporalio.client import (
+    Client,
+    WorkflowExecution,
+    WorkflowExecutionStatus,
+    WorkflowFailureError,
+    WorkflowHandle,
+    WorkflowQueryFailedError,
+)
+from temporalio.common import WorkflowIDReusePolicy
+from temporalio.exceptions import ApplicationError, WorkflowAlreadyStartedError
+from temporalio.service import RPCError, RPCStatusCode
+
+from taktio.durable import Budget, Diverged, NotFound, RunInfo, StepInfo, StoreError
+from taktio.durable.driver import LINGER_SECONDS
+from taktio.durable.errors import diverged
+from taktio.durable.records import FINAL, Status
+from taktio.durable.tables import Verdict
+from taktio.temporal import messages
+from taktio.temporal.connection import AWAY, Target
+from taktio.temporal.messages import Start, Summary, pack, unpack
+
+_CALL_AT_MOST = timedelta(seconds=10)
+_OUTAGE_SECONDS = 120.0  # How long a client that waits for a run sits out a server that is away.
+_POLL_SECONDS = 0.02, 1.0
+_LONELY_SECONDS = 5.0
+
+logger = logging.getLogger("taktio.temporal")
+
+
+@dataclass
+class Sighting:
+    """A run as the server has it. `summary` is brought up to date with what no worker has seen yet."""
+
+    execution: WorkflowExecution
+    summary: Summary
+    trouble: Exception | None = field(default=None)  # Why no worker can step it.
+
+    @property
+    def info(self) -> RunInfo:
+        summary, created = self.summary, self.execution.start_time.timestamp()
+        updated = summary.updated or created
+        since = max(0.0, time.time() - updated) if summary.status == "running" else 0.0
+        return RunInfo(
+            id=self.execution.id,
+            status=summary.status,
+            function=summary.function,
+            created=created,
+            updated=updated,
+            steps=summary.spent.steps,
+            seconds=summary.seconds + since,
+            tokens=summary.spent.tokens,
+            cost=summary.spent.cost,
+            budget=summary.budget,
+            reason=summary.reason,
+            waiting=summary.waiting,
+            wake_at=summary.timer if summary.status == "parked" else None,
+        )
+
+
+def first_memo(start: Start) -> dict[str, bytes]:
+    return {messages.MEMO: pack(Summary(start.function, start.digest, start.budget))}
+
+
+class Remote:
+    def __init__(self, target: Target, client: Client) -> None:
+        self.client = client
+        self._target = target
+
+    def handle(self, run_id: str) -> WorkflowHandle[Any, Any]:
+        return self.client.get_workflow_handle(run_id)
+
+    async def look(self, run_id: str) -> Sighting:
+        absent = NotFound(f"Temporal has no run {run_id!r}; `taktio runs` lists those that it has")
+        try:
+            found = await self.handle(run_id).describe(rpc_timeout=_CALL_AT_MOST)
+        except RPCError as error:
+            if error.status == RPCStatusCode.NOT_FOUND and not error.message.startswith("Namespace"):
+                raise absent from None
+            raise
+        if found.workflow_type != messages.WORKFLOW:
+            raise absent
+        sighting = await _sighting(found)
+        if sighting.summary.status not in FINAL:
+            if found.raw_description.HasField("pending_workflow_task"):
+                await self._add_unseen(sighting, found.raw_description.pending_workflow_task.attempt)
+            await self._drop_stale_waits(sighting)
+        return sighting
+
+    async def runs(self, status: Status | None, limit: int | None) -> list[RunInfo]:
+        found: list[RunInfo] = []
+        query = f"WorkflowType = '{messages.WORKFLOW}'"
+        if status is not None:
+            query += f" AND ExecutionStatus {'!=' if status in FINAL else '='} 'Running'"
+        async for execution in self.client.list_workflows(query, rpc_timeout=_CALL_AT_MOST):
+            if len(found) == limit:
+                break
+            sighting = await _sighting(execution)
+            if sighting.summary.status == "parked":  # It may have been answered.
+                sighting = await self.look(execution.id)
+            if status in (None, sighting.summary.status):
+                found.append(sighting.info)
+        return sorted(found, key=lambda run: -run.created)
+
+    async def history(self, run_id: str) -> list[StepInfo]:
+        await self.look(run_id)
+        handle = self.handle(run_id)
+        steps: list[StepInfo] = []
+        try:
+            while page := unpack(
+                await handle.query(messages.STEPS, len(steps), rpc_timeout=_CALL_AT_MOST), list[StepInfo]
+            ):
+                steps += page
+        except (RPCError, WorkflowQueryFailedError) as error:
+            raise StoreError(
+                f"the steps of run {run_id!r} come from a worker that has its code, and none gave them "
+                f"({error}); start one with `taktio worker`"
+            ) from None
+        return steps
+
+    async def signal(self, run_id: str, name: str, argument: bytes | str) -> bool:
+        """False if the run has ended."""
+        try:
+            await self.handle(run_id).signal(name, argument, rpc_timeout=_CALL_AT_MOST)
+        except RPCError as error:
+            if error.status != RPCStatusCode.NOT_FOUND:
+                raise
+            return False
+        return True
+
+    async def start(self, run_id: str, start: Start) -> bool:
+        """False if the run exists already."""
+        try:
+            await self.client.start_workflow(
+                messages.WORKFLOW,
+                pack(start),
+                id=run_id,
+                task_queue=self._target.task_queue,
+                id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
+                memo=first_memo(start),
+                rpc_timeout=_CALL_AT_MOST,
+            )
+        except WorkflowAlreadyStartedError:
+            return False
+        return True
+
+    async def resume(self, run_id: str, start: Start | None, budget: Budget | None) -> None:
+        summary = (await self.look(run_id)).summary
+        if start is not None and start.digest != summary.digest:
+            raise diverged(
+                run_id, 0, f"a call of {summary.function}", f"{start.function} with other arguments"
+            )
+        if summary.status not in FINAL and (summary.is_refused or budget not in (None, summary.budget)):
+            await self.signal(run_id, messages.RESUME, pack(budget or summary.budget))
+
+    async def follow(self, run_id: str, *, wait: bool) -> tuple[RunInfo, bytes | None]:
+        """Wait for a run to end or to park. Gives it, and its result or error if it recorded one."""
+        ending = asyncio.create_task(self._ending(run_id))
+        delay, heard = _POLL_SECONDS[0], time.monotonic()
+        lonely: float | None = heard + _LONELY_SECONDS
+        try:
+            while True:
+                await asyncio.wait([ending], timeout=delay)
+                delay = min(delay * 1.5, _POLL_SECONDS[1])
+                try:
+                    sighting, heard = await self.look(run_id), time.monotonic()
+                    if sighting.summary.status in FINAL:
+                        return sighting.info, await ending
+                    if lonely is not None and heard > lonely:
+                        lonely = None
+                        await self._warn_if_unserved(sighting)
+                except RPCError as error:
+                    if error.status not in AWAY or time.monotonic() - heard > _OUTAGE_SECONDS:
+                        raise
+                    continue
+                if sighting.trouble is not None:
+                    raise sighting.trouble
+                if sighting.summary.is_refused:
+                    raise NotFound(f"run {run_id!r} is waiting: {sighting.summary.reason}")
+                if _has_parked(sighting.info, wait):
+                    return sighting.info, None
+        finally:
+            ending.cancel()
+            with suppress(asyncio.CancelledError, RPCError):
+                await ending
+
+    async def _ending(self, run_id: str) -> bytes | None:
+        while True:
+            try:
+                return await self.handle(run_id).result()  # type: ignore[no-any-return]
+            except WorkflowFailureError as failure:
+                cause = failure.cause
+                return cause.details[0] if isinstance(cause, ApplicationError) and cause.details else None
+            except RPCError as error:
+                if error.status not in AWAY:
+                    raise
+            await asyncio.sleep(_POLL_SECONDS[1])
+
+    async def _warn_if_unserved(self, sighting: Sighting) -> None:
+        run, queue = sighting.info, sighting.execution.task_queue
+        request = DescribeTaskQueueRequest(
+            namespace=self.client.namespace,
+            task_queue=TaskQueue(name=queue),
+            task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
+        )
+        if run.status == "interrupted":
+            logger.warning("run %r is waiting: %s", run.id, run.reason)
+        elif not (await self.client.workflow_service.describe_task_queue(request)).pollers:
+            advice = f"taktio worker --temporal {self._target.address} --task-queue {queue}"
+            logger.warning("run %r is waiting for a worker; start one with `%s`", run.id, advice)
+
+    async def _add_unseen(self, sighting: Sighting, attempt: int) -> None:
+        """A workflow task is due, so the memo may be behind the history."""
+        request = GetWorkflowExecutionHistoryReverseRequest(
+            namespace=self.client.namespace, execution=sighting.execution.raw_info.execution
+        )
+        summary = replace(sighting.summary, is_refused=False)
+        if summary.status == "running" and not summary.waiting and attempt == 1:
+            return
+        if summary.status == "parked":
+            summary = replace(summary, status="ready")
+        service = self.client.workflow_service
+        history = (await service.get_workflow_execution_history_reverse(request, retry=True)).history
+        for event in history.events:
+            if event.HasField("workflow_task_completed_event_attributes"):
+                break
+            signal = event.workflow_execution_signaled_event_attributes
+            if signal.signal_name == messages.ANSWER:
+                step = unpack(signal.input.payloads[0].data, tuple[Verdict, bytes])[0].number
+                left = [w for w in summary.waiting if (w.run_id, w.step) != (sighting.execution.id, step)]
+                summary = replace(summary, waiting=tuple(left))
+            elif attempt > 1 and sighting.trouble is None:
+                sighting.trouble = _trouble(
+                    sighting.execution.id, event.workflow_task_failed_event_attributes
+                )
+        if sighting.trouble is not None:
+            status: Status = "diverged" if isinstance(sighting.trouble, Diverged) else "interrupted"
+            summary = replace(summary, status=status, reason=str(sighting.trouble))
+        sighting.summary = summary
+
+    async def _drop_stale_waits(self, sighting: Sighting) -> None:
+        """A parent hears only later that its child has been answered."""
+        summary = sighting.summary
+        for child in {wait.run_id for wait in summary.waiting} - {sighting.execution.id}:
+            with suppress(NotFound):  # It is in a worker's own store.
+                theirs = {(wait.run_id, wait.step) for wait in (await self.look(child)).summary.waiting}
+                left = [w for w in summary.waiting if w.run_id != child or (child, w.step) in theirs]
+                if len(left) < len(summary.waiting):
+                    summary = sighting.summary = replace(summary, waiting=tuple(left), status="running")
+
+
+async def _sighting(execution: WorkflowExecution) -> Sighting:
+    summary = unpack(await execution.memo_value(messages.MEMO), Summary)
+    if execution.status not in (None, WorkflowExecutionStatus.RUNNING) and summary.status not in FINAL:
+        how = execution.status.name.lower().replace("_", " ") if execution.status else ""
+        summary = replace(summary, status="stopped", reason=f"{how} in Temporal", waiting=(), timer=None)
+    return Sighting(execution, summary)
+
+
+def _trouble(run_id: str, failed: Any) -> Exception | None:
+    causes, said = WorkflowTaskFailedCause, failed.failure.message
+    if failed.failure.application_failure_info.type == "Diverged":
+        return Diverged(said, run_id)
+    if failed.cause == causes.WORKFLOW_TASK_FAILED_CAUSE_NON_DETERMINISTIC_ERROR:
+        return Diverged(
+            f"run {run_id!r} diverged from its history ({said}); restore the code that began the run on "
+            "the workers, or start again under a new id",
+            run_id,
+        )
+    if failed.cause == causes.WORKFLOW_TASK_FAILED_CAUSE_WORKFLOW_WORKER_UNHANDLED_FAILURE:
+        return StoreError(f"a worker cannot step run {run_id!r} ({said}); it goes on once that is mended")
+    return None
+
+
+def _has_parked(run: RunInfo, wait: bool) -> bool:
+    if run.status != "parked" or (wait and all(each.kind == "approval" for each in run.waiting)):
+        return False
+    return run.wake_at is None or run.wake_at > time.time() + LINGER_SECONDS

@@ -1,0 +1,165 @@
+"""Programs for the workers to import. `WORKER` names the one that performs a step."""
+
+import os
+from pathlib import Path
+
+import taktio
+from taktio import ops
+from taktio.agents import Agent, Ask, Mock, Reply, ToolCall, tool
+from taktio.durable import Approval, Budget, OutcomeUnknown, Unrecordable, idempotency_key, step
+from tests.durable.cases import Priced, charge_and_die, note
+
+
+def where():
+    return os.environ["WORKER"]
+
+
+async def gated(folder, name):
+    """Leaves its mark, and then waits for the test to make a file."""
+    note(folder, name)
+    while not Path(folder, f"{name}.go").exists():
+        await ops.Sleep(0.01)
+    return name
+
+
+async def through_gates(folder, *names):
+    return [await step(gated, folder, name) for name in names]
+
+
+async def backend_and_key():
+    return await step(lambda: (taktio.backend_info().name, idempotency_key()))
+
+
+async def asking(folder):
+    await step(note, folder, "before")
+    answer = await Approval("Ship it?", id="ship")
+    return await step(note, folder, f"after {answer.note}")
+
+
+async def long_tool(folder):
+    await ops.Run(["sh", "-c", 'echo $$ > "$0/new"; mv "$0/new" "$0/pid"; exec sleep 600', folder])
+
+
+async def racing(folder):
+    async def once_started():
+        while not Path(folder, "pid").exists():
+            await ops.Sleep(0.01)
+
+    await taktio.race(long_tool(folder), step(once_started))
+    await Approval("Go on?")
+
+
+async def slow(seconds):
+    async def work():
+        await ops.Sleep(seconds)
+        return "slept"
+
+    return await step(work)
+
+
+async def napping(seconds):
+    start = await ops.Now()
+    await ops.Sleep(seconds)
+    return await ops.Now() - start
+
+
+async def watching_the_clock():
+    end = await ops.Now() + 0.2
+    while await ops.Now() < end:
+        pass
+    return "on time"
+
+
+async def deadlocked():
+    await taktio.Event().wait()
+
+
+def big(folder, size):
+    note(folder, "big")
+    return b"x" * size
+
+
+async def one_big(folder, size):
+    try:
+        return len(await step(big, folder, size, idempotent=True))
+    except Unrecordable as refusal:
+        return str(refusal)
+
+
+async def many_big(folder):
+    while True:
+        await step(big, folder, 1_900_000)
+
+
+async def returning(size):
+    return b"x" * size
+
+
+async def wide(count):
+    return sum(await taktio.gather(*[step(abs, -1) for _ in range(count)]))
+
+
+async def talking(turns):
+    """A closure for a model, a closure for a tool, and a transcript that grows."""
+
+    @tool
+    def look() -> str:
+        """Says a lot."""
+        return "x" * 2000
+
+    def model(ask):
+        if len(ask.messages) < 2 * turns:
+            return Reply("", tool_calls=(ToolCall(str(len(ask.messages)), "look", "{}"),))
+        return "done"
+
+    return (await Agent(Mock(model), tools=[look], max_turns=turns + 1).run("Go")).turns
+
+
+async def spending(folder):
+    await Ask(Priced(folder), "Work")
+    return (await Approval("Child?")).note
+
+
+async def parent(address, queue, run_id, folder):
+    from taktio.temporal import TemporalStore
+
+    return await TemporalStore(address, task_queue=queue).run(run_id, spending, folder, budget=Budget(cost=1))
+
+
+async def moving(folder):
+    first = await step(where)
+    await Approval("Go on?")
+    return first, await step(where)
+
+
+async def staying(folder):
+    await ops.WriteFile(f"{folder}/kept", b"x")
+    first, places = await step(where), []
+    await Approval("Go on?")
+    for _ in range(3):
+        places.append(await step(lambda: (where(), len(places))))
+    return first, places
+
+
+async def undecided(folder):
+    """Looks for an unknown outcome and gives up, while another branch has its effect."""
+    looked, done = taktio.Event(), taktio.Event()
+
+    async def charge():
+        try:
+            return await step(charge_and_die, folder)
+        except OutcomeUnknown:
+            await step(note, folder, "looked")
+            looked.set()
+            await done.wait()
+            raise
+        finally:
+            looked.set()
+
+    async def bystander():
+        await looked.wait()
+        await step(note, folder, "bystander")
+        done.set()
+
+    async with taktio.timeout(600):
+        return (await taktio.gather(charge(), bystander()))[0]

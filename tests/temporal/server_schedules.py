@@ -1,0 +1,93 @@
+"""A loop's timed triggers, as the server fires them."""
+
+import asyncio
+import json
+from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
+
+import pytest
+from temporalio.api.workflowservice.v1 import ListScheduleMatchingTimesRequest
+from temporalio.client import Client
+
+from taktio.durable import StoreError
+from taktio.loops.definition import Trigger
+from taktio.loops.schedule import Clock
+from taktio.temporal.schedules import is_due, schedule
+from tests.temporal.cluster import until
+
+
+@pytest.fixture
+def define(tmp_path, run_id):
+    def define(*triggers):
+        loop = {
+            "name": run_id,
+            "objective": "Count the rounds.",
+            "triggers": triggers,
+            "action": {"command": ["sh", "-c", 'echo "$WORKER" >> rounds.txt']},
+            "gates": [{"command": ["true"]}],
+        }
+        (tmp_path / "loop.yaml").write_text(json.dumps(loop))
+        return tmp_path / "loop.yaml"
+
+    return define
+
+
+def on_server(server, call):
+    async def connected():
+        return await call(await Client.connect(server.address))
+
+    return asyncio.run(connected())
+
+
+def test_an_interval_plays_rounds_on_the_host_that_has_the_loop(server, hire, define, run_id, tmp_path):
+    rounds = tmp_path / "rounds.txt"
+    hire("other")
+    hire("owner", "--loop", str(define({"every": "1s"})))
+    until(lambda: rounds.exists() and len(rounds.read_text().split()) >= 3)
+    assert set(rounds.read_text().split()) == {"owner"}
+    with pytest.raises(StoreError, match="are done on owner"):
+        on_server(server, lambda client: schedule(client, run_id, "other", tmp_path / "loop.yaml"))
+    assert server.cli("schedule", "delete", "--schedule-id", f"taktio-loop-{run_id}-1").returncode == 0
+
+
+@pytest.mark.parametrize(
+    "cron, zone, count",
+    [
+        ("30 2 * * *", "Europe/Berlin", 365),  # Skipped in March, and repeated in October.
+        ("30 2 * * *", "America/New_York", 365),
+        ("0 9 L * *", "UTC", 11),
+        ("0 9 1 * 1", "Asia/Tokyo", 60),  # Either day will do for cron, where Temporal wants both.
+    ],
+)
+def test_a_cron_trigger_fires_exactly_when_the_loops_own_clock_does(
+    server, define, run_id, cron, zone, count
+):
+    begin = datetime(datetime.now().year + 1, 3, 1, tzinfo=ZoneInfo(zone)).astimezone(UTC)
+    end = begin + timedelta(days=365)
+
+    async def firings(client):
+        await schedule(client, run_id, "host", define({"cron": cron, "timezone": zone}))
+        request = ListScheduleMatchingTimesRequest(
+            namespace="default", schedule_id=f"taktio-loop-{run_id}-1", start_time=begin, end_time=end
+        )
+        return (await client.workflow_service.list_schedule_matching_times(request)).start_time
+
+    fired = [moment.seconds for moment in on_server(server, firings) if is_due(cron, zone, moment.seconds)]
+    clock, ticks = Clock(Trigger(cron=cron), zone), [begin.timestamp()]
+    while (tick := clock.after(ticks[-1])) <= end.timestamp():
+        ticks.append(tick)
+    assert fired == ticks[1:]
+    days = {datetime.fromtimestamp(moment, ZoneInfo(zone)).date() for moment in fired}
+    assert len(days) == len(fired) >= count
+
+
+def test_a_trigger_that_is_removed_loses_its_schedule(server, define, run_id):
+    def exists(number):
+        id = f"taktio-loop-{run_id}-{number}"
+        return server.cli("schedule", "describe", "--schedule-id", id).returncode == 0
+
+    for triggers in ([{"cron": "0 0 1 1 *"}, {"cron": "0 0 1 7 *"}], [{"cron": "0 0 1 7 *"}]):
+        path = define(*triggers)
+        on_server(server, lambda client, path=path: schedule(client, run_id, "host", path))
+    assert exists(1)
+    until(lambda: not exists(2))
