@@ -255,3 +255,13 @@ def test_a_handler_may_change_a_request_before_it_forwards(serve):
     (seen,) = new.requests
     assert (seen.headers["x-added"], seen.headers["content-type"]) == ("1", "application/json")
     assert not old.requests
+
+
+def test_every_layer_of_compression_is_undone_up_to_a_limit(serve):
+    body = gzip.compress(zlib.compress(b"abc"))
+    twice = b"Content-Encoding: deflate, identity\r\n" + GZIP
+    assert Exec(Request("GET", serve(reply(body, twice)).url)).body == b"abc"
+    with pytest.raises(http.Truncated):
+        Exec(Request("GET", serve(reply(body[:-1], twice)).url))
+    with pytest.raises(http.TooLarge, match="5 times"):
+        Exec(Request("GET", serve(reply(body, GZIP * 2000)).url))

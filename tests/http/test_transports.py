@@ -33,6 +33,7 @@ AWKWARD = {
     ],
     "surplus": [reply(b"ok", b"Connection: close\r\n") + b"more"],
     "gzip": [reply(gzip.compress(b"abc"), GZIP)],
+    "gzip twice": [reply(gzip.compress(gzip.compress(b"abc")), GZIP * 2)],
     "bad gzip": [reply(b"not gzip at all", GZIP)],
     "redirect": [lambda seen: reply(b"", b"Location: /b\r\n", 307) if seen.target == "/" else echo],
     "not http": [b"hello\r\n\r\n"],
@@ -183,8 +184,10 @@ def test_a_read_timeout_changed_after_the_headers_counts(library, serve):
     assert on_both(library, call) is library.ReadTimeout
 
 
-def test_a_compression_bomb(library, serve):
-    server = serve(reply(gzip.compress(bytes(1 << 20)) * 1000, GZIP))
+@pytest.mark.parametrize("layers", [1, 2])
+def test_a_compression_bomb(library, serve, layers):
+    bomb = gzip.compress(bytes(1 << 20)) * 1000
+    server = serve(reply(gzip.compress(bomb) if layers == 2 else bomb, GZIP * layers))
 
     async def main():
         async with (

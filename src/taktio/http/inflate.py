@@ -9,14 +9,20 @@ from taktio.http.reading import headers_of
 
 MOST_BODY_BYTES = 64 << 20
 MOST_RATIO = 200  # Real text stays well under it; deflate's own ceiling is about 1,030.
+_MOST_LAYERS = 5
 _PIECE_BYTES = 1 << 18
 _GZIP_OR_ZLIB, _RAW = 32 + zlib.MAX_WBITS, -zlib.MAX_WBITS
 
 
 class Inflater:
-    """Past `allowance` bytes, a body that has grown more than `MOST_RATIO` times is taken for a bomb."""
+    """Past `allowance` bytes, a body that has grown more than `MOST_RATIO` times is taken for a bomb.
 
-    def __init__(self, coding: str, allowance: int) -> None:
+    If the body was compressed again, `outer` undoes that first. Growth is always counted from the wire.
+    """
+
+    def __init__(self, coding: str, allowance: int, outer: Inflater | None = None) -> None:
+        self.layers: int = 1 if outer is None else outer.layers + 1
+        self._outer = outer
         self._coding = coding
         self._allowance = allowance
         self._zlib: zlib._Decompress | None = None
@@ -24,11 +30,27 @@ class Inflater:
         self._received = self._produced = 0
 
     def feed(self, data: bytes) -> None:
-        self._input += data
         self._received += len(data)
+        if self._outer is None:
+            self._input += data
+        else:
+            self._outer.feed(data)
 
     def take(self) -> bytes:
         """The next piece, or b"" if more must be fed first."""
+        if self.layers > _MOST_LAYERS:
+            raise TooLarge(f"the response's body is compressed over {_MOST_LAYERS} times, like a bomb")
+        while not (piece := self._inflate()) and self._outer is not None and (data := self._outer.take()):
+            self._input += data
+        return piece
+
+    def finish(self) -> None:
+        if self._outer is not None:
+            self._outer.finish()
+        if self._input or (self._zlib is not None and not self._zlib.eof):
+            raise Truncated(f"the response's body ended in the middle of its {self._coding} data")
+
+    def _inflate(self) -> bytes:
         while True:
             if self._zlib is None or self._zlib.eof:  # gzip data may be several members in a row.
                 if self._zlib is not None:
@@ -45,10 +67,6 @@ class Inflater:
             self._input = self._zlib.unused_data if self._zlib.eof else self._zlib.unconsumed_tail
             if piece or not self._zlib.eof:
                 return self._counted(piece)
-
-    def finish(self) -> None:
-        if self._input or (self._zlib is not None and not self._zlib.eof):
-            raise Truncated(f"the response's body ended in the middle of its {self._coding} data")
 
     def _format(self) -> int:
         # Some servers leave zlib's wrapper off what they call deflate.
@@ -72,5 +90,8 @@ def is_encoded(head: bytes) -> bool:
 def inflater_for(head: bytes, allowance: int) -> Inflater | None:
     if not is_encoded(head):
         return None
-    coding = headers_of(head)["content-encoding"].lower()
-    return Inflater(coding, allowance) if coding in ("gzip", "x-gzip", "deflate") else None
+    inflater = None
+    for coding in map(str.strip, reversed(headers_of(head)["content-encoding"].lower().split(","))):
+        if coding in ("gzip", "x-gzip", "deflate") and (inflater is None or inflater.layers <= _MOST_LAYERS):
+            inflater = Inflater(coding, allowance, inflater)
+    return inflater

@@ -75,7 +75,6 @@ class Shelf:
     def __init__(self, dialer: Dialer, max_connections: int, max_idle: int, idle_seconds: float) -> None:
         self.dialer = dialer
         self.thread: int | None = threading.get_ident()  # None in the child of a fork.
-        self.max_connections = max_connections
         self._max_idle = max_idle
         self._idle_seconds = idle_seconds
         self._free = max_connections

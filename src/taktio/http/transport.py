@@ -42,8 +42,9 @@ class ResponseBody:
 
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
-        harmless = exchange.complete and len(exchange.ready) < _HARMLESS_BYTES
-        self._lookahead = None if harmless else inflater_for(exchange.head, MOST_BODY_BYTES)
+        self._lookahead = inflater = inflater_for(exchange.head, MOST_BODY_BYTES)
+        if inflater and inflater.layers == 1 and exchange.complete and len(exchange.ready) < _HARMLESS_BYTES:
+            self._lookahead = None
 
     def whole(self) -> bytes | None:
         """The body, if all of it has come and it needs no decoding."""
