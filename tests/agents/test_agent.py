@@ -59,14 +59,19 @@ def test_bad_arguments_are_explained_to_the_model(arguments, cause):
 def test_functions_that_cannot_be_tools_are_refused():
     def bare(x): ...
     def starred(*x: int): ...
+    def lazy():
+        yield
 
     for function, message in [
         (bare, "needs an annotation"),
         (starred, "named arguments"),
+        (lazy, "yields"),
         (lambda: 1, "name="),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             tool(function)
+    with pytest.raises(TypeError, match="list of names"):
+        Agent(Mock([]), allowed_tools="read")
     with pytest.raises(ValueError, match="2 tools are named weather"):
         Agent(Mock([]), tools=[weather, weather])
 
@@ -182,3 +187,35 @@ def test_a_run_replays_from_its_recorded_operations_alone(tmp_path):
     (tmp_path / "a").unlink()
     assert Exec(handle(agent.run("go"), {Op: replay})) == first
     assert not journal and not (tmp_path / "a").exists()
+
+
+@pytest.mark.parametrize("stop", ["length", "refusal"])
+def test_a_call_that_was_cut_off_is_not_made_and_a_cut_answer_says_so(stop):
+    purged = []
+
+    async def purge(only: str = "everything"):
+        purged.append(only)
+
+    cut = msgspec.structs.replace(calls(("purge", '{"only": "logs"}'), ("purge", "{}")), stop_reason=stop)
+    result = Exec(Agent(Mock([cut, Reply("Half", stop_reason=stop)]), tools=[purge]).run("go"))
+    assert purged == ["logs"] and result.stop_reason == stop
+    assert [(each.tool_call_id, each.is_error) for each in result.messages[2:4]] == [
+        ("0", False),
+        ("1", True),
+    ]
+
+
+def test_an_error_says_what_the_whole_run_spent():
+    turn = msgspec.structs.replace(calls(("missing",)), cost=0.25)
+    with pytest.raises(TurnLimit) as caught:
+        Exec(Agent(Mock([turn, turn]), max_turns=2).run("go"))
+    assert (caught.value.tokens, caught.value.cost) == (8, 0.5)
+
+
+def test_a_default_may_be_a_list_and_each_call_has_its_own():
+    @tool
+    def tag(tags: list[str] = ["a"]):  # noqa: B006
+        tags.append("b")
+        return tags
+
+    assert call(tag).text == call(tag).text == '["a","b"]'

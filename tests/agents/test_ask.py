@@ -157,6 +157,7 @@ def test_no_description_of_a_call_holds_its_key():
         (lambda: Ask(Mock([]), "?", schema={"type": "obj"}), "not a valid JSON Schema"),
         (lambda: Ask(Mock([]), "?", schema={"$ref": "other.json"}), "other.json"),
         (lambda: Ask(ClaudeCode(), "?", tools=[tool(name="f")(lambda: 1)]), "over MCP"),
+        (lambda: Ask(Mock([]), "?", tools=[len]), "@tool"),
         (lambda: Mock("text"), "list of replies"),
     ],
 )

@@ -297,3 +297,36 @@ def test_a_call_survives_a_kept_connection_that_the_server_drops(server, on_text
     assert Exec(ask(OpenAI, server, completion("second"), on_text=on_text)).text == "second"
     first, dropped, again = (request.peer for request in server.requests)
     assert first == dropped != again
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        stream(delta(content="Half"), delta("abort"), "[DONE]"),
+        response({"choices": [{"message": {"content": "Half"}, "finish_reason": "abort"}]}),
+        response(b'{"choices": [{"message": {"content": "Half'),
+        response(b"\n \n"),
+    ],
+)
+def test_a_reply_that_the_server_gave_up_on_is_truncated(server, raw):
+    assert type(failure(ask(OpenAI, server, raw, on_text=len))) is TruncatedStream
+
+
+def test_a_paused_turn_is_not_called_finished(server):
+    raw = message_stream(text_block("Half"), stop="pause_turn")
+    assert Exec(ask(Anthropic, server, raw, on_text=len)).stop_reason == "length"
+
+
+def test_a_key_in_the_url_stays_out_of_the_error(server):
+    server.script.append(lambda request: response(f"Cannot POST {request.path}".encode(), 404))
+    error = failure(Ask(OpenAI("m", base_url=f"{server.url}?key={KEY}", api_key=""), "?"))
+    assert "/chat/completions?key=[key]" in str(error)
+
+
+@pytest.mark.parametrize("error", [http.ConnectError("mine"), TimeoutError("mine")])
+def test_a_listener_s_own_error_is_not_taken_for_the_model_s(server, error):
+    def listen(text):
+        raise error
+
+    with pytest.raises(type(error), match=r"^mine$"):
+        Exec(ask(OpenAI, server, stream(delta("stop", content="Hi")), on_text=listen, timeout=60))

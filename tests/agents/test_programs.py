@@ -247,3 +247,22 @@ def test_a_slow_listener_loses_nothing_after_the_program_has_exited(monkeypatch)
     monkeypatch.setattr(children, "_QUIET_SECONDS", 0.1)
     command = Command(["head", "-c", "100000", "/dev/zero"])
     assert len(Exec(Ask(command, "?", on_text=lambda text: ops.Sleep(0.25))).text) == 100_000
+
+
+def test_a_daemon_that_keeps_printing_does_not_hold_the_call(monkeypatch):
+    monkeypatch.setattr(children, "_QUIET_SECONDS", 0.2)
+    chatter = ["sh", "-c", "while echo; do sleep 0.01; done"]  # It ends when the pipe is closed.
+    script = f"import subprocess; subprocess.Popen({chatter}, start_new_session=True); print('done')"
+    assert Exec(Ask(Command([sys.executable, "-ISc", script]), "?", timeout=20)).text.strip() == "done"
+
+
+def test_keys_that_a_program_was_given_stay_out_of_its_error():
+    command = Command(["sh", "-c", 'echo "$A_TOKEN" "$(cat "$TAKTIO_MCP_FILE")" >&2; exit 1'])
+    server = MCPServer("s", url="http://127.0.0.1:1/?key=dummy-in-url", headers={"A": "Bearer dummy-header"})
+    said = str(failure(Ask(command, "?", env={"A_TOKEN": "dummy-variable"}, mcp_servers=[server])))
+    assert "dummy" not in said and said.count("[key]") == 3
+
+
+def test_a_listener_s_own_error_ends_the_program_and_reaches_the_caller(host):
+    with pytest.raises(ZeroDivisionError):
+        host(Ask(Command(["sh", "-c", "echo hi; sleep 600"]), "?", on_text=lambda text: 1 / 0))

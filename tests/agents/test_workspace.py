@@ -206,3 +206,10 @@ def test_an_agent_s_own_variables_reach_its_shell_or_its_program(root):
     for provider, index in [(shell, 2), (Command(["sh", "-c", "printf $OWN"]), 1)]:
         agent = Agent(provider, workspace=root, permission="full", env={"OWN": "given"})
         assert Exec(agent.run("go")).messages[index].content == "given"
+
+
+def test_the_journal_cannot_be_written(root):
+    (root / ".taktio").mkdir()
+    (root / ".taktio/runs.db").write_text("kept")
+    assert use(root, "write", path=".taktio/runs.db", content="").is_error
+    assert use(root, "read", path=".taktio/runs.db").content == "1\tkept"

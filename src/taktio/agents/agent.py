@@ -18,7 +18,7 @@ from taktio import gather
 from taktio.agents.ask import Ask, transcript
 from taktio.agents.errors import ModelError, TurnLimit
 from taktio.agents.mcp import MCPServer, Toolbox
-from taktio.agents.messages import Message, ToolCall, Usage, add_costs
+from taktio.agents.messages import Message, Reply, StopReason, ToolCall, Usage, add_costs
 from taktio.agents.permission import Permission, checked_permission
 from taktio.agents.provider import Provider
 from taktio.agents.tools import CallTool, Tool, tool
@@ -40,6 +40,7 @@ class AgentResult(msgspec.Struct, Generic[T], frozen=True):
     cost: float | None
     turns: int
     conversation: str | None = None
+    stop_reason: StopReason = "end"  # The last reply's: with "length" or "refusal", `text` is not whole.
 
 
 class Agent(Generic[T]):
@@ -72,6 +73,8 @@ class Agent(Generic[T]):
     ) -> None:
         if max_turns < 1:
             raise ValueError(f"max_turns must be 1 or more, not {max_turns}")
+        if isinstance(allowed_tools, str):
+            raise TypeError(f"allowed_tools is a list of names, as [{allowed_tools!r}]")
         self.max_turns = max_turns
         own = [each if isinstance(each, Tool) else tool(each) for each in tools]
         if workspace is not None and not provider.runs_tools:
@@ -114,7 +117,7 @@ class Agent(Generic[T]):
         """Work on `prompt` until the model calls no tool.
 
         To go on from an earlier result, pass its `messages` as `history`, and its `conversation`.
-        A `ModelError` carries the transcript so far as `messages`.
+        A `ModelError` carries the transcript so far as `messages`, and all that the run spent.
         """
         messages = [*transcript(history), *([] if prompt is None else [Message("user", prompt)])]
         with section(self._title, attributes=self._attributes):
@@ -137,17 +140,26 @@ class Agent(Generic[T]):
                 conversation = reply.conversation
                 messages.append(reply.message)
                 if not reply.tool_calls:
-                    return AgentResult(
-                        reply.text, reply.output, tuple(messages), usage, cost, turn, conversation
-                    )
-                messages += await _answer_all(reply.tool_calls, tools)
+                    said, stop = tuple(messages), reply.stop_reason
+                    return AgentResult(reply.text, reply.output, said, usage, cost, turn, conversation, stop)
+                messages += await _answer_reply(reply, tools)
             raise TurnLimit(
                 f"the model still called tools after {self.max_turns} turns; raise max_turns, "
                 "or go on with run(history=error.messages)"
             )
         except ModelError as error:
             error.messages = msgspec.to_builtins(messages)
+            error.tokens, error.cost = usage.total_tokens + error.tokens, add_costs(cost, error.cost)
             raise
+
+
+async def _answer_reply(reply: Reply[Any], tools: dict[str, Tool]) -> list[Message]:
+    if reply.stop_reason not in ("length", "refusal"):
+        return await _answer_all(reply.tool_calls, tools)
+    # Servers close a cut call's JSON, so it can pass for whole with half of its arguments.
+    *whole, cut = reply.tool_calls
+    text = f"your reply was cut off ({reply.stop_reason}), so this call was not made; try a shorter one"
+    return [*await _answer_all(whole, tools), Message("tool", text, tool_call_id=cut.id, is_error=True)]
 
 
 async def _answer_all(calls: Sequence[ToolCall], tools: dict[str, Tool]) -> list[Message]:

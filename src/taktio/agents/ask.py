@@ -17,12 +17,16 @@ from taktio.agents.errors import InvalidOutput, ModelError, TransientError
 from taktio.agents.messages import Message, Reply, add_costs
 from taktio.agents.permission import Permission, checked_permission
 from taktio.agents.provider import Provider
+from taktio.agents.tools import Tool
 
 if TYPE_CHECKING:
     from taktio.agents.mcp import MCPServer
-    from taktio.agents.tools import Tool
 
 T = TypeVar("T")
+
+
+class _ListenerFailed(Exception):
+    """Carries an error of `on_text` past the provider, which might take it for the model's."""
 
 
 class Ask(Op[Reply[T]], Generic[T]):
@@ -56,6 +60,8 @@ class Ask(Op[Reply[T]], Generic[T]):
     ) -> None:
         if not isinstance(provider, Provider):
             raise TypeError(f"Ask takes a provider first, as OpenAI(model), not a {type(provider).__name__}")
+        if not all(isinstance(each, Tool) for each in tools):
+            raise TypeError("Ask takes tools, not plain functions; put @tool on each")
         if provider.runs_tools and tools:
             raise ValueError(f"{provider!r} runs its own tools and cannot call yours; serve them over MCP")
         if mcp_servers and not provider.runs_tools:
@@ -131,18 +137,24 @@ class Ask(Op[Reply[T]], Generic[T]):
         }
 
     async def perform(self) -> Reply[T]:
-        if self.timeout is None:
-            return await self._answer()
         try:
             async with time_limit(self.timeout):
                 return await self._answer()
+        except _ListenerFailed as carrier:
+            error: Exception = carrier.args[0]
         except TimeoutError:
-            raise TransientError(f"{self.provider!r} did not finish in {self.timeout:g} s") from None
+            if self.timeout is None:
+                raise
+            error = TransientError(f"{self.provider!r} did not finish in {self.timeout:g} s")
+        raise error
 
     async def emit(self, text: str) -> None:
         """For providers: pass a piece of the reply to `on_text`."""
-        if text and self.on_text is not None and isawaitable(waiting := self.on_text(text)):
-            await waiting
+        try:
+            if text and self.on_text is not None and isawaitable(waiting := self.on_text(text)):
+                await waiting
+        except Exception as error:
+            raise _ListenerFailed(error) from None
 
     async def _answer(self) -> Reply[T]:
         reply = await self._call()

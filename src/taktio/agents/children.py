@@ -59,15 +59,21 @@ class Ends:
 async def attend(process: ops.Process, stdout: Consumer, stderr: Consumer, stdin: bytes | None = None) -> int:
     """Feed a child and pass on its output until it exits, then end what it left running. Gives its status."""
     progress = 0  # Odd while `stdout` has a chunk, which it may keep for long.
+    has_exited = False
 
     async def drain(fd: int, consume: Consumer, step: int) -> None:
         nonlocal progress
         while True:
+            is_late = has_exited
             chunk = await ops.Read(fd, _PIPE_BYTES)
+            # A short read after the exit has emptied the pipe. Whatever follows is a daemon's.
+            is_last = not chunk or (is_late and len(chunk) < _PIPE_BYTES)
             progress += step
             await consume(chunk)
+            if is_last and chunk:
+                await consume(b"")
             progress += step
-            if not chunk:
+            if is_last:
                 return
 
     async def feed() -> None:
@@ -81,8 +87,10 @@ async def attend(process: ops.Process, stdout: Consumer, stderr: Consumer, stdin
         await gather(drain(process.stdout, stdout, 1), drain(process.stderr, stderr, 0), feed())
 
     async def watch() -> None:
+        nonlocal has_exited
         await process.wait()
         process.kill()
+        has_exited = True
         # The pipes end now, unless a daemon that has left the group holds them.
         seen = -1
         while progress != seen or progress % 2:

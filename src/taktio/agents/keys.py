@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from urllib.parse import unquote
 from weakref import WeakSet
 
 _SUFFIXES = ("_API_KEY", "_AUTH_TOKEN", "_OAUTH_TOKEN")
 _NAMES = {"AWS_BEARER_TOKEN_BEDROCK", "CODEX_ACCESS_TOKEN", "HF_TOKEN", "OPENAI_ADMIN_KEY"}
+_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
+_SECRET_IN_URL = re.compile(r"(?<==)[^&#]+|[^/:@]+(?=@)")  # A query's values, and the password.
 _SHORTEST = 8  # Anything shorter is a placeholder, such as "x" or "ollama", that would match ordinary text.
 
 
@@ -30,7 +34,7 @@ _lock = threading.Lock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def is_key(name: str) -> bool:
+def _is_key(name: str) -> bool:
     return name.upper().endswith(_SUFFIXES) or name in _NAMES
 
 
@@ -42,13 +46,23 @@ def child_environment(keep: tuple[str, ...] = ()) -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
-        if name.startswith(keep) or not (is_key(name) or value.strip() in in_use)
+        if name.startswith(keep) or not (_is_key(name) or value.strip() in in_use)
     }
+
+
+def secrets_among(variables: Mapping[str, str]) -> list[str]:
+    return [value.strip() for name, value in variables.items() if _SECRET_NAME.search(name)]
+
+
+def secrets_sent(url: str | None, headers: Mapping[str, str]) -> list[str]:
+    """What may be a key in a request, and so in a server's complaint about it."""
+    found = _SECRET_IN_URL.findall(url or "")
+    return [*found, *map(unquote, found), *" ".join(headers.values()).split()]
 
 
 def quote(text: str, secrets: Iterable[str]) -> str:
     """What a server or a program said, fit for an error: short, printable and with no key in it."""
-    for secret in secrets:
+    for secret in sorted(secrets, key=len, reverse=True):  # One may hold another.
         if len(secret) >= _SHORTEST:
             text = text.replace(secret, "[key]")
     text = text.strip()

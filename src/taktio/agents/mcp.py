@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import msgspec
 
 from taktio import Op, gather, shield
+from taktio.agents.keys import secrets_sent
 from taktio.agents.tools import Tool, ToolError
 
 if TYPE_CHECKING:
@@ -69,6 +70,9 @@ class MCPServer:
                 await Disconnect(connection)
         finally:
             connection.abandon()
+
+    def _secrets(self) -> list[str]:
+        return [*self.env.values(), *secrets_sent(self.url, self.headers)]
 
     def __repr__(self) -> str:
         return f"MCPServer({self.name!r})"  # The rest may hold keys.

@@ -124,9 +124,9 @@ class Session:
 
     def _error(self, cause: str) -> ConnectionError:
         server = self._server
-        secrets = [*server.env.values(), *[word for v in server.headers.values() for word in v.split()]]
         cause = re.sub(r"(https?://)(?:[^/\s]*@)?([^/?\s']*)[^\s']*", r"\1\2", cause)  # A URL may hold a key.
-        return ConnectionError(quote(f"MCP server {server.name} failed: {cause}\n{self._stderr}", secrets))
+        said = f"MCP server {server.name} failed: {cause}\n{self._stderr}"
+        return ConnectionError(quote(said, server._secrets()))
 
     @asynccontextmanager
     async def _over_http(self) -> AsyncIterator[Any]:

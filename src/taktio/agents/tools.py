@@ -153,6 +153,8 @@ class FunctionTool(Tool):
 
 
 def _arguments_of(function: Callable[..., Any]) -> type[msgspec.Struct]:
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError(f"a tool returns its result, but {function.__name__} yields; return a list")
     hints = get_type_hints(function, include_extras=True)
     fields: list[Any] = []
     for name, parameter in inspect.signature(function).parameters.items():
@@ -160,8 +162,10 @@ def _arguments_of(function: Callable[..., Any]) -> type[msgspec.Struct]:
             raise TypeError(f"a tool takes named arguments only, but {function.__name__} has {parameter}")
         if name not in hints:
             raise TypeError(f"{function.__name__}'s parameter {name} needs an annotation, as `{name}: str`")
-        default = () if parameter.default is parameter.empty else (parameter.default,)
-        fields.append((name, hints[name], *default))
+        default = msgspec.NODEFAULT if parameter.default is parameter.empty else parameter.default
+        if isinstance(default, (list, dict, set)) and default:  # msgspec refuses to share one between calls.
+            default = msgspec.field(default_factory=default.copy)
+        fields.append((name, hints[name], default))
     return msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True)
 
 

@@ -25,7 +25,8 @@ from taktio.agents.tools import Tool, ToolError, tool
 FILE_BYTES_MAX = 16 << 20
 _OUTPUT_BYTES = 40_000
 _ENTRIES_MAX = 1000
-_SKIPPED = (".git", ".taktio", ".venv", "__pycache__", "node_modules")
+_GUARDED = (".git", ".taktio")  # The second holds the journal, with its approvals, and queued tasks.
+_SKIPPED = (*_GUARDED, ".venv", "__pycache__", "node_modules")
 
 # Ours, and Claude Code's for the same job. Either may be used in `allowed_tools`.
 CLAUDE_NAMES = {
@@ -170,9 +171,10 @@ class Workspace:
 
     def _writable(self, path: str) -> Path:
         file, root = self._inside(path), Path(self._root).resolve()
-        named = any(part.lower() == ".git" for part in file.relative_to(root).parts)
-        if named or file.is_relative_to((root / ".git").resolve()):
-            raise ToolError(f"{path} is in .git, which cannot be written")
+        parts = [part.lower() for part in file.relative_to(root).parts]
+        for name in _GUARDED:
+            if name in parts or file.is_relative_to((root / name).resolve()):
+                raise ToolError(f"{path} is in {name}, which cannot be written")
         if file.exists() and not file.is_file():
             raise ToolError(f"{path} is not an ordinary file")
         return file

@@ -19,6 +19,7 @@ _MAX_TOKENS = 8192  # The API has no default.
 _STOPS: dict[str | None, StopReason] = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
+    "pause_turn": "length",  # The server's own tools have used up the turn, and the answer is unfinished.
     "refusal": "refusal",
 }
 

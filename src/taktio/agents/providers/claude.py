@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -19,8 +17,15 @@ from taktio.agents.errors import (
     RateLimited,
     TruncatedStream,
 )
-from taktio.agents.messages import Prices, Reply, StopReason, Usage
-from taktio.agents.providers.command import Conversation, Program, Scratch, event_in, mcp_config, prompt_of
+from taktio.agents.messages import Reply, StopReason, Usage
+from taktio.agents.providers.command import (
+    CodingAgent,
+    Conversation,
+    Scratch,
+    event_in,
+    mcp_config,
+    prompt_of,
+)
 from taktio.agents.providers.failures import classify
 from taktio.agents.schema import in_words, json_schema
 from taktio.agents.workspace import CLAUDE_NAMES
@@ -80,25 +85,12 @@ class _Events:
                 self.result = msgspec.convert(event, _Result)
 
 
-class ClaudeCode(Program):
+class ClaudeCode(CodingAgent):
     """Claude Code, signed in as it already is. `arguments` are added to its command line."""
 
     name = "claude"
     _own_variables = ("ANTHROPIC_", "CLAUDE_", "AWS_")
     _how_to_get = "install it with `npm install -g @anthropic-ai/claude-code`, or pass program="
-
-    def __init__(
-        self,
-        model: str = "",
-        *,
-        program: str | os.PathLike[str] = "claude",
-        arguments: Sequence[str] = (),
-        env: Mapping[str, str] | None = None,
-        prices: Prices | None = None,
-    ) -> None:
-        super().__init__(model, env, prices)
-        self._program = os.fspath(program)
-        self._arguments = list(arguments)
 
     async def reply(self, ask: Ask[Any]) -> Reply[Any]:
         before, events = Conversation.parse(ask.conversation), _Events(ask)
@@ -112,14 +104,14 @@ class ClaudeCode(Program):
             status, stderr = await self._run(ask, argv, prompt, Lines(events.hear), {})
         if (result := events.result) is None:
             kind = TruncatedStream if events.model or status < 0 else PermanentError
-            raise kind(self._quote(f"claude ended with status {status} and no result: {stderr}"))
+            raise kind(self._quote(ask, f"claude ended with status {status} and no result: {stderr}"))
         total = sum((spent.usage() for spent in result.by_model.values()), Usage())
         after = Conversation(result.session_id, total, result.total_cost_usd)
         usage, cost = after.since(before)
         if self.prices is not None:
             cost = self.prices.cost(usage)
         if result.is_error or result.subtype != "success":
-            error = await self._failure(result, events)
+            error = await self._failure(ask, result, events)
             error.tokens, error.cost = usage.total_tokens, cost
             raise error
         return Reply(
@@ -148,14 +140,14 @@ class ClaudeCode(Program):
             argv.append(f"--mcp-config={scratch.file('mcp.json', mcp_config(ask.mcp_servers))}")
         return argv + self._arguments
 
-    async def _failure(self, result: _Result, events: _Events) -> ModelError:
+    async def _failure(self, ask: Ask[Any], result: _Result, events: _Events) -> ModelError:
         kind = classify(result.api_error_status, events.error_code)
         if result.terminal_reason in ("prompt_too_long", "blocking_limit"):
             kind = ContextOverflow
         if result.subtype == "error_max_structured_output_retries":
             kind = InvalidOutput
         said = "; ".join(result.errors) or result.result or result.subtype
-        error = kind(self._quote(f"claude failed: {said}"), status=result.api_error_status)
+        error = kind(self._quote(ask, f"claude failed: {said}"), status=result.api_error_status)
         if kind is RateLimited and events.resets_at is not None:
             error.retry_after = max(events.resets_at - await ops.Now(), 0.0)
         return error

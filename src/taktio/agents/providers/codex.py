@@ -6,7 +6,6 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -21,8 +20,8 @@ from taktio.agents.errors import (
     TransientError,
     TruncatedStream,
 )
-from taktio.agents.messages import Prices, Reply, Usage
-from taktio.agents.providers.command import Conversation, Program, Scratch, event_in, prompt_of
+from taktio.agents.messages import Reply, Usage
+from taktio.agents.providers.command import CodingAgent, Conversation, Scratch, event_in, prompt_of
 from taktio.agents.providers.failures import classify
 from taktio.agents.schema import closed, in_words
 
@@ -67,25 +66,12 @@ class _Events:
                 self.usage = Usage(*msgspec.structs.astuple(msgspec.convert(usage, _Spent)))
 
 
-class Codex(Program):
+class Codex(CodingAgent):
     """OpenAI's Codex, signed in as it already is. `arguments` are added after `codex exec`."""
 
     name = "codex"
     _own_variables = ("OPENAI_", "CODEX_", "AZURE_OPENAI_")
     _how_to_get = "install it with `npm install -g @openai/codex`, or pass program="
-
-    def __init__(
-        self,
-        model: str = "",
-        *,
-        program: str | os.PathLike[str] = "codex",
-        arguments: Sequence[str] = (),
-        env: Mapping[str, str] | None = None,
-        prices: Prices | None = None,
-    ) -> None:
-        super().__init__(model, env, prices)
-        self._program = os.fspath(program)
-        self._arguments = list(arguments)
 
     async def reply(self, ask: Ask[Any]) -> Reply[Any]:
         before, events = Conversation.parse(ask.conversation), _Events(ask)
@@ -108,15 +94,15 @@ class Codex(Program):
             prompt = "\n\n".join(part for part in parts if part)
             status, stderr = await self._run(ask, argv, prompt, Lines(events.hear), env)
         if events.failure is not None:
-            raise self._failure(events.failure)
+            raise self._failure(ask, events.failure)
         if events.usage is None:
             kind = TruncatedStream if events.thread or status < 0 else PermanentError
-            raise kind(self._quote(f"codex ended with status {status} and no result: {stderr}"))
+            raise kind(self._quote(ask, f"codex ended with status {status} and no result: {stderr}"))
         after = Conversation(events.thread, events.usage)
         return Reply(events.text, usage=after.since(before)[0], model=self.model, conversation=str(after))
 
-    def _failure(self, message: str) -> ModelError:
-        text = self._quote(f"codex failed: {message}")
+    def _failure(self, ask: Ask[Any], message: str) -> ModelError:
+        text = self._quote(ask, f"codex failed: {message}")
         if found := _STATUS.match(message):
             return classify(int(found[1]))(text, status=int(found[1]))
         return next((kind for start, kind in _OPENINGS if re.match(start, message)), PermanentError)(text)

@@ -17,16 +17,11 @@ from taktio import ops
 from taktio.agents.ask import Ask
 from taktio.agents.children import LINE_BYTES_MAX, Consumer, Ends, LineTooLong, attend
 from taktio.agents.errors import PermanentError, TransientError
-from taktio.agents.keys import child_environment, is_key, quote
+from taktio.agents.keys import child_environment, quote, secrets_among
 from taktio.agents.mcp import MCPServer
 from taktio.agents.messages import Prices, Reply, Usage
 from taktio.agents.provider import Provider
 from taktio.agents.schema import in_words, json_schema
-
-
-class Exit(NamedTuple):
-    status: int
-    stderr: str
 
 
 class Program(Provider):
@@ -43,7 +38,8 @@ class Program(Provider):
 
     async def _run(
         self, ask: Ask[Any], argv: list[str], prompt: str, stdout: Consumer, env: Mapping[str, str]
-    ) -> Exit:
+    ) -> tuple[int, str]:
+        """Gives the exit status, and the ends of what went to stderr."""
         environment = {**child_environment(self._own_variables), **(ask.env or {}), **env, **self._env}
         if os.sep in argv[0]:  # It is the caller's path, not one in the workspace.
             argv = [os.path.abspath(argv[0]), *argv[1:]]
@@ -58,10 +54,28 @@ class Program(Provider):
                 status = await attend(process, stdout, stderr, prompt.encode(errors="replace"))
             except (LineTooLong, msgspec.ValidationError) as error:
                 raise PermanentError(f"cannot understand {argv[0]}: {error}") from None
-        return Exit(status, str(stderr))
+        return status, str(stderr)
 
-    def _quote(self, text: str) -> str:
-        return quote(text, [value for name, value in {**os.environ, **self._env}.items() if is_key(name)])
+    def _quote(self, ask: Ask[Any], text: str) -> str:
+        secrets = [*secrets_among(os.environ), *secrets_among(ask.env or {}), *secrets_among(self._env)]
+        return quote(text, [*secrets, *[secret for each in ask.mcp_servers for secret in each._secrets()]])
+
+
+class CodingAgent(Program):
+    """A maker's own agent. Unless `program` says otherwise, its command is its `name`."""
+
+    def __init__(
+        self,
+        model: str = "",
+        *,
+        program: str | os.PathLike[str] | None = None,
+        arguments: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+        prices: Prices | None = None,
+    ) -> None:
+        super().__init__(model, env, prices)
+        self._program = os.fspath(program or self.name)
+        self._arguments = list(arguments)
 
 
 class Scratch(tempfile.TemporaryDirectory[str]):
@@ -176,7 +190,7 @@ class Command(Program):
             status, stderr = await self._run(ask, self._argv, "\n\n".join(p for p in parts if p), hear, env)
         if status:
             kind = TransientError if status == os.EX_TEMPFAIL or status < 0 else PermanentError
-            raise kind(self._quote(f"{self._argv[0]} ended with status {status}: {stderr}"))
+            raise kind(self._quote(ask, f"{self._argv[0]} ended with status {status}: {stderr}"))
         return Reply("".join(pieces).rstrip("\r\n"), model=self.model)
 
     def __repr__(self) -> str:

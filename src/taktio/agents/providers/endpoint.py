@@ -15,7 +15,7 @@ import msgspec
 from taktio import http, ops
 from taktio.agents.ask import Ask
 from taktio.agents.errors import ContextOverflow, ModelError, PermanentError, TransientError, TruncatedStream
-from taktio.agents.keys import Key, quote
+from taktio.agents.keys import Key, quote, secrets_sent
 from taktio.agents.messages import Prices, Reply, ToolCall
 from taktio.agents.provider import Provider
 from taktio.agents.providers.failures import classify
@@ -110,30 +110,33 @@ class Endpoint(Provider):
                     response = error.response
             if response.status != 200:
                 raise await self._rejection(response)
-            reply = self._read_whole(response.body)
+            reply = self._decoded(response.body)
             await ask.emit(reply.text)  # A server may ignore the request to stream.
             return reply
         except Refused as refused:
             failure = self._failure(refused.args[0], None)
         except http.HttpError as error:
-            cut = isinstance(error, http.Truncated) or (streaming and isinstance(error, http.NetworkError))
-            kind = (
-                TruncatedStream
-                if cut
-                else PermanentError
-                if isinstance(error, _WILL_NOT_MEND)
-                else TransientError
-            )
-            failure = kind(self._quote(f"{self!r}: {error}"))
+            failure = _kind_of(error, streaming)(self._quote(f"{self!r}: {error}"))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             failure = PermanentError(
                 self._quote(f"{self!r} gave a reply in another format ({error}); check base_url")
             )
         raise failure  # Out here, so that it holds no reference to what the server said.
 
+    def _decoded(self, body: bytes) -> Reply[Any]:
+        try:
+            return self._read_whole(body)
+        except msgspec.DecodeError as error:
+            # A gateway that has sent its status early can fail only by stopping short.
+            if isinstance(error, msgspec.ValidationError) or body.lstrip()[:1] not in (b"{", b""):
+                raise
+        raise TruncatedStream(f"{self!r} ended its answer before the reply was finished")
+
+    def _base(self) -> str:
+        return (self._base_url or os.environ.get(f"{self._prefix}_BASE_URL") or self._home).strip()
+
     def _request(self, ask: Ask[Any]) -> http.Request:
-        base = self._base_url or os.environ.get(f"{self._prefix}_BASE_URL") or self._home
-        base, mark, query = base.strip().partition("?")
+        base, mark, query = self._base().partition("?")
         base, key = base.rstrip("/"), self._key.reveal()
         if base == self._home and not key and not self._headers:
             raise PermanentError(f"{self!r} has no key; set {self._key.variable}, or pass api_key=")
@@ -172,7 +175,13 @@ class Endpoint(Provider):
         return kind(self._quote(answer), status=status)
 
     def _quote(self, text: str) -> str:
-        return quote(text, [self._key.reveal(), *" ".join(self._headers.values()).split()])
+        return quote(text, [self._key.reveal(), *secrets_sent(self._base(), self._headers)])
+
+
+def _kind_of(error: http.HttpError, streaming: bool) -> type[ModelError]:
+    if isinstance(error, http.Truncated) or (streaming and isinstance(error, http.NetworkError)):
+        return TruncatedStream
+    return PermanentError if isinstance(error, _WILL_NOT_MEND) else TransientError
 
 
 def system_of(ask: Ask[Any]) -> str | None:

@@ -8,12 +8,17 @@ import msgspec
 from msgspec import Struct
 
 from taktio.agents.ask import Ask
-from taktio.agents.errors import TransientError, TruncatedStream
+from taktio.agents.errors import TruncatedStream
 from taktio.agents.messages import Message, Reply, StopReason, ToolCall, Usage
 from taktio.agents.providers.endpoint import Endpoint, Events, Refused, arguments_of, system_of
 from taktio.agents.schema import json_schema
 
-_STOPS: dict[str | None, StopReason] = {"length": "length", "content_filter": "refusal"}
+_STOPS: dict[str | None, StopReason] = {
+    "length": "length",
+    "model_length": "length",  # Mistral.
+    "content_filter": "refusal",
+}
+_GAVE_UP = ("error", "abort", "aborted", "insufficient_system_resource")  # Each server has its own word.
 
 
 # A whole reply and a chunk of a stream have one shape, and servers send null for almost any part of it.
@@ -105,8 +110,8 @@ class _Draft:
         call[2].append(piece if isinstance(piece, str) else msgspec.json.encode(piece).decode())
 
     def reply(self) -> Reply[Any]:
-        if self.finish_reason == "error":
-            raise TransientError(f"{self._model} failed in the middle of its reply")
+        if self.finish_reason in _GAVE_UP:
+            raise TruncatedStream(f"the server gave up in the middle of its reply: {self.finish_reason}")
         spent, cached = self._spent, self._spent.prompt_tokens_details or _Cached()
         calls = tuple([ToolCall(id, name, "".join(pieces) or "{}") for id, name, pieces in self._calls])
         stop = _STOPS.get(self.finish_reason, "tool_calls" if calls else "end")
