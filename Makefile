@@ -48,6 +48,7 @@ test-install:
 
 crash: $(VENV)/test $(VENV)/compiled
 	$(BIN)/python tests/long/crash.py
+	$(BIN)/python tests/long/workflow_kills.py
 
 test-streams: $(VENV)/test $(VENV)/compiled
 	$(BIN)/python -m tests.long.streams

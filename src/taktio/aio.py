@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable
+from threading import get_ident
 from typing import TypeVar
 
 from taktio.core.backend import Backend
@@ -34,7 +35,7 @@ async def Exec(
                 "this program is on a taktio loop already; choose the backend where that starts"
             )
         loop = loop_for(backend)
-        restore = CHOSEN.set(loop)
+        restore = CHOSEN.set((loop, get_ident()))
         try:
             host = current_host()
             try:

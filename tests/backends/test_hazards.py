@@ -261,3 +261,63 @@ def test_each_thread_has_its_own_ring_and_leaks_nothing_on_exit(run):
     gc.collect()
     assert results == [b'"""'] * 4
     eventually(lambda: not descriptors() - before)
+
+
+def test_a_race_that_loses_a_race_gives_its_bytes_back(run):
+    async def program():
+        with socket_pair() as (near, far):
+            for count in range(8):
+                far.send(b"x")
+                inner = race(ops.Recv(near, 1), ops.Sleep(60))
+                assert (await race(inner, turns(count % 4)) or await ops.Recv(near, 1)) == b"x"
+
+    run(program())
+
+
+def test_bytes_taken_back_reach_a_reader_that_is_already_waiting(run):
+    async def program():
+        with socket_pair() as (near, far):
+            far.send(b"1")
+            first = await ops.Recv(near, 9)
+            async with TaskGroup() as group:
+                waiting = group.create_task(ops.Recv(near, 9))
+                await turns(4)
+                ops.Recv(near, 9).undo(first)
+                far.send(b"2")
+            return waiting.result(), await ops.Recv(near, 9)
+
+    assert run(program()) == (b"1", b"2")
+
+
+def test_bytes_are_not_taken_back_into_the_heir_of_their_pipe(run):
+    async def program():
+        reader, writer = os.pipe()
+        async with TaskGroup() as group:
+            doomed = group.create_task(ops.Read(reader, 9))
+            await turns(4)
+            os.write(writer, b"old")
+            doomed.cancel()
+            os.close(reader)
+            os.close(writer)
+            with pipe() as (heir, feed):
+                await turns(4)
+                os.write(feed, b"new")
+                return await ops.Read(heir, 9)
+
+    assert run(program()) == b"new"
+
+
+def test_a_closed_socket_with_a_duplicate_does_not_make_the_loop_spin(run):
+    async def close_later(sock):
+        await turns(4)
+        sock.close()
+
+    async def program():
+        with socket_pair() as (near, far), near.dup(), socket_pair() as (other, _):
+            await gather(caught(ops.Recv(near, 1)), close_later(near))
+            far.send(b"x")
+            before = backend_info().kernel_entries
+            await race(ops.Recv(other, 1), ops.Sleep(0.03))
+            return backend_info().kernel_entries - before
+
+    assert run(program()) < 25

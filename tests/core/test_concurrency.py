@@ -1,5 +1,6 @@
 import traceback
 from asyncio import CancelledError
+from contextlib import suppress
 
 import pytest
 
@@ -240,3 +241,34 @@ def test_deep_nesting_needs_no_recursion():
         return (await gather(nested(depth - 1)))[0] if depth else await ops.Sleep(60)
 
     assert Exec(race(nested(3000), turns(3100))) is None
+
+
+def test_a_timeout_outlasts_the_errors_of_the_group_that_it_cancelled(host):
+    async def fails_unwinding():
+        try:
+            await ops.Sleep(60)
+        finally:
+            raise KeyError
+
+    async def program():
+        async with timeout(0.01):
+            with suppress(ExceptionGroup):
+                async with TaskGroup() as group:
+                    group.create_task(fails_unwinding())
+                    await ops.Sleep(60)
+            await ops.Sleep(30)
+
+    assert isinstance(host(caught(program())), TimeoutError)
+
+
+def test_programs_that_start_their_successors_form_no_chain(host):
+    async def program():
+        async def relay(left):
+            if left:
+                handles.append(group.create_task(relay(left - 1)))
+
+        async with TaskGroup() as group:
+            handles = [group.create_task(relay(5))]
+        return {handle.parent for handle in handles}
+
+    assert len(host(program())) == 1

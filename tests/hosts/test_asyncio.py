@@ -1,6 +1,7 @@
 import asyncio
 import contextvars
 import threading
+from contextlib import suppress
 
 import anyio
 import pytest
@@ -213,3 +214,45 @@ def test_other_threads_submit_through_a_portal(run):
         return results, error, thread is threading.current_thread()
 
     assert run(program()) == ([0, 1, 2], FileNotFoundError, False)
+
+
+def test_an_event_loop_may_change_threads_between_operations(backend):
+    event_loop, results = asyncio.new_event_loop(), []
+
+    def on_thread(program):
+        thread = threading.Thread(target=lambda: results.append(event_loop.run_until_complete(program)))
+        thread.start()
+        thread.join()
+
+    for _ in range(3):
+        on_thread(ops.Call(len, "ab"))
+    stranded = event_loop.create_task(caught(ops.Sleep(0.05)))
+    event_loop.run_until_complete(asyncio.sleep(0))
+    on_thread(stranded)
+    event_loop.close()
+    assert results[:3] == [2, 2, 2] and "moved to another thread" in str(results[3])
+
+
+def test_a_chosen_backend_stays_on_its_thread():
+    program = ops.Call(lambda: asyncio.run(aio.Exec(ops.Call(len, "ab"))))
+    assert asyncio.run(aio.Exec(program, backend="uring")) == 2
+
+
+def test_timeouts_and_anyio_scopes_cross_each_other(on_anyio):
+    async def slow_to_unwind():
+        try:
+            await ops.Sleep(60)
+        finally:
+            await ops.Sleep(0.03)
+
+    async def main():
+        with pytest.raises(TimeoutError):
+            async with taktio.timeout(0.002), anyio.create_task_group() as group:
+                group.start_soon(anyio.sleep, 60)
+                await ops.Sleep(60)
+        with suppress(TimeoutError), anyio.move_on_after(0.015):
+            async with taktio.timeout(0.002):
+                await aio.Exec(slow_to_unwind())
+        await ops.Sleep(0.002)
+
+    on_anyio(main)

@@ -232,3 +232,14 @@ def test_a_foreign_event_loop_can_host_it(backend):
             (b"x", Outcome.MORE),
             (b"", Outcome.DONE),
         ]
+
+
+def test_poll_takes_any_timeout(backend):
+    with Loop() as loop:
+        handle = loop.submit(ops.Sleep(0.02))
+        while not handle.done():
+            loop.poll(-1)
+        loop.submit(ops.Call(int))
+        while loop.pending:
+            loop.poll(float("inf"))
+        assert loop.failed is None

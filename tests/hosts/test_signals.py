@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -64,3 +65,14 @@ def test_another_handlers_exception_is_not_a_broken_backend(backend):
     finally:
         signal.signal(signal.SIGUSR1, previous)
     assert signal.getsignal(signal.SIGINT) is before
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_inside_exec_has_its_signals_back():
+    async def program():
+        if (pid := os.fork()) == 0:
+            os._exit(signal.set_wakeup_fd(-1) != -1 or signal.getsignal(signal.SIGINT) is not before)
+        return (await ops.Call(os.waitpid, pid, 0))[1]
+
+    before = signal.getsignal(signal.SIGINT)
+    assert Exec(program()) == 0

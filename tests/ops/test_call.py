@@ -62,3 +62,23 @@ def test_cancelling_unwinds_a_coroutine_and_abandons_a_thread(run):
 
 def test_a_called_function_may_itself_call_exec():
     assert Exec(ops.Call(Exec, ops.Call(len, "four"))) == 4
+
+
+def test_a_function_that_raises_blocking_io_error_is_called_once(run):
+    calls = []
+
+    def busy():
+        calls.append(True)
+        raise BlockingIOError
+
+    assert isinstance(run(caught(ops.Call(busy))), BlockingIOError) and calls == [True]
+
+
+def test_abandoned_calls_do_not_use_up_the_pool():
+    started, release = [], threading.Event()
+    stuck = ops.Call(lambda: started.append(True) or release.wait(50))
+    try:
+        Exec(race(gather(*[stuck] * 128), until(lambda: len(started) == 128)))
+        assert Exec(race(ops.Call(len, "ab"), ops.Sleep(20))) == 2
+    finally:
+        release.set()

@@ -6,6 +6,7 @@ from random import Random
 import pytest
 
 from taktio import Exec, gather, ops, race
+from taktio.core.either import attempt
 from taktio.testing import SimulatedBackend
 from tests.support import caught, no_leaks, pipe, turns
 
@@ -152,3 +153,32 @@ def test_reprs_show_no_payload():
         "WriteFile('f', <6 bytes>)",
         "Run(['x'])",
     ]
+
+
+def test_writing_to_dev_stdout_appends_to_the_file_behind_it(tmp_path):
+    with open(tmp_path / "log", "ab", buffering=0) as log:
+        log.write(b"before ")
+        Exec(ops.WriteFile(f"/dev/fd/{log.fileno()}", b"during "))
+        log.write(b"after")
+    assert (tmp_path / "log").read_bytes() == b"before during after"
+
+
+def test_a_write_never_goes_on_into_the_heir_of_its_descriptor(backend, tmp_path):
+    async def close_and_reopen(fd):
+        await ops.Nop()
+        await ops.Close(fd)
+        return os.open(tmp_path / "other", os.O_WRONLY | os.O_CREAT)
+
+    fd = os.open(tmp_path / "file", os.O_WRONLY | os.O_CREAT)
+    writes = [attempt(ops.Write(fd, DATA, number * len(DATA))) for number in range(4)]
+    os.close(Exec(gather(*writes, close_and_reopen(fd)))[-1])
+    assert (tmp_path / "other").read_bytes() == b""
+
+
+def test_a_stalled_terminal_does_not_stall_the_loop(backend):
+    controller, terminal = os.openpty()
+    try:
+        assert Exec(race(ops.Write(terminal, DATA), ops.Sleep(0.02))) is None
+    finally:
+        os.close(controller)
+        os.close(terminal)

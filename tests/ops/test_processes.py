@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from taktio import Exec, gather, ops, race
+from taktio import Exec, gather, ops, race, shield, timeout
 from tests.support import caught, children, eventually, is_dead, no_leaks, python, turns, until
 
 
@@ -121,3 +121,13 @@ def test_without_the_calls_that_macos_lacks(monkeypatch, missing):
     assert isinstance(
         Exec(caught(ops.Run(["sleep", "300"], timeout=0.01)), backend="selectors"), TimeoutError
     )
+
+
+def test_a_cancellation_that_is_owed_comes_before_a_tool_starts(host, monkeypatch):
+    async def program():
+        async with timeout(0):
+            await shield(ops.Sleep(0.005))
+            await ops.Run(["true"])
+
+    monkeypatch.setattr("subprocess.Popen", lambda *_, **__: pytest.fail("it started"))
+    assert isinstance(host(caught(program())), TimeoutError)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from collections import deque
+from collections import OrderedDict
 from typing import Any
 
-from taktio.core.backend import Completion
+from taktio.core.backend import Completion, Outcome
 from taktio.core.fiber import compiled
 from taktio.core.op import unhandled
 from taktio.core.token import Token
@@ -16,6 +16,7 @@ from taktio.ops import leftovers
 from taktio.ops.primitives import Accept, Close, Fsync, Nop, Offload, Open, Read, Ready, Recv, Send, Write
 
 _STREAM_CHUNK_BYTES = 1 << 20  # A buffer is made before the read, so an absurd size must not reach malloc.
+_FILE_TYPES = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFBLK, stat.S_IFCHR)
 _MOST_BYTES = 0x7FFFF000  # Linux moves no more in one call.
 
 
@@ -38,6 +39,7 @@ class Job(Completion):
         "started",
         "stop",
         "stopping",
+        "terminal",
         "writes",
     )
 
@@ -60,9 +62,10 @@ class Job(Completion):
         self.sock: Any = None
         self.identity: Any = None  # Of the file that a bare descriptor named at the start.
         self.filelike = False  # Always ready, as a file is and a pipe is not.
+        self.terminal = False
         self.writes = False
         self.lane: int | None = None  # Which end of which stream, if its order there matters.
-        self.followers: deque[Job] | None = None
+        self.followers: OrderedDict[Job, None] | None = None
         self.data: Any = None  # What there is to write.
         self.lent: Any = None  # Memory that the kernel is using.
         self.size = 0
@@ -111,7 +114,8 @@ class Job(Completion):
             status = os.fstat(target)
             self.fd = target
             self.identity = status.st_dev, status.st_ino
-            self.filelike = _is_filelike(target, status)
+            self.terminal = stat.S_ISCHR(status.st_mode) and os.isatty(target)
+            self.filelike = stat.S_IFMT(status.st_mode) in _FILE_TYPES and not self.terminal
         else:
             self.fd = target.fileno()
             self.sock = target
@@ -125,17 +129,16 @@ class Job(Completion):
         available = size if stat.S_ISBLK(status.st_mode) else status.st_size
         return min(size, max(available, _STREAM_CHUNK_BYTES), _MOST_BYTES)
 
+    @property
+    def outcome(self) -> Outcome:
+        """Never WOULD_BLOCK: a `BlockingIOError` here is a called function's, and must not run it again."""
+        return Outcome.DONE if self.error is None else Outcome.FAILURE
+
     def orphaned(self) -> bool:
         """Whether its stream was closed behind its back. The number may name another file by now."""
         if self.sock is not None:
             return self.sock.fileno() != self.fd  # type: ignore[no-any-return]
         return leftovers.identify(self.fd) != self.identity  # type: ignore[no-any-return]
-
-
-def _is_filelike(fd: int, status: os.stat_result) -> bool:
-    if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode) or stat.S_ISBLK(status.st_mode):
-        return True
-    return stat.S_ISCHR(status.st_mode) and not os.isatty(fd)
 
 
 def closed_error() -> OSError:

@@ -5,9 +5,11 @@ from taktio.ops.primitives cimport Accept, Fsync, Nop, Open, Read, Ready, Recv, 
 
 cdef class SelectorBackend(SystemBackend):
     cdef readonly Py_ssize_t kernel_entries
-    cdef object _selector
+    cdef bint _haunted
+    cdef object _selector, _facade
     cdef dict _watchers
 
+    cpdef bint backlog(self) except -1
     cpdef start(self, Job job)
     cpdef abort(self, Job job)
     cpdef wait(self, timeout)

@@ -27,14 +27,21 @@ _MOST_BYTES = 1 << 30  # macOS refuses a single write past INT_MAX.
 class SelectorBackend(SystemBackend):
     def __init__(self) -> None:
         self._selector: Any = None
+        self._facade: Any = None
+        self._haunted = False
         SystemBackend.__init__(self)
         self.kernel_entries = 0
-        self._selector = DefaultSelector()
-        self._selector.register(self.mailbox.read_fd, EVENT_READ)
         self._watchers: dict[int, list[Job | None]] = {}  # The reader and the writer of each descriptor.
+        self._renew_selector()
 
     def fileno(self) -> int | None:
-        return self._selector.fileno()  # type: ignore[no-any-return]
+        if self._facade is None:  # It stays the same when the selector behind it is renewed.
+            self._facade = DefaultSelector()
+            self._facade.register(self._selector.fileno(), EVENT_READ)
+        return self._facade.fileno()  # type: ignore[no-any-return]
+
+    def backlog(self) -> bool:
+        return self._haunted
 
     def start(self, job: Job) -> None:
         op = job.op
@@ -49,9 +56,11 @@ class SelectorBackend(SystemBackend):
 
     def abort(self, job: Job) -> None:
         self._unwatch(job)
-        self.finish(job, None, job.stopping)
+        self.again(job)
 
     def wait(self, timeout: float | None) -> None:
+        if self._haunted:
+            self._renew_selector()
         if self._done and not (self._watchers or self.on_threads):
             return
         self.kernel_entries += 1
@@ -66,8 +75,25 @@ class SelectorBackend(SystemBackend):
                 self._retry(reader)
 
     def release(self, inherited: bool) -> None:
-        if self._selector is not None:
-            self._selector.close()
+        for selector in self._selector, self._facade:
+            if selector is not None:
+                selector.close()
+
+    def _renew_selector(self) -> None:
+        """epoll cannot drop a closed descriptor that has a duplicate somewhere, and reports it for ever."""
+        old, new = self._selector, DefaultSelector()
+        new.register(self.mailbox.read_fd, EVENT_READ)
+        for fd, pair in list(self._watchers.items()):
+            if any([job is not None and job.orphaned() for job in pair]):
+                del self._watchers[fd]  # The sweep will fail its jobs.
+            else:
+                new.register(fd, old.get_key(fd).events, pair)
+        if self._facade is not None:
+            self._facade.unregister(old.fileno())
+            self._facade.register(new.fileno(), EVENT_READ)
+        if old is not None:
+            old.close()
+        self._selector, self._haunted = new, False
 
     def transfer(self, job: Job, most: int) -> Any:
         """One non-blocking system call, which moves at most `most` bytes."""
@@ -151,6 +177,7 @@ class SelectorBackend(SystemBackend):
         else:
             self._selector.unregister(job.fd)
             del self._watchers[job.fd]
+            self._haunted = self._haunted or job.orphaned()
 
 
 def _without_blocking(fd: int, call: Callable[[int, Any], Any], argument: Any) -> Any:

@@ -7,6 +7,7 @@ from taktio.ops.primitives cimport Accept, Close, Offload, Ready
 
 
 cdef dict _leftovers
+cdef list _put_backs
 
 cdef class SystemBackend(Backend):
     cdef readonly object mailbox
@@ -15,7 +16,8 @@ cdef class SystemBackend(Backend):
     cdef readonly bint closed
     cdef bint _inherited
     cdef list _waiting, _closing, _done
-    cdef dict _lanes
+    cdef dict _lanes, _on_files, _closing_later
+    cdef object _leftovers_seen
     cdef double _sweep_at, _sweep_seconds
     cdef Py_ssize_t _operations_at_sweep
     cdef object __weakref__
@@ -46,6 +48,8 @@ cdef class SystemBackend(Backend):
     cdef inline _evict_if_orphaned(self, lane, Job newcomer)
     @cython.locals(job=Job)
     cdef inline _pass_lane_on(self, Job head)
+    @cython.locals(head=Job)
+    cdef inline _leave_lane(self, Job job)
     cdef inline double _until_sweep(self) except -1
     @cython.locals(now=double)
     cdef inline _sweep(self)

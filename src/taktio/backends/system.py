@@ -13,7 +13,7 @@ from __future__ import annotations
 import os
 import weakref
 from asyncio import CancelledError
-from collections import deque
+from collections import OrderedDict
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -30,6 +30,7 @@ _SWEEP_IDLE_SECONDS = 2.0
 _SWEEP_SECONDS_PER_LANE = 50e-6
 
 _leftovers = leftovers.by_descriptor
+_put_backs = leftovers.put_backs
 _open_backends: weakref.WeakSet[SystemBackend] = weakref.WeakSet()
 
 
@@ -47,6 +48,9 @@ class SystemBackend(Backend):
         self._closing: list[Job] = []
         self._done: list[Completion] = []
         self._lanes: dict[int, Job] = {}
+        self._on_files: dict[int, dict[Job, None]] = {}  # These may take turns, or a thread's time.
+        self._closing_later: dict[int, list[Job]] = {}
+        self._leftovers_seen = _put_backs[0]
         self._sweep_at = 0.0
         self._sweep_seconds = _SWEEP_BUSY_SECONDS
         self._operations_at_sweep = 0
@@ -56,7 +60,7 @@ class SystemBackend(Backend):
         raise NotImplementedError
 
     def abort(self, job: Job) -> None:
-        """Have a started job finish soon, with `job.stopping` if it has no result yet."""
+        """Take a started job back soon, through `again` if it has no result yet."""
         raise NotImplementedError
 
     def wait(self, timeout: float | None) -> None:
@@ -76,6 +80,8 @@ class SystemBackend(Backend):
         job.describe(token)
         token.job = job
         self.operations += 1
+        if job.fd >= 0 and (job.lane is None or job.filelike):
+            self._on_files.setdefault(job.fd, {})[job] = None
         if job.lane is not None:
             self._join_lane(job)
         elif isinstance(job.op, Close):
@@ -93,6 +99,8 @@ class SystemBackend(Backend):
             raise BackendError("it was inherited across a fork" if self._inherited else "it has been closed")
         if self._lanes:
             self._sweep()
+        if self._leftovers_seen is not _put_backs[0]:
+            self._offer_leftovers()
         self._start_waiting()
         if self._done or self._waiting or self._closing:
             timeout = 0
@@ -109,6 +117,8 @@ class SystemBackend(Backend):
 
     def patience(self) -> float | None:
         if self._waiting or self._done or self._closing or self.closed or self.backlog():
+            return 0
+        if self._lanes and self._leftovers_seen is not _put_backs[0]:
             return 0
         return self._until_sweep() if self._lanes else None
 
@@ -128,15 +138,24 @@ class SystemBackend(Backend):
         return isinstance(error, BackendError)
 
     def finish(self, job: Job, value: Any, error: BaseException | None) -> None:
+        if type(value) is bytes and job.lane is not None:
+            if job.stopping is not None and job.orphaned():  # They must not be put back for another file.
+                value, error = None, job.stopping
+            elif _leftovers and job.started:
+                value = leftovers.oldest(job.fd, job.size, value)
         job.finished = True
         job.value = value
         job.error = error
         job.token.job = job.lent = job.stop = None
         self._done.append(job)
-        if job.lane is not None and self._lanes.get(job.lane) is job:
-            self._pass_lane_on(job)
+        if job.lane is not None:
+            self._leave_lane(job)
+        if self._on_files and job.fd in self._on_files:
+            self._leave_file(job)
 
     def progress(self, job: Job, value: Any) -> None:
+        if _leftovers and type(value) is bytes:
+            value = leftovers.oldest(job.fd, job.size, value)
         self._done.append(Completion(job.token, value, more=True))
 
     def wrote(self, job: Job, count: int) -> None:
@@ -205,6 +224,7 @@ class SystemBackend(Backend):
 
     def _read_without_system(self, job: Job) -> bool:
         if _leftovers and leftovers.waiting(job.fd):
+            job.started = False
             self.finish(job, None if isinstance(job.op, Ready) else leftovers.take(job.fd, job.size), None)
         elif not job.size and not isinstance(job.op, (Accept, Ready)):
             self.finish(job, b"", None)
@@ -230,25 +250,46 @@ class SystemBackend(Backend):
         if head is job:
             self._waiting.append(job)
         elif head.followers is None:
-            head.followers = deque([job])
+            head.followers = OrderedDict({job: None})
         else:
-            head.followers.append(job)
+            head.followers[job] = None
 
     def _evict_if_orphaned(self, lane: Any, newcomer: Job) -> None:
         head = self._lanes.get(lane)
         if head is not None and (head.sock is None or head.sock is not newcomer.sock) and head.orphaned():
             self._evict(lane)
 
+    def _leave_lane(self, job: Job) -> None:
+        head = self._lanes.get(job.lane)  # type: ignore[arg-type]
+        if head is job:
+            self._pass_lane_on(job)
+        elif head is not None and head.followers:
+            head.followers.pop(job, None)
+
+    def _leave_file(self, job: Job) -> None:
+        users = self._on_files[job.fd]
+        users.pop(job, None)
+        if not users:
+            del self._on_files[job.fd]
+            self._closing += self._closing_later.pop(job.fd, ())
+
+    def _offer_leftovers(self) -> None:
+        """Restart any read that the system already has, where bytes have been put back meanwhile."""
+        self._leftovers_seen = _put_backs[0]
+        for fd in list(_leftovers):
+            head = self._lanes.get(2 * fd)
+            if head is not None and head.started and not head.finished and head.stop is None:
+                self.abort(head)
+
     def _pass_lane_on(self, head: Job) -> None:
         followers, head.followers = head.followers, None
-        while followers:
-            job = followers.popleft()
-            if not job.finished:
-                job.followers = followers
-                self._lanes[job.lane] = job  # type: ignore[index]
-                self._waiting.append(job)
-                return
-        del self._lanes[head.lane]  # type: ignore[arg-type]
+        if followers:
+            job = followers.popitem(last=False)[0]
+            job.followers = followers
+            self._lanes[job.lane] = job  # type: ignore[index]
+            self._waiting.append(job)
+        else:
+            del self._lanes[head.lane]  # type: ignore[arg-type]
 
     def _evict(self, lane: Any) -> None:
         head = self._lanes.pop(lane, None)
@@ -281,6 +322,11 @@ class SystemBackend(Backend):
             fd = target if isinstance(target, int) else target.fileno()
             self._evict(2 * fd)
             self._evict(2 * fd + 1)
+            for user in list(self._on_files.get(fd, ())):
+                self._stop(user, closed_error())
+            if fd in self._on_files:  # Its number must not be given out while they may still use it.
+                self._closing_later.setdefault(fd, []).append(job)
+                continue
             _leftovers.pop(fd, None)
             try:
                 if isinstance(target, int):

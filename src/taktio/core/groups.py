@@ -11,7 +11,7 @@ from itertools import repeat
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from taktio.core.handle import Handle
+from taktio.core.handle import Handle, current_branch
 from taktio.core.host import Scope, current_host
 from taktio.core.op import Op
 from taktio.core.programs import check_program, discard
@@ -35,12 +35,13 @@ class _Children(Op[None]):
         self.errors: list[BaseException] = []
         self.incomplete = False  # Whether cancellation kept some child from its result.
         self.stopping = False
+        self.bare: list[tuple[Op[Any], Handle[Any]]] = []  # The children that are single operations.
         self._host = current_host()
         self._running: dict[Handle[Any], None] = {}
         self._joiner: Token | None = None
 
     def start(self, program: Awaitable[T]) -> Handle[T]:
-        return self.start_all([program])[0]
+        return self._spawn([program])[0]
 
     def start_all(self, programs: Sequence[Awaitable[T]]) -> list[Handle[T]]:
         try:
@@ -50,6 +51,17 @@ class _Children(Op[None]):
             for program in programs:
                 discard(program)
             raise
+        children = self._spawn(programs)
+        self.bare = [pair for pair in zip(programs, children, strict=True) if isinstance(pair[0], Op)]  # type: ignore[misc]
+        return children
+
+    def undo(self, result: None) -> bool:
+        """Take back what single operations gave, newest first, when the parent will not get it."""
+        bare, self.bare = self.bare, []
+        results = [(op, child.result()) for op, child in bare if child.done() and not child.exception()]
+        return any([op.undo(result) for op, result in reversed(results)])
+
+    def _spawn(self, programs: Sequence[Awaitable[T]]) -> list[Handle[T]]:
         spawn, observer = self._host.spawn, self._finished  # One bound method, not one a child.
         children = [spawn(program, observer) for program in programs]
         self._running.update(zip(children, repeat(None)))
@@ -150,9 +162,7 @@ async def gather(*programs: Awaitable[T]) -> list[T]:
             raise first
         return [child.result() for child in children]
     except BaseException:
-        for program, child in zip(reversed(programs), reversed(children), strict=True):
-            if isinstance(program, Op) and child.done() and child.exception() is None:
-                program.undo(child.result())
+        group.undo(None)
         raise
 
 
@@ -197,12 +207,18 @@ class TaskGroup:
 
     def __init__(self) -> None:
         self._children: _Nursery | None = None
+        self._owner: Handle[Any] | None = None
 
     def create_task(self, program: Awaitable[T]) -> Handle[T]:
         if self._children is None:
             discard(program)
             raise RuntimeError("this TaskGroup is not open; call create_task inside its `async with` block")
-        return self._children.start(program)
+        child = self._children.start(program)
+        if (
+            child.parent is not self._owner
+        ):  # Or a line of programs that start their successors is kept whole.
+            child._move_to(self._owner)
+        return child
 
     def cancel(self) -> None:
         """Cancel every program in the group. The block itself carries on."""
@@ -212,6 +228,7 @@ class TaskGroup:
     async def __aenter__(self) -> Self:
         if self._children is not None:
             raise RuntimeError("this TaskGroup is already open; make a new one for each block")
+        self._owner = current_branch()
         self._children = _Nursery()
         self._children.body = current_host().scope()
         return self
@@ -238,6 +255,8 @@ class TaskGroup:
                 raise urgent
         if errors:
             group = BaseExceptionGroup("programs in a TaskGroup failed", errors)
+            if isinstance(error, CancelledError) and not stopped_by_child:
+                children._host.cancel_again(error)
             if error is None or stopped_by_child or error in errors:
                 raise group from None
             raise group

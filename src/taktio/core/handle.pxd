@@ -12,4 +12,5 @@ cdef class Handle:
     cdef object __weakref__
 
     cdef Py_ssize_t _count_child(self)
+    cpdef _move_to(self, Handle parent)
     cpdef finish(self, value, error)

@@ -39,13 +39,16 @@ class Handle(Generic[T_co]):
         return GenericAlias(cls, result)  # The compiled class has no Generic base.
 
     def __init__(self, parent: Handle[Any] | None, observer: Callable[[Handle[Any]], None]) -> None:
-        self.parent = parent
         self._observer: Any = observer
         self._done = False
         self._value: Any = None
         self._error: BaseException | None = None
         self._joiners: Waiters | None = None
         self._children = 0
+        self._move_to(parent)
+
+    def _move_to(self, parent: Handle[Any] | None) -> None:
+        self.parent = parent
         self._index = 0 if self.parent is None else self.parent._count_child()
 
     def _count_child(self) -> int:

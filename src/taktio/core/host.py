@@ -41,6 +41,10 @@ class Host:
     def scope(self) -> Scope:
         raise NotImplementedError
 
+    def cancel_again(self, cancellation: BaseException) -> None:
+        """Something else is being raised in place of `cancellation`, so raise it at the next await."""
+        raise NotImplementedError
+
     def io_loop(self) -> Loop:
         raise NotImplementedError
 

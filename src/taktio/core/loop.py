@@ -9,14 +9,14 @@ from __future__ import annotations
 from asyncio import CancelledError
 from math import inf
 
-from taktio.core.backend import Backend, BackendError, Completion
+from taktio.core.backend import Backend, BackendError, Completion, Outcome
 from taktio.core.scheduler import Scheduler
 from taktio.core.table import Table
 from taktio.core.timers import Now, Sleep, Timers
 from taktio.core.token import Token
 
 _RETRY_SECONDS = 0.0005
-_LONGEST_WAIT_SECONDS = 86400.0  # Longer ones overflow some system calls.
+LONGEST_WAIT_SECONDS = 86400.0  # Longer ones overflow some system calls.
 _NOWHERE, _TIMED = -1, -2  # Values of `Token.index` for a token that no backend has.
 
 
@@ -86,7 +86,7 @@ class Loop(Scheduler):
         if self._timers.live:
             deadline = self._timers.earliest()
             if deadline != inf:
-                left = min(max(0.0, deadline - self.backend.monotonic()), _LONGEST_WAIT_SECONDS)
+                left = min(max(0.0, deadline - self.backend.monotonic()), LONGEST_WAIT_SECONDS)
                 if timeout is None or left < timeout:
                     return left
         return timeout
@@ -142,7 +142,7 @@ class Loop(Scheduler):
             self._fail(f"a completion's error was {type(error).__name__}, not an exception", None)
         elif not completion.more:
             withdrawn = self._retire(token)
-            if error is None or not isinstance(error, BlockingIOError):
+            if error is None or completion.outcome is not Outcome.WOULD_BLOCK:
                 token.settle(completion.value, error)
             elif withdrawn:
                 token.settle(None, CancelledError())

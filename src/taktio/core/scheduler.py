@@ -134,6 +134,10 @@ class Scheduler(Host):
     def scope(self) -> Scope:
         return CountedScope(self.current)  # type: ignore[arg-type]
 
+    def cancel_again(self, cancellation: BaseException) -> None:
+        if self.current is not None and self.current.requests:
+            self.current.owed += 1
+
     def launch(self, program: Awaitable[Any], context: Context, observer: Callable[[Any], None]) -> Task:
         """Start a program that has no parent, and run it up to its first wait."""
         task = Task(program, context, None, observer)

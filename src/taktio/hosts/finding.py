@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from asyncio import _get_running_loop
+from threading import get_ident
 from typing import Any
 
 from taktio.core.fiber import lookup, waking
@@ -21,13 +22,13 @@ def find_host() -> Host:
     event_loop = _get_running_loop()
     if event_loop is not None:
         host = thread.asyncio_host
-        if chosen is None and host is not None and host.event_loop is event_loop and host.loop.failed is None:
+        if chosen is None and host is not None and host.event_loop is event_loop and host.attached():
             return host  # type: ignore[no-any-return]
         return _asyncio_host(event_loop, chosen)
     if in_trio():
         from taktio.hosts.on_trio import host_for
 
-        return host_for(chosen)
+        return host_for(_own(chosen))
     raise RuntimeError("an operation was awaited outside any loop; run the program with taktio.Exec(program)")
 
 
@@ -42,11 +43,16 @@ def in_trio() -> bool:
     return True
 
 
-def _asyncio_host(event_loop: Any, chosen: Loop | None) -> AsyncioHost:
-    loop = chosen or loop_for("auto")
+def _own(chosen: tuple[Loop, int] | None) -> Loop | None:
+    """Contexts are copied to other threads, which must keep to their own loops."""
+    return chosen[0] if chosen is not None and chosen[1] == get_ident() else None
+
+
+def _asyncio_host(event_loop: Any, chosen: tuple[Loop, int] | None) -> AsyncioHost:
+    loop = _own(chosen) or loop_for("auto")
     hosts = thread.asyncio_hosts
     for host in hosts:
-        if host.event_loop is event_loop and host.loop is loop:
+        if host.event_loop is event_loop and host.loop is loop and (host.attached() or loop.failed):
             break
     else:
         forget_closed_event_loops()

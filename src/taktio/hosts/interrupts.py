@@ -7,6 +7,7 @@ since that could lose a token: there the signal is noted, and the loop cancels i
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps these in enum lookups, at twice a small Exec's cost.
+import os
 import sys
 from types import FrameType
 
@@ -34,11 +35,15 @@ class Interrupts:
             if _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:
                 _signal.signal(_signal.SIGINT, self._handle)
                 self._installed = True
+            _active.append(self)
         except ValueError:  # Not the main thread, so no signals.
             pass
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self not in _active:
+            return
+        _active.remove(self)
         if self._wakeup_fd is not None:
             _signal.set_wakeup_fd(self._wakeup_fd)
         if self._installed and _signal.getsignal(_signal.SIGINT) == self._handle:
@@ -50,6 +55,17 @@ class Interrupts:
         if not unsafe or self.count + 1 >= INSISTENCE:
             raise KeyboardInterrupt
         self.count += 1
+
+
+_active: list[Interrupts] = []
+
+
+def _after_fork() -> None:
+    while _active:
+        _active[-1].__exit__()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _in_taktio(frame: FrameType | None) -> bool:

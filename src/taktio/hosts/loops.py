@@ -14,17 +14,23 @@ from taktio.core.loop import Loop
 
 BackendChoice = str | Backend
 
-# The loop that `aio.Exec` chose for its program, where that is not the default one.
-CHOSEN: ContextVar[Loop | None] = ContextVar("taktio.loop", default=None)
+# The loop that `aio.Exec` chose for its program, where that is not the default one, and on which thread.
+CHOSEN: ContextVar[tuple[Loop, int] | None] = ContextVar("taktio.loop", default=None)
 
 
 class _Loops:
     def __init__(self) -> None:
         self.by_name: dict[tuple[str, str], Loop] = {}
+        self.asyncio_hosts: list[Any] = []
+        self._process = os.getpid()
 
     def __del__(
         self,
     ) -> None:  # Runs on the owning thread as it exits: the only one that may enter its rings.
+        if self._process != os.getpid():
+            return
+        for host in self.asyncio_hosts:
+            host.retire()
         for loop in self.by_name.values():
             loop.backend.close()
 
@@ -33,7 +39,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.loops = _Loops()
         self.asyncio_host: Any = None  # For the default loop, and the event loop that ran last.
-        self.asyncio_hosts: list[Any] = []
+        self.asyncio_hosts = self.loops.asyncio_hosts
 
 
 thread = _Thread()

@@ -71,6 +71,8 @@ class Loop:
         self._check_idle()
         if not self._finished:
             self._check_open()
+            if timeout is not None:
+                timeout = min(max(0, timeout), core.LONGEST_WAIT_SECONDS)
             self._loop.tick(0 if self._loop.stalled() else timeout)
             if self.failed is not None:
                 self._drive()

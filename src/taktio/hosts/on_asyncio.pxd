@@ -10,7 +10,7 @@ cdef class AsyncioHost
 
 cdef class FutureToken(Token):
     cdef public bint _asyncio_future_blocking
-    cdef AsyncioHost _host
+    cdef readonly AsyncioHost _host
     cdef object _callback, _context
     cdef int _cancels
 
@@ -24,7 +24,7 @@ cdef class AsyncioHost(Host):
     cdef readonly Loop loop
     cdef bint ticking, _due
     cdef public object choice
-    cdef object _timer, _context
+    cdef object _timer, _context, _thread
     cdef double _timer_at
     cdef int _fd
 
@@ -32,7 +32,6 @@ cdef class AsyncioHost(Host):
     cpdef Token token(self, op)
     cdef suspend(self, op)
     cpdef nudge(self)
-    @cython.locals(future=FutureToken)
-    cpdef cancel_leftovers(self)
+    cpdef bint attached(self)
     cdef inline _tick(self)
     cdef inline _plan(self, patience)

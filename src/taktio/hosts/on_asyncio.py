@@ -7,9 +7,11 @@ descriptor; one callback then ticks the loop, and runs the woken tasks without q
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 from math import inf
+from threading import get_ident
 from time import monotonic
 from typing import Any
 
@@ -24,6 +26,10 @@ from taktio.core.token import Token
 from taktio.hosts.hosted import HostedTask, descriptor_of
 
 _TIMER_RESOLUTION_SECONDS = 0.001  # uvloop rounds to it, and would otherwise wake us early.
+_MOVED = (
+    "the event loop moved to another thread while this operation was in flight, and a ring serves one thread; "
+    "start the task on the thread that will run the loop"
+)
 
 
 class FutureToken(Token):
@@ -65,6 +71,8 @@ class FutureToken(Token):
         if self.cancellation is None or msg is None:
             self.interrupt(asyncio.CancelledError() if msg is None else asyncio.CancelledError(msg))
             self._host.nudge()
+        else:
+            self.cancellation.args = (msg,)  # By which anyio's scope will know it for its own.
         return True
 
     def close(self) -> None:
@@ -89,10 +97,7 @@ class FutureToken(Token):
             self.interrupt(asyncio.CancelledError())
 
     def _postpone(self) -> None:
-        task = asyncio.current_task()
-        if task is not None:
-            level = max(1, task.cancelling() - self._cancels + 1)
-            self._host.event_loop.call_soon(_cancel_again, task, level, self.cancellation.args)  # type: ignore[union-attr]
+        self._host.cancel_again(self.cancellation, self._cancels)  # type: ignore[arg-type]
 
 
 def _cancel_again(task: asyncio.Task[Any], level: int, message: tuple[Any, ...]) -> None:
@@ -127,12 +132,14 @@ class AsyncioHost(Host):
         self.event_loop = event_loop
         self.loop = loop
         self.ticking = False
-        self.choice: Loop | None = None  # The value of CHOSEN that leads here.
+        self.choice: object = None  # The value of CHOSEN that leads here.
         self._due = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = inf
         self._context = Context()
-        self._fd = descriptor_of(loop)
+        self._thread = get_ident()
+        self._fd = -1
+        self._fd = os.dup(descriptor_of(loop))  # Ours, so that its number is not reused while it is watched.
         self._context.run(event_loop.add_reader, self._fd, self._readable)
 
     def token(self, op: Op[Any]) -> Token:
@@ -154,6 +161,12 @@ class AsyncioHost(Host):
     def scope(self) -> Scope:
         return CountedScope(asyncio.current_task())  # type: ignore[arg-type]
 
+    def cancel_again(self, cancellation: BaseException, requests: int = 1) -> None:
+        task = asyncio.current_task()
+        if task is not None:
+            level = max(1, task.cancelling() - requests + 1)
+            self.event_loop.call_soon(_cancel_again, task, level, cancellation.args)
+
     def io_loop(self) -> Loop:
         return self.loop
 
@@ -165,17 +178,39 @@ class AsyncioHost(Host):
     def detach(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        if self._fd >= 0 and not self.event_loop.is_closed():
-            self.event_loop.remove_reader(self._fd)
-        self._fd = -1
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            if not self.event_loop.is_closed():
+                self.event_loop.remove_reader(fd)
+            os.close(fd)
+
+    def attached(self) -> bool:
+        return self._fd >= 0 and self.loop.failed is None
+
+    def retire(self) -> None:
+        """Its thread is exiting. The event loop may live on, and be running elsewhere."""
+        try:
+            self.event_loop.call_soon_threadsafe(self._desert)
+        except RuntimeError:  # It is closed.
+            self.detach()
 
     def cancel_leftovers(self) -> None:
         """The event loop was closed with tasks still waiting. Their reads must not take others' bytes."""
-        for token in self.loop.outstanding():
-            if isinstance(token, FutureToken):
-                future = token
-                if future._host is self:
-                    future.close()
+        for token in self._tokens():
+            token.close()
+        self.detach()
+
+    def _tokens(self) -> list[FutureToken]:
+        return [t for t in self.loop.outstanding() if isinstance(t, FutureToken) and t._host is self]
+
+    def _desert(self) -> None:
+        self.detach()
+        for token in self._tokens():
+            token.settle(None, RuntimeError(_MOVED))
+
+    def __del__(self) -> None:
+        if self._fd >= 0:
+            os.close(self._fd)
 
     def _soon(self) -> None:
         self._due = False
@@ -190,6 +225,9 @@ class AsyncioHost(Host):
         self._readable()
 
     def _tick(self) -> None:
+        if get_ident() != self._thread:
+            self._desert()
+            return
         self.ticking = True
         try:
             self.loop.tick(0)

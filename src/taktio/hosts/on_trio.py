@@ -90,6 +90,7 @@ class TrioScope:
     def cancel(self) -> None:
         if self not in _owed.get(self._task, ()):
             self.error = CancelledError()
+            self.error.scope = self  # type: ignore[attr-defined]
             _owed.setdefault(self._task, {})[self] = None
             if self._task in _waiting:
                 self._deliver()
@@ -100,6 +101,8 @@ class TrioScope:
         self.paid()
         traceback = None if error is None else error.__traceback__
         caught = self._scope.__exit__(None if error is None else type(error), error, traceback)
+        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:  # It crossed a nursery.
+            error = error.exceptions[0]
         return error is not None and (caught or error is self.error)
 
     def paid(self) -> None:
@@ -165,6 +168,10 @@ class TrioHost(Host):
 
     def scope(self) -> Scope:
         return TrioScope()
+
+    def cancel_again(self, cancellation: BaseException) -> None:
+        if (scope := getattr(cancellation, "scope", None)) is not None:
+            scope.cancel()
 
     def io_loop(self) -> Loop:
         return self.loop

@@ -56,6 +56,7 @@ class Portal:
     ) -> None:
         with self._lock:
             if self._bell is not None:
+                self._bell.shutdown(socket.SHUT_WR)  # Unlike closing, this works if a fork has a copy.
                 self._bell.close()
             self._bell = None
         try:
@@ -70,6 +71,7 @@ class Portal:
                 future, program = self._unfinished.popitem()
                 discard(program)
                 future.cancel()
+                future.set_running_or_notify_cancel()
 
     async def _listen(self) -> None:
         is_open = True

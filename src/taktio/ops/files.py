@@ -11,6 +11,7 @@ from taktio.ops.primitives import Bytes, Fsync, Open, Read, Ready, StrPath, Writ
 from taktio.ops.threads import FileCall, InThread, forget
 
 _CHUNK_BYTES = 1 << 16
+_KERNEL_PATHS = ("/dev/std", "/dev/fd/", "/proc/", "/sys/")
 
 
 class Stat(Op[os.stat_result]):
@@ -76,7 +77,7 @@ class WriteFile(Op[None]):
     async def perform(self) -> None:
         try:
             target, old = await FileCall(_resolve, self.path, abandon=forget)
-            if old is None or stat.S_ISREG(old.st_mode):
+            if (old is None or stat.S_ISREG(old.st_mode)) and not self.path.startswith(_KERNEL_PATHS):
                 await self._replace(target, old)
             else:
                 await self._write_in_place()
@@ -86,7 +87,8 @@ class WriteFile(Op[None]):
             raise OSError(error.errno, error.strerror, self.path) from None  # Not the draft's name.
 
     async def _write_in_place(self) -> None:
-        fd = await InThread(os.open, self.path, os.O_WRONLY, abandon=os.close)  # Waits for a FIFO's reader.
+        flags = os.O_WRONLY | (os.O_APPEND if os.path.islink(self.path) else 0)  # /dev/stdout may be a log.
+        fd = await InThread(os.open, self.path, flags, abandon=os.close)  # Waits for a FIFO's reader.
         try:
             await Write(fd, self.data)
         finally:

@@ -11,6 +11,7 @@ from collections import deque
 Identity = tuple[int, int]
 
 by_descriptor: dict[int, tuple[Identity, deque[bytes]]] = {}
+put_backs = [object()]  # Replaced each time, so that a backend can see that there is news.
 
 
 def identify(fd: int) -> Identity | None:
@@ -27,10 +28,21 @@ def put_back(fd: int, data: bytes) -> None:
         return
     if stat.S_ISREG(os.fstat(fd).st_mode):
         os.lseek(fd, -len(data), os.SEEK_CUR)
-    elif waiting(fd):
+        return
+    if waiting(fd):
         by_descriptor[fd][1].appendleft(data)
     else:
         by_descriptor[fd] = identity, deque([data])
+    put_backs[0] = object()
+
+
+def oldest(fd: int, size: int, fresh: bytes) -> bytes:
+    """What a read that got `fresh` should give, if bytes were put back while it was under way."""
+    if not waiting(fd):
+        return fresh
+    if fresh:
+        by_descriptor[fd][1].append(fresh)
+    return take(fd, size)
 
 
 def waiting(fd: int) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from taktio.core.backoff import Backoff
 from taktio.core.op import Op
-from taktio.ops.primitives import Ready, checked_socket
+from taktio.ops.primitives import Nop, Ready, checked_socket
 from taktio.ops.threads import InThread, forget
 
 AddressInfo = tuple[socket.AddressFamily, socket.SocketKind, int, str, Any]
@@ -62,6 +62,7 @@ class Connect(Op[None]):
         ):
             found = await Resolve(address[0], address[1], family=sock.family, type=sock.type)
             address = found[0][4]
+        await Nop()  # A cancellation that is owed must come before the peer hears of us.
         backoff = Backoff()
         # A Unix listener with a full backlog says EAGAIN, and gives nothing to wait on.
         while (code := _start_connecting(sock, address)) == errno.EAGAIN and not is_ip:

@@ -18,7 +18,7 @@ from taktio.core.backoff import Backoff
 from taktio.core.groups import shield
 from taktio.core.op import Op
 from taktio.ops import leftovers
-from taktio.ops.primitives import Close, Ready, StrPath
+from taktio.ops.primitives import Close, Nop, Ready, StrPath
 
 # Waits for its input to end, which it does when this process dies, however it dies.
 _TETHER = 'read _; kill -s KILL -- "-$0"'
@@ -95,7 +95,11 @@ class Process:
         backoff = None
         while (returncode := self._peek()) is None:
             if self._pidfd >= 0:
-                await Ready(self._pidfd)
+                try:
+                    await Ready(self._pidfd)
+                except OSError:
+                    if self.returncode is None:  # Otherwise `aclose` has seen the exit, and closed the pidfd.
+                        raise
             else:
                 await (backoff := backoff or Backoff()).wait()
         return returncode
@@ -195,6 +199,7 @@ class Spawn(Command, Op[Process]):
         super().__init__(argv, cwd, env, tether)
 
     async def perform(self) -> Process:
+        await Nop()  # A cancellation that is owed must come before the child starts.
         return Process(self)
 
     def undo(self, result: Process) -> bool:

@@ -11,7 +11,7 @@ from taktio.core.groups import gather
 from taktio.core.op import Op
 from taktio.core.timeout import timeout as time_limit
 from taktio.core.timers import duration
-from taktio.ops.primitives import Bytes, Read, StrPath, Write, checked_bytes, checked_count
+from taktio.ops.primitives import Bytes, Nop, Read, StrPath, Write, checked_bytes, checked_count
 from taktio.ops.process import Command, Process
 
 _PIPE_BYTES = 1 << 16
@@ -56,6 +56,7 @@ class Run(Command, Op[RunResult]):
         self.max_output = checked_count(max_output, "max_output", 2**63)
 
     async def perform(self) -> RunResult:
+        await Nop()  # A cancellation that is owed must come before the tool starts.
         stdout, stderr = _Capture(self.max_output), _Capture(self.max_output)
         process = Process(self, stdin=bool(self.input))
         try:

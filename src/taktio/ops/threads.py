@@ -61,7 +61,10 @@ class _Work:
     def stop(self) -> bool:
         if self._start.acquire(blocking=False):
             return True
-        return self._op.abandon is not None and self._result.acquire(blocking=False)
+        if self._op.abandon is None or not self._result.acquire(blocking=False):
+            return False
+        _pool.excuse(1)
+        return True
 
     def run(self) -> tuple[Any, BaseException | None] | None:
         if not self._start.acquire(blocking=False):
@@ -78,7 +81,9 @@ class _Work:
     def report(self, value: Any, error: BaseException | None) -> None:
         if self._result.acquire(blocking=False):
             self._deliver(value, error)
-        elif error is None and self._op.abandon is not None:
+            return
+        _pool.excuse(-1)
+        if error is None and self._op.abandon is not None:
             self._op.abandon(value)
 
 
@@ -88,14 +93,24 @@ class _Pool:
         self._lock = threading.Lock()
         self._threads = 0
         self._unfinished = 0
+        self._excused = 0
 
     def submit(self, work: _Work) -> None:
         with self._lock:
-            if self._threads <= self._unfinished and self._threads < MOST_THREADS:
-                threading.Thread(target=self._serve, name="taktio-worker", daemon=True).start()
-                self._threads += 1
+            self._staff(self._unfinished + 1)
             self._unfinished += 1
         self._queue.put(work)
+
+    def excuse(self, change: int) -> None:
+        """An abandoned call may never return, so its thread does not count against the limit."""
+        with self._lock:
+            self._excused += change
+            self._staff(self._unfinished)
+
+    def _staff(self, wanted: int) -> None:
+        if self._threads < min(wanted, MOST_THREADS + self._excused):
+            threading.Thread(target=self._serve, name="taktio-worker", daemon=True).start()
+            self._threads += 1
 
     def _serve(self) -> None:
         while True:

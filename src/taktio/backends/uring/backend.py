@@ -26,6 +26,7 @@ from taktio.core.table import Table
 from taktio.core.token import Token
 from taktio.ops.files import open_call
 from taktio.ops.primitives import Accept, Fsync, Nop, Open, Read, Ready, Recv, Send, Write
+from taktio.ops.threads import InThread, forget
 
 _IGNORED, _MAIL = 0, 1  # Tags that belong to no job.
 _SLOT_BITS = 24
@@ -81,6 +82,9 @@ class UringBackend(SystemBackend):
             self._loop = None
 
     def start(self, job: Job) -> None:
+        if job.terminal and isinstance(job.op, Write):  # The ring would block in it, and the loop too.
+            self.offload(job, InThread(os.write, job.fd, job.data[job.moved :], abandon=forget))
+            return
         tag = self._occupy(job.token, job)
         try:
             self._queue(job, tag)
@@ -172,11 +176,7 @@ class UringBackend(SystemBackend):
         elif isinstance(op, (Send, Write)):
             self.wrote(job, result)
         elif isinstance(op, Accept):
-            accepted = _adopt(job.sock, result)
-            if accepted is not None:
-                self._deliver(job, accepted, more)
-            elif not more:
-                self.again(job)
+            self._deliver(job, _adopt(job.sock, result), more)
         else:
             self.finish(job, result if isinstance(op, Open) else None, None)
 
@@ -226,10 +226,9 @@ def _is_stream(job: Job) -> bool:
     return job.sock.type == socket.SOCK_STREAM  # type: ignore[no-any-return]
 
 
-def _adopt(listener: socket.socket, fd: int) -> tuple[socket.socket, Any] | None:
+def _adopt(listener: socket.socket, fd: int) -> tuple[socket.socket, Any]:
     connection = socket.socket(listener.family, listener.type, listener.proto, fd)
     try:
         return connection, connection.getpeername()
-    except OSError:  # The peer has reset it already.
-        connection.close()
-        return None
+    except OSError:  # The peer has reset it already, but what it sent first can still be read.
+        return connection, ("", 0)
