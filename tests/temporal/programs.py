@@ -57,10 +57,9 @@ async def slow(seconds):
     return await step(work)
 
 
-async def napping(seconds):
-    start = await ops.Now()
-    await ops.Sleep(seconds)
-    return await ops.Now() - start
+async def restless():
+    while True:
+        await taktio.gather(*[ops.Sleep(0) for _ in range(4000)])
 
 
 async def watching_the_clock():
@@ -68,6 +67,11 @@ async def watching_the_clock():
     while await ops.Now() < end:
         pass
     return "on time"
+
+
+async def exiting():
+    await step(where)
+    raise SystemExit(3)
 
 
 async def deadlocked():

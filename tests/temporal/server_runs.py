@@ -90,6 +90,12 @@ def test_a_deadlock_is_an_error(store, run_id):
         Exec(store.run(run_id, programs.deadlocked))
 
 
+def test_a_program_that_exits_ends_no_worker(store, pair, run_id):
+    with pytest.raises(RuntimeError, match="SystemExit"):
+        Exec(store.run(run_id, programs.exiting))
+    assert [worker.process.poll() for worker in pair] == [None, None]
+
+
 def test_a_parent_parks_with_its_child_and_pays_for_it(server, store, run_id, folder):
     arguments = server.address, "pair", f"{run_id}-child", folder
     (wait,) = park(store.run(run_id, programs.parent, *arguments)).waiting

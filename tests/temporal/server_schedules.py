@@ -9,10 +9,12 @@ import pytest
 from temporalio.api.workflowservice.v1 import ListScheduleMatchingTimesRequest
 from temporalio.client import Client
 
+from taktio import Exec, handle, ops
 from taktio.durable import StoreError
+from taktio.durable.operations import Step
 from taktio.loops.definition import Trigger
 from taktio.loops.schedule import Clock
-from taktio.temporal.schedules import is_due, schedule
+from taktio.temporal.schedules import fire, schedule
 from tests.temporal.cluster import until
 
 
@@ -30,6 +32,12 @@ def define(tmp_path, run_id):
         return tmp_path / "loop.yaml"
 
     return define
+
+
+def plays(cron, zone, moment):
+    run_id = f"id-{datetime.fromtimestamp(moment, UTC):%Y-%m-%dT%H:%M:%SZ}"
+    served = {ops.Now: lambda _: moment + 0.1, Step: lambda _: True}
+    return Exec(handle(fire(run_id, "loop.yaml", cron, zone, False), served))
 
 
 def on_server(server, call):
@@ -55,6 +63,7 @@ def test_an_interval_plays_rounds_on_the_host_that_has_the_loop(server, hire, de
     [
         ("30 2 * * *", "Europe/Berlin", 365),  # Skipped in March, and repeated in October.
         ("30 2 * * *", "America/New_York", 365),
+        ("30 1 * * *", "America/New_York", 365),
         ("0 9 L * *", "UTC", 11),
         ("0 9 1 * 1", "Asia/Tokyo", 60),  # Either day will do for cron, where Temporal wants both.
     ],
@@ -72,7 +81,7 @@ def test_a_cron_trigger_fires_exactly_when_the_loops_own_clock_does(
         )
         return (await client.workflow_service.list_schedule_matching_times(request)).start_time
 
-    fired = [moment.seconds for moment in on_server(server, firings) if is_due(cron, zone, moment.seconds)]
+    fired = [moment.seconds for moment in on_server(server, firings) if plays(cron, zone, moment.seconds)]
     clock, ticks = Clock(Trigger(cron=cron), zone), [begin.timestamp()]
     while (tick := clock.after(ticks[-1])) <= end.timestamp():
         ticks.append(tick)

@@ -84,6 +84,16 @@ def store_options(arguments: Namespace) -> list[str]:
     return [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value]
 
 
+def options_naming(store: Store) -> list[str]:
+    """The options by which another command finds `store`: none, if it is the usual one."""
+    if address := getattr(store, "address", None):
+        namespace = getattr(store, "namespace", "default")
+        return ["--temporal", address, *([] if namespace == "default" else ["--namespace", namespace])]
+    unsaid = Namespace(store=None)
+    is_usual = not temporal_address(unsaid) and store.path == os.path.realpath(store_path(unsaid))
+    return [] if is_usual else ["--store", store.path]
+
+
 def command_line(arguments: Namespace, command: str, *words: str) -> str:
     """A command on the same store, quoted so that it can be pasted into a shell."""
     store = store_options(arguments)

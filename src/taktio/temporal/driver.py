@@ -15,7 +15,7 @@ from typing import Any
 from temporalio import workflow
 
 from taktio.core.scheduler import TaskToken
-from taktio.durable import OutcomeUnknown, Unrecordable, Wait
+from taktio.durable import OutcomeUnknown, Wait
 from taktio.durable.budget import Ledger
 from taktio.durable.codec import Codec
 from taktio.durable.describe import digest
@@ -246,10 +246,7 @@ class Driver:
             self._conclude(entry, report.outcome, report.value or None)
         elif token.cancellation is not None:
             self._conclude(entry, "cancelled", None)
-        elif report.outcome == "refused" and report.value:
-            self.halt = self.halt or Unrecordable(report.value.decode())
         elif report.outcome == "refused" or (entry.idempotent and entry.starts % _STARTS_MAX):
-            entry.starts -= report.outcome == "refused"
             self._queued[entry.number] = None
         else:
             self._conclude(entry, "lost", None)

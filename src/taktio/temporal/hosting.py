@@ -63,6 +63,8 @@ class HostedRun:
                 await self._drive()
             except asyncio.CancelledError:
                 self._halt = Stopped("stopped by a cancellation in Temporal", self._id)
+            except (SystemExit, KeyboardInterrupt) as exit:  # It would end each worker that replayed it.
+                self._halt = RuntimeError(f"the program raised {exit!r}")
             if self._driver is not None:
                 self._driver.halt = self._driver.halt or self._halt
                 await self._driver.wind_down()

@@ -37,7 +37,6 @@ from taktio.temporal.messages import (
 
 _CHILD_POLL_SECONDS = 1.0
 _RETRY_SECONDS = 1.0
-_MEMORY_SECONDS = 600.0  # How long an outcome is kept that the workflow may not have heard.
 _TIMEOUTS_OF_GRACE = 3  # How long a step goes on after Temporal has given up on its activity.
 
 
@@ -84,15 +83,14 @@ class Performer:
 
     async def tidy(self) -> None:
         """For ever: end the steps that no workflow waits for, and forget the runs that have gone quiet."""
+        grace = _TIMEOUTS_OF_GRACE * self._home.heartbeat_timeout
         while True:
             await asyncio.sleep(self._home.heartbeat_timeout)
             for run, guest in list(self._guests.items()):
                 for performance in guest.performances.values():
-                    if performance.unwatched_for(_TIMEOUTS_OF_GRACE * self._home.heartbeat_timeout):
+                    if performance.unwatched_for(grace):
                         performance.halt(Report("lost"))
-                if all(
-                    p.task.done() and p.unwatched_for(_MEMORY_SECONDS) for p in guest.performances.values()
-                ):
+                if guest.is_quiet(grace) and await guest.owes_nothing() and guest.is_quiet(grace):
                     self._guests.pop(run).follower.close()
 
     async def close(self) -> None:
@@ -121,6 +119,17 @@ class _Guest:
         self.follower = Follower(handle)
         self.ledger = Ledger(ticket.budget, handle.id)
         self.performances: dict[tuple[int, int], _Performance] = {}
+
+    def is_quiet(self, seconds: float) -> bool:
+        return all(each.task.done() and each.unwatched_for(seconds) for each in self.performances.values())
+
+    async def owes_nothing(self) -> bool:
+        """Whether no ticket can come again. One that came after it was forgotten would be performed twice."""
+        try:
+            described = (await self.handle.describe()).raw_description
+        except RPCError as error:
+            return error.status == RPCStatusCode.NOT_FOUND
+        return not (described.pending_activities or described.HasField("pending_workflow_task"))
 
     def receive(self, ticket: Ticket) -> None:
         ledger, spent = self.ledger, ticket.spent
@@ -182,7 +191,10 @@ class _Performance:
         try:
             op = await _patiently(lambda: self._guest.follower.operation(ticket))
         except Exception as error:
-            why = f"step {ticket.number} ({ticket.label}) was not performed, as its worker failed: {error}"
+            why = (
+                f"a worker could not follow it to step {ticket.number} ({str(error)[:500]}); "
+                "give every worker the same code, and then run or resume it again"
+            )
             return Report("refused", why.encode(errors="replace"))
         if op is None:
             return Report("lost")

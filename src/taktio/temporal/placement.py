@@ -60,6 +60,7 @@ class Placement:
         self._start = pack(start)
         self._notify = notify
         self._home: Home | None = None
+        self._problem = ""  # Why the last home refused a step.
         self._claiming: asyncio.Task[Home] | None = None
         self._sent: dict[int, tuple[Home, Ticket]] = {}
 
@@ -92,7 +93,7 @@ class Placement:
                     untaken = timeout == TimeoutType.SCHEDULE_TO_START and not may_have_begun
                     report = Report("refused" if untaken else "lost")
                 if report.outcome in ("refused", "lost") and self._home is home:
-                    self._home = None
+                    self._home, self._problem = None, report.value.decode()
                 return report
         finally:
             del self._sent[ticket.number]
@@ -119,9 +120,9 @@ class Placement:
         )
 
     async def _claim(self) -> Home:
-        while (home := await self._find()).problem:
-            self.is_refused = True
-            self._hinder(home.problem)
+        while problem := self._problem or (home := await self._find()).problem:
+            self.is_refused, self._problem = True, ""
+            self._hinder(problem)
             await workflow.wait_condition(lambda: not self.is_refused)
             self._hinder("")
         self._home, self._claiming = home, None

@@ -1,16 +1,17 @@
 """A loop's cron and interval triggers, as Temporal Schedules.
 
-Temporal's calendar passes over a time that a clock change skips, fires twice at one that it repeats, and
-reads days unlike cron. So a Schedule fires whenever the trigger might be due, and the loop's own clock
-says whether it is.
+Temporal's calendar passes over a time that a clock change skips, fires once or twice at one that it
+repeats, and reads days unlike cron. So a Schedule fires whenever the trigger might be due, and the
+loop's own clock says whether it is.
 """
 
 from __future__ import annotations
 
 import os
 import time
+from collections.abc import Iterator
 from datetime import datetime, timedelta
-from itertools import count
+from itertools import count, islice
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -43,22 +44,23 @@ from taktio.temporal.store import start_of
 
 _DAY = 86_400
 _YEARS_AHEAD = 10  # Of clock changes. Each start of a worker renews them.
+_INSTANTS_MAX = 250
 _UNCAPPED = Budget(steps=None, seconds=None, tokens=None, cost=None)  # A loop has budgets of its own.
 _STAMP = len("2000-01-01T00:00:00Z")
 
 
 async def fire(run_id: str, path: str, cron: str | None, zone: str, skips_late: bool) -> Any:
-    """The program that a Schedule starts. Temporal ends the run's id with the time it was due."""
-    due = datetime.fromisoformat(run_id[-_STAMP:]).timestamp()
-    if cron is not None and not is_due(cron, zone, due):
+    """The program that a Schedule starts. Temporal ends the run's id with the time of the firing."""
+    fired, now = datetime.fromisoformat(run_id[-_STAMP:]).timestamp(), await ops.Now()
+    # A firing that was no tick stands for the next, if it has waited for a worker past that.
+    due = fired if cron is None else _clock(cron, zone).after(fired - 1)
+    if due > max(fired, now) or (skips_late and now - due > LATE_SECONDS):
         return None
-    if skips_late and await ops.Now() - due > LATE_SECONDS:
-        return None
-    return await loops.run(path, occasion=run_id)
+    return await loops.run(path, occasion=f"{run_id[:-_STAMP]}{due:.0f}")
 
 
-def is_due(cron: str, zone: str, moment: float) -> bool:
-    return Clock(Trigger(cron=Cron(cron)), zone).after(moment - 1) == moment
+def _clock(cron: str, zone: str) -> Clock:
+    return Clock(Trigger(cron=Cron(cron)), zone)
 
 
 async def schedule(client: Client, task_queue: str, host: str, path: str | os.PathLike[str]) -> None:
@@ -113,8 +115,10 @@ def _spec(trigger: Trigger, zone: str) -> ScheduleSpec:
     if trigger.cron is None:
         every = timedelta(seconds=max(1, round(trigger.every or 0)))  # Temporal counts in whole seconds.
         return ScheduleSpec(intervals=[ScheduleIntervalSpec(every)])
-    calendars = [_calendar(trigger.cron), *map(_instant, _shifted_ticks(trigger.cron, zone))]
-    return ScheduleSpec(calendars=calendars, time_zone_name=zone)
+    # An interval counts from the epoch, so one as long as a timestamp names that instant, in no time zone.
+    ticks = islice(_ticks_at_changes(trigger.cron, zone), _INSTANTS_MAX)
+    instants = [ScheduleIntervalSpec(timedelta(seconds=tick)) for tick in ticks]
+    return ScheduleSpec(calendars=[_calendar(trigger.cron)], intervals=instants, time_zone_name=zone)
 
 
 def _calendar(cron: str) -> ScheduleCalendarSpec:
@@ -133,30 +137,19 @@ def _calendar(cron: str) -> ScheduleCalendarSpec:
     )
 
 
-def _shifted_ticks(cron: str, zone: str) -> list[datetime]:
-    """The moments at which the clocks go forward, if the trigger is due then for a time that they skip."""
-    local, now = ZoneInfo(zone), int(time.time())
+def _ticks_at_changes(cron: str, zone: str) -> Iterator[float]:
+    """The trigger's ticks as the clocks go forward, and in both passes of the time that they repeat."""
+    clock, local, now = _clock(cron, zone), ZoneInfo(zone), int(time.time())
 
-    def offset(moment: int) -> timedelta:
-        return datetime.fromtimestamp(moment, local).utcoffset() or timedelta()
+    def offset(moment: int) -> float:
+        return (datetime.fromtimestamp(moment, local).utcoffset() or timedelta()).total_seconds()
 
-    ticks = []
     for day in range(now - now % _DAY, now + _YEARS_AHEAD * 365 * _DAY, _DAY):
-        if offset(day + _DAY) > offset(day):
-            change = next(at for at in range(day, day + _DAY + 1, 900) if offset(at) > offset(day))
-            if is_due(cron, zone, change):
-                ticks.append(datetime.fromtimestamp(change, local))
-    return ticks
-
-
-def _instant(moment: datetime) -> ScheduleCalendarSpec:
-    return ScheduleCalendarSpec(
-        minute=_ranges(moment.minute),
-        hour=_ranges(moment.hour),
-        day_of_month=_ranges(moment.day),
-        month=_ranges(moment.month),
-        year=_ranges(moment.year),
-    )
+        if shift := offset(day) - offset(day + _DAY):
+            change = next(at for at in range(day, day + _DAY + 1, 900) if offset(at) != offset(day))
+            tick = change - max(shift, 0) - 1
+            while (tick := clock.after(tick)) < change + max(shift, 1):
+                yield tick
 
 
 def _ranges(*values: int) -> list[ScheduleRange]:

@@ -56,6 +56,9 @@ def _sdk_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
+os.register_at_fork(after_in_child=_sdk_loop.cache_clear)
+
+
 class TemporalStore(Store):
     """Runs that are kept by Temporal and performed by `taktio worker`.
 
@@ -74,7 +77,8 @@ class TemporalStore(Store):
         self._target = Target.of(address, namespace, task_queue)
         self._host = host
         self._remote: Remote | None = None
-        self.path = f"temporal://{self._target.address}/{self._target.namespace}"
+        self.address, self.namespace = self._target.address, self._target.namespace
+        self.path = f"temporal://{self.address}/{self.namespace}"
 
     def run(
         self,
@@ -146,7 +150,7 @@ class TemporalStore(Store):
         self._remote = None
 
     def __repr__(self) -> str:
-        return f"TemporalStore({self._target.address!r}, namespace={self._target.namespace!r})"
+        return f"TemporalStore({self.address!r}, namespace={self.namespace!r})"
 
     def _answer(
         self,

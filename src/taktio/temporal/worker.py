@@ -44,13 +44,12 @@ async def serve(
     client = await target.connect()
     try:
         await client.workflow_service.describe_namespace(DescribeNamespaceRequest(namespace=target.namespace))
+        for path in loops:
+            from taktio.temporal.schedules import schedule
+
+            await schedule(client, target.task_queue, host, path)
     except RPCError as error:
         raise target.refusal(error) from None
-    if loops:
-        from taktio.temporal.schedules import schedule
-
-        for path in loops:
-            await schedule(client, target.task_queue, host, path)
     shared = host_queue(target.task_queue, host)
     home = Home(f"{shared}/{os.getpid()}-{uuid4().hex[:12]}", host, heartbeat_timeout)
     performer, patience = Performer(client, home), timedelta(seconds=heartbeat_timeout)

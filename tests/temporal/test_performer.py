@@ -1,0 +1,68 @@
+"""A worker's memory of its tickets, with a server that is away."""
+
+import asyncio
+import dataclasses
+from types import SimpleNamespace
+
+import pytest
+
+pytest.importorskip("temporalio")
+
+from temporalio.service import RPCError, RPCStatusCode
+from temporalio.testing import ActivityEnvironment
+
+from taktio.durable import Budget, step
+from taktio.durable.codec import Codec
+from taktio.durable.replay import Replay
+from taktio.temporal.hosting import STEPPED
+from taktio.temporal.messages import Home, Report, Spent, Ticket, pack, unpack
+from taktio.temporal.performer import Performer
+
+
+class Worker:
+    def __init__(self):
+        self.effects, self.asked = [], asyncio.Event()
+        self.replay = STEPPED["execution"] = Replay("run", self.program, (), Codec())
+        self.replay.catch_up([])
+        entry = self.replay.open[1].job
+        self.ticket = pack(Ticket(1, 1, entry.label, entry.digest, "key", Budget(), Spent(), 1, 0))
+        handle = SimpleNamespace(id="run", run_id="execution", describe=self.describe)
+        client = SimpleNamespace(get_workflow_handle=lambda *_, **__: handle)
+        self.performer = Performer(client, Home("queue", "host", 0.01))
+
+    async def program(self):
+        await step(self.effects.append, "charged")
+
+    async def describe(self):
+        self.asked.set()
+        raise RPCError("away", RPCStatusCode.UNAVAILABLE, b"")
+
+    async def send(self, activity):
+        environment = ActivityEnvironment()
+        environment.info = dataclasses.replace(environment.info, workflow_run_id="execution")
+        return await environment.run(activity, self.ticket)
+
+    async def perform(self):
+        return unpack(await self.send(self.performer.perform), Report).outcome
+
+
+def test_a_ticket_is_remembered_for_as_long_as_the_server_is_away():
+    async def main():
+        worker = Worker()
+        tidying = asyncio.create_task(worker.performer.tidy())
+        first = await worker.perform()
+        await worker.asked.wait()
+        second = await worker.perform()
+        tidying.cancel()
+        return first, second, worker.effects
+
+    assert asyncio.run(main()) == ("ok", "ok", ["charged"])
+
+
+def test_a_cancellation_that_overtakes_its_step_prevents_it():
+    async def main():
+        worker = Worker()
+        await worker.send(worker.performer.cancel)
+        return await worker.perform(), worker.effects
+
+    assert asyncio.run(main()) == ("cancelled", [])
