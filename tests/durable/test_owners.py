@@ -14,6 +14,7 @@ from taktio.agents import CallTool, ToolCall, tool
 from taktio.durable import AlreadyRunning, Approval, Stopped, Store, step
 from tests.durable.cases import effects, note
 from tests.durable.support import elsewhere, fork, once, park, until, wait
+from tests.support import state_and_parent
 
 
 async def slow_the_first_time(folder):
@@ -105,8 +106,8 @@ def is_dead(folder):
 @pytest.mark.parametrize("handlers", [{}, {taktio.Op: lambda op: op}])
 def test_tools_die_with_a_killed_run(store, folder, program, handlers):
     def tethered(pid):
-        children = Path(f"/proc/{pid}/task/{pid}/children")
-        return not children.exists() or len(children.read_text().split()) == 2
+        parents = [state_and_parent(other)[1] for other in os.listdir("/proc") if other.isdigit()]
+        return parents.count(str(pid)) == 2  # The command, and what watches over it.
 
     with elsewhere(lambda: Exec(taktio.handle(store.run("r", program, folder), handlers))) as pid:
         until(lambda: not is_dead(folder) and tethered(pid))

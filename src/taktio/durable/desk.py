@@ -15,10 +15,10 @@ from typing import Any
 
 from taktio import Event, ops, shield
 from taktio.core.host import Host, current_host
-from taktio.core.op import Op
-from taktio.core.token import Token
+from taktio.core.parking import Waiters
 from taktio.durable import tables
 from taktio.durable.database import Database
+from taktio.durable.errands import Errand, Soon
 from taktio.durable.errors import StoreError
 from taktio.durable.owners import Owners
 from taktio.ops.threads import InThread
@@ -29,30 +29,13 @@ _desks: dict[tuple[Database, object], Desk] = {}
 os.register_at_fork(after_in_child=_desks.clear)
 
 
-class _Errand(Token):
-    """An operation whose outcome goes to a function."""
-
-    def __init__(self, host: Host, op: Op[Any], then: Callable[[Any, BaseException | None], None]) -> None:
-        self._bind(op)
-        self._then = then
-        self._loop = host.io_loop()
-        self._loop.begin(self)
-        host.nudge()
-
-    def _wake(self) -> None:
-        self._loop.ready.append(self)
-
-    def _resume(self) -> None:
-        self._then(self.value, self.error)
-
-
 class _Batch:
     def __init__(self) -> None:
         self.rows: list[tuple[Any, ...]] = []
         self.jobs: list[Job] = []
         self.results: list[Any] = []
         self.error: BaseException | None = None
-        self.done = Event()
+        self.done = Waiters()
 
     def apply(self, db: Connection) -> list[Any]:
         tables.save(db, self.rows)
@@ -66,9 +49,10 @@ class Desk:
         self._listeners: dict[int, Callable[[], None]] = {}
         self._filling: _Batch | None = None
         self._writing: _Batch | None = None
+        self._gathering = Soon(host.io_loop(), self._write)
         self._bell, self._fd = owners.hang_bell()
         self._silent = Event()
-        self._listening = _Errand(host, ops.Ready(self._fd), self._rung)
+        self._listening = Errand(host, ops.Ready(self._fd), self._rung)
 
     @classmethod
     def join(cls, database: Database, owners: Owners, place: int, listener: Callable[[], None]) -> Desk:
@@ -102,25 +86,28 @@ class Desk:
         batch.jobs += jobs
         last = len(batch.jobs) - 1
         if self._writing is None:
-            self._write()
-        await batch.done.wait()
+            if jobs or len(self._listeners) > 1:  # Other runs may be about to hand in theirs.
+                self._gathering.ask()
+                self._host.nudge()
+            else:
+                self._write()
+        await batch.done
         if batch.error is not None:
             raise StoreError(str(batch.error)) from batch.error  # Each run needs a traceback of its own.
         return batch.results[last] if jobs else None
 
     def _write(self) -> None:
-        batch = self._writing = self._filling
-        self._filling = None
-        if batch is not None:
+        if self._writing is None and (batch := self._filling) is not None:
+            self._writing, self._filling = batch, None
             simple = not batch.jobs and len(batch.rows) <= tables.ROWS_MAX
             write = self._database.write_once if simple else self._database.write
-            _Errand(self._host, InThread(write, batch.apply), self._written)
+            Errand(self._host, InThread(write, batch.apply), self._written)
 
     def _written(self, results: Any, error: BaseException | None) -> None:
-        batch = self._writing
+        batch, self._writing = self._writing, None
         assert batch is not None
         batch.results, batch.error = results, error
-        batch.done.set()
+        batch.done.wake_all()
         self._write()
 
     def _rung(self, _: None, error: BaseException | None) -> None:
@@ -132,4 +119,4 @@ class Desk:
             for start in range(0, len(data), 8):
                 if listener := self._listeners.get(int.from_bytes(data[start : start + 8])):
                     listener()
-        self._listening = _Errand(self._host, ops.Ready(self._fd), self._rung)
+        self._listening = Errand(self._host, ops.Ready(self._fd), self._rung)

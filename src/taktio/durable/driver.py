@@ -28,7 +28,6 @@ from taktio.durable.describe import PASSIVE
 from taktio.durable.desk import Job
 from taktio.durable.errors import (
     AlreadyRunning,
-    BudgetExceeded,
     Diverged,
     OutcomeUnknown,
     Parked,
@@ -36,13 +35,12 @@ from taktio.durable.errors import (
     StoreError,
     Unrecordable,
 )
+from taktio.durable.guest import guest
 from taktio.durable.holding import Holding
-from taktio.durable.keys import KEY
-from taktio.durable.metering import metered_task
 from taktio.durable.pen import Pen
+from taktio.durable.performing import perform
 from taktio.durable.replay import Entry, Replay
 from taktio.durable.tables import Run, Verdict
-from taktio.observe.observers import on_behalf_of
 
 LINGER_SECONDS = 2.0  # A run that waits for a person stays for a timer that is no further off than this.
 _UNSAVED_MAX = 256  # Readings of the clock need no commit of their own, but must not pile up.
@@ -57,17 +55,17 @@ class Driver:
         self.ledger = ledger
         self.changed = Waiters()
         self.halt: BaseException | None = None
-        self._run = run
+        self.run = run
         self._replay = replay
         self._codec = replay.codec
         self._wait = wait
         self._host = current_host()
-        self._now = self._host.io_loop().backend.time
+        self.now = self._host.io_loop().backend.time
         self._queued: dict[TaskToken, None] = {}
         self._tasks: dict[TaskToken, Handle[Any]] = {}
         self._held = Holding(self._host, self.notify)
         self._outcomes: deque[tuple[Entry, BaseException | None]] = deque()
-        self._unbegun: set[TaskToken] = set()  # Counted as started, though nothing has happened yet.
+        self.unbegun: set[TaskToken] = set()  # Counted as started, though nothing has happened yet.
         self._spares: dict[tuple[str, str, bytes], list[tuple[int, Entry]]] = {}
         self._time_limit: Alarm | None = None
         self._has_news = self._closing = False
@@ -99,7 +97,7 @@ class Driver:
                 self._conclude(entry, None, CancelledError())
             elif verdict is not None and verdict.verdict != "retry":
                 overdue.append((verdict.at, entry.number))
-            elif entry.kind == "sleep" and entry.due <= self._now():
+            elif entry.kind == "sleep" and entry.due <= self.now():
                 overdue.append((entry.due, entry.number))
             elif entry.starts and not entry.idempotent and verdict is None:
                 self._doubt(entry, catches)
@@ -129,12 +127,12 @@ class Driver:
             elif self.pen.unsaved:
                 await self.pen.commit()
             elif self._held.tokens and self._may_park():
-                raise Parked("", self._run.id)
+                raise Parked("", self.run.id)
             elif self._tasks or self._held.tokens:
                 await self.changed
             else:
                 raise RuntimeError(
-                    f"run {self._run.id!r} is deadlocked: each branch waits for another, or for something "
+                    f"run {self.run.id!r} is deadlocked: each branch waits for another, or for something "
                     "outside the run; wait for outside things inside a step"
                 )
 
@@ -148,7 +146,7 @@ class Driver:
             task.cancel()
         while self._tasks:
             await self.changed
-        for token in self._unbegun:
+        for token in self.unbegun:
             token.job.starts -= 1
             self.pen.mark(token.job)
         for turn, (entry, _) in enumerate(self._outcomes, self._replay.turn):
@@ -166,10 +164,10 @@ class Driver:
 
         if (cap := self.ledger.budget.seconds) is None:
             return
-        if self._run.seconds >= cap:
+        if self.run.seconds >= cap:
             expire(None)
         else:
-            self._time_limit = Alarm(self._host, ops.Sleep(cap - self._run.seconds), expire)
+            self._time_limit = Alarm(self._host, ops.Sleep(cap - self.run.seconds), expire)
 
     def _follow_program(self) -> None:
         replay = self._replay
@@ -190,7 +188,7 @@ class Driver:
 
     def _accept(self, token: TaskToken, op: Any) -> None:
         entry = token.job
-        entry.started = self._now()
+        entry.started = self.now()
         self.pen.mark(entry)
         if entry.kind == "sleep":
             entry.due = entry.started + op.seconds
@@ -214,12 +212,12 @@ class Driver:
             self._doubt(entry, lambda _: False)
 
     def _doubt(self, entry: Entry, catches: Catches) -> None:
-        unknown = partial(OutcomeUnknown, entry.label, self._run.id, entry.number, str(self._run.key(entry)))
+        unknown = partial(OutcomeUnknown, entry.label, self.run.id, entry.number, str(self.run.key(entry)))
         if entry.outcome is None and catches(unknown()):
             self._conclude(entry, None, unknown())
         else:
             self.pen.mark(entry)
-            self.stop(Parked("", self._run.id))
+            self.stop(Parked("", self.run.id))
         entry.outcome = "unknown"
 
     def _withdraw(self, token: TaskToken) -> None:
@@ -233,7 +231,7 @@ class Driver:
     def _may_park(self) -> bool:
         if self._wait and all(token.job.kind == "approval" for token in self._held.tokens):
             return False
-        soon = self._now() + LINGER_SECONDS
+        soon = self.now() + LINGER_SECONDS
         return all(token.job.kind == "sleep" and token.job.due > soon for token in self._tasks)
 
     async def _start_queued(self) -> None:
@@ -247,7 +245,7 @@ class Driver:
                 entry.starts += 1
                 entry.outcome = entry.due = None
                 self.pen.mark(entry)
-                self._unbegun.add(token)
+                self.unbegun.add(token)
                 must_commit = True
         if must_commit:
             await self.pen.commit()
@@ -257,21 +255,17 @@ class Driver:
             queued, self._queued = self._queued, {}
             for token in queued:
                 if token.job.kind == "now":
-                    self._conclude(token.job, self._now(), None)
+                    self._conclude(token.job, self.now(), None)
                 else:
-                    self._tasks[token] = self._host.spawn(self._perform(token), partial(self._ended, token))
+                    self._launch(token)
 
-    async def _perform(self, token: TaskToken) -> Any:
-        entry = token.job
-        if entry.kind == "sleep":
-            return await ops.Sleep(max(0.0, entry.due - self._now()))
-        if entry.kind in PASSIVE:
-            return await token.op
-        self._unbegun.discard(token)
-        if (asker := token.task.context) is not None:
-            on_behalf_of(asker)
-        KEY.set(self._run.key(entry))
-        return await metered_task(token.op, entry.kind, _StepMeter(self, entry))
+    def _launch(self, token: TaskToken) -> None:
+        kind, spawn = token.job.kind, self._host.spawn
+        if kind == "step" and token.op.is_async and (host := guest()) is not None:  # type: ignore[attr-defined]
+            spawn = host.start  # Or it would be one task that waits for another.
+        elif kind == "child" and self._wait:
+            token.op.wait = True  # type: ignore[attr-defined]
+        self._tasks[token] = spawn(perform(self, token), partial(self._ended, token))
 
     def _ended(self, token: TaskToken, task: Handle[Any]) -> None:
         del self._tasks[token]
@@ -279,9 +273,11 @@ class Driver:
         entry, error = token.job, task.exception()
         if error is None:
             self._conclude(entry, task.result(), None)
+        elif self._replay.stepper.interruption is not None and isinstance(error, CancelledError):
+            self.pen.mark(entry)  # A replay of the program will not have cancelled it.
         elif isinstance(error, CancelledError) and token.cancellation is not None:
-            if token in self._unbegun:
-                self._unbegun.remove(token)
+            if token in self.unbegun:
+                self.unbegun.remove(token)
                 entry.starts -= 1
             self._conclude(entry, None, error)
         elif self._closing or self.halt is not None:
@@ -298,7 +294,7 @@ class Driver:
             self._conclude(entry, None, error)
 
     def _conclude(self, entry: Entry, value: Any, error: BaseException | None) -> None:
-        entry.ended = self._now()
+        entry.ended = self.now()
         if isinstance(error, CancelledError):
             entry.outcome = "cancelled"
         else:
@@ -328,39 +324,7 @@ class Driver:
                 self._obey(token, verdict)
 
     async def _news(self) -> dict[int, Verdict]:
-        stored, verdicts = await self.pen.commit(self._held.inquiry(self._run))
+        stored, verdicts = await self.pen.commit(self._held.inquiry(self.run))
         if stored.status == "stopped":
             self.stop(Stopped(stored.reason, stored.id))
         return verdicts  # type: ignore[no-any-return]
-
-
-class _StepMeter:
-    """Charges a run for what happens inside a step. To halt the step, it cancels it."""
-
-    __slots__ = ("_driver", "_entry")
-
-    def __init__(self, driver: Driver, entry: Entry) -> None:
-        self._driver = driver
-        self._entry = entry
-
-    def admit(self, kind: str) -> None:
-        try:
-            self._driver.ledger.admit(kind)
-        except BudgetExceeded as exceeded:
-            self._driver.stop(exceeded)
-            raise CancelledError from None
-        self._entry.steps += 1
-        self._driver.pen.mark(self._entry)
-        self._driver.changed.wake_all()
-
-    def charge(self, tokens: int, cost: float) -> None:
-        self._driver.ledger.charge(tokens, cost)
-        self._entry.tokens += tokens
-        self._entry.cost += cost
-
-    async def save(self) -> None:
-        try:
-            await self._driver.pen.amend(self._entry)
-        except StoreError as error:
-            self._driver.stop(error)
-            raise CancelledError from None

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from inspect import isawaitable, iscoroutinefunction
+from inspect import CO_COROUTINE, isawaitable, iscoroutinefunction
 from random import SystemRandom
 from types import FunctionType
 from typing import Any, TypeVar, overload
 
+from taktio.core.fiber import running
 from taktio.core.handlers import context_with
 from taktio.core.op import Op
+from taktio.core.programs import discard
 from taktio.core.timers import duration
 from taktio.durable.describe import name_of
+from taktio.durable.guest import Visit, guest
 from taktio.durable.records import Answer
 from taktio.ops.threads import InThread, forget
 
 T = TypeVar("T")
 
-_COROUTINE = 0x80  # inspect.CO_COROUTINE
+_PLAIN = frozenset({type(None), bool, int, float, str, bytes, list, dict, tuple})  # `isawaitable` is slow.
 
 
 class Step(Op[T]):
@@ -34,14 +37,22 @@ class Step(Op[T]):
         self.idempotent = idempotent
         self.name = name
 
-    async def perform(self) -> T:
+    @property
+    def is_async(self) -> bool:
         function = self.function
-        if (
-            type(function) is FunctionType and function.__code__.co_flags & _COROUTINE
-        ) or iscoroutinefunction(function):
-            return await function(*self.args)  # type: ignore[no-any-return]
-        result = await InThread(context_with(None).run, function, *self.args, abandon=forget)
-        return await result if isawaitable(result) else result  # type: ignore[no-any-return]
+        if type(function) is FunctionType:
+            return bool(function.__code__.co_flags & CO_COROUTINE)
+        return iscoroutinefunction(function)
+
+    async def perform(self) -> T:
+        if self.is_async:
+            result = self.function(*self.args)
+        else:
+            result = await InThread(context_with(None).run, self.function, *self.args, abandon=forget)
+            if type(result) in _PLAIN or not isawaitable(result):
+                return result  # type: ignore[no-any-return]
+        host = None if running() is None or isinstance(result, Op) else guest()
+        return await (result if host is None else Visit(host, result))  # type: ignore[no-any-return]
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.name or name_of(self.function), "kind": "step"}
@@ -61,15 +72,18 @@ def step(
 def step(
     function: Callable[..., Any], /, *args: Any, idempotent: bool = False, name: str | None = None
 ) -> Op[Any]:
-    """Call `function(*args)` as one recorded effect: a plain function on a thread, an async one in place.
+    """Call `function(*args)` as one recorded effect: a plain function on a thread, an async one as a task.
 
     If a crash cuts it short, an `idempotent` step runs again, and any other raises `OutcomeUnknown`.
     `name` stands for the function's own in the history. Outside a durable run it is just a call.
     """
     if not callable(function):
+        discard(function)
         raise TypeError(
             f"step needs a function, got {type(function).__name__}; write step(f, x), not step(f(x))"
         )
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"a step's name is text, not {type(name).__name__}")
     return Step(function, args, idempotent, name)
 
 

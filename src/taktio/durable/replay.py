@@ -9,16 +9,18 @@ from __future__ import annotations
 
 from asyncio import CancelledError
 from collections.abc import Callable, Iterator
+from functools import partial
+from inspect import isawaitable
 from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
 
 from taktio.core.scheduler import TaskToken
-from taktio.core.stepper import Stepper
 from taktio.durable.codec import Codec
-from taktio.durable.describe import describe
+from taktio.durable.describe import describe, name_of
 from taktio.durable.errors import OutcomeUnknown, Unrecordable, diverged, related
+from taktio.durable.interruption import WatchfulStepper
 from taktio.durable.keys import KEY
 from taktio.durable.metering import FRAMES
 from taktio.durable.retry import SERIES
@@ -54,20 +56,31 @@ class Entry(Struct, gc=False):
 
 
 class Replay:
-    """`open` holds the tokens that the program waits on, by step. Each has its entry as `job`."""
+    """`open` holds the tokens that the program waits on, by step. Each has its entry as `job`.
+
+    An `interruptible` replay raises a `KeyboardInterrupt` or `SystemExit` as soon as its program meets one.
+    """
 
     def __init__(
-        self, run_id: str, function: Callable[..., Any], args: tuple[Any, ...], codec: Codec
+        self,
+        run_id: str,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        codec: Codec,
+        *,
+        interruptible: bool = False,
     ) -> None:
+        self._interruptible = interruptible
         self.run_id = run_id
         self.codec = codec
-        self.stepper: Stepper[Any] = Stepper(_apart(function, args))
+        self.stepper = WatchfulStepper(partial(_apart, function, args))
         self.open: dict[int, TaskToken] = {}
         self.fresh: list[TaskToken] = []  # Asked for beyond the history.
         self.withdrawn: list[TaskToken] = []
         self.turn = 0
         self._history: list[Entry] = []
         self._asked = 0
+        self._stranded: list[TaskToken] = []  # Asked for on the way out of an interruption.
         self._raised: dict[int, tuple[BaseException, int]] = {}
 
     def catch_up(self, history: list[Entry]) -> None:
@@ -127,7 +140,7 @@ class Replay:
         """Unwind the program, performing none of what its `finally` blocks ask for."""
         if not self.stepper.finished:
             self.stepper.main.cancel()
-            self._unwind(list(self.open.values()), CancelledError)
+            self._unwind([*self.open.values(), *self._stranded], CancelledError)
 
     def rehearse(self, number: int, error: BaseException) -> list[Any]:
         """Raise `error` at a step, and at each that follows. Gives what was asked for on the way out."""
@@ -153,6 +166,9 @@ class Replay:
         while again:
             again = False
             asked, withdrawn = self.stepper.run()
+            if self.stepper.interruption is not None and self._interruptible:
+                self._stranded += asked
+                raise self.stepper.interruption
             if withdrawn:
                 self.withdrawn += withdrawn
             for token in asked:
@@ -208,6 +224,8 @@ def catches(replay: Callable[[], Replay], unknown: OutcomeUnknown) -> bool:
     first = replay()
     try:
         requests = first.rehearse(unknown.step, unknown)
+        if isinstance(first.stepper.interruption, KeyboardInterrupt):
+            raise first.stepper.interruption
         main = first.stepper.main
         if not main.done() or first.escaped(main.exception()) != unknown.step:
             return True
@@ -234,4 +252,10 @@ async def _apart(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     FRAMES.set(())
     SERIES.set(None)
     KEY.set(None)
-    return await function(*args)
+    program = function(*args)
+    if not isawaitable(program):
+        raise TypeError(
+            f"a run's function must be async, but {name_of(function)} returned {type(program).__name__}; "
+            "define it with `async def`, and call plain functions through durable.step"
+        )
+    return await program

@@ -13,7 +13,7 @@ from random import SystemRandom
 from typing import Any, TypeVar
 
 from taktio import Op, ops
-from taktio.core.handle import discard
+from taktio.core.programs import discard
 from taktio.core.timers import duration
 from taktio.durable.errors import OutcomeUnknown, RunHalted
 

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from taktio import Op
-from taktio.core.handle import discard
+from taktio.core.programs import discard
 from taktio.core.timers import duration
 from taktio.durable import entrypoints, reports, tables
 from taktio.durable.budget import Budget

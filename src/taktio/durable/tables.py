@@ -9,6 +9,7 @@ import os
 from contextlib import suppress
 from functools import cache
 from itertools import chain, starmap
+from math import nan
 from sqlite3 import Connection
 from typing import Any
 
@@ -24,6 +25,7 @@ from taktio.durable.replay import Entry
 ROWS_MAX = 256  # In one statement.
 NUMBER = "id & 4294967295"
 IN_RUN = "id BETWEEN ?1 << 32 AND (?1 << 32) + 4294967295"
+_COLUMNS = len(Entry.__struct_fields__)
 _FIELDS = ", ".join(Entry.__struct_fields__[1:])
 _UNSETTLED = "turn = NULL, ended = NULL, value = NULL"
 
@@ -138,21 +140,44 @@ def last_active(db: Connection, run: Run) -> float:
 
 
 def row_of(serial: int, entry: Entry) -> tuple[Any, ...]:
-    return (serial << 32) + entry.number, *msgspec.structs.astuple(entry)[1:]
+    """SQLite stores NaN as NULL, and `sqlite3` binds a float many times as fast as it does None."""
+    return (
+        (serial << 32) + entry.number,
+        entry.branch,
+        entry.kind,
+        entry.label,
+        bytearray(entry.digest),  # And this as fast, compared with bytes.
+        entry.idempotent,
+        entry.origin,
+        entry.attempt,
+        entry.after,
+        entry.started,
+        nan if entry.due is None else entry.due,
+        nan if entry.detail is None else entry.detail,
+        entry.starts,
+        entry.steps,
+        entry.tokens,
+        entry.cost,
+        nan if entry.turn is None else entry.turn,
+        nan if entry.ended is None else entry.ended,
+        entry.outcome or nan,
+        entry.value or nan,
+    )
 
 
 def save(db: Connection, rows: list[tuple[Any, ...]]) -> None:
     # Not `executemany`, which gives up the GIL for each row and then waits for it behind a busy loop.
     for start in range(0, len(rows), ROWS_MAX):
         some = rows[start : start + ROWS_MAX]
-        db.execute(_replace(len(some)), list(chain.from_iterable(some)))
+        room = 1 << (len(some) - 1).bit_length()  # Few sizes, since each is compiled once.
+        padding = [0] * (_COLUMNS * (room - len(some)))
+        db.execute(_replace(room), [*chain.from_iterable(some), *padding, len(some)])
 
 
 @cache
 def _replace(count: int) -> str:
-    return "REPLACE INTO steps VALUES " + ",".join(
-        [f"({','.join('?' * len(Entry.__struct_fields__))})"] * count
-    )
+    values = ",".join([f"({','.join('?' * _COLUMNS)})"] * count)
+    return f"REPLACE INTO steps SELECT * FROM (VALUES {values}) LIMIT ?"
 
 
 def history(db: Connection, serial: int, where: str = "1") -> list[Entry]:

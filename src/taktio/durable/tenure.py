@@ -146,7 +146,7 @@ class _Tenure:
             return self._recorded(run)
         ledger = Ledger(run.caps, run.id)
         history, spares = ([], []) if new else await self._read(partial(_load, run=run, ledger=ledger))
-        replay = Replay(run.id, self._op.function, self._op.args, self._codec)
+        replay = Replay(run.id, self._op.function, self._op.args, self._codec, interruptible=True)
         driver = self._driver = Driver(run, replay, Pen(desk, run.serial), ledger, wait=self._op.wait)
         if self._has_news:
             driver.notify()
@@ -207,7 +207,9 @@ class _Tenure:
         return self._database.refusal(why)
 
     def _understudy(self, history: list[Entry]) -> Replay:
-        replay = Replay(self._op.run_id, self._op.function, self._op.args, self._new_codec())
+        replay = Replay(
+            self._op.run_id, self._op.function, self._op.args, self._new_codec(), interruptible=True
+        )
         replay.catch_up(history)
         return replay
 

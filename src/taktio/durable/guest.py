@@ -1,0 +1,161 @@
+"""asyncio as a guest of a blocking loop, so that an async step may use both libraries.
+
+The step is a real asyncio task on the thread of its run, so its handlers, key, budget and locks need
+no bridge. The roles of `hosts.on_asyncio` are reversed: taktio waits on the event loop's descriptor
+and timers, and gives it one iteration at a time. With no step under way, it costs nothing.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+from collections.abc import Awaitable, Callable, Generator
+from contextvars import Context
+from math import inf
+from selectors import DefaultSelector
+from typing import Any, TypeVar
+
+from taktio import Handle, Op, ops
+from taktio.core.fiber import running, wake
+from taktio.core.host import current_host
+from taktio.core.loop import Loop
+from taktio.core.timeout import Alarm
+from taktio.core.token import Token
+from taktio.durable.errands import Errand, Soon
+from taktio.hosts.on_asyncio import AsyncioHost
+
+T = TypeVar("T")
+
+
+class _Selector(DefaultSelector):
+    """Asks the kernel only once taktio has found it readable."""
+
+    readable = False
+
+    def select(self, timeout: float | None = None) -> list[Any]:
+        readable, self.readable = self.readable, False
+        return super().select(0) if readable else []
+
+
+class _EventLoop(asyncio.SelectorEventLoop):
+    """Asks for a turn whenever it is given work."""
+
+    def __init__(self, loop: Loop, turn: Callable[[], None]) -> None:
+        self.selector: Any = _Selector()
+        self._turn = Soon(loop, turn)
+        self._pid = os.getpid()
+        super().__init__(self.selector)
+
+    def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> asyncio.Handle:  # type: ignore[override]
+        if not self.is_running():
+            self._turn.ask()
+        return asyncio.SelectorEventLoop.call_soon(self, callback, *args, context=context)
+
+    def iterate(self) -> float:
+        """Run what is ready. Gives the time of the earliest timer."""
+        self.stop()
+        try:
+            self.run_forever()
+        finally:
+            if self._ready:  # type: ignore[attr-defined]
+                self._turn.ask()
+        return self._scheduled[0].when() if self._scheduled else inf  # type: ignore[attr-defined]
+
+    def __del__(self) -> None:
+        if self._pid == os.getpid():  # A forked child shares the selector with its parent.
+            self.close()
+
+
+class Guest(AsyncioHost):
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(_EventLoop(loop, self._take_turn), loop)
+        self.detach()  # It is not for the event loop to turn ours.
+        self.steps = 0
+        self._turning = Context()
+        self._watch: Errand | None = None
+        self._alarm: Alarm | None = None
+        self._alarm_at = inf
+
+    def nudge(self) -> None:
+        pass
+
+    def start(self, program: Awaitable[Any], observer: Callable[[Handle[Any]], None]) -> Handle[Any]:
+        def ended(task: Handle[Any]) -> None:
+            self.steps -= 1
+            observer(task)
+
+        self.steps += 1
+        return self.spawn(program, ended)
+
+    def _take_turn(self) -> None:
+        wake(self, self._turning, self._iterate, self.event_loop)
+
+    def _iterate(self, event_loop: Any) -> None:
+        due = event_loop.iterate()
+        awake = self.steps and self.loop.failed is None
+        if awake and self._watch is None:
+            self._watch = Errand(self, ops.Ready(event_loop.selector.fileno()), self._readable)
+        elif not awake and self._watch is not None:
+            self._watch.cancel()
+            self._watch = None
+        self._set_alarm(due if awake else inf)
+
+    def _set_alarm(self, due: float) -> None:
+        if due != self._alarm_at:
+            if self._alarm is not None:
+                self._alarm.cancel()
+            self._alarm, self._alarm_at = None, due
+            if due != inf:
+                self._alarm = Alarm(self, ops.Sleep(max(0.0, due - self.event_loop.time())), self._rung)
+
+    def _readable(self, *_: object) -> None:
+        self._watch = None
+        self.event_loop.selector.readable = True  # type: ignore[attr-defined]
+        self._take_turn()
+
+    def _rung(self, _: object) -> None:
+        self._alarm, self._alarm_at = None, inf
+        self._take_turn()
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.guests: dict[Loop, Guest] = {}
+
+
+_thread = _Thread()
+os.register_at_fork(after_in_child=_thread.__init__)  # type: ignore[misc]
+
+
+def guest() -> Guest | None:
+    """None unless the running program's host has no event loop, and can wait for one's descriptor."""
+    loop, guests = running(), _thread.guests
+    if not isinstance(loop, Loop) or asyncio._get_running_loop() is not None:
+        return None
+    if loop not in guests:  # It lasts, so that a client made in one step works in the next.
+        if loop.backend.fileno() is None:
+            return None
+        for other in [other for other in guests if not guests[other].steps]:
+            del guests[other]
+        guests[loop] = Guest(loop)
+    return guests[loop]
+
+
+class Visit(Op[T]):
+    """Awaiting this runs a program as the guest's task. Cancelling the wait cancels that, and still waits."""
+
+    def __init__(self, host: Guest, program: Awaitable[T]) -> None:
+        self._token = current_host().token(self)
+        self._token.owner = self
+        self._task = host.start(program, self._ended)
+
+    def withdraw(self, token: Token) -> None:
+        self._task.cancel()
+
+    def _ended(self, task: Handle[T]) -> None:
+        self._token.settle(None, task.exception() if task.cancelled() else None)
+
+    def __await__(self) -> Generator[Any, Any, T]:
+        yield from self._token.wait()
+        return self._task.result()  # type: ignore[no-any-return]

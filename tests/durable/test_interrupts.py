@@ -1,0 +1,118 @@
+"""Ctrl-C that lands in a program's own code, where it will not land on replay."""
+
+import signal
+import sys
+from contextlib import suppress
+
+import pytest
+
+from taktio import Exec, TaskGroup, gather, ops, shield, timeout
+from taktio.durable import Approval, step
+
+
+async def plainly(strike, tidy):
+    try:
+        strike()
+    finally:
+        await tidy()
+
+
+async def shielded(strike, tidy):
+    try:
+        strike()
+    finally:
+        await shield(tidy())
+
+
+async def after_another_error(strike, tidy):
+    try:
+        strike()
+    finally:
+        try:
+            raise ValueError
+        except ValueError:
+            await tidy()
+
+
+async def under_a_timeout(strike, tidy):
+    async with timeout(60):
+        await ops.Now()
+        strike()
+    await tidy()
+
+
+async def beside_a_sibling(strike, tidy):
+    async def sibling():
+        try:
+            await ops.Sleep(0.03)
+        finally:
+            await tidy()
+
+    async def struck():
+        await ops.Now()
+        strike()
+
+    await gather(sibling(), struck())
+
+
+async def in_a_task_group(strike, tidy):
+    async with TaskGroup() as group:
+        group.create_task(ops.Sleep(0.03))
+        await ops.Now()
+        strike()
+    await tidy()
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit])
+@pytest.mark.parametrize(
+    "shape", [plainly, shielded, after_another_error, under_a_timeout, beside_a_sibling, in_a_task_group]
+)
+def test_what_an_interrupted_program_does_on_its_way_out_is_not_history(store, shape, kind):
+    effects = []
+    strikes = [sys.exit if kind is SystemExit else lambda: signal.raise_signal(signal.SIGINT)]
+
+    async def program():
+        await step(effects.append, "first")
+        await shape(lambda: strikes and strikes.pop()(), lambda: step(effects.append, "tidy"))
+        await step(effects.append, "last")
+
+    with pytest.raises(kind):
+        Exec(store.run("r", program))
+    assert effects == ["first"]
+    assert store.status("r").status == "interrupted"
+    assert "cancelled" not in [info.outcome for info in store.history("r")]
+    Exec(store.run("r", program))
+    assert effects == ["first", "tidy", "last"]
+
+
+def test_a_run_may_be_started_while_its_caller_handles_ctrl_c(store):
+    async def program():
+        with suppress(ValueError):
+            await step(int, "x")
+        return await gather(step(abs, -1))
+
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        assert Exec(store.run("r", program)) == [1]
+
+
+def test_a_plain_function_is_refused_as_a_program_with_advice(store):
+    with pytest.raises(TypeError, match="async def"):
+        Exec(store.run("r", abs, -1))
+
+
+def test_waiting_for_approvals_covers_those_of_a_child(store):
+    async def child():
+        return bool(await Approval("Go?"))
+
+    async def parent():
+        return await store.run("child", child)
+
+    async def operator():
+        while not [run for run in store.runs() if run.id == "child" and run.waiting]:
+            await ops.Sleep(0.005)
+        await ops.Sleep(0.03)
+        store.approve("child")
+
+    assert Exec(gather(store.run("r", parent, wait=True), operator()))[0] is True
