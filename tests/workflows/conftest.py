@@ -28,7 +28,11 @@ class Bench:
 
         def entry(each):
             if isinstance(each, int):
-                return {"persona": "conductor", "content": "", "structured_output": {"step": each}}
+                return {
+                    "persona": "conductor",
+                    "content": "",
+                    "structured_output": {"step": each, "reason": "r"},
+                }
             if isinstance(each, tuple):
                 persona, content, *more = each
                 return {"persona": persona, "content": content, **(more[0] if more else {})}

@@ -7,6 +7,7 @@ import pytest
 
 from taktio import Event, workflows
 from taktio.agents import Mock
+from taktio.durable import Parked, Store
 
 ERROR = {"status": "error", "error": "boom"}
 
@@ -144,19 +145,51 @@ def parts(*ids):
     return [{"id": id, "title": f"T{id}", "instruction": f"Do {id}"} for id in ids]
 
 
-def test_a_team_works_in_batches_for_one_unit(bench):
-    team = {"persona": "boss", "part_persona": "hand", "max_concurrency": 1}
+def progress(*ids, done=False, cancel=()):
+    return answer("boss", done=done, reasoning="", cancelPartIds=cancel, parts=parts(*ids))
+
+
+def team_of(bench, **keys):
+    team = {"persona": "boss", "part_persona": "hand", **keys}
     bench.workflow(bench.step("t", "ok>COMPLETE", team_leader=team), max_steps=1)
+
+
+def test_a_leader_hears_of_each_success_and_the_team_costs_one_unit(bench):
+    team_of(bench, max_concurrency=1)
     bench.script(
-        answer("boss", parts=parts("1", "2")),
-        answer("boss", done=False, reasoning="", cancelPartIds=[], parts=parts("2", "3")),
-        answer("boss", done=True, reasoning="", parts=[]),
+        answer("boss", parts=parts("1", "2", "spare")),
+        progress("2", "3", cancel=["spare"]),
+        progress(done=True),
         *[("hand", "one"), ("hand", "", ERROR), ("hand", "three")],
     )
     result = bench.run()
-    assert result.agent_calls == ["boss", "hand", "hand", "boss", "hand", "boss"]
+    assert result.agent_calls == ["boss", "hand", "boss", "hand", "hand", "boss"]
     assert result.status == "completed" and all(word in result.reply for word in ("one", "boom", "three"))
-    assert "Do 3" in bench.prompts("hand")[2]
+    assert "Do 3" in bench.prompts("hand")[2] and "boom" in bench.prompts("boss")[2]
+
+
+def test_a_leader_cancels_a_running_part_and_a_replay_agrees(bench):
+    rules = [{"condition": "ask", "requires_user_input": True}, {"condition": "ok", "next": "COMPLETE"}]
+    team = bench.step("t", "ok>q", team_leader={"persona": "boss", "part_persona": "hand"})
+    bench.workflow(team, bench.step("q", rules=rules))
+    hands = ("hand", "", {"wait_for_abort": True}), ("hand", "two")
+    bench.script(answer("boss", parts=parts("1", "2")), *hands, progress(done=True, cancel=["1"]), 1, 2)
+    with pytest.raises(Parked):
+        bench.run(run_id="r")
+    with Store(".taktio/runs.db") as store:
+        store.approve("r")
+    assert bench.run(run_id="r").agent_calls == ["boss", "hand", "hand", "boss", *["q", "conductor"] * 2]
+    assert len(bench.prompts("boss")) == 2 and "Do 1" not in bench.prompts("q")[0]
+
+
+def test_a_bad_split_is_asked_for_three_times_and_may_be_a_list_in_text(bench):
+    team_of(bench, initial_max_parts=1)
+    bad = ("boss", "prose"), answer("boss", parts=parts("1", "2"))
+    bench.script(*bad, ("boss", f"```json\n{json.dumps(parts('1'))}\n```"))
+    assert bench.run().agent_calls == ["boss"] * 3 + ["hand", "boss"]
+    assert "found ['1', '2']" in bench.prompts("boss")[2]
+    bench.script(*bad)
+    assert "could not split" in bench.run().error
 
 
 def test_a_part_that_runs_out_of_time_can_fail_the_team(bench):
@@ -178,6 +211,48 @@ def test_completion_retry_sends_the_work_back_with_the_gaps(bench):
     result = bench.run()
     assert (result.reply, result.agent_calls) == ("second", ["a", judge, "a", judge])
     assert bench.prompts("a")[1] == "Look once more.\n- x.py: unread"
+
+
+def test_a_completion_verdict_that_names_no_gap_sends_nothing_back(bench):
+    bench.workflow(bench.step("a", "ok>COMPLETE", completion_retry={"retry_instruction": "Look once more."}))
+    bench.script(answer("review-completion-judge", complete=False, reason="r", missing_obligations=[]))
+    assert bench.run().agent_calls == ["a", "review-completion-judge"]
+
+
+SCHEMA = {"structured_output": {"schema_ref": "any"}}
+REPORTS = {"output_contracts": {"report": [{"name": "r.md"}, {"name": "s.md"}]}}
+TWO = {"rules": [{"condition": "yes", "next": "COMPLETE"}, {"condition": "no", "next": "ABORT"}]}
+EMPTY, FAILS, JUDGE_FAILS = ("a", ""), ("a", "", ERROR), ("conductor", "", ERROR)
+
+
+@pytest.mark.parametrize(
+    ("fields", "script", "reason", "calls"),
+    [
+        (REPORTS, [("a", "work"), EMPTY, EMPTY], None, "a a a"),
+        (SCHEMA, [EMPTY, answer("a", n=1)], None, "a a"),
+        (SCHEMA, [("a", '{"n": 1}')], "agent_error", "a"),
+        (TWO, [JUDGE_FAILS, JUDGE_FAILS], "agent_error", "a conductor conductor"),
+        (TWO, [answer("conductor", step=2), ("conductor", "[A:1]")], None, "a conductor conductor"),
+    ],
+)
+def test_poor_replies_cost_the_calls_that_they_do_in_takt(bench, fields, script, reason, calls):
+    bench.write(".takt/schemas/any.json", {"type": "object"})
+    bench.workflow(bench.step("a", "ok>COMPLETE", **fields))
+    bench.script(*script)
+    result = bench.run()
+    assert (result.reason, result.agent_calls) == (reason, calls.split())
+
+
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [([EMPTY] * 3, "agent_error"), ([EMPTY, FAILS], None), ([FAILS, EMPTY, EMPTY], "agent_error")],
+)
+def test_a_sub_step_has_three_work_calls_in_all_and_may_have_no_rules(bench, script, reason):
+    subs = [bench.step("a", "ok"), bench.step("b")]
+    bench.workflow(bench.step("p", 'all("ok")>ABORT', 'any("ok")>COMPLETE', parallel=subs, concurrency=1))
+    bench.script(*script)
+    result = bench.run()
+    assert (result.reason, result.agent_calls) == (reason, ["a", "a", "a", "b"])
 
 
 def test_a_callee_has_its_own_reports_and_sees_its_callers(bench):

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from taktio import Event, ops
-from taktio.agents import Ask, PermanentError, Provider, RateLimited, Reply
+from taktio.agents import Ask, InvalidOutput, PermanentError, Provider, RateLimited, Reply
 
 from .format.document import read_text
 from .format.problems import Place, refusal
@@ -98,6 +98,13 @@ class ScenarioProvider(Provider):
             kind = {"blocked": Blocked, "error": PermanentError, "rate_limited": RateLimited}[entry.status]
             raise kind(entry.error or entry.content or entry.status)
         return Reply(entry.content, entry.structured_output, model=self.model)
+
+    def require_output(self) -> None:
+        """For a step with a schema, takt's mock does not read JSON from `content`."""
+        if self.entry.structured_output is None:
+            error = InvalidOutput("the scenario's entry has no `structured_output`; put the object there")
+            error.text = self.entry.content
+            raise error
 
     async def _take_time(self, ask: Ask[Any]) -> None:
         if self.entry.wait_for_abort:

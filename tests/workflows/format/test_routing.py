@@ -52,10 +52,11 @@ def test_a_calls_result_needs_its_own_rule():
 @pytest.mark.parametrize(
     ("stage", "text", "label"),
     [
-        ("structured_output", '{"step": 2}', "b"),
-        ("structured_output", 'So:\n```json\n{"step": 1}\n```', "a"),
-        ("structured_output", '{"step": true}', None),
-        ("structured_output", '{"step": 0}', None),
+        ("structured_output", '{"step": 2, "reason": ""}', "b"),
+        ("structured_output", '{"step": 2}', None),
+        ("structured_output", 'So:\n```json\n{"step": 1, "reason": "r"}\n```', "a"),
+        ("structured_output", '{"step": true, "reason": "r"}', None),
+        ("structured_output", '{"step": 0, "reason": "r"}', None),
         ("structured_output", "[C++:1]", None),
         ("phase3_tag", "[C++:1] no, [c++:2]", "b"),
         ("phase3_tag", "[C++:1] [C++:3]", None),

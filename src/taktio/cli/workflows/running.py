@@ -159,6 +159,8 @@ def report(view: View, store: Store, ending: Ending, seconds: float, label: str 
         complain(f"{label}{ending.halt}")
         if isinstance(ending.halt, BudgetExceeded):
             tell(f"To go on: taktio resume {run} --budget {ending.halt.limit}=N")
+        elif isinstance(ending.halt, Stopped):
+            tell(f"To go on: taktio resume {run} --reopen")
 
 
 def resume(

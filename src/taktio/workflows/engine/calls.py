@@ -157,7 +157,7 @@ class _Attempt:
             choice = replace(choice, permission_mode="readonly", allowed_tools=call.tools)
         elif call.step.must_not_edit and not provider.runs_tools:
             choice = replace(choice, permission_mode="readonly")
-        # A scenario has no use for tools, and its verdicts may leave out what a model is asked to give.
+        # A scenario has no use for tools, and its verdicts are checked by those who ask for them.
         scripted = isinstance(provider, ScenarioProvider)
         servers = call.step.mcp_servers if call.tools is None and not scripted else ()
         options = options_of(choice)
@@ -199,6 +199,8 @@ class _Attempt:
                 await self._wait(seconds, error)
             else:
                 run.spend(reply.usage.total_tokens, reply.cost)
+                if isinstance(ask.provider, ScenarioProvider) and isinstance(self.call.schema, Mapping):
+                    ask.provider.require_output()
                 return reply
             ask.provider = self._provider()
             if not ask.idempotent:

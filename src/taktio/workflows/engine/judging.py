@@ -64,6 +64,8 @@ async def choose_rule(
         except InvalidOutput as error:
             answer = Answer(error.text)
         except ModelError as error:
+            if stage == "phase3_tag":  # takt forgives a failure at the other two.
+                raise
             answer, why = Answer(""), f"the judge failed: {error}"
         option = read_verdict(stage, step.name, options, answer.text, answer.output)
         scope.run.folder.log("judge_stage", step=step.name, stage=stage, label=option and option.label)

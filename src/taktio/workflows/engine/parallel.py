@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 from taktio import Semaphore, gather
 from taktio.agents import PermanentError
 
-from ..format import ABORT, AgentStep, CallStep, Match, ParallelStep, participants
+from ..format import ABORT, AgentStep, CallStep, Condition, Match, ParallelStep, Rule, participants
 from ..format.problems import quote
 from ..plan import agent_steps
 from ..values import Abort, Outcome
@@ -99,7 +99,7 @@ async def _settle(
         frame.visits[sub.name] = frame.visits.get(sub.name, 0) + 1
         folder.log("substep_start", step=sub.name)
         try:
-            done = await (run_call(scope, sub) if isinstance(sub, CallStep) else _twice(scope, sub))
+            done = await (run_call(scope, sub) if isinstance(sub, CallStep) else _run_agent(scope, sub))
         except Abort as abort:
             folder.log("substep_complete", step=sub.name, error=abort.message)
             return abort
@@ -112,13 +112,10 @@ async def _settle(
         return outcome
 
 
-async def _twice(scope: Scope, sub: AgentStep) -> Done:
-    try:
-        return await run_agent_step(scope, sub)
-    except Abort as abort:
-        if abort.reason != "agent_error":
-            raise
-    return await run_agent_step(scope, structs.replace(sub, session="refresh"))
+async def _run_agent(scope: Scope, sub: AgentStep) -> Done:
+    """One with no rules just does its work. It gets a label that no aggregate can name."""
+    rules = sub.rules or (Rule(Condition("", label=""), sub.place),)
+    return await run_agent_step(scope, structs.replace(sub, rules=rules), retries_error=True)
 
 
 def _outcomes(scope: Scope, step: ParallelStep, settled: list[Outcome | Abort]) -> list[Outcome]:

@@ -9,10 +9,9 @@ from taktio.agents import Message, Provider
 from .. import tree
 from ..folder import Folder, digest, read_reports, safe_name
 from ..format import State, Values, Workflow, placed
+from ..format.placeholders import EXCERPT_CHARS
 from ..plan import Plan
 from ..values import Frame, Request
-
-_EXCERPT_CHARS = 2_000  # Longer text is cut short in a prompt, so agents need a copy of it.
 
 
 @dataclass
@@ -55,7 +54,7 @@ class Run:
 
     def keep(self, kind: str, name: str, text: str) -> str | None:
         """Save long text for agents to read, and say where."""
-        if len(text) <= _EXCERPT_CHARS:
+        if len(text) <= EXCERPT_CHARS:
             return None
         return self.folder.save(f"context/{kind}", f"{safe_name(name)}-{digest(text)}.md", text)
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from taktio import durable
-from taktio.agents import Message, ModelError, PermanentError
+from taktio.agents import InvalidOutput, Message, ModelError, PermanentError
 
 from .. import tree
 from ..format import (
@@ -68,7 +68,9 @@ def failures_of(step: str) -> Iterator[None]:
         raise Abort("bad_condition", f"the step {quote(step)} failed: {error}") from None
 
 
-async def run_agent_step(scope: Scope, step: AgentStep, *, cycle_count: int | None = None) -> Done:
+async def run_agent_step(
+    scope: Scope, step: AgentStep, *, cycle_count: int | None = None, retries_error: bool = False
+) -> Done:
     run = scope.run
     with failures_of(step.name):
         step = await _with_picked_facets(scope, step)
@@ -80,16 +82,13 @@ async def run_agent_step(scope: Scope, step: AgentStep, *, cycle_count: int | No
             if step.team:
                 answer = Answer(await lead_team(scope, step, prompt, values))
             else:
-                answer = await _work(run, step, prompt, thread)
+                answer = await _work(run, step, prompt, thread, retries_error)
             if step.completion_retry:
                 answer = await _complete(run, step, step.completion_retry, prompt, answer, thread)
             await _check_tree(run, step, mark)
             reply = _keep(scope, step, answer)
             values = replace(values, state=scope.state())
-            written = [
-                (each, await _report(scope, step, each, values, reply, thread)) for each in step.reports
-            ]
-        evidence = as_sections({report.name: text for report, text in written if report.use_judge})
+            evidence = await _write_reports(scope, step, values, reply, thread)
         return Done(reply, await choose_rule(scope, step, step, scope.state(), evidence or reply))
 
 
@@ -107,7 +106,6 @@ async def _with_picked_facets(scope: Scope, step: AgentStep) -> AgentStep:
 
 
 def _prompt(scope: Scope, step: AgentStep, values: Values) -> str:
-    # Policy and knowledge go in whole: a pointer to them costs a turn, and is often not followed.
     prompt = work_prompt(scope.workflow, step, values, directory=scope.run.directory)
     if scope.frame.is_feedback and not step.pass_previous_response:
         prompt += f"\n\n## Your last attempt\n{scope.frame.reply}"
@@ -129,14 +127,26 @@ def _conversation(run: Run, step: AgentStep) -> Iterator[Thread]:
     run.threads[key] = thread
 
 
-async def _work(run: Run, step: AgentStep, prompt: str, thread: Thread) -> Answer:
-    for attempt, message in enumerate((prompt, _NUDGE, prompt)):
-        if attempt == 2:
-            thread.forget()
-        answer = await call_agent(run, as_step(step, message, schema=step.schema), thread)
+async def _work(run: Run, step: AgentStep, prompt: str, thread: Thread, retries_error: bool) -> Answer:
+    """At most three calls: an empty reply is nudged once, and any other try is in a new conversation."""
+    message, nudged = prompt, False
+    for tries_left in (2, 1, 0):
+        try:
+            answer = await call_agent(run, as_step(step, message, schema=step.schema), thread)
+        except ModelError as error:
+            if not isinstance(error, InvalidOutput) or error.text.strip():
+                if not (retries_error and tries_left) or isinstance(error, Blocked):
+                    raise
+                thread.forget()
+                message, retries_error = prompt, False
+                continue
+            answer = Answer("")
         if answer.text.strip() or answer.output is not None:
             return answer
-    raise PermanentError("the agent gave three empty replies")
+        if nudged:
+            thread.forget()
+        message, nudged = prompt if nudged else _NUDGE, True
+    raise PermanentError("the agent's replies were empty")
 
 
 async def _complete(
@@ -161,9 +171,10 @@ async def _complete(
             verdict = await call_for(run, call, Completeness)
         except ModelError:
             break
-        if verdict.complete and attempt >= retry.min_retry:
-            break
         gaps = verdict.missing_obligations
+        contradicts_itself = verdict.complete == bool(gaps)
+        if contradicts_itself or (verdict.complete and attempt >= retry.min_retry):
+            break
     return answer
 
 
@@ -173,6 +184,17 @@ def _keep(scope: Scope, step: AgentStep, answer: Answer) -> str:
         scope.frame.structured[step.name] = answer.output
     scope.run.folder.transcribe(f"### Reply of {step.name}", reply)
     return reply
+
+
+async def _write_reports(scope: Scope, step: AgentStep, values: Values, reply: str, thread: Thread) -> str:
+    """Returns those that are for the judge. After one that cannot be had, the rest are not asked for."""
+    evidence = {}
+    for report in step.reports:
+        if (text := await _report(scope, step, report, values, reply, thread)) is None:
+            break
+        if report.use_judge:
+            evidence[report.name] = text
+    return as_sections(evidence)
 
 
 async def _report(

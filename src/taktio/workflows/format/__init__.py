@@ -25,16 +25,11 @@ from .model import (
     CallStep,
     CommandGate,
     CompletionRetry,
-    DynamicFacets,
-    Facet,
     LoopMonitor,
     McpServer,
     ParallelStep,
-    PermissionMode,
-    Persona,
     Report,
     Rule,
-    Selection,
     Selector,
     Step,
     Target,
@@ -43,7 +38,7 @@ from .model import (
 )
 from .placeholders import Values, expand, placed
 from .problems import Place, Problem, WorkflowError
-from .prompts import facet_text, participants, templates, with_facets, work_prompt
+from .prompts import participants, templates, with_facets, work_prompt
 from .reports import report_path
 from .routing import (
     JUDGE_STAGES,
@@ -73,20 +68,15 @@ __all__ = [
     "Condition",
     "ConditionError",
     "Diagnosis",
-    "DynamicFacets",
-    "Facet",
     "Listing",
     "LoopMonitor",
     "Match",
     "McpServer",
     "ParallelStep",
-    "PermissionMode",
-    "Persona",
     "Place",
     "Problem",
     "Report",
     "Rule",
-    "Selection",
     "Selector",
     "Settings",
     "State",
@@ -102,7 +92,6 @@ __all__ = [
     "diagnose",
     "eject_files",
     "expand",
-    "facet_text",
     "fired_monitor",
     "holds",
     "init_files",

@@ -14,7 +14,7 @@ from .conditions import ConditionError, parse_ref
 from .evaluation import State, read
 
 _PLACEHOLDER = re.compile(r"\{([a-z_]+)(?::([^{}\n]+))?\}")
-_EXCERPT_CHARS = 2_000
+EXCERPT_CHARS = 2_000
 
 
 class Values(Struct, frozen=True, kw_only=True):
@@ -40,12 +40,10 @@ def placed(template: str, name: str) -> list[str]:
     return [argument.strip() for found, argument in _PLACEHOLDER.findall(template) if found == name]
 
 
-def excerpt(text: str, full_copy: str | None) -> str:
-    if full_copy is None or len(text) <= _EXCERPT_CHARS:
+def _excerpt(text: str, full_copy: str | None) -> str:
+    if full_copy is None or len(text) <= EXCERPT_CHARS:
         return text
-    return (
-        f"{text[:_EXCERPT_CHARS]}\n\n[Cut short here. Read the whole text in {full_copy} before you go on.]"
-    )
+    return f"{text[:EXCERPT_CHARS]}\n\n[Cut short here. Read the whole text in {full_copy} before you go on.]"
 
 
 def expand(template: str, values: Values) -> str:
@@ -67,7 +65,7 @@ def _plain(name: str, values: Values) -> object:
         case "max_steps":
             return values.max_steps or "infinite"
         case "previous_response" if values.previous_response is not None:
-            return excerpt(values.previous_response, values.previous_response_path)
+            return _excerpt(values.previous_response, values.previous_response_path)
     return None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from msgspec.structs import replace
 
 from .model import AgentStep, CallStep, Facet, ParallelStep, Workflow
-from .placeholders import Values, excerpt, expand, placed
+from .placeholders import Values, expand, placed
 from .problems import choose_from, quote
 
 SEPARATOR = "\n\n---\n\n"
@@ -19,24 +19,14 @@ def templates(workflow: Workflow, step: AgentStep) -> str:
     return "\n".join(texts)
 
 
-def facet_text(facets: Iterable[Facet], values: Values) -> str:
-    """A step's policies or knowledge in full, as its prompt and its saved copy hold them."""
+def _facet_text(facets: Iterable[Facet], values: Values) -> str:
     return expand(SEPARATOR.join(facet.text for facet in facets), values)
 
 
-def work_prompt(
-    workflow: Workflow,
-    step: AgentStep,
-    values: Values,
-    *,
-    directory: str,
-    policy_path: str | None = None,
-    knowledge_path: str | None = None,
-) -> str:
+def work_prompt(workflow: Workflow, step: AgentStep, values: Values, *, directory: str) -> str:
     """The message that starts a step's work; its persona is the system prompt.
 
-    Policy and knowledge are cut at 2,000 characters only if given the path of a full copy that the agent
-    can read.
+    Policy and knowledge go in whole: a pointer to them costs a turn, and is often not followed.
     """
     values = replace(values, vars=workflow.vars)
     if not step.pass_previous_response:
@@ -53,7 +43,7 @@ def work_prompt(
     sections = {
         "Working directory": directory,
         "Standing rules": "\n\n".join([_standing_rules(step), *shared(False)]),
-        "Knowledge": excerpt(facet_text(step.knowledge, values), knowledge_path),
+        "Knowledge": _facet_text(step.knowledge, values),
         "Where you are": _position(workflow, step, values),
         "Task": unless_placed("task"),
         "Previous reply": unless_placed("previous_response"),
@@ -61,7 +51,7 @@ def work_prompt(
         "Rules for every step": "\n\n".join(shared(True)),
         "Instruction": expand(step.instruction, values),
         "Before you finish": "\n".join(f"- {gate}" for gate in step.gates if isinstance(gate, str)),
-        "Policy": excerpt(facet_text(step.policies, values), policy_path),
+        "Policy": _facet_text(step.policies, values),
     }
     return "\n\n".join(f"## {title}\n{text}" for title, text in sections.items() if text.strip())
 

@@ -97,7 +97,8 @@ def read_verdict(
         number = int(tags[-1]) if tags else None
     else:
         answer = structured if isinstance(structured, dict) else json_object_in(text) or {}
-        number = answer.get("step" if stage == "structured_output" else "matched_index")
+        if isinstance(answer.get("reason"), str):
+            number = answer.get("step" if stage == "structured_output" else "matched_index")
     valid = range(1, len(options) + 1)
     if stage == "ai_judge" and number not in valid:
         tag = re.search(r"\[JUDGE:([0-9]{1,9})\]", text, re.IGNORECASE)

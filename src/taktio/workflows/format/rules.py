@@ -16,7 +16,7 @@ def read_rules(
 ) -> tuple[Rule, ...]:
     """`steps` names the destinations. It is None for a sub-step, whose `next` is ignored."""
     rules = tuple(_read_rule(node, steps, returns) for node in step["rules"])
-    if not rules:
+    if not rules and steps is not None:
         warn(step.warning("this step has no rules, so a run that reaches it aborts", "Add `rules`."))
     appendices: dict[str, str | None] = {}
     for rule in rules:
