@@ -281,3 +281,10 @@ def test_an_approval_does_not_carry_over_to_another_action(make):
     store().approve("job.0-1.1")
     assert play(make(action={"command": "touch other", "approval": "Really?"})).escalated == 1
     assert not Path("other").exists()
+
+
+def test_an_agents_tools_work_in_a_workspace_of_its_own(make):
+    maker = Mock([ToolCall(id="1", name="write", arguments='{"path": "made", "content": ""}'), "done"])
+    fields = {"workspace": {"isolation": "temporary"}, "gates": {"command": "test -f made"}}
+    assert play(make(agents={"maker": maker}, action={"agent": "maker"}, **fields)).done == 1
+    assert not Path("made").exists()
