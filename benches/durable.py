@@ -50,7 +50,7 @@ def taktio_steps(function, runs, steps, meter):
         assert sum(run.steps for run in store.runs()) == runs * steps + 2
 
 
-def dbos_steps(runs, steps, meter):
+def dbos_steps(runs, steps, meter, *, together=True):
     from dbos import DBOS
 
     with scratch() as path:
@@ -70,9 +70,11 @@ def dbos_steps(runs, steps, meter):
         DBOS.launch()
         count(2)
         with meter.rate(runs * steps, time.perf_counter):
-            results = [
-                handle.get_result() for handle in [DBOS.start_workflow(count, steps) for _ in range(runs)]
-            ]
+            if together and runs > 1:
+                handles = [DBOS.start_workflow(count, steps) for _ in range(runs)]
+                results = [handle.get_result() for handle in handles]
+            else:
+                results = [count(steps) for _ in range(runs)]
         assert results == [steps] * runs
         DBOS.destroy()
 
@@ -134,12 +136,14 @@ def langgraph_async_steps(runs, steps, meter):
 
 def stepping(name, title, runs, steps, target):
     peers = {"DBOS": dbos_steps, "LangGraph": langgraph_steps, "LangGraph, async": langgraph_async_steps}
+    if runs > 1:  # Its threads contend for SQLite, so no-op runs can be quicker one after another.
+        peers["DBOS, in turn"] = partial(dbos_steps, together=False)
     ours = {
         "taktio": partial(taktio_steps, increment),
         "taktio, on threads": partial(taktio_steps, increment_plainly),
     }
     contenders = {label: partial(contender, runs, steps) for label, contender in (ours | peers).items()}
-    ratios = [Ratio("taktio", list(peers), target), Ratio("taktio, on threads", list(peers))]
+    ratios = [Ratio(label, list(peers), target) for label in ours]
     return Work(name, title, "steps/s", contenders, ratios)
 
 

@@ -167,3 +167,19 @@ def test_approving_while_100_runs_write_is_never_refused(store):
                 fresh.approve("asking", value=value)
         until(lambda: store.status("asking").status == "done")
     assert Exec(store.run("asking", asking)) == list(range(15))
+
+
+def test_waiting_for_approvals_covers_those_of_a_child(store):
+    async def child():
+        return bool(await Approval("Go?"))
+
+    async def parent():
+        return await store.run("child", child)
+
+    async def operator():
+        while not [run for run in store.runs() if run.id == "child" and run.waiting]:
+            await ops.Sleep(0.005)
+        await ops.Sleep(0.03)
+        store.approve("child")
+
+    assert Exec(taktio.gather(store.run("r", parent, wait=True), operator()))[0] is True

@@ -1,12 +1,14 @@
 """Async steps that use asyncio, under a host that is not asyncio."""
 
 import asyncio
+import json
+import os
 import threading
 
 import httpx
 import pytest
 
-from taktio import Event, Exec, gather, ops, timeout
+from taktio import Event, Exec, gather, observe, ops, timeout
 from taktio.agents import Ask, Mock
 from taktio.durable import Budget, BudgetExceeded, Stopped, idempotency_key, step
 from tests.durable.support import fork, wait
@@ -119,3 +121,24 @@ def test_a_forked_child_leaves_its_parent_s_event_loop_working():
     through_a_thread()
     assert wait(fork(through_a_thread)) == 0
     through_a_thread()
+
+
+def test_a_thread_s_event_loop_is_closed_with_it():
+    def on_a_thread():
+        thread = threading.Thread(target=lambda: Exec(step(asyncio.sleep, 0.001)))
+        thread.start()
+        thread.join()
+
+    on_a_thread()
+    before = len(os.listdir("/dev/fd"))
+    on_a_thread()
+    assert len(os.listdir("/dev/fd")) <= before
+
+
+def test_a_step_is_logged_in_the_lane_of_its_branch(tmp_path):
+    async def nap():
+        await ops.Sleep(0)
+
+    Exec(observe.logged(gather(ops.Nop(), step(nap)), tmp_path / "log"))
+    events = map(json.loads, (tmp_path / "log").read_text().splitlines())
+    assert [event["branch"] for event in events if event.get("name") == "Sleep"] == ["1.0"]

@@ -9,6 +9,7 @@ from taktio import Exec, ops
 from taktio.agents import (
     Agent,
     Ask,
+    Mock,
     PermanentError,
     Provider,
     RateLimited,
@@ -211,3 +212,14 @@ def test_an_http_status_is_retried_if_it_may_pass_and_no_sooner_than_it_says():
 def test_a_coroutine_is_refused():
     with pytest.raises(TypeError, match="only once"):
         Exec(Retry().run(chatting("")))
+
+
+def test_an_absurd_count_of_tokens_ends_its_run_and_does_not_fail_the_store(store):
+    model = Mock(lambda ask: Reply("hi", usage=Usage(10**30, 0)))
+
+    async def talk():
+        await Ask(model, "one")
+        await Ask(model, "two")
+
+    with pytest.raises(BudgetExceeded, match="tokens"):
+        Exec(store.run("r", talk))

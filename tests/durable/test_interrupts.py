@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from taktio import Exec, TaskGroup, gather, ops, shield, timeout
-from taktio.durable import Approval, step
+from taktio.durable import step
 
 
 async def plainly(strike, tidy):
@@ -95,24 +95,3 @@ def test_a_run_may_be_started_while_its_caller_handles_ctrl_c(store):
         raise KeyboardInterrupt
     except KeyboardInterrupt:
         assert Exec(store.run("r", program)) == [1]
-
-
-def test_a_plain_function_is_refused_as_a_program_with_advice(store):
-    with pytest.raises(TypeError, match="async def"):
-        Exec(store.run("r", abs, -1))
-
-
-def test_waiting_for_approvals_covers_those_of_a_child(store):
-    async def child():
-        return bool(await Approval("Go?"))
-
-    async def parent():
-        return await store.run("child", child)
-
-    async def operator():
-        while not [run for run in store.runs() if run.id == "child" and run.waiting]:
-            await ops.Sleep(0.005)
-        await ops.Sleep(0.03)
-        store.approve("child")
-
-    assert Exec(gather(store.run("r", parent, wait=True), operator()))[0] is True

@@ -368,3 +368,13 @@ def test_resume_says_why_it_cannot(store):
     for run_id, why in ("local", "cannot be imported"), ("opaque", "could not be recorded"), ("x", "no run"):
         with pytest.raises(NotFound, match=why):
             store.resume(run_id)
+
+
+def test_a_plain_function_is_refused_as_a_program_with_advice(store):
+    with pytest.raises(TypeError, match="async def"):
+        Exec(store.run("r", abs, -1))
+
+
+def test_a_step_s_name_must_be_text():
+    with pytest.raises(TypeError, match="name is text"):
+        step(abs, 1, name=7)

@@ -47,7 +47,7 @@ def lines(path):
 async def effect(world, name):
     await ops.Sleep(random.random() / 2000)
     append(world, f"{name} {idempotency_key()}")
-    await ops.Sleep(random.random() / 2000)
+    await asyncio.sleep(random.random() / 2000)
     return name
 
 

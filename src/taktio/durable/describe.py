@@ -41,6 +41,8 @@ _BUILT_IN: dict[type, str] = {
 _ON_PATHS = ops.ReadFile, ops.WriteFile, ops.Stat
 _HARMLESS = *_ON_PATHS, ops.Nop, ops.Resolve
 
+_TOKENS_MAX = 1 << 48  # A count that SQLite cannot hold would fail a commit that other runs share.
+
 Description = tuple[str, str, bytes, bool]  # kind, label, digest, idempotent
 
 
@@ -85,7 +87,7 @@ def spent_by(outcome: Any) -> tuple[int, float]:
     """The tokens and dollars behind a model's reply, or its error."""
     usage = getattr(outcome, "usage", None)
     tokens = getattr(outcome, "tokens", 0) if usage is None else usage.total_tokens
-    return tokens, getattr(outcome, "cost", None) or 0.0
+    return min(tokens, _TOKENS_MAX), getattr(outcome, "cost", None) or 0.0
 
 
 def _stand_in(value: Any) -> Any:

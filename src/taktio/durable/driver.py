@@ -46,8 +46,6 @@ LINGER_SECONDS = 2.0  # A run that waits for a person stays for a timer that is 
 _UNSAVED_MAX = 256  # Readings of the clock need no commit of their own, but must not pile up.
 _MENDABLE = Diverged, AlreadyRunning, StoreError  # A child's halts that must not become its outcome.
 
-Catches = Callable[[OutcomeUnknown], bool]
-
 
 class Driver:
     def __init__(self, run: Run, replay: Replay, pen: Pen, ledger: Ledger, *, wait: bool) -> None:
@@ -56,17 +54,17 @@ class Driver:
         self.changed = Waiters()
         self.halt: BaseException | None = None
         self.run = run
-        self._replay = replay
+        self.replay = replay
         self._codec = replay.codec
         self._wait = wait
         self._host = current_host()
         self.now = self._host.io_loop().backend.time
-        self._queued: dict[TaskToken, None] = {}
+        self.queued: dict[TaskToken, None] = {}
         self._tasks: dict[TaskToken, Handle[Any]] = {}
-        self._held = Holding(self._host, self.notify)
+        self.held = Holding(self._host, self.notify)
         self._outcomes: deque[tuple[Entry, BaseException | None]] = deque()
         self.unbegun: set[TaskToken] = set()  # Counted as started, though nothing has happened yet.
-        self._spares: dict[tuple[str, str, bytes], list[tuple[int, Entry]]] = {}
+        self.spares: dict[tuple[str, str, bytes], list[tuple[int, Entry]]] = {}
         self._time_limit: Alarm | None = None
         self._has_news = self._closing = False
 
@@ -79,38 +77,6 @@ class Driver:
         self.halt = self.halt or reason
         self.changed.wake_all()
 
-    async def pick_up(self, spares: list[tuple[int, Entry]], catches: Catches) -> None:
-        """Decide what becomes of each step that the last owner left open."""
-        for rowid, spare in spares:
-            self._spares.setdefault((spare.branch, spare.label, spare.digest), []).append((rowid, spare))
-        fresh = set(self._replay.fresh)
-        left = [token for token in self._replay.open.values() if token not in fresh]
-        self._replay.withdrawn = [token for token in self._replay.withdrawn if token in fresh]
-        for token in left:
-            if token.job.kind == "approval" and token.cancellation is None:
-                self._held.add(token)
-        verdicts = await self._news()
-        overdue = []
-        for token in left:
-            entry, verdict = token.job, verdicts.get(token.job.number)
-            if token.cancellation is not None:
-                self._conclude(entry, None, CancelledError())
-            elif verdict is not None and verdict.verdict != "retry":
-                overdue.append((verdict.at, entry.number))
-            elif entry.kind == "sleep" and entry.due <= self.now():
-                overdue.append((entry.due, entry.number))
-            elif entry.starts and not entry.idempotent and verdict is None:
-                self._doubt(entry, catches)
-            elif entry.kind != "approval":
-                self._queued[token] = None
-        if self.halt is not None:
-            return  # Or a timeout could cancel a step whose outcome nobody has settled.
-        for _, number in sorted(overdue):  # In the order in which a waiting process would have had them.
-            if number in verdicts:
-                self._obey(self._replay.open[number], verdicts[number])
-            else:
-                self._conclude(self._replay.open[number].job, None, None)
-
     async def drive(self) -> None:
         """Go on until the program ends, or raise why it cannot."""
         self._limit_time()
@@ -118,17 +84,17 @@ class Driver:
             self._follow_program()
             if self.halt is not None:
                 raise self.halt
-            if self._replay.stepper.finished:
+            if self.replay.stepper.finished:
                 return
             if self._has_news:
                 await self._take_news()
-            elif self._queued:
+            elif self.queued:
                 await self._start_queued()
             elif self.pen.unsaved:
                 await self.pen.commit()
-            elif self._held.tokens and self._may_park():
+            elif self.held.tokens and self._may_park():
                 raise Parked("", self.run.id)
-            elif self._tasks or self._held.tokens:
+            elif self._tasks or self.held.tokens:
                 await self.changed
             else:
                 raise RuntimeError(
@@ -139,7 +105,7 @@ class Driver:
     async def wind_down(self, last: Job) -> Any:
         """Stop what is in flight, and commit what is known together with `last`."""
         self._closing = True
-        self._held.clear()
+        self.held.clear()
         if self._time_limit is not None:
             self._time_limit.cancel()
         for task in list(self._tasks.values()):
@@ -149,13 +115,13 @@ class Driver:
         for token in self.unbegun:
             token.job.starts -= 1
             self.pen.mark(token.job)
-        for turn, (entry, _) in enumerate(self._outcomes, self._replay.turn):
+        for turn, (entry, _) in enumerate(self._outcomes, self.replay.turn):
             entry.turn = turn  # The next owner will give them to the program.
             self.pen.mark(entry)
         return await self.pen.commit(last)
 
     def wake_at(self) -> float | None:
-        times = [token.job.due for token in self._replay.open.values() if token.job.due is not None]
+        times = [token.job.due for token in self.replay.open.values() if token.job.due is not None]
         return None if (earliest := min(times, default=inf)) == inf else earliest
 
     def _limit_time(self) -> None:
@@ -170,7 +136,7 @@ class Driver:
             self._time_limit = Alarm(self._host, ops.Sleep(cap - self.run.seconds), expire)
 
     def _follow_program(self) -> None:
-        replay = self._replay
+        replay = self.replay
         while True:
             if replay.fresh:
                 fresh, replay.fresh = replay.fresh, []
@@ -195,12 +161,12 @@ class Driver:
         elif entry.kind == "approval":
             entry.detail = self._codec.encode([op.id or str(entry.number), op.question])
             entry.due = None if op.timeout is None else entry.started + op.timeout
-        if self._spares and (spares := self._spares.get((entry.branch, entry.label, entry.digest))):
+        if self.spares and (spares := self.spares.get((entry.branch, entry.label, entry.digest))):
             self._adopt(entry, *spares.pop(0))
         elif entry.kind == "approval":
-            self._held.add(token)
+            self.held.add(token)
         else:
-            self._queued[token] = None
+            self.queued[token] = None
 
     def _adopt(self, entry: Entry, rowid: int, spare: Entry) -> None:
         self.pen.jobs.append(partial(tables.use_spare, rowid=rowid))
@@ -209,12 +175,13 @@ class Driver:
             entry.outcome, entry.value, entry.ended = spare.outcome, spare.value, entry.started
             self._outcomes.append((entry, None))
         else:
-            self._doubt(entry, lambda _: False)
+            self.doubt(entry, lambda _: False)
 
-    def _doubt(self, entry: Entry, catches: Catches) -> None:
+    def doubt(self, entry: Entry, catches: Callable[[OutcomeUnknown], bool]) -> None:
+        """Raise `OutcomeUnknown` in a program that will catch it, and otherwise park."""
         unknown = partial(OutcomeUnknown, entry.label, self.run.id, entry.number, str(self.run.key(entry)))
         if entry.outcome is None and catches(unknown()):
-            self._conclude(entry, None, unknown())
+            self.conclude(entry, None, unknown())
         else:
             self.pen.mark(entry)
             self.stop(Parked("", self.run.id))
@@ -223,20 +190,20 @@ class Driver:
     def _withdraw(self, token: TaskToken) -> None:
         if token in self._tasks:
             self._tasks[token].cancel()
-        elif token in self._queued or token in self._held.tokens:
-            self._queued.pop(token, None)
-            self._held.remove(token)
-            self._conclude(token.job, None, CancelledError())
+        elif token in self.queued or token in self.held.tokens:
+            self.queued.pop(token, None)
+            self.held.remove(token)
+            self.conclude(token.job, None, CancelledError())
 
     def _may_park(self) -> bool:
-        if self._wait and all(token.job.kind == "approval" for token in self._held.tokens):
+        if self._wait and all(token.job.kind == "approval" for token in self.held.tokens):
             return False
         soon = self.now() + LINGER_SECONDS
         return all(token.job.kind == "sleep" and token.job.due > soon for token in self._tasks)
 
     async def _start_queued(self) -> None:
         must_commit = len(self.pen.unsaved) > _UNSAVED_MAX
-        for token in self._queued:
+        for token in self.queued:
             entry = token.job
             if entry.kind not in PASSIVE:
                 if not entry.steps:
@@ -252,10 +219,10 @@ class Driver:
         while self._has_news and self.halt is None:  # It may be a stop.
             await self._take_news()
         if self.halt is None:
-            queued, self._queued = self._queued, {}
+            queued, self.queued = self.queued, {}
             for token in queued:
                 if token.job.kind == "now":
-                    self._conclude(token.job, self.now(), None)
+                    self.conclude(token.job, self.now(), None)
                 else:
                     self._launch(token)
 
@@ -272,28 +239,28 @@ class Driver:
         self.changed.wake_all()
         entry, error = token.job, task.exception()
         if error is None:
-            self._conclude(entry, task.result(), None)
-        elif self._replay.stepper.interruption is not None and isinstance(error, CancelledError):
+            self.conclude(entry, task.result(), None)
+        elif self.replay.stepper.interruption is not None and isinstance(error, CancelledError):
             self.pen.mark(entry)  # A replay of the program will not have cancelled it.
         elif isinstance(error, CancelledError) and token.cancellation is not None:
             if token in self.unbegun:
                 self.unbegun.remove(token)
                 entry.starts -= 1
-            self._conclude(entry, None, error)
+            self.conclude(entry, None, error)
         elif self._closing or self.halt is not None:
             self.pen.mark(entry)  # The failure may be of our making: leave the step open.
         elif isinstance(error, Parked) and entry.idempotent:
             entry.detail, entry.due = self._codec.encode(error.waiting), error.wake_at
             self.pen.mark(entry)
-            self._held.add(token)
+            self.held.add(token)
             if token.cancellation is not None:
                 self._withdraw(token)
         elif not isinstance(error, Exception) or (entry.kind == "child" and isinstance(error, _MENDABLE)):
             self.stop(error)
         else:
-            self._conclude(entry, None, error)
+            self.conclude(entry, None, error)
 
-    def _conclude(self, entry: Entry, value: Any, error: BaseException | None) -> None:
+    def conclude(self, entry: Entry, value: Any, error: BaseException | None) -> None:
         entry.ended = self.now()
         if isinstance(error, CancelledError):
             entry.outcome = "cancelled"
@@ -306,11 +273,11 @@ class Driver:
                 entry.outcome, entry.value = "error", self._codec.encode(lost)
         self._outcomes.append((entry, error))
 
-    def _obey(self, token: TaskToken, verdict: Verdict) -> None:
-        self._held.remove(token)
+    def obey(self, token: TaskToken, verdict: Verdict) -> None:
+        self.held.remove(token)
         entry = token.job
         if entry.kind == "approval":
-            self._conclude(entry, verdict.answer(self._codec.decode(verdict.value)), None)
+            self.conclude(entry, verdict.answer(self._codec.decode(verdict.value)), None)
         else:
             entry.outcome, entry.value = "ok" if verdict.verdict == "result" else "error", verdict.value
             self._outcomes.append((entry, None))
@@ -318,13 +285,13 @@ class Driver:
 
     async def _take_news(self) -> None:
         self._has_news = False
-        for verdict in sorted((await self._news()).values(), key=lambda verdict: verdict.at):
-            token = self._replay.open.get(verdict.number)
-            if token in self._held.tokens:
-                self._obey(token, verdict)
+        for verdict in sorted((await self.news()).values(), key=lambda verdict: verdict.at):
+            token = self.replay.open.get(verdict.number)
+            if token in self.held.tokens:
+                self.obey(token, verdict)
 
-    async def _news(self) -> dict[int, Verdict]:
-        stored, verdicts = await self.pen.commit(self._held.inquiry(self.run))
+    async def news(self) -> dict[int, Verdict]:
+        stored, verdicts = await self.pen.commit(self.held.inquiry(self.run))
         if stored.status == "stopped":
             self.stop(Stopped(stored.reason, stored.id))
         return verdicts  # type: ignore[no-any-return]

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 from taktio import Handle, Op, ops
 from taktio.core.fiber import running, wake
+from taktio.core.handle import HOSTED_BRANCH
 from taktio.core.host import current_host
 from taktio.core.loop import Loop
 from taktio.core.timeout import Alarm
@@ -44,7 +45,6 @@ class _EventLoop(asyncio.SelectorEventLoop):
     def __init__(self, loop: Loop, turn: Callable[[], None]) -> None:
         self.selector: Any = _Selector()
         self._turn = Soon(loop, turn)
-        self._pid = os.getpid()
         super().__init__(self.selector)
 
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> asyncio.Handle:  # type: ignore[override]
@@ -63,8 +63,7 @@ class _EventLoop(asyncio.SelectorEventLoop):
         return self._scheduled[0].when() if self._scheduled else inf  # type: ignore[attr-defined]
 
     def __del__(self) -> None:
-        if self._pid == os.getpid():  # A forked child shares the selector with its parent.
-            self.close()
+        pass  # `_Guests` closes it, unless a parent process still uses its selector.
 
 
 class Guest(AsyncioHost):
@@ -86,7 +85,10 @@ class Guest(AsyncioHost):
             observer(task)
 
         self.steps += 1
-        return self.spawn(program, ended)
+        restore = HOSTED_BRANCH.set(self.loop.current)  # Its parent, for the lanes of a log.
+        task = self.spawn(program, ended)
+        HOSTED_BRANCH.reset(restore)
+        return task
 
     def _take_turn(self) -> None:
         wake(self, self._turning, self._iterate, self.event_loop)
@@ -119,11 +121,27 @@ class Guest(AsyncioHost):
         self._take_turn()
 
 
+class _Guests(dict[Loop, Guest]):
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+
+    def dismiss_idle(self) -> None:
+        for loop in [loop for loop in self if not self[loop].steps]:
+            self.pop(loop).event_loop.close()
+
+    def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:  # As its thread exits, or in a fork.
+        if self._pid == getpid():
+            self.dismiss_idle()
+        else:
+            _inherited.extend(self.values())
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.guests: dict[Loop, Guest] = {}
+        self.guests = _Guests()
 
 
+_inherited: list[Guest] = []
 _thread = _Thread()
 os.register_at_fork(after_in_child=_thread.__init__)  # type: ignore[misc]
 
@@ -136,8 +154,7 @@ def guest() -> Guest | None:
     if loop not in guests:  # It lasts, so that a client made in one step works in the next.
         if loop.backend.fileno() is None:
             return None
-        for other in [other for other in guests if not guests[other].steps]:
-            del guests[other]
+        guests.dismiss_idle()
         guests[loop] = Guest(loop)
     return guests[loop]
 
@@ -149,6 +166,9 @@ class Visit(Op[T]):
         self._token = current_host().token(self)
         self._token.owner = self
         self._task = host.start(program, self._ended)
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": "its task"}
 
     def withdraw(self, token: Token) -> None:
         self._task.cancel()

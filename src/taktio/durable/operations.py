@@ -50,9 +50,9 @@ class Step(Op[T]):
         else:
             result = await InThread(context_with(None).run, self.function, *self.args, abandon=forget)
             if type(result) in _PLAIN or not isawaitable(result):
-                return result  # type: ignore[no-any-return]
+                return result  # type: ignore[no-any-return,unused-ignore]
         host = None if running() is None or isinstance(result, Op) else guest()
-        return await (result if host is None else Visit(host, result))  # type: ignore[no-any-return]
+        return await (result if host is None else Visit(host, result))  # type: ignore[no-any-return,unused-ignore]
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.name or name_of(self.function), "kind": "step"}

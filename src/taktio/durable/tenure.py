@@ -34,6 +34,7 @@ from taktio.durable.errors import (
 from taktio.durable.owners import Owners, place_of
 from taktio.durable.pen import Pen
 from taktio.durable.records import FINAL, Wait
+from taktio.durable.recovery import pick_up
 from taktio.durable.replay import Entry, Replay, catches
 from taktio.durable.secrets import printable
 from taktio.durable.tables import Request, Run
@@ -153,7 +154,7 @@ class _Tenure:
         try:
             await self._catch_up(replay, history)
             if not new:
-                await driver.pick_up(spares, partial(catches, partial(self._understudy, history)))
+                await pick_up(driver, spares, partial(catches, partial(self._understudy, history)))
             history.clear()
             await driver.drive()
             error, rewind = self._finish(run, replay)

@@ -16,8 +16,9 @@ import msgspec
 
 from taktio import Handle, shield
 from taktio.core.fiber import running
-from taktio.core.handle import check_program, current_branch
+from taktio.core.handle import current_branch
 from taktio.core.op import Submission
+from taktio.core.programs import check_program
 from taktio.core.stepper import Stepper
 from taktio.observe.describing import Attributes, is_cancellation
 from taktio.observe.observers import name_of, observed
