@@ -196,6 +196,17 @@ def test_a_checkpoint_exits_6_and_approve_takes_it_on(user):
     assert "That one" in user.prompts("a")[1]
 
 
+def test_a_stopped_run_goes_on_only_when_reopened(user):
+    user.workflow(user.step("a", rules=ASKS))
+    user.script(1, 2)
+    assert user.type(*MOCK, "-w", "w", "-t", "x", "--json") == 6
+    run_id = json.loads(user.out)["run_id"]
+    assert (user.type("stop", run_id), user.type("resume", run_id)) == (0, 1)
+    assert f"taktio resume {run_id} --reopen" in user.err
+    assert user.type("resume", run_id, "--reopen") == 6
+    assert (user.type("approve", run_id), user.type("resume", run_id)) == (0, 0)
+
+
 def script_instant(user, *first):
     part = {"id": "1", "title": "All", "instruction": "Write f"}
     plan = {"persona": "planner", "content": "", "structured_output": {"parts": [part]}}

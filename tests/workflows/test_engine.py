@@ -141,6 +141,31 @@ def test_dynamic_facets_add_only_what_was_picked(bench):
     assert "Mind the db." in bench.prompts("a")[0] and "Mind the ui." not in bench.prompts("a")[0]
 
 
+def test_a_step_whose_prompt_cannot_be_made_has_not_started(bench):
+    pool = {"p": {"candidates": [{"id": "ui", "description": "d", "policy": "Mind it."}]}}
+    bench.workflow(bench.step("a", "ok>COMPLETE", dynamic_facets={"pool": "p"}), facet_pools=pool)
+    bench.script(answer("dynamic-facet-selector", selected_ids=["ui", "ui"], rationale=""))
+    result = bench.run()
+    assert result.steps == [] and "twice" in result.error
+    bench.workflow(bench.step("a", "ok>COMPLETE", instruction="Use {structured:b.n}"))
+    result = bench.run()
+    assert (result.reason, result.steps) == ("bad_condition", [])
+
+
+def test_a_failed_selector_or_callee_is_not_a_sub_steps_error(bench):
+    pool = {"p": {"candidates": [{"id": "ui", "description": "d", "policy": "Mind it."}]}}
+    bench.workflow(bench.step("in", "ok>COMPLETE"), name="child", subworkflow={"callable": True})
+    bench.script(("in", "", ERROR))
+    for sub, calls in (
+        (bench.step("b", "ok", dynamic_facets={"pool": "p"}), ["dynamic-facet-selector"]),
+        (bench.step("b", "COMPLETE", call="child"), ["a", "in"]),
+    ):
+        group = bench.step("p", 'any("error")>COMPLETE', parallel=[bench.step("a", "ok"), sub], concurrency=1)
+        bench.workflow(group, facet_pools=pool)
+        result = bench.run()
+        assert (result.status, result.agent_calls) == ("failed", calls)
+
+
 def parts(*ids):
     return [{"id": id, "title": f"T{id}", "instruction": f"Do {id}"} for id in ids]
 
@@ -232,6 +257,8 @@ EMPTY, FAILS, JUDGE_FAILS = ("a", ""), ("a", "", ERROR), ("conductor", "", ERROR
         (SCHEMA, [EMPTY, answer("a", n=1)], None, "a a"),
         (SCHEMA, [("a", '{"n": 1}')], "agent_error", "a"),
         (TWO, [JUDGE_FAILS, JUDGE_FAILS], "agent_error", "a conductor conductor"),
+        (TWO, [9, 1], "agent_error", "a conductor conductor"),
+        (TWO, [9, answer("conductor", content="[a:1]")], None, "a conductor conductor"),
         (TWO, [answer("conductor", step=2), ("conductor", "[A:1]")], None, "a conductor conductor"),
     ],
 )
@@ -288,6 +315,10 @@ def test_a_loop_judge_that_fails_leaves_the_route_alone(bench):
     bench.workflow(bench.step("a", "ok>b"), bench.step("b", "ok>a"), loop_monitors=[monitor])
     bench.script(("j", "", ERROR))
     assert bench.run().steps == ["a", "b", "_loop_judge_a_b"] * 2
+    monitor["judge"] = {"persona": "j", **TWO}
+    bench.workflow(bench.step("a", "ok>b"), bench.step("b", "ok>a"), loop_monitors=[monitor])
+    bench.script(JUDGE_FAILS, JUDGE_FAILS)  # Its work was done, so there is no route to fall back on.
+    assert bench.run().steps == ["a", "b", "_loop_judge_a_b"]
 
 
 def test_blocked_and_a_step_for_people_abort_an_unattended_run(bench):

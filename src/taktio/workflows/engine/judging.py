@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+import msgspec
 from msgspec import Struct
 
 from taktio.agents import InvalidOutput, ModelError
@@ -24,7 +25,7 @@ from ..format import (
 from ..format.problems import quote
 from ..values import Abort
 from .calls import READING_TOOLS, Answer, Call, call_agent, call_for
-from .state import Scope
+from .state import Run, Scope
 
 _JUDGE = (
     "You classify the outcome of a piece of work. Go by what the evidence states, not by what you would "
@@ -43,6 +44,14 @@ class LastVerdict(Struct):
     reason: str
 
 
+class _Text(Struct):
+    content: str
+
+
+class JudgeFailed(Abort):
+    """The step's work was done, and could not be judged."""
+
+
 class Picks(Struct):
     selected_ids: list[str]
     rationale: str
@@ -59,13 +68,12 @@ async def choose_rule(
     for stage in JUDGE_STAGES if match is None and len(options) > 1 and agent else ():
         assert agent is not None
         why = f"no judge chose among {', '.join(quote(option.label) for option in options)}"
+        call = _judge_call(agent, step.name, stage, options, evidence)
         try:
-            answer = await call_agent(scope.run, _judge_call(agent, step.name, stage, options, evidence))
+            answer = await (_ask_for_tag if stage == "phase3_tag" else call_agent)(scope.run, call)
         except InvalidOutput as error:
             answer = Answer(error.text)
         except ModelError as error:
-            if stage == "phase3_tag":  # takt forgives a failure at the other two.
-                raise
             answer, why = Answer(""), f"the judge failed: {error}"
         option = read_verdict(stage, step.name, options, answer.text, answer.output)
         scope.run.folder.log("judge_stage", step=step.name, stage=stage, label=option and option.label)
@@ -76,6 +84,16 @@ async def choose_rule(
     if match is None:
         raise Abort("rule_no_match", f"no rule of the step {quote(step.name)} matched: {why}")
     return match
+
+
+async def _ask_for_tag(run: Run, call: Call) -> Answer:
+    """The one stage whose failure takt does not forgive. There, its text may come as `{content}`."""
+    try:
+        answer = await call_agent(run, call)
+        return answer if answer.output is None else Answer(msgspec.convert(answer.output, _Text).content)
+    except (ModelError, msgspec.ValidationError) as error:
+        cause = f"the judge of the step {quote(call.step.name)} failed to give a tag: {error}"
+        raise JudgeFailed("agent_error", cause) from None
 
 
 def _judge_call(
@@ -121,6 +139,8 @@ async def select(
     system = selector.persona.text if selector.persona else _SELECTOR
     call = Call(agent, caller, system, as_sections(sections), role="selector", tools=READING_TOOLS)
     picks = await call_for(scope.run, call, Picks)
+    if len(set(picks.selected_ids)) < len(picks.selected_ids):
+        raise InvalidOutput(f"{caller} picked an id twice: {', '.join(picks.selected_ids)}")
     scope.run.folder.log("selection", step=agent.name, selected=picks.selected_ids, rationale=picks.rationale)
     return picks.selected_ids
 

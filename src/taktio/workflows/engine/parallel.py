@@ -15,7 +15,7 @@ from ..values import Abort, Outcome
 from .gates import first_failure
 from .judging import choose_rule, select
 from .state import Scope
-from .work import Done, failures_of, run_agent_step
+from .work import Done, brief, failures_of, run_agent_step, with_picked_facets
 
 _ERROR_ROUNDS = 3
 RunCall = Callable[[Scope, CallStep], Awaitable[Done]]
@@ -27,7 +27,10 @@ class GateFailed(Struct, frozen=True):
 
 async def run_parallel(scope: Scope, step: ParallelStep, run_call: RunCall) -> Done | GateFailed:
     with failures_of(step.name):
-        subs = await _participants(scope, step)
+        subs = [
+            await with_picked_facets(scope, sub) if isinstance(sub, AgentStep) else sub
+            for sub in await _participants(scope, step)
+        ]
         slots = Semaphore(step.concurrency or len(subs))
         mixed = step.concurrency != 1 and len(subs) > 1 and any(map(_may_edit, subs))
         inner = replace(scope, shares_tree=scope.shares_tree or mixed)
@@ -102,7 +105,8 @@ async def _settle(
             done = await (run_call(scope, sub) if isinstance(sub, CallStep) else _run_agent(scope, sub))
         except Abort as abort:
             folder.log("substep_complete", step=sub.name, error=abort.message)
-            return abort
+            is_unrouted = isinstance(sub, CallStep)  # A callee's failure is ABORT, and never "error".
+            return Abort("rule_no_match", abort.message) if is_unrouted else abort
         outcome = Outcome(done.match.rule.condition.text, done.reply)
         folder.log("substep_complete", step=sub.name, condition=outcome.label)
         if failure := await first_failure(scope.run, sub):
@@ -115,7 +119,8 @@ async def _settle(
 async def _run_agent(scope: Scope, sub: AgentStep) -> Done:
     """One with no rules just does its work. It gets a label that no aggregate can name."""
     rules = sub.rules or (Rule(Condition("", label=""), sub.place),)
-    return await run_agent_step(scope, structs.replace(sub, rules=rules), retries_error=True)
+    briefing = await brief(scope, structs.replace(sub, rules=rules))
+    return await run_agent_step(scope, briefing, retries_error=True)
 
 
 def _outcomes(scope: Scope, step: ParallelStep, settled: list[Outcome | Abort]) -> list[Outcome]:

@@ -11,7 +11,6 @@ from ..folder import digest, safe_name
 from ..format import (
     ABORT,
     COMPLETE,
-    AgentStep,
     CallStep,
     Match,
     ParallelStep,
@@ -22,10 +21,11 @@ from ..format import (
 from ..format.problems import quote
 from ..values import Abort, Frame
 from .gates import first_failure
+from .judging import JudgeFailed
 from .parallel import GateFailed, run_parallel
 from .people import ask_user, check_budget
 from .state import Scope
-from .work import Done, run_agent_step
+from .work import Done, brief, run_agent_step, with_picked_facets
 
 _REPEATS_WORTH_A_WARNING = 10
 _Ending = TypeVar("_Ending", bound=Done | GateFailed)
@@ -104,7 +104,7 @@ async def _visit(scope: Scope, step: Step) -> Done | None:
 async def _run_step(scope: Scope, step: Step) -> Done | GateFailed:
     if not isinstance(step, CallStep):
         await check_budget(scope.run, step.name)
-        _start(scope, step)
+        _count(scope, step)
     if step.delay_before_ms:
         await scope.run.folder.flush()
         await ops.Sleep(step.delay_before_ms / 1000)
@@ -112,14 +112,19 @@ async def _run_step(scope: Scope, step: Step) -> Done | GateFailed:
         return await _call(scope, step)
     if isinstance(step, ParallelStep):
         return await _logged(scope, step, run_parallel(scope, step, _call))
-    return await _logged(scope, step, run_agent_step(scope, step))
+    # A step whose prompt cannot be made has not started.
+    briefing = await brief(scope, await with_picked_facets(scope, step))
+    return await _logged(scope, step, run_agent_step(scope, briefing))
 
 
-def _start(scope: Scope, step: AgentStep | ParallelStep) -> None:
-    run, visits = scope.run, scope.frame.visits
-    run.iteration += 1
+def _count(scope: Scope, step: Step) -> None:
+    scope.run.iteration += 1
+    scope.frame.visits[step.name] = scope.frame.visits.get(step.name, 0) + 1
+
+
+def _start(scope: Scope, step: Step) -> None:
+    run = scope.run
     run.steps.append(step.name)
-    visits[step.name] = visits.get(step.name, 0) + 1
     run.folder.log(
         "step_start",
         step=step.name,
@@ -148,6 +153,7 @@ async def _logged(scope: Scope, step: Step, work: Awaitable[_Ending]) -> _Ending
             cost=run.cost,
         )
 
+    _start(scope, step)
     try:
         with section(step.name):
             done = await work
@@ -186,11 +192,12 @@ async def _past_monitors(scope: Scope, left: str, destination: str) -> str:
     if not (fired := fired_monitor(scope.workflow.loop_monitors, frame.history, destination)):
         return destination
     judge, frame.history = fired[0].judge, []
-    _start(scope, judge)
+    _count(scope, judge)
+    briefing = await brief(scope, judge, cycle_count=fired[1])
     try:
-        done = await _logged(scope, judge, run_agent_step(scope, judge, cycle_count=fired[1]))
+        done = await _logged(scope, judge, run_agent_step(scope, briefing))
     except Abort as abort:
-        if abort.reason not in ("agent_error", "blocked"):
+        if abort.reason not in ("agent_error", "blocked") or isinstance(abort, JudgeFailed):
             raise
         return destination
     scope.set_reply(judge.name, done.reply)

@@ -44,6 +44,12 @@ class Done(Struct, frozen=True):
     match: Match
 
 
+class Briefing(Struct, frozen=True):
+    step: AgentStep
+    values: Values
+    prompt: str
+
+
 class Gap(Struct):
     path: str
     reason: str
@@ -68,17 +74,18 @@ def failures_of(step: str) -> Iterator[None]:
         raise Abort("bad_condition", f"the step {quote(step)} failed: {error}") from None
 
 
-async def run_agent_step(
-    scope: Scope, step: AgentStep, *, cycle_count: int | None = None, retries_error: bool = False
-) -> Done:
-    run = scope.run
+async def brief(scope: Scope, step: AgentStep, *, cycle_count: int | None = None) -> Briefing:
     with failures_of(step.name):
-        step = await _with_picked_facets(scope, step)
         values = await scope.values(step.name, templates(scope.workflow, step))
         values = replace(values, cycle_count=cycle_count)
+        return Briefing(step, values, _prompt(scope, step, values))
+
+
+async def run_agent_step(scope: Scope, briefing: Briefing, *, retries_error: bool = False) -> Done:
+    run, step, values, prompt = scope.run, briefing.step, briefing.values, briefing.prompt
+    with failures_of(step.name):
         mark = await _mark_tree(scope, step)
         with _conversation(run, step) as thread:
-            prompt = _prompt(scope, step, values)
             if step.team:
                 answer = Answer(await lead_team(scope, step, prompt, values))
             else:
@@ -92,17 +99,18 @@ async def run_agent_step(
         return Done(reply, await choose_rule(scope, step, step, scope.state(), evidence or reply))
 
 
-async def _with_picked_facets(scope: Scope, step: AgentStep) -> AgentStep:
+async def with_picked_facets(scope: Scope, step: AgentStep) -> AgentStep:
     if not (facets := step.dynamic_facets):
         return step
     pool = {entry.id: entry.description for entry in facets.pool}
-    picked = await select(
-        scope, step, "dynamic-facet-selector", facets.selector, pool, most=facets.max_selected
-    )
-    try:
-        return with_facets(step, picked)
-    except ValueError as error:
-        raise PermanentError(str(error)) from None
+    with failures_of(step.name):
+        picked = await select(
+            scope, step, "dynamic-facet-selector", facets.selector, pool, most=facets.max_selected
+        )
+        try:
+            return with_facets(step, picked)
+        except ValueError as error:
+            raise PermanentError(str(error)) from None
 
 
 def _prompt(scope: Scope, step: AgentStep, values: Values) -> str:
