@@ -1,5 +1,6 @@
 """Files named server_*.py need a Temporal server, so only run.sh collects them."""
 
+from datetime import timedelta
 from uuid import uuid4
 
 import pytest
@@ -17,7 +18,9 @@ def no_profile(monkeypatch, tmp_path):
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     server = Server(tmp_path_factory.mktemp("temporal"))
-    yield server
+    with pytest.MonkeyPatch.context() as patch:  # It is how long a killed worker can hold up a run.
+        patch.setattr("taktio.temporal.remote.TASK_AT_MOST", timedelta(seconds=5))
+        yield server
     server.kill()
 
 

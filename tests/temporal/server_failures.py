@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from datetime import timedelta
 from importlib import import_module
 from pathlib import Path
 
@@ -40,9 +41,10 @@ def test_an_unknown_outcome_that_the_program_gives_up_on_parks_the_run(store, ru
     assert [step.label for step in store.history(run_id) if step.kind == "step"] == ["charge_and_die", "note"]
 
 
-def test_a_server_that_is_killed_in_mid_effect_loses_and_doubles_nothing(tmp_path, folder):
+def test_a_server_that_is_killed_in_mid_effect_loses_and_doubles_nothing(tmp_path, folder, monkeypatch):
     from taktio.temporal import TemporalStore
 
+    monkeypatch.setattr("taktio.temporal.remote.TASK_AT_MOST", timedelta(seconds=5))
     server, workers = Server(tmp_path), []
     try:
         workers += [Worker(server, "queue", host, patience=15) for host in ("left", "right")]

@@ -185,3 +185,19 @@ def test_the_command_starts_a_workflow(server, store, taktio, tmp_path):
     assert (result["status"], result["reply"]) == ("completed", "All done")
     assert store.status(result["run_id"]).status == "done"
     assert not (tmp_path / ".taktio/runs.db").exists()
+
+
+def test_the_queue_is_run_and_listed(server, store, taktio, tmp_path):
+    project = tmp_path / "project"
+    project.mkdir()
+    entry = {"content": "Done", "file_writes": [{"path": "new.txt", "content": "new"}]}
+    (server.folder / "scenario.json").write_text(json.dumps([entry]))
+    step = {"name": "work", "edit": True, "rules": [{"condition": "done", "next": "COMPLETE"}]}
+    (project / "w.yaml").write_text(json.dumps({"name": "w", "steps": [step]}))
+    script = "git init -q && git add . && git -c user.name=t -c user.email=t@localhost commit -qm Begin"
+    subprocess.run(script, shell=True, cwd=project, env=environment(tmp_path), check=True)
+    there = {"cwd": project, "TAKTIO_TEMPORAL": server.address}
+    taktio("add", "-w", "w.yaml", "--provider=mock", "A task", **there)
+    (run,) = json.loads(taktio("run", "--json", **there))["runs"]
+    assert run["commit"] and store.status(run["run_id"]).status == "done"
+    assert "completed" in taktio("list", **there)

@@ -42,6 +42,8 @@ from taktio.temporal.connection import AWAY, Target
 from taktio.temporal.messages import Start, Summary, pack, unpack
 
 _CALL_AT_MOST = timedelta(seconds=10)
+# A worker must replay the longest history within this, or it would begin again for ever.
+TASK_AT_MOST = timedelta(seconds=60)
 _OUTAGE_SECONDS = 120.0  # How long a client that waits for a run sits out a server that is away.
 _POLL_SECONDS = 0.02, 1.0
 _LONELY_SECONDS = 5.0
@@ -159,6 +161,7 @@ class Remote:
                 task_queue=self._target.task_queue,
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                 memo=first_memo(start),
+                task_timeout=TASK_AT_MOST,
                 rpc_timeout=_CALL_AT_MOST,
             )
         except WorkflowAlreadyStartedError:

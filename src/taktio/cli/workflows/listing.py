@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from taktio import Exec
 from taktio.cli import exits
 from taktio.cli.exits import CommandError
-from taktio.cli.options import open_store, store_path
+from taktio.cli.options import has_store, open_store
 from taktio.cli.terminal import complain, print_json, print_table, say
 from taktio.cli.workflows import running
 from taktio.cli.workflows.asking import at_terminal, choose
@@ -24,7 +24,7 @@ def list_tasks(arguments: Namespace) -> int:
     arguments.quiet = False
     asks = at_terminal() and not (arguments.non_interactive or arguments.json)
     action, name = arguments.verb or arguments.action, arguments.name or arguments.branch
-    with open_store(arguments) if store_path(arguments).exists() else nullcontext() as store:
+    with open_store(arguments) if has_store(arguments) else nullcontext() as store:
         problems: list[str] = []
         tasks = queue.tasks(os.getcwd(), store, problems)
         for problem in problems:

@@ -1,6 +1,5 @@
 """Driving one run to an exit code, with a person's answers if there is one at the terminal."""
 
-import os
 import shlex
 import time
 from argparse import Namespace
@@ -12,7 +11,7 @@ from msgspec.structs import replace
 
 from taktio import Exec, observe
 from taktio.cli import exits
-from taktio.cli.options import store_path
+from taktio.cli.options import options_naming
 from taktio.cli.terminal import complain, duration, print_json
 from taktio.cli.workflows.asking import at_terminal, read_line, tell
 from taktio.cli.workflows.view import View, spending
@@ -123,9 +122,7 @@ def _answer(store: Store, wait: Wait) -> bool:
 
 def report(view: View, store: Store, ending: Ending, seconds: float, label: str = "") -> None:
     """How it ended, and the command that takes it further."""
-    run, result = shlex.quote(ending.request.run_id or ""), ending.result
-    if store.path != os.path.realpath(store_path(Namespace(store=None))):
-        run += f" --store {shlex.quote(store.path)}"
+    run, result = shlex.join([ending.request.run_id or "", *options_naming(store)]), ending.result
     label = f"{label}  " if label else ""
     if result and result.status == "completed":
         count = len(result.steps)
@@ -157,6 +154,8 @@ def report(view: View, store: Store, ending: Ending, seconds: float, label: str 
         tell(f"See {result.folder}/trace.md. To go on from the step that failed: taktio resume {run}")
     else:
         complain(f"{label}{ending.halt}")
+        if "--temporal" in options_naming(store):  # Which reopens nothing.
+            return
         if isinstance(ending.halt, BudgetExceeded):
             tell(f"To go on: taktio resume {run} --budget {ending.halt.limit}=N")
         elif isinstance(ending.halt, Stopped):
