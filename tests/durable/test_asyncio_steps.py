@@ -142,3 +142,22 @@ def test_a_step_is_logged_in_the_lane_of_its_branch(tmp_path):
     Exec(observe.logged(gather(ops.Nop(), step(nap)), tmp_path / "log"))
     events = map(json.loads, (tmp_path / "log").read_text().splitlines())
     assert [event["branch"] for event in events if event.get("name") == "Sleep"] == ["1.0"]
+
+
+def test_asyncio_outside_a_step_is_refused_with_advice_that_helps(store, host):
+    async def program():
+        await asyncio.sleep(0.001)
+
+    with pytest.raises(RuntimeError, match=r"move them into a durable\.step"):
+        host(store.run("r", program))
+
+
+def test_a_step_s_stray_cancellation_is_not_taken_for_its_owner_s(store):
+    async def stray():
+        future = asyncio.get_running_loop().create_future()
+        future.cancel()
+        await future
+
+    with pytest.raises(RuntimeError, match=r"step 1 .* raised CancelledError"):
+        Exec(store.run("r", step, stray))
+    assert store.status("r").status == "interrupted"

@@ -255,6 +255,8 @@ class Driver:
             self.held.add(token)
             if token.cancellation is not None:
                 self._withdraw(token)
+        elif isinstance(error, CancelledError):  # Passed on, it would cancel the owner's other runs.
+            self.stop(_cancelled_from_within(self.run.id, entry, error))
         elif not isinstance(error, Exception) or (entry.kind == "child" and isinstance(error, _MENDABLE)):
             self.stop(error)
         else:
@@ -295,3 +297,12 @@ class Driver:
         if stored.status == "stopped":
             self.stop(Stopped(stored.reason, stored.id))
         return verdicts  # type: ignore[no-any-return]
+
+
+def _cancelled_from_within(run_id: str, entry: Entry, cause: BaseException) -> RuntimeError:
+    error = RuntimeError(
+        f"step {entry.number} of run {run_id!r} ({entry.label}) raised CancelledError, though the run had "
+        "not cancelled it; it counts as cut short: resume the run"
+    )
+    error.__cause__ = cause
+    return error

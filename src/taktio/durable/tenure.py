@@ -30,6 +30,7 @@ from taktio.durable.errors import (
     Stopped,
     StoreError,
     Unrecordable,
+    related,
 )
 from taktio.durable.owners import Owners, place_of
 from taktio.durable.pen import Pen
@@ -229,6 +230,7 @@ class _Tenure:
             run.status = "parked"
             return error, step
         elif isinstance(error, Exception):
+            _advise_on_asyncio(error)
             run.status, run.value, run.culprit = "failed", self._codec.encode(error), replay.culprit(error)
             run.reason = printable(f"{type(error).__name__}: {error}", self._codec.keys)
         else:
@@ -253,6 +255,18 @@ class _Tenure:
             value.add_note(f"Recorded as the end of run {run.id!r}. To go on, call store.reopen({run.id!r}).")
             raise value
         return value
+
+
+def _advise_on_asyncio(error: Exception) -> None:
+    """The scheduler's advice is to change hosts, which is of no help inside a run."""
+    for each in related(error, causes=False):
+        message = str(each) if type(each) is RuntimeError else ""
+        what, found, _ = message.partition("; asyncio's awaitables need asyncio")
+        if found:
+            each.args = (
+                f"{what}; a run cannot replay asyncio's awaitables: move them into a durable.step, "
+                "or use taktio's gather, timeout and ops.Sleep",
+            )
 
 
 def _load(db: Connection, run: Run, ledger: Ledger) -> tuple[list[Entry], list[tuple[int, Entry]]]:
