@@ -1,6 +1,17 @@
+import os
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
 import pytest
 
 from taktio import loops
+
+
+@pytest.fixture
+def tmp_path():
+    """In memory where that is possible: on a disk, these tests mostly wait for `fsync`."""
+    with TemporaryDirectory(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as folder:
+        yield Path(folder).resolve()
 
 
 @pytest.fixture(autouse=True)

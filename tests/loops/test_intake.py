@@ -7,6 +7,7 @@ import pytest
 
 from taktio import Exec, loops
 from taktio.loops.intake import observe
+from taktio.loops.notices import sign
 
 ITEMS = {"1": {"id": "1", "name": "Zoë, Dr"}, "2": {"id": "2", "name": "Al"}}
 
@@ -36,13 +37,15 @@ def test_files_as_people_save_them(make, name, content):
     ("name", "content", "lines"),
     [
         ("a.csv", b'id,name\n1,a\n3,"open\n4,too,many\n,x\n5,\xe9\n1,other\n2,b\n', [3, 4, 5, 6, 7]),
+        ("a.csv", b"id,name\n1,a\n3,b\0c\n4\0,d\n2,b\n", [3, 4]),
+        ("a.jsonl", b'{"id":1}\n{"id":"1\\u0000"}\n{"id":2}', [2]),
         (
             "a.jsonl",
             b'{"id":1}\n{"id":\n7\n{"no":1}\n{"id":"\xe9"}\n' + b"[" * 9999 + b'\n{"id":2.0}',
             [2, 3, 4, 5, 6],
         ),
     ],
-    ids=["csv", "jsonl"],
+    ids=["csv", "csv-nul", "jsonl-nul", "jsonl"],
 )
 def test_a_bad_row_is_reported_by_line_and_blocks_no_other(make, name, content, lines):
     items, problems = read(make, name, content)
@@ -55,6 +58,12 @@ def test_a_commands_list_is_done_once_across_runs(make):
     assert [Exec(loops.run(loop)).done for _ in range(2)] == [2, 0]
 
 
+def test_keys_of_several_fields_do_not_run_together(make):
+    rows = [{"a": "x", "b": "y%20z"}, {"a": "x", "b": "y z"}, {"a": "x y", "b": "z"}]
+    loop = make(intake={"python": lambda: [rows.pop()], "key": ["a", "b"]})
+    assert [Exec(loops.run(loop)).done for _ in range(3)] == [1, 1, 1]
+
+
 def test_an_unreadable_source_is_escalated_once(make):
     notices = []
     loop = make(intake={"command": "echo no token >&2; exit 4"}, escalation=notices.append)
@@ -62,9 +71,8 @@ def test_an_unreadable_source_is_escalated_once(make):
     assert len(notices) == 1 and "no token" in notices[0]["evidence"]
 
 
-def test_http_pages_in_and_a_signed_escalation_out(make, monkeypatch):
-    from taktio.loops.notices import sign
-
+@pytest.mark.parametrize("address", ["webhook", "webhook_env"])
+def test_http_pages_in_and_a_signed_escalation_out(make, monkeypatch, address):
     posts = []
 
     class Service(BaseHTTPRequestHandler):
@@ -87,10 +95,11 @@ def test_http_pages_in_and_a_signed_escalation_out(make, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Service) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/1"
+        monkeypatch.setenv("CHAT", f"{url}/dummy-token")
         loop = make(
             intake={"http": url, "items": "found", "token_env": "PASS"},
             gates=lambda attempt: attempt.key == "/1",
-            escalation={"webhook": url, "secret_env": "PASS"},
+            escalation={address: url if address == "webhook" else "CHAT", "secret_env": "PASS"},
         )
         assert Exec(loops.run(loop)).done == 1
         server.shutdown()

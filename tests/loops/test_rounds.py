@@ -1,13 +1,15 @@
 import json
 import shutil
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from taktio import Event, Exec, durable, loops, ops, race
-from taktio.agents import Mock, Reply, ToolCall, Usage
+from taktio.agents import Command, Mock, Reply, ToolCall, Usage
 
 
 def play(loop, **options):
@@ -288,3 +290,114 @@ def test_an_agents_tools_work_in_a_workspace_of_its_own(make):
     fields = {"workspace": {"isolation": "temporary"}, "gates": {"command": "test -f made"}}
     assert play(make(agents={"maker": maker}, action={"agent": "maker"}, **fields)).done == 1
     assert not Path("made").exists()
+
+
+@pytest.mark.parametrize("cut", ["maker", "checker"])
+@pytest.mark.parametrize("reason", ["length", "refusal"])
+def test_a_reply_that_was_cut_short_passes_nothing(make, cut, reason):
+    said = json.dumps({"passed": True, "evidence": "It is"})
+    agents = {name: Mock(lambda ask: said) for name in ("maker", "checker")}
+    agents[cut] = Mock(lambda ask: Reply(said, stop_reason=reason))
+    loop = make(agents=agents, action={"agent": "maker"}, gates={"agent": "checker"})
+    assert play(loop).escalated == 1
+    assert f"{cut} was cut short ({reason})" in loops.receipts(loop)[0].evidence[0].evidence
+
+
+def test_an_item_that_kills_the_process_five_times_goes_to_a_person():
+    Path("queue.jsonl").write_text('{"id": "poison"}\n{"id": "good"}\n')
+    Path("work.py").write_text(
+        "import os\ndef act(attempt):\n    attempt.key == 'good' or os.kill(os.getpid(), 9)\n"
+    )
+    Path("job.yaml").write_text(
+        "objective: x\nintake: queue.jsonl\naction: {python: 'work.py:act', idempotent: true}\n"
+        "gates: {command: 'true'}\nescalation: {command: cat >> notices}\n"
+    )
+    five_lives = (
+        "import os\nfrom taktio import Exec, loops\nfor _ in range(5):\n    if not os.fork():\n"
+        "        Exec(loops.run('job.yaml'))\n        os._exit(0)\n    assert os.wait()[1] == 9\n"
+    )
+    subprocess.run([sys.executable, "-c", five_lives], check=True, timeout=60)
+    round = play("job.yaml")
+    assert (round.done, round.escalated) == (1, 1)
+    assert "died 5 times" in json.loads(Path("notices").read_text())["reason"]
+    (receipt,) = loops.receipts("job.yaml", "poison")
+    assert (receipt.verdict, store().status(receipt.run_id).status) == ("abandoned", "stopped")
+
+
+GIT = "git -c user.name=test -c user.email=test@localhost"
+
+
+@pytest.fixture
+def repository():
+    script = f"{GIT} init -q; echo '*.pyc' > .gitignore; git add .; {GIT} commit -qm First"
+    subprocess.run(script, shell=True, check=True)
+
+
+def test_a_forbidden_file_cannot_reach_the_gates_by_being_ignored(make, repository):
+    loop = make(
+        action={"command": "mkdir tests; echo '*' > tests/.gitignore; touch tests/rig.py a.pyc"},
+        gates={"command": "test -f a.pyc && ! test -f tests/rig.py"},
+        workspace={"isolation": "worktree"},
+        allow={"never": "tests"},
+    )
+    assert play(loop).done == 1
+
+
+def test_a_commit_hides_no_forbidden_change(make, repository):
+    loop = make(action={"command": f"touch a.lock; git add .; {GIT} commit -qm x"}, allow={"never": "*.lock"})
+    assert play(loop).escalated == 1
+
+
+@pytest.mark.parametrize(
+    ("allow", "path", "done"),
+    [
+        ({"never": "/tests/"}, "tests/a", 0),
+        ({"never": "**/tests"}, "src/tests/a", 0),
+        ({"paths": "src/**/a.py"}, "src/data.py", 0),
+        ({"paths": "src/**/a.py"}, "src/a.py", 1),
+        ({"paths": "."}, "src/a.py", 1),
+    ],
+)
+def test_globs_as_people_write_them(make, allow, path, done):
+    assert play(make(action={"command": f"mkdir -p tests src/tests; touch {path}"}, allow=allow)).done == done
+
+
+def test_an_intake_folder_exempts_only_its_items_from_the_guard(make):
+    Path("a.md").touch()
+    fields = {"intake": {"folder": ".", "pattern": "*.md"}, "allow": {"permission": "readonly"}}
+    loop = make(action={"command": "touch b.md other"}, **fields)
+    assert play(loop).escalated == 1 and loops.receipts(loop)[0].evidence[0].evidence.endswith(": other")
+
+
+def test_the_loops_own_secrets_reach_no_agent_and_no_store(make, monkeypatch):
+    monkeypatch.setenv("HOOK", "dummy-0123456789")
+    Path("leak").write_text("dummy-0123456789")
+    loop = make(
+        triggers={"webhook": {"port": 0, "secret_env": "HOOK"}},
+        agents={"maker": Command(["/bin/sh", "-c", 'echo "<$HOOK>" | tee seen'])},
+        action={"agent": "maker"},
+        context={"command": "cat leak"},
+        gates=[{"command": "cat leak"}, {"command": "cat leak >&2; false"}],
+    )
+    assert play(loop).escalated == 1 and Path("seen").read_text() == "<>\n"
+    assert not any(b"dummy-0123" in p.read_bytes() for p in Path(".taktio").rglob("*") if p.is_file())
+
+
+def test_a_key_that_an_agent_names_is_kept_from_commands(make, monkeypatch):
+    monkeypatch.setenv("GATEWAY", "dummy-0123456789")
+    agents = {"maker": {"provider": "mock", "options": {"api_key_env": "GATEWAY"}}}
+    loop = make(agents=agents, action={"agent": "maker"}, gates={"command": 'test -z "$GATEWAY"'})
+    assert play(loop).done == 1
+
+
+def test_what_would_silently_do_nothing_is_refused_at_the_start(make):
+    with pytest.raises(loops.LoopError, match="UNSET_CHAT"):
+        play(make(escalation={"webhook_env": "UNSET_CHAT"}))
+    agents = {"maker": {"provider": "mock", "options": {"max_turn": 3}}}
+    with pytest.raises(loops.LoopError, match=r"options\.max_turn: .*max_turns"):
+        play(make(agents=agents, action={"agent": "maker"}))
+
+
+def test_python_finds_the_store_that_the_command_would(make, monkeypatch):
+    monkeypatch.setenv("TAKTIO_STORE", "~/shared.db")
+    assert play(make()).done == 1 and play(make(), store=Path.home() / "shared.db").done == 0

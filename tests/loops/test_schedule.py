@@ -63,6 +63,33 @@ def test_rounds_go_on_until_the_goal_holds_or_they_run_out(make, needed, done, h
     assert [notice["kind"] for notice in notices] == ["goal"] * held
 
 
+def test_a_delay_parts_an_items_attempts_and_holds_up_no_other(make):
+    seen = []
+
+    async def gate(attempt):
+        seen.append((attempt.key, round(await ops.Now() / 60)))
+        return attempt.key == "1" or attempt.number == 2
+
+    loop = make(2, gates=gate, triggers={"every": "1w"}, budget={"item": {"delay": "10m"}})
+    Exec(race(loops.serve(loop), ops.Sleep(3600)), backend=SimulatedBackend(0, start=0))
+    assert seen == [("0", 0), ("1", 0), ("0", 10)]
+
+
+def test_a_server_that_has_ended_stays_until_its_escalation_is_taken(make):
+    notices = []
+
+    def page(notice):
+        notices.append(notice)
+        if len(notices) < 4:
+            raise OSError("the pager is down")
+
+    fields = {"triggers": {"every": "1m"}, "exit": {"on_escalation": True}, "escalation": page}
+    loop = make(gates=lambda attempt: False, **fields)
+    Exec(loops.serve(loop), backend=SimulatedBackend(0))
+    assert loops.status(loop).unsent == 0 and notices == [notices[0]] * 4
+    assert notices[0]["item"] == {"id": 0}
+
+
 def test_a_spent_day_holds_work_until_midnight(make):
     times = []
 

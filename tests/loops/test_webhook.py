@@ -88,7 +88,12 @@ def test_what_is_refused_is_not_stored(visit):
                 assert peer.recv(12).endswith(status)
         assert loops.status(loop).items == {}
 
-    visit(visitor, max_bytes=1000, per_minute=2, timeout=1, events="push")
+    visit(visitor, max_bytes=1000, per_minute=2, timeout=0.5, events="push")
+
+
+def test_a_round_by_hand_makes_up_no_event(make):
+    loop = make(intake=None, triggers={"webhook": {"port": 0, "secret_env": "HOOK"}})
+    assert Exec(loops.run(loop, dry_run=True)).planned == {} and Exec(loops.run(loop)).new == 0
 
 
 def test_it_does_not_start_without_its_secret(make):

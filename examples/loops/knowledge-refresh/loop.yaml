@@ -7,6 +7,7 @@ intake: {folder: sources, pattern: "*.md", key: [name, modified]}
 action: {python: "index.py:summarize", idempotent: true}
 gates:
   - schema:
+      type: object
       required: [title, passages]
       properties:
         title: {minLength: 1}

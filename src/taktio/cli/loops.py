@@ -92,7 +92,7 @@ def check(arguments: Namespace) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    loop, store = loops.load(arguments.file), _store(arguments)
+    loop, store = loops.load(arguments.file), arguments.store
     round = _until_sigterm(arguments, loops.run(loop, store=store, dry_run=arguments.dry_run), None)
     if round is None:
         raise CommandError("stopped; run it again to finish the round", code=128 + signal.SIGTERM)
@@ -112,14 +112,14 @@ def run(arguments: Namespace) -> int:
 def serve(arguments: Namespace) -> int:
     if not 0 <= arguments.grace < 1e9:
         raise CommandError("--grace is a number of seconds, zero or more")
-    loop, store, stop = loops.load(arguments.file), _store(arguments), Event()
+    loop, store, stop = loops.load(arguments.file), arguments.store, Event()
     _until_sigterm(arguments, loops.serve(loop, store=store, stop=stop, grace=arguments.grace), stop)
     return ESCALATED if (loops.status(loop, store=store).held or "").startswith("stopped") else exits.OK
 
 
 def status(arguments: Namespace) -> None:
     loop = loops.load(arguments.file)
-    found = loops.status(loop, store=_store(arguments))
+    found = loops.status(loop, store=arguments.store)
     if arguments.json:
         return print_json(found)
     state = filter(None, ["running" if found.running else "not running", found.held])
@@ -144,7 +144,7 @@ def status(arguments: Namespace) -> None:
 
 
 def receipts(arguments: Namespace) -> None:
-    found = loops.receipts(arguments.file, arguments.key, store=_store(arguments))
+    found = loops.receipts(arguments.file, arguments.key, store=arguments.store)
     if arguments.json:
         return print_json(found)
     rows = [
@@ -162,16 +162,12 @@ def receipts(arguments: Namespace) -> None:
 
 def steer(arguments: Namespace) -> None:
     options = {name: getattr(arguments, name) for name in ("key", "note") if name in arguments}
-    getattr(loops, arguments.verb)(arguments.file, store=_store(arguments), **options)
+    getattr(loops, arguments.verb)(arguments.file, store=arguments.store, **options)
     say(
         {"pause": "Paused.", "resume": "Resumed.", "retry": "Queued again.", "dismiss": "Dismissed."}[
             arguments.verb
         ]
     )
-
-
-def _store(arguments: Namespace) -> str | None:
-    return os.path.expanduser(arguments.store or os.environ.get("TAKTIO_STORE") or "") or None
 
 
 def _summary(round: loops.Round) -> str:

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import re
 import shlex
+from contextlib import suppress
 from hashlib import sha256
 from math import ceil, inf
 from sqlite3 import Connection
+from typing import Any
 
 import msgspec
 
-from taktio.durable import Budget, Parked, Wait
+from taktio.durable import Budget, NotFound, Parked, Store, Wait
 from taktio.loops.commands import clip, log, redact
 from taktio.loops.definition import Caps, ItemCaps, Loop
-from taktio.loops.ledger import Ledger, items, rounds, save, standing_of, text
+from taktio.loops.ledger import Ledger, items, open_round, rounds, save, standing_of, text
 from taktio.loops.notices import command_line, post
 from taktio.loops.records import Finding, Item, Outcome, Receipt, Round, Spend, Standing, State, Ticket
 from taktio.loops.schedule import next_midnight
 from taktio.workflows.folder import safe_name
 
-CRASHES_MAX = 5
+_CRASHES_MAX = 5
 # What differs between two tellings of one failure: times, durations, addresses and temporary names.
 _NOISE = re.compile(
     r"\d\d:\d\d:\d\d[.,\d]*|\b\d+(\.\d+)? ?(ms|s|seconds)\b|0x[0-9a-f]{6,}|/tmp/tmp\w+|pytest-\d+"
@@ -56,11 +58,23 @@ def recover(db: Connection, ledger: Ledger, now: float) -> None:
     """Take back what a dead process was doing."""
     for item in items(db, "state = 'active'"):
         item.state, item.wake, item.crashes = "pending", now, item.crashes + 1
-        if item.crashes >= CRASHES_MAX:
+        if item.crashes >= _CRASHES_MAX:
             reason = f"the process died {item.crashes} times during this attempt"
-            write_receipt(db, ledger.loop, item, Outcome("abandoned", [Finding("run", False, reason)]), now)
-            escalate(db, ledger, item, reason)
+            abandon(db, ledger, item, [Finding("run", False, reason)], now)
+            _escalate(db, ledger, item, reason, standing := standing_of(db))
+            save(db, standing)
+            if round := open_round(db):
+                round.escalated += 1
+                save(db, round)
         save(db, item)
+
+
+def abandon(db: Connection, ledger: Ledger, item: Item, evidence: list[Finding], now: float) -> None:
+    """End an attempt for good, so that nobody resumes it beside the next."""
+    if item.ticket is not None:
+        with Store(ledger.store) as store, suppress(NotFound):
+            store.stop(item.ticket.run_id)
+        _write_receipt(db, ledger.loop, item, Outcome("abandoned", evidence), now)
 
 
 def take(
@@ -93,12 +107,9 @@ def take(
     if item.ticket is None:
         item.attempts, item.tries, item.crashes, item.charged = item.attempts + 1, item.tries + 1, 0, Spend()
         run_id = f"{loop.name}.{safe_name(item.key, 24)}-{item.serial}.{item.attempts}"
-        data = msgspec.json.decode(
-            db.execute("SELECT data FROM items WHERE serial = ?", (item.serial,)).fetchone()[0]
-        )
         where = loop.file, ledger.store, f"{ledger.folder}/work/{item.serial}.{item.attempts}"
         item.ticket = Ticket(
-            run_id, *where, item.key, data, item.attempts, item.label, item.failure, item.note
+            run_id, *where, item.key, _data(db, item), item.attempts, item.label, item.failure, item.note
         )
     item.state, item.wake = "active", None
     save(db, item, round, standing)
@@ -143,21 +154,13 @@ def settle(
     tally = "skipped" if item.state == "dismissed" else item.state
     if tally != "pending":
         setattr(round, tally, getattr(round, tally) + 1)
-    if item.state == "escalated" and loop.exit.on_escalation:
-        standing.ended = f"stopped at the escalation of {item.key!r}"
     if cap := reached(loop.budget.day, standing.today):
-        post(
-            db,
-            loop,
-            str(standing.day_ends),
-            "budget",
-            f"the day's budget of {cap} is spent",
-            [command_line(ledger, "status")],
-        )
+        reason = f"the day's budget of {cap} is spent"
+        post(db, loop, str(standing.day_ends), "budget", reason, [command_line(ledger, "status")])
     save(db, item, round, standing)
 
 
-def write_receipt(db: Connection, loop: Loop, item: Item, outcome: Outcome, now: float) -> None:
+def _write_receipt(db: Connection, loop: Loop, item: Item, outcome: Outcome, now: float) -> None:
     ticket, spent, item.ticket = item.ticket, item.charged, None
     assert ticket is not None
     output = outcome.output if isinstance(outcome.output, str) else text(outcome.output)
@@ -181,11 +184,18 @@ def write_receipt(db: Connection, loop: Loop, item: Item, outcome: Outcome, now:
     db.execute("INSERT INTO receipts VALUES (?, ?, ?)", (item.key, now, redact(loop, text(receipt))))
 
 
-def escalate(db: Connection, ledger: Ledger, item: Item, reason: str) -> None:
+def _escalate(db: Connection, ledger: Ledger, item: Item, reason: str, standing: Standing) -> None:
     item.state, item.wake, item.reason = "escalated", None, reason
     item.answers = [command_line(ledger, verb, item.key) for verb in ("retry", "dismiss")]
-    occasion = f"{item.key} {item.attempts}"
-    post(db, ledger.loop, occasion, "failed", reason, item.answers, key=item.key, evidence=item.failure)
+    about = {"key": item.key, "evidence": item.failure, "item": _data(db, item)}
+    post(db, ledger.loop, f"{item.key} {item.attempts}", "failed", reason, item.answers, **about)
+    if ledger.loop.exit.on_escalation:
+        standing.ended = f"stopped at the escalation of {item.key!r}"
+
+
+def _data(db: Connection, item: Item) -> Any:
+    (data,) = db.execute("SELECT data FROM items WHERE serial = ?", (item.serial,)).fetchone()
+    return msgspec.json.decode(data)
 
 
 def describe_waits(waits: tuple[Wait, ...]) -> str:
@@ -214,18 +224,8 @@ def _park(db: Connection, ledger: Ledger, item: Item, waits: tuple[Wait, ...]) -
         ]
         item.answers += answers
         occasion = f"{wait.run_id} {wait.step} {wait.kind == 'unknown' and item.charged.time}"
-        data = item.ticket.item if item.ticket else None
-        post(
-            db,
-            ledger.loop,
-            occasion,
-            wait.kind,
-            describe_waits((wait,)),
-            answers,
-            key=item.key,
-            evidence=item.failure,
-            item=data,
-        )
+        about = {"key": item.key, "evidence": item.failure, "item": item.ticket and item.ticket.item}
+        post(db, ledger.loop, occasion, wait.kind, describe_waits((wait,)), answers, **about)
 
 
 def _conclude(
@@ -233,7 +233,7 @@ def _conclude(
 ) -> None:
     loop, caps = ledger.loop, ledger.loop.budget
     scratch = item.ticket.scratch if item.ticket else ""
-    write_receipt(db, loop, item, outcome, now)
+    _write_receipt(db, loop, item, outcome, now)
     log(loop, f"{item.key!r}: attempt {item.attempts} {outcome.verdict}")
     item.label = outcome.label
     if outcome.verdict in _ENDINGS:
@@ -260,7 +260,7 @@ def _conclude(
     else:
         item.state, item.wake = "pending", now + (caps.item.delay or 0)
         return
-    escalate(db, ledger, item, reason)
+    _escalate(db, ledger, item, reason, standing)
     if failed[0].name != "route":  # That is a decision, and no failure.
         standing.failures += 1
         if standing.failures >= caps.breaker.failures:

@@ -99,13 +99,10 @@ class Work:
                 "properties": {"class": {"enum": [*labels, "other"]}},
                 "required": ["class"],
             }
-            found = [
-                (
-                    await consult(
-                        self.loop, how.agent or "", prompt, self.loop.directory, 1, "readonly", schema
-                    )
-                )["class"]
-            ]
+            reply = await consult(
+                self.loop, how.agent or "", prompt, self.loop.directory, 1, "readonly", schema
+            )
+            found = [reply["class"]]
         folded = {text.strip().casefold() for text in found}
         return next((label for label in labels if label.casefold() in folded), ", ".join(found)[:200])
 
@@ -227,7 +224,7 @@ class Work:
             if isinstance(view.output, str)
             else msgspec.json.encode(view.output)
         )
-        env = commands.environment(self.loop) | commands.item_variables(ticket.item)
+        env = commands.item_variables(ticket.item)
         os.makedirs(ticket.scratch, exist_ok=True)
         for name, content in (
             ("item", item),
@@ -236,9 +233,9 @@ class Work:
         ):
             env[f"TAKTIO_{name.upper()}_FILE"] = path = f"{ticket.scratch}/{name}"
             Path(path).write_bytes(content)
-        env |= {"TAKTIO_KEY": ticket.key.replace("\0", ""), "TAKTIO_ATTEMPT": str(ticket.number)}
+        env |= {"TAKTIO_KEY": ticket.key, "TAKTIO_ATTEMPT": str(ticket.number)}
         env |= {"TAKTIO_BRANCH": self.outcome.branch or ""}
-        return await commands.execute(argv, view.workspace, env, input=item + b"\n", timeout=seconds)
+        return await commands.execute(self.loop, argv, view.workspace, env, item + b"\n", seconds)
 
 
 def _step(

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from taktio.loops.commands import environment, execute, item_variables
+from taktio.loops.commands import execute, item_variables
 from taktio.loops.consistency import required_files
 from taktio.loops.definition import Loop
 from taktio.loops.records import Ticket
@@ -31,8 +31,8 @@ async def background(loop: Loop, ticket: Ticket, directory: str) -> str:
     parts += [f"# Context: {file.name}\n\n{read_text(file).strip()}" for file in files]
     parts += [f"# Skill: {file}\n\n{read_text(file).strip()}" for file in skill_files(loop)]
     for command in filter(None, (source.command for source in loop.context)):
-        env = environment(loop) | item_variables(ticket.item)
-        output = await execute(command, directory, env, input=msgspec.json.encode(ticket.item), timeout=120)
+        given = item_variables(ticket.item), msgspec.json.encode(ticket.item)
+        output = await execute(loop, command, directory, *given, 120)
         parts.append(quoted(f"Output of `{command}`", output))
     return "\n\n".join([*parts, quoted("The item", ticket.item)])
 

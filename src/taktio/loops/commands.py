@@ -26,21 +26,23 @@ _VARIABLES_BYTES = 128_000  # Well within what `exec` takes.
 
 
 async def execute(
-    argv: Argv, cwd: str, env: Mapping[str, str], *, input: bytes = b"", timeout: float | None = None
+    loop: Loop, argv: Argv, cwd: str, variables: dict[str, str], input: bytes, timeout: float | None
 ) -> str:
     """A command's output. Raises `Failed`, with both its streams, unless it exits with 0."""
     stdout, stderr = Ends(OUTPUT_BYTES // 2), Ends(EVIDENCE_CHARACTERS // 4)
+    env = environment(loop) | variables
     try:
         async with time_limit(timeout), await ops.Spawn(argv, cwd=cwd, env=env, tether=True) as process:
             status = await attend(process, stdout, stderr, input)
         if status == 0:
-            return str(stdout)
+            return printable(str(stdout), _own_secrets(loop))
         ending = f"exit status {status}"
     except TimeoutError:
         ending = f"killed at its timeout of {timeout:g} s"
     except OSError as error:
         ending = f"cannot run {argv[0]}: {error}"
-    raise Failed("\n".join(filter(None, (ending, clip(str(stdout)).rstrip(), str(stderr).rstrip()))))
+    said = (clip(redact(loop, str(stream))).rstrip() for stream in (stdout, stderr))
+    raise Failed("\n".join(filter(None, (ending, *said))))
 
 
 async def call(function: Callable[..., Any], *args: Any) -> Any:
@@ -57,7 +59,7 @@ async def holds(loop: Loop, check: Check) -> bool:
         if check.python:
             async with time_limit(check.timeout):
                 return bool(await call(check.python.call))
-        await execute(check.command or Argv(), loop.directory, environment(loop), timeout=check.timeout)
+        await execute(loop, check.command or Argv(), loop.directory, {}, b"", check.timeout)
     except Exception as error:
         log(loop, f"the goal does not hold: {in_words(error)}")
         return False
@@ -94,8 +96,13 @@ def secret(name: str) -> str:
 
 
 def redact(loop: Loop, text: str) -> str:
-    own = {name: os.fsencode(os.environ.get(name, "").strip()) for name in loop.secret_names()}
-    return printable(text, secrets() | {name: value for name, value in own.items() if len(value) >= 8})
+    return printable(text, secrets() | _own_secrets(loop))
+
+
+def _own_secrets(loop: Loop) -> dict[str, bytes]:
+    """The journal hides keys by their variables' names, so it does not know these."""
+    found = {name: os.fsencode(os.environ.get(name, "").strip()) for name in loop.secret_names()}
+    return {name: value for name, value in found.items() if len(value) >= 8}
 
 
 def clip(text: str, length: int = EVIDENCE_CHARACTERS) -> str:

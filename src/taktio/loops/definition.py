@@ -306,6 +306,11 @@ class Loop(Part, frozen=True, kw_only=True):
     def having(self, kind: str) -> list[Trigger]:
         return [trigger for trigger in self.triggers if trigger.kind == kind]
 
+    @property
+    def rounds_are_items(self) -> bool:
+        """Not so if events alone bring work: a round played by hand then only finishes what is owed."""
+        return self.intake is None and {trigger.kind for trigger in self.triggers} - {"manual"} != {"webhook"}
+
     def all_gates(self) -> list[Gate]:
         return [*self.gates, *(gate for route in self.routes.values() for gate in route.gates or ())]
 
@@ -315,4 +320,5 @@ class Loop(Part, frozen=True, kw_only=True):
         names = (
             getattr(part, f"{kind}_env", None) for part in parts for kind in ("secret", "token", "webhook")
         )
-        return set(filter(None, names))
+        keys = (role.options.get("api_key_env") for role in self.agents.values())
+        return {name for name in (*names, *keys) if isinstance(name, str)}

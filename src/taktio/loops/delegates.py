@@ -11,13 +11,15 @@ from msgspec.structs import replace
 from taktio import durable, handle
 from taktio.agents import Agent, Ask, Permission, Provider
 from taktio.loops.briefing import skill_files
+from taktio.loops.commands import clip
 from taktio.loops.definition import Loop
-from taktio.loops.errors import LoopError
+from taktio.loops.errors import Failed, LoopError
 from taktio.workflows import format as formats
 from taktio.workflows.format.document import read_text
+from taktio.workflows.format.problems import choose_from
 from taktio.workflows.git import repository_root
 from taktio.workflows.plan import agent_steps
-from taktio.workflows.providers import Configured, check_choice, options_of
+from taktio.workflows.providers import Configured, Options, check_choice, options_of
 from taktio.workflows.scenario import Entry, ScenarioProvider, read_scenario
 
 _RETRY = durable.Retry(attempts=4)
@@ -45,6 +47,8 @@ async def consult(
         else []
     )
     system = "\n\n".join(filter(None, [*duties, role.prompt])) or None
+    # An agent drops each `_API_KEY` by itself, but for the one that its client needs.
+    hidden = sorted(n for n in loop.secret_names() if n not in loop.allow.env and not n.endswith("_API_KEY"))
     agent: Agent[Any] = Agent(
         provider,
         system=system,
@@ -53,9 +57,12 @@ async def consult(
         allowed_tools=loop.allow.tools,
         schema=schema,
         name=name,
+        env=dict.fromkeys(hidden, "") or None,
         **options,
     )
     result = await handle(agent.run(prompt), {Ask: lambda ask: _RETRY.run(ask) if ask.idempotent else ask})
+    if result.stop_reason in ("length", "refusal"):
+        raise Failed(f"the reply of {name} was cut short ({result.stop_reason}): {clip(result.text, 400)}")
     return result.text if schema is None else result.output
 
 
@@ -97,6 +104,9 @@ def _check_workflow(loop: Loop, name: str) -> None:
 
 def _choose(loop: Loop, name: str) -> tuple[formats.AgentChoice, dict[str, str], list[Entry]]:
     role = loop.agents[name]
+    for option in sorted(role.options.keys() - {*Options.__struct_fields__, "api_key"}):
+        fix = choose_from(option, Options.__struct_fields__)
+        raise LoopError(f"agents.{name}.options.{option}: there is no such option. {fix}")
     settings = formats.load_settings(loop.directory, provider=role.provider, model=role.model)
     choice = formats.choose_assistant(settings, name)
     choice = replace(choice, options=choice.options | role.options)

@@ -22,7 +22,7 @@ from taktio.loops.rows import BadRow, Harvest, Row
 
 BYTES_MAX = 64 << 20
 PAGES_MAX = 100
-_UNFINISHED = re.compile(r"^\.|^~\$|~$|\.(tmp|part|crdownload|swp)$|^(Thumbs\.db|desktop\.ini)$")
+UNFINISHED = re.compile(r"^\.|^~\$|~$|\.(tmp|part|crdownload|swp)$|^(Thumbs\.db|desktop\.ini)$")
 _NEXT_PAGE = re.compile(r'<([^>]*)>\s*;\s*rel="?next\b')
 
 
@@ -105,7 +105,7 @@ def _files(intake: Intake) -> Iterator[Path]:
         raise FileNotFoundError("there is no such folder; create it, or correct `intake.folder`")
     for parent, folders, names in os.walk(root):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for path in (Path(parent, name) for name in sorted(names) if not _UNFINISHED.search(name)):
+        for path in (Path(parent, name) for name in sorted(names) if not UNFINISHED.search(name)):
             if fnmatchcase(str(path.relative_to(root)), intake.pattern or "*") and path.is_file():
                 yield path
 

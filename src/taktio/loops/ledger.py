@@ -45,7 +45,8 @@ PRAGMA user_version = {VERSION}"""
 class Ledger:
     def __init__(self, loop: Loop, store: StrPath | None) -> None:
         self.loop = loop
-        self.store = os.path.realpath(store or loop.state.store or f"{loop.folder}/.taktio/runs.db")
+        store = store or os.environ.get("TAKTIO_STORE") or loop.state.store
+        self.store = os.path.realpath(os.path.expanduser(store or f"{loop.folder}/.taktio/runs.db"))
         self.folder = Path(f"{self.store}-loops", loop.name)
         self.path = self.folder / "state.db"
         self.owners, self.place = Owners(self.store), place_of(f"\0loop {loop.name}")

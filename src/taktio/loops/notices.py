@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from taktio import http, ops, timeout
-from taktio.loops.commands import call, environment, execute, log, redact, secret
+from taktio.loops.commands import call, execute, log, redact, secret
 from taktio.loops.definition import Escalation, Loop
 from taktio.loops.errors import Failed, in_words
 from taktio.loops.ledger import Ledger, text
@@ -87,7 +87,7 @@ def _first_unsent(db: Connection) -> Any:
 async def _send(loop: Loop, to: Escalation, id: str, body: bytes) -> None:
     async with timeout(to.timeout):
         if to.command:
-            await execute(to.command, loop.folder, environment(loop), input=body + b"\n")
+            await execute(loop, to.command, loop.folder, {}, body + b"\n", None)
         elif to.python:
             await call(to.python.call, msgspec.json.decode(body))
         else:
@@ -95,9 +95,6 @@ async def _send(loop: Loop, to: Escalation, id: str, body: bytes) -> None:
             if to.secret_env:
                 headers["X-Hub-Signature-256"] = sign(secret(to.secret_env), body)
             url = to.webhook or secret(to.webhook_env or "")
-            if (
-                not 200
-                <= (status := (await http.Request("POST", url, headers=headers, content=body)).status)
-                < 300
-            ):
-                raise Failed(f"the webhook answered {status}")
+            response = await http.Request("POST", url, headers=headers, content=body)
+            if response.status // 100 != 2:
+                raise Failed(f"the webhook answered {response.status}")

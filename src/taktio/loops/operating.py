@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from sqlite3 import Connection
 from typing import TypeVar
 
 import msgspec
 
-from taktio import durable
 from taktio.loops import accounts
 from taktio.loops.definition import Loop
 from taktio.loops.errors import LoopError
 from taktio.loops.ledger import Ledger, StrPath, items, rounds, save, standing_of
 from taktio.loops.loading import as_loop
-from taktio.loops.records import Concern, Outcome, Receipt, Spend, Status
+from taktio.loops.records import Concern, Receipt, Spend, Status
 from taktio.loops.schedule import clocks
 
 T = TypeVar("T")
@@ -87,10 +86,7 @@ def _answer(db: Connection, ledger: Ledger, key: str, note: str | None) -> None:
         raise LoopError(f"the loop has no item {key!r}; `taktio loop status` lists those that need you")
     if item.state in ("done", "active"):
         raise LoopError(f"the item {key!r} is {item.state}, so there is nothing to answer")
-    if item.ticket is not None:
-        with durable.Store(ledger.store) as store, suppress(durable.NotFound):
-            store.stop(item.ticket.run_id)
-        accounts.write_receipt(db, ledger.loop, item, Outcome("abandoned"), time.time())
+    accounts.abandon(db, ledger, item, [], time.time())
     item.state, item.wake = ("dismissed", None) if note is None else ("pending", 0.0)
     item.tries, item.spent, item.label, item.fingerprint, item.note = 0, Spend(), None, "", note or ""
     save(db, item)

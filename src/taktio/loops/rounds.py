@@ -104,13 +104,10 @@ class Keeper:
 
     async def _observe(self, round: Round) -> None:
         loop, found, problems, failed = self.loop, dict[str, str](), list[str](), False
-        if round.trigger in ("follow-up", "backlog"):
-            pass
-        elif loop.intake is None:
-            found[f"round-{round.number}"] = text(
-                {"trigger": round.trigger, "due": stamp(round.due, loop.timezone)}
-            )
-        else:
+        due, looks = stamp(round.due, loop.timezone), round.trigger not in ("follow-up", "backlog")
+        if looks and loop.rounds_are_items:
+            found[f"round-{round.number}"] = text({"trigger": round.trigger, "due": due})
+        elif looks and loop.intake is not None:
             try:
                 harvest = await observe(loop, loop.intake)
                 found, problems = harvest.items, harvest.problems
@@ -124,17 +121,9 @@ class Keeper:
             if len(problems) > _PROBLEMS_KEPT:
                 round.problems.append(f"and {len(problems) - _PROBLEMS_KEPT} more rows")
             if problems:
-                evidence, day = "\n".join(round.problems), stamp(round.due, loop.timezone)[:10]
+                evidence, answers = "\n".join(round.problems), [command_line(self.ledger, "run")]
                 reason = "the intake cannot be read" if failed else "rows of the intake were left out"
-                post(
-                    db,
-                    loop,
-                    day + evidence,
-                    "intake",
-                    reason,
-                    [command_line(self.ledger, "run")],
-                    evidence=evidence,
-                )
+                post(db, loop, due[:10] + evidence, "intake", reason, answers, evidence=evidence)
             save(db, round)
 
         await self.ledger.do(store)

@@ -45,7 +45,11 @@ class Harvest:
 def keyed(value: Any, key: Sequence[str]) -> tuple[str, str]:
     """An item's key, and its JSON."""
     text = encoded(value)
-    name = " ".join(_key_part(value, field) for field in key)
+    first, *rest = (_key_part(value, field) for field in key)
+    # Or ("a b", "c") and ("a", "b c") would be one item.
+    name = " ".join([first, *(part.replace("%", "%25").replace(" ", "%20") for part in rest)])
+    if "\0" in name:
+        raise BadRow("its key holds a NUL, which no command could name; remove it")
     if len(name) > KEY_CHARACTERS_MAX:
         raise BadRow(f"its key has {len(name)} characters, and the limit is {KEY_CHARACTERS_MAX}")
     return name, text
@@ -188,6 +192,8 @@ def _record(names: list[str], cells: list[str]) -> dict[str, str] | BadRow:
     width = max(index for index, name in enumerate(names, 1) if name)
     if _NOT_UTF_8.search("".join(cells)):
         return BadRow("it is not UTF-8; save it as UTF-8")
+    if "\0" in "".join(cells):
+        return BadRow("it holds a NUL byte, so it is damaged or not text; write it again")
     if len(cells) < width or any(cells[width:]):
         fix = "add the empty ones" if len(cells) < width else "quote text that holds the delimiter"
         return BadRow(f"expected {width} cells as in the header, found {len(cells)}; {fix}")

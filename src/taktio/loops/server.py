@@ -10,14 +10,7 @@ from sqlite3 import Connection
 from taktio import ops
 from taktio.loops import accounts, intake
 from taktio.loops.commands import holds, log
-from taktio.loops.ledger import (
-    add_item,
-    add_round,
-    open_round,
-    request_round,
-    save,
-    standing_of,
-)
+from taktio.loops.ledger import add_item, add_round, open_round, request_round, save, standing_of
 from taktio.loops.notices import command_line, post
 from taktio.loops.records import Round
 from taktio.loops.rounds import Keeper
@@ -59,9 +52,9 @@ class Server:
             elif plan is not None and plan <= now and self._goal_at <= now:
                 await self._pursue_goal()
                 continue
-            if plan is None:
+            if plan is None and keeper.outbox.retry_at is None:  # The last escalation matters most.
                 return
-            await keeper.news.wait(min(plan, keeper.outbox.retry_at or inf))
+            await keeper.news.wait(min(inf if plan is None else plan, keeper.outbox.retry_at or inf))
 
     async def keep_event(self, key: str, data: str) -> bool:
         def keep(db: Connection, now: float) -> bool:

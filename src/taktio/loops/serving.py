@@ -13,7 +13,7 @@ import msgspec
 from taktio import Event, Op, durable, ops, race
 from taktio.loops import accounts, intake
 from taktio.loops.attempt import Work
-from taktio.loops.commands import log
+from taktio.loops.commands import log, secret
 from taktio.loops.definition import Loop
 from taktio.loops.delegates import check_surroundings
 from taktio.loops.errors import Failed, LoopError, in_words
@@ -123,6 +123,9 @@ async def serve(
 
 async def _claim(ledger: Ledger) -> bool:
     await ops.Call(check_surroundings, ledger.loop)
+    if to := ledger.loop.escalation:  # Or nobody would hear that nobody can be called.
+        for name in filter(None, (to.webhook_env, to.secret_env)):
+            secret(name)
     await ledger.do(standing_of)  # It makes the folders.
     return ledger.owners.claim(ledger.place)
 
@@ -146,7 +149,7 @@ async def _rehearse(ledger: Ledger) -> Round:
     loop, round = ledger.loop, Round(trigger="dry run")
     query = "SELECT key, state, data FROM items"
     known = await ledger.do(lambda db: db.execute(query).fetchall()) if ledger.path.exists() else []
-    found = {"the round itself": "{}"}
+    found = {"the round itself": "{}"} if loop.rounds_are_items else {}
     if loop.intake is not None:
         try:
             harvest = await intake.observe(loop, loop.intake)

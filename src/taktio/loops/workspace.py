@@ -13,12 +13,15 @@ from msgspec import Struct
 from taktio import ops
 from taktio.durable.owners import Owners, place_of
 from taktio.loops.commands import clip
-from taktio.loops.definition import Allow, Loop
+from taktio.loops.definition import Allow, Intake, Loop
 from taktio.loops.errors import Failed
+from taktio.loops.intake import UNFINISHED
 from taktio.loops.records import Ticket
 from taktio.loops.rows import as_text, dig
-from taktio.workflows.git import GitError, git, identity, repository_root
+from taktio.workflows.git import GitError, attempt, git, identity, repository_root
 from taktio.workflows.tree import changes_since, mark_tree
+
+_COMMITTED = "HEAD (a commit was made)"  # As `changes_since` names it.
 
 
 class Bench(Struct, frozen=True):
@@ -71,25 +74,57 @@ async def take_stock(loop: Loop, bench: Bench, ticket: Ticket) -> Changes:
         )
         diff = await git(directory, "diff", "--no-ext-diff", "--no-color", bench.base, "HEAD")
         head = await git(directory, "rev-parse", "HEAD") if diff else None
+        if loop.allow.guards_files:
+            await _remove_hidden(loop.allow, directory, names)
     else:
         names, diff, head = await changes_since(directory, bench.base), "", None
     root = repository_root(directory) or directory
-    fed = loop.intake and (loop.intake.file or loop.intake.folder)  # Producers write there at any time.
     paths = [Path(root, name) for name in names if name]
     if loop.workspace.isolation == "none":  # The store and its folders may lie within.
         paths = [path for path in paths if not str(path).startswith(ticket.store)]
-    kept = [path for path in paths if not (fed and path.is_relative_to(os.path.realpath(fed)))]
+    kept = [path for path in paths if not (loop.intake and _feeds(loop.intake, path))]
     return Changes([os.path.relpath(path, directory) for path in kept], clip(diff, 40_000), head)
+
+
+def _feeds(intake: Intake, path: Path) -> bool:
+    """Producers write there at any time."""
+    if intake.folder and path.is_relative_to(folder := os.path.realpath(intake.folder)):
+        name = str(path.relative_to(folder))
+        return bool(UNFINISHED.search(path.name)) or fnmatchcase(name, intake.pattern or "*")
+    return intake.file is not None and str(path) == os.path.realpath(intake.file)
+
+
+async def _remove_hidden(allow: Allow, directory: str, changed: list[str]) -> None:
+    """Or the maker could slip a forbidden file past the guard and to the gates, by ignoring it."""
+    root = repository_root(directory) or directory
+    if not (ignored := await git(root, "ls-files", "-z", "--others")):  # All else has been committed.
+        return
+    its_own = {*changed, *ignored.split("\0")}
+    found = await attempt(["git", "check-ignore", "-z", "--verbose", "--stdin"], root, ignored)
+    fields = os.fsdecode(found.stdout).split("\0")
+    for rule, name in zip(fields[::4], fields[3::4], strict=False):
+        path = Path(root, name)
+        if rule in its_own and not path.is_dir() and forbidden(allow, [os.path.relpath(path, directory)]):
+            path.unlink(missing_ok=True)
 
 
 def forbidden(allow: Allow, paths: list[str]) -> list[str]:
     def among(path: str, patterns: tuple[str, ...]) -> bool:
-        globs = [glob.removeprefix("./").replace("**/", "*").rstrip("/") for glob in patterns]
-        return any(fnmatchcase(path, glob) or fnmatchcase(path, f"{glob}/*") for glob in globs)
+        globs = (glob for pattern in patterns for glob in _globs(os.path.normpath(pattern).lstrip("/")))
+        return any(glob == "." or fnmatchcase(path, glob) or fnmatchcase(path, f"{glob}/*") for glob in globs)
 
-    if allow.permission == "readonly":
-        return paths
-    return [p for p in paths if among(p, allow.never) or not (allow.paths is None or among(p, allow.paths))]
+    def is_allowed(path: str) -> bool:
+        if allow.permission == "readonly" or path.endswith(_COMMITTED):  # A commit hides what it changed.
+            return False
+        return not among(path, allow.never) and (allow.paths is None or among(path, allow.paths))
+
+    return [path for path in paths if not is_allowed(path)]
+
+
+def _globs(pattern: str) -> list[str]:
+    """`**/` is any folders or none, and `fnmatch` knows only `*`."""
+    before, found, after = pattern.partition("**/")
+    return [before + middle + rest for rest in _globs(after) for middle in ("", "*/")] if found else [pattern]
 
 
 async def clear(loop: Loop, store: str, scratch: str) -> None:
