@@ -166,6 +166,14 @@ def test_a_failed_selector_or_callee_is_not_a_sub_steps_error(bench):
         assert (result.status, result.agent_calls) == ("failed", calls)
 
 
+def test_sub_steps_at_once_take_a_scenarios_verdicts_in_file_order(bench):
+    subs = [bench.step(name, "yes", "no", edit=False) for name in "abcdef"]
+    bench.workflow(bench.step("p", 'all("yes", "no", "no", "yes", "no", "yes")>COMPLETE', parallel=subs))
+    bench.script(1, 2, 2, 1, 2, 1)
+    result = bench.run()
+    assert (result.status, result.agent_calls) == ("completed", [*"abcdef", *["conductor"] * 6])
+
+
 def parts(*ids):
     return [{"id": id, "title": f"T{id}", "instruction": f"Do {id}"} for id in ids]
 

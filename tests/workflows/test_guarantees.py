@@ -203,6 +203,20 @@ def test_a_reviewer_is_not_blamed_for_a_sibling_but_is_not_retried_for_its_own(b
         assert bench.run().reason == reason
 
 
+def test_reviewers_share_one_check_of_the_tree_and_all_run_again_if_it_fails(bench):
+    subs = [bench.step(name, "ok", edit=False) for name in "abc"]
+    bench.workflow(bench.step("p", 'all("ok")>COMPLETE', parallel=subs))
+    bench.commit()
+    bench.script(("b", "r", writes("stray")))
+    failed = bench.run()
+    assert "while it ran: stray." in failed.error
+    bench.script()
+    result = bench.run(retry_of=failed.run_id)
+    assert (result.status, result.agent_calls) == ("completed", ["a", "b", "c"])
+    with Store(".taktio/runs.db") as store:
+        assert sum("changes_since" in step.label for step in store.history(result.run_id)) == 1
+
+
 def test_rights_and_conversations_follow_the_steps(bench):
     bench.workflow(
         bench.step(

@@ -75,7 +75,7 @@ def log_paths() -> tuple[str | None, str | None]:
 
 
 class ScenarioProvider(Provider):
-    """Plays one entry."""
+    """Plays one entry. It uses no thread, so that sub-steps reach their judges in file order."""
 
     name = "mock"
 
@@ -88,12 +88,12 @@ class ScenarioProvider(Provider):
         entry = self.entry
         calls, prompts = log_paths()
         who = {"provider": "mock", "personaName": ask.name, "model": self.model}
-        await _log(calls, {"event": "start", **who})
-        await _log(prompts, {**who, "systemPrompt": ask.system, "prompt": ask.messages[-1].content})
+        _log(calls, {"event": "start", **who})
+        _log(prompts, {**who, "systemPrompt": ask.system, "prompt": ask.messages[-1].content})
         await self._take_time(ask)
         for write in entry.file_writes:
-            await ops.Call(_write, Path(self.directory, write.path), write.content)
-        await _log(calls, {"event": "complete", **who, "status": entry.status})
+            _write(Path(self.directory, write.path), write.content)
+        _log(calls, {"event": "complete", **who, "status": entry.status})
         if entry.status != "done":
             kind = {"blocked": Blocked, "error": PermanentError, "rate_limited": RateLimited}[entry.status]
             raise kind(entry.error or entry.content or entry.status)
@@ -122,11 +122,7 @@ def _write(path: Path, content: str) -> None:
     path.write_bytes(content.encode())
 
 
-async def _log(path: str | None, record: dict[str, Any]) -> None:
+def _log(path: str | None, record: dict[str, Any]) -> None:
     if path:
-        await ops.Call(_append, path, msgspec.json.encode(record) + b"\n")
-
-
-def _append(path: str, line: bytes) -> None:
-    with open(path, "ab", buffering=0) as file:
-        file.write(line)
+        with open(path, "ab", buffering=0) as file:
+            file.write(msgspec.json.encode(record) + b"\n")

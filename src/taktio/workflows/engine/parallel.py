@@ -15,7 +15,7 @@ from ..values import Abort, Outcome
 from .gates import first_failure
 from .judging import choose_rule, select
 from .state import Scope
-from .work import Done, brief, failures_of, run_agent_step, with_picked_facets
+from .work import Done, brief, check_tree, failures_of, mark_tree, run_agent_step, with_picked_facets
 
 _ERROR_ROUNDS = 3
 RunCall = Callable[[Scope, CallStep], Awaitable[Done]]
@@ -31,11 +31,8 @@ async def run_parallel(scope: Scope, step: ParallelStep, run_call: RunCall) -> D
             await with_picked_facets(scope, sub) if isinstance(sub, AgentStep) else sub
             for sub in await _participants(scope, step)
         ]
-        slots = Semaphore(step.concurrency or len(subs))
-        mixed = step.concurrency != 1 and len(subs) > 1 and any(map(_may_edit, subs))
-        inner = replace(scope, shares_tree=scope.shares_tree or mixed)
         feedback: list[str] = []
-        settled = await gather(*(_settle(inner, sub, slots, feedback, run_call) for sub in subs))
+        settled = await _settle_all(scope, step, subs, feedback, run_call)
         outcomes = _outcomes(scope, step, settled)
         scope.frame.finished = {}
         reply = "\n\n".join(f"## {sub.name}\n{each.reply}" for sub, each in zip(subs, outcomes, strict=True))
@@ -50,11 +47,32 @@ async def run_parallel(scope: Scope, step: ParallelStep, run_call: RunCall) -> D
         return Done(reply, await choose_rule(scope, step, _stand_in(step), state, reply))
 
 
+async def _settle_all(
+    scope: Scope, step: ParallelStep, subs: list[AgentStep | CallStep], feedback: list[str], run_call: RunCall
+) -> list[Outcome | Abort]:
+    """Nobody can tell which of several reviewers changed a file, so one check of the tree serves them all."""
+    at_once = step.concurrency != 1 and len(subs) > 1
+    mark = await mark_tree(scope) if at_once and all(map(_only_reads, subs)) else None
+    if mark or (at_once and any(map(_may_edit, subs))):
+        scope = replace(scope, shares_tree=True)
+    slots = Semaphore(step.concurrency or len(subs))
+    settled = await gather(*(_settle(scope, sub, slots, feedback, run_call) for sub in subs))
+    finished, scope.frame.finished = scope.frame.finished, {}  # If the check fails, a retry runs them all.
+    await check_tree(scope.run, f"every sub-step of {quote(step.name)}", mark)
+    scope.frame.finished = finished
+    return list(settled)
+
+
 async def _match_or_none(scope: Scope, step: ParallelStep, outcomes: list[Outcome]) -> Match | None:
     try:
         return await choose_rule(scope, step, None, scope.state(tuple(each.label for each in outcomes)), "")
     except Abort:
         return None
+
+
+def _only_reads(sub: AgentStep | CallStep) -> bool:
+    """A command gate may write files, and a callee may wait for a person who does."""
+    return isinstance(sub, AgentStep) and sub.must_not_edit and all(isinstance(g, str) for g in sub.gates)
 
 
 def _may_edit(sub: AgentStep | CallStep) -> bool:

@@ -79,7 +79,7 @@ class Scope:
     workflow: Workflow
     frame: Frame
     outer_report_dirs: tuple[str, ...] = ()  # The callers', nearest first.
-    shares_tree: bool = False  # Whether a step that runs at the same time may be editing files.
+    shares_tree: bool = False  # Whether to skip the check of `edit: false`, as others run at the same time.
 
     @property
     def interactive(self) -> bool:

@@ -84,7 +84,7 @@ async def brief(scope: Scope, step: AgentStep, *, cycle_count: int | None = None
 async def run_agent_step(scope: Scope, briefing: Briefing, *, retries_error: bool = False) -> Done:
     run, step, values, prompt = scope.run, briefing.step, briefing.values, briefing.prompt
     with failures_of(step.name):
-        mark = await _mark_tree(scope, step)
+        mark = await mark_tree(scope) if step.must_not_edit else None
         with _conversation(run, step) as thread:
             if step.team:
                 answer = Answer(await lead_team(scope, step, prompt, values))
@@ -92,7 +92,7 @@ async def run_agent_step(scope: Scope, briefing: Briefing, *, retries_error: boo
                 answer = await _work(run, step, prompt, thread, retries_error)
             if step.completion_retry:
                 answer = await _complete(run, step, step.completion_retry, prompt, answer, thread)
-            await _check_tree(run, step, mark)
+            await check_tree(run, f"the step {quote(step.name)}", mark)
             reply = _keep(scope, step, answer)
             values = replace(values, state=scope.state())
             evidence = await _write_reports(scope, step, values, reply, thread)
@@ -234,16 +234,16 @@ async def _report(
     return None
 
 
-async def _mark_tree(scope: Scope, step: AgentStep) -> str | None:
-    if not step.must_not_edit or scope.shares_tree:
+async def mark_tree(scope: Scope) -> str | None:
+    if scope.shares_tree:
         return None
     return await durable.step(tree.mark_tree, scope.run.directory, scope.run.folder.path, idempotent=True)
 
 
-async def _check_tree(run: Run, step: AgentStep, mark: str | None) -> None:
+async def check_tree(run: Run, who: str, mark: str | None) -> None:
     if mark and (changed := await durable.step(tree.changes_since, run.directory, mark, idempotent=True)):
         raise Abort(
             "edit_forbidden",
-            f"the step {quote(step.name)} has `edit: false`, and these changed while it ran: "
+            f"{who} has `edit: false`, and these changed while it ran: "
             f"{', '.join(changed[:20])}. Undo that, have git ignore them, or set `edit: true`",
         )
