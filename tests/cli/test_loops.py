@@ -204,3 +204,10 @@ def test_an_attempt_can_be_resumed_like_any_run():
     assert [main([verb, run_id]) for verb in ("approve", "resume", "show")] == [0, 0, 0]
     assert loop("run") == 6 and Path("log").read_text() == "once\n"
     assert loops.status("loop.yaml").items == {"done": 1, "waiting": 1}
+
+
+def test_run_says_when_nobody_could_be_called(capsys):
+    Path("loop.yaml").write_text(
+        "objective: x\naction: {command: 'true'}\ngates: {command: 'false'}\nescalation: {command: 'false'}\n"
+    )
+    assert loop("run", "--json") == 2 and "not yet delivered: 1" in capsys.readouterr().err

@@ -38,19 +38,24 @@ def test_files_as_people_save_them(make, name, content):
     [
         ("a.csv", b'id,name\n1,a\n3,"open\n4,too,many\n,x\n5,\xe9\n1,other\n2,b\n', [3, 4, 5, 6, 7]),
         ("a.csv", b"id,name\n1,a\n3,b\0c\n4\0,d\n2,b\n", [3, 4]),
-        ("a.jsonl", b'{"id":1}\n{"id":"1\\u0000"}\n{"id":2}', [2]),
+        ("a.jsonl", b'{"id":1}\n{"id":"1\\u0000"}\n{"id":"a\\nb"}\n{"id":2}', [2, 3]),
         (
             "a.jsonl",
             b'{"id":1}\n{"id":\n7\n{"no":1}\n{"id":"\xe9"}\n' + b"[" * 9999 + b'\n{"id":2.0}',
             [2, 3, 4, 5, 6],
         ),
     ],
-    ids=["csv", "csv-nul", "jsonl-nul", "jsonl"],
+    ids=["csv", "csv-nul", "jsonl-control", "jsonl"],
 )
 def test_a_bad_row_is_reported_by_line_and_blocks_no_other(make, name, content, lines):
     items, problems = read(make, name, content)
     assert list(items) == ["1", "2"]
     assert [problem.split(", ")[1].partition(":")[0] for problem in problems] == [f"line {n}" for n in lines]
+
+
+def test_a_stray_byte_in_a_json_list_is_found_by_line(make):
+    Path("a.json").write_bytes(b'[\n{"id": 1},\n{"id": "\xe9"},\n{"id": 3}\n]\n')
+    assert "line 3: it is not UTF-8" in Exec(loops.run(make(intake="a.json"))).problems[0]
 
 
 def test_a_commands_list_is_done_once_across_runs(make):

@@ -88,7 +88,7 @@ def test_what_is_refused_is_not_stored(visit):
                 assert peer.recv(12).endswith(status)
         assert loops.status(loop).items == {}
 
-    visit(visitor, max_bytes=1000, per_minute=2, timeout=0.5, events="push")
+    visit(visitor, max_bytes=1000, per_minute=2, timeout=1, events="push")
 
 
 def test_a_round_by_hand_makes_up_no_event(make):

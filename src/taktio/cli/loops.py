@@ -24,6 +24,7 @@ from taktio.loops.delegates import check_surroundings
 from taktio.loops.schedule import stamp
 
 ESCALATED = 2
+_DONE = {"pause": "Paused.", "resume": "Resumed.", "retry": "Queued again.", "dismiss": "Dismissed."}
 
 
 def configure(command: str, parser: ArgumentParser) -> None:
@@ -98,6 +99,8 @@ def run(arguments: Namespace) -> int:
         raise CommandError("stopped; run it again to finish the round", code=128 + signal.SIGTERM)
     for problem in round.problems:
         complain(problem)
+    if not arguments.dry_run and (unsent := loops.status(loop, store=store).unsent):
+        complain(f"escalations not yet delivered: {unsent}; the next run sends them again")
     if arguments.json:
         print_json(round)
     elif arguments.dry_run:
@@ -133,14 +136,8 @@ def status(arguments: Namespace) -> None:
     if found.unsent:
         say(f"Escalations not yet delivered: {found.unsent}")
     for concern in found.concerns:
-        say(
-            "\n  ".join(
-                [
-                    f"\n{one_line(concern.key)} is {concern.state}: {one_line(concern.reason)}",
-                    *concern.answers,
-                ]
-            )
-        )
+        title = f"\n{one_line(concern.key)} is {concern.state}: {one_line(concern.reason)}"
+        say("\n  ".join([title, *concern.answers]))
 
 
 def receipts(arguments: Namespace) -> None:
@@ -163,11 +160,7 @@ def receipts(arguments: Namespace) -> None:
 def steer(arguments: Namespace) -> None:
     options = {name: getattr(arguments, name) for name in ("key", "note") if name in arguments}
     getattr(loops, arguments.verb)(arguments.file, store=arguments.store, **options)
-    say(
-        {"pause": "Paused.", "resume": "Resumed.", "retry": "Queued again.", "dismiss": "Dismissed."}[
-            arguments.verb
-        ]
-    )
+    say(_DONE[arguments.verb])
 
 
 def _summary(round: loops.Round) -> str:

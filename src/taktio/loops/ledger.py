@@ -79,7 +79,7 @@ class Ledger:
             open((home if home.name == ".taktio" else self.folder) / ".gitignore", "x") as file,
         ):
             file.write("*\n")
-        db = sqlite3.connect(self.path, 60, isolation_level=None, check_same_thread=False)
+        db = sqlite3.connect(self.path, timeout=60, isolation_level=None, check_same_thread=False)
         try:
             db.execute("PRAGMA synchronous = FULL")
             with db:

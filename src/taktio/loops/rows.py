@@ -19,6 +19,7 @@ KEY_CHARACTERS_MAX = 400
 DEPTH_MAX = 64
 _TITLE_LINES_MAX = 50
 _NOT_UTF_8 = re.compile("[\udc80-\udcff]")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 Row = tuple[str, Any]  # Where it is, as "line 3"; and its value, or the `BadRow` that it is.
 
@@ -48,8 +49,8 @@ def keyed(value: Any, key: Sequence[str]) -> tuple[str, str]:
     first, *rest = (_key_part(value, field) for field in key)
     # Or ("a b", "c") and ("a", "b c") would be one item.
     name = " ".join([first, *(part.replace("%", "%25").replace(" ", "%20") for part in rest)])
-    if "\0" in name:
-        raise BadRow("its key holds a NUL, which no command could name; remove it")
+    if found := _CONTROL.search(name):
+        raise BadRow(f"its key holds {found[0]!r}, which nobody could type to answer it; remove that")
     if len(name) > KEY_CHARACTERS_MAX:
         raise BadRow(f"its key has {len(name)} characters, and the limit is {KEY_CHARACTERS_MAX}")
     return name, text
@@ -102,8 +103,8 @@ def json_rows(text: str, inside: str | None) -> Iterator[Row]:
     if not isinstance(whole := _parse(text), BadRow):
         yield from _members(whole, inside, "line 1")
     elif text.lstrip().partition("\n")[0].strip() in ("[", "{", "[{"):
-        offset = re.search(r"\(byte (\d+)\)", str(whole))
-        before = text.encode(errors="replace")[: int(offset[1]) if offset else None]
+        offset, stray = re.search(r"\(byte (\d+)\)", str(whole)), _NOT_UTF_8.search(text)
+        before = text[: stray and stray.end()].encode(errors="replace")[: int(offset[1]) if offset else None]
         raise Failed(f"line {len(before.splitlines())}: {whole}")
     else:
         for number, line in enumerate(io.StringIO(text, newline=None), 1):
