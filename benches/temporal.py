@@ -4,9 +4,11 @@ The server is Temporal's dev server with its SQLite file, on the same machine as
 A cluster adds network time, and has more cores to share. tests/temporal/run.sh installs the server.
 """
 
+import asyncio
 import tempfile
 import time
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from uuid import uuid4
@@ -60,15 +62,48 @@ def on_temporal(runs, steps, meter):
     measure(TemporalStore(meter.setting, task_queue="bench"), runs, steps, meter)
 
 
+def bare_sdk(runs, steps, meter):
+    """The same steps as plain activities, to show how much of the cost is Temporal's own."""
+    from temporalio import activity, workflow
+    from temporalio.client import Client
+    from temporalio.worker import Worker as SdkWorker
+
+    async def run(self, steps):
+        number = 0
+        for _ in range(steps):
+            number = await workflow.execute_activity("increment", number, start_to_close_timeout=timedelta(1))
+        return number
+
+    run.__qualname__ = "Count.run"  # The SDK refuses a class that looks local.
+    definition = workflow.defn(sandboxed=False)(type("Count", (), {"run": workflow.run(run)}))
+
+    async def main():
+        client, queue = await Client.connect(meter.setting), uuid4().hex
+        start = partial(client.execute_workflow, "Count", task_queue=queue)
+        async with SdkWorker(
+            client, task_queue=queue, workflows=[definition], activities=[activity.defn(increment)]
+        ):
+            await start(2, id=uuid4().hex)
+            with meter.microseconds(runs * steps, time.perf_counter):
+                results = await asyncio.gather(*[start(steps, id=uuid4().hex) for _ in range(runs)])
+        assert results == [steps] * runs
+
+    asyncio.run(main())
+
+
 WORKS = [
     Work(
         name,
         f"Wall time for each no-op step: {title}",
         "µs",
-        {"embedded": partial(embedded, runs, steps), "temporal": partial(on_temporal, runs, steps)},
-        [Ratio("embedded", ["temporal"])],
+        {
+            "embedded": partial(embedded, runs, steps),
+            "temporal": partial(on_temporal, runs, steps),
+            "temporal, bare SDK": partial(bare_sdk, runs, steps),
+        },
+        [Ratio("embedded", ["temporal"]), Ratio("temporal", ["temporal, bare SDK"])],
         lower_is_better=True,
         setup=cluster,
     )
-    for name, title, runs, steps in [("one", "one run of 200", 1, 200), ("many", "20 runs of 20", 20, 20)]
+    for name, title, runs, steps in [("one", "one run of 40", 1, 40), ("many", "20 runs of 10", 20, 10)]
 ]

@@ -1,13 +1,14 @@
 """Programs for the workers to import. `WORKER` names the one that performs a step."""
 
 import os
+import sys
 from pathlib import Path
 
 import taktio
 from taktio import ops
-from taktio.agents import Agent, Ask, Mock, Reply, ToolCall, tool
+from taktio.agents import Agent, Ask, MCPServer, Mock, Reply, ToolCall, tool
 from taktio.durable import Approval, Budget, OutcomeUnknown, Unrecordable, idempotency_key, step
-from tests.durable.cases import Priced, charge_and_die, note
+from tests.durable.cases import Priced, charge_and_die, effects, note
 
 
 def where():
@@ -119,6 +120,17 @@ async def talking(turns):
     return (await Agent(Mock(model), tools=[look], max_turns=turns + 1).run("Go")).turns
 
 
+async def adding(server):
+    def model(ask):
+        if len(ask.messages) > 1:
+            return ask.messages[-1].content
+        (add,) = [each.name for each in ask.tools if each.name.endswith("add")]
+        return Reply("", tool_calls=(ToolCall("1", add, '{"a": 2, "b": 3}'),))
+
+    servers = [MCPServer("sums", command=[sys.executable, server])]
+    return (await Agent(Mock(model), mcp_servers=servers).run("Add")).text
+
+
 async def spending(folder):
     await Ask(Priced(folder), "Work")
     return (await Approval("Child?")).note
@@ -167,3 +179,21 @@ async def undecided(folder):
 
     async with taktio.timeout(600):
         return (await taktio.gather(charge(), bystander()))[0]
+
+
+async def paying(folder, rounds):
+    async def pay():
+        await ops.Sleep(0.05)
+        note(folder, idempotency_key())
+        await ops.Sleep(0.05)
+
+    async def exactly_once():
+        while True:
+            try:
+                return await step(pay)
+            except OutcomeUnknown as unknown:
+                if unknown.key in await step(effects, folder, idempotent=True):
+                    return None
+
+    for _ in range(rounds):
+        await taktio.gather(exactly_once(), exactly_once())

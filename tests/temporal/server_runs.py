@@ -139,6 +139,10 @@ def test_an_agent_of_closures_runs_and_its_transcript_is_not_sent_again(server, 
     assert int(described["workflowExecutionInfo"]["historySizeBytes"]) < 200_000  # Prompts would be 420,000.
 
 
+def test_an_agent_keeps_its_mcp_server_between_steps(store, run_id):
+    assert Exec(store.run(run_id, programs.adding, str(ROOT / "tests/agents/mcp_server.py"))) == "5"
+
+
 def test_what_is_not_there_is_named(server, store):
     from taktio.durable import StoreError
     from taktio.temporal import TemporalStore

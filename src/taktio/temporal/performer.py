@@ -69,7 +69,7 @@ class Performer:
                 activity.heartbeat()
         except asyncio.CancelledError:
             if not activity.is_worker_shutdown():
-                raise  # The server has lost touch with this activity. The workflow may send another.
+                activity.raise_complete_async()  # The server has given up on it. The workflow will ask again.
             await performance.interrupt(Report("lost"))
         finally:
             performance.watchers -= 1
