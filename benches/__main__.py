@@ -1,4 +1,4 @@
-"""python -m benches [SUITE[:WORK] ...] [--rounds N] [--json FILE]"""
+"""python -m benches [SUITE[:WORK] ...] [--rounds N] [--json FILE]; see also benches.report"""
 
 import argparse
 import importlib
@@ -7,14 +7,13 @@ import os
 import platform
 from pathlib import Path
 
-from benches.harness import measure, summarise
+from benches.harness import figure, measure, summarise
 
 
 def show(result):
     print(f"\n{result['title']} ({result['unit']})")
     for name, median in result["medians"].items():
-        figure = f"{median:,.0f}" if median >= 100 else f"{median:.3g}"
-        print(f"  {name:<38}{figure:>12}  ±{result['spreads'][name]:.0%}")
+        print(f"  {name:<38}{figure(median):>12}  ±{result['spreads'][name]:.0%}")
     for ratio in result["ratios"]:
         target = ratio["target"]
         verdict = (

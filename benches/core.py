@@ -8,8 +8,9 @@ import sys
 import tempfile
 import time
 from functools import partial
+from importlib.util import find_spec
 
-from benches.harness import Ratio, Work
+from benches.harness import ROOT, Ratio, Work
 
 PROGRAMS = 256
 PAIRS = 128
@@ -272,6 +273,16 @@ def import_time(statement, meter):
     meter.value = 1000 * min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
 
 
+def in_c(work, meter):
+    """The same work from a bare C loop on the ring: what the kernel alone allows."""
+    with tempfile.TemporaryDirectory() as folder:
+        include = ROOT / "src/taktio/backends/uring"
+        subprocess.run(
+            ["cc", "-O2", f"-I{include}", ROOT / "benches/limit.c", "-o", f"{folder}/limit"], check=True
+        )
+        meter.value = float(subprocess.check_output([f"{folder}/limit", work]))
+
+
 def inverted(contender):
     """A rate as the microseconds of wall time that each one takes."""
 
@@ -282,7 +293,9 @@ def inverted(contender):
     return trial
 
 
-FUTURES = ["uvloop futures", "rloop futures"]
+FUTURES = {
+    f"{name} futures": partial(futures, name) for name in ("uvloop", "rloop", "zuvloop") if find_spec(name)
+}
 
 WORKS = [
     Work(
@@ -295,10 +308,10 @@ WORKS = [
             "ExecExpr": on_taktio(expr_nops),
             "Exec, liburing ring": on_taktio(nops, ring="liburing", total=256_000),
             "Exec, selectors": on_taktio(nops, backend="selectors"),
-            "uvloop futures": partial(futures, "uvloop"),
-            "rloop futures": partial(futures, "rloop"),
+            **FUTURES,
+            "a C loop": partial(in_c, "nops"),
         },
-        [Ratio("Exec", FUTURES, 3), Ratio("plain uvloop tasks", FUTURES, 1)],
+        [Ratio("Exec", [*FUTURES], 4), Ratio("plain uvloop tasks", [*FUTURES], 1.25)],
     ),
     Work(
         "echo",
@@ -312,10 +325,11 @@ WORKS = [
             "uvloop streams": partial(echo_streams, "uvloop"),
             "uvloop protocols": echo_protocols,
             "asyncio streams": partial(echo_streams, "asyncio", total=25_600),
+            "a C loop": partial(in_c, "echo"),
         },
         [
-            Ratio("Exec", ["uvloop streams"], 1.3),
-            Ratio("Exec", ["uvloop protocols"]),
+            Ratio("Exec", ["uvloop streams"], 1.5),
+            Ratio("Exec", ["uvloop protocols"], 1),
             Ratio("Exec, selectors", ["asyncio streams"], 1.5),
         ],
     ),
@@ -330,7 +344,7 @@ WORKS = [
             "Exec, selectors": on_taktio(reads, backend="selectors", total=12_800),
             "uvloop thread pool": threaded_reads,
         },
-        [Ratio("Exec", ["uvloop thread pool"], 20)],
+        [Ratio("Exec", ["uvloop thread pool"], 30)],
     ),
     Work(
         "spawn",

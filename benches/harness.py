@@ -84,6 +84,10 @@ def summarise(work, samples):
     return {"title": work.title, "unit": work.unit, "medians": medians, "spreads": spreads, "ratios": ratios}
 
 
+def figure(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def _trial(suite, work, contender, setting):
     command = [sys.executable, "-m", "benches.harness", suite, work, contender, json.dumps(setting)]
     environment = {

@@ -9,7 +9,7 @@ import uvloop
 
 import taktio
 from taktio import Exec, aio, gather, ops
-from tests.support import caught, socket_pair, turns
+from tests.support import caught, output_of, socket_pair, turns
 
 VARIABLE = contextvars.ContextVar("variable")
 
@@ -231,6 +231,17 @@ def test_an_event_loop_may_change_threads_between_operations(backend):
     on_thread(stranded)
     event_loop.close()
     assert results[:3] == [2, 2, 2] and "moved to another thread" in str(results[3])
+
+
+def test_the_interpreter_exits_quietly(backend):
+    script = """
+        import asyncio, os, taktio
+        asyncio.run(taktio.aio.Exec(taktio.ops.Call(int)))
+        undrained = taktio.Loop()
+        undrained.submit(taktio.ops.Read(os.pipe()[0], 1))
+        undrained.poll()
+    """
+    assert output_of(script) == ""
 
 
 def test_a_chosen_backend_stays_on_its_thread():

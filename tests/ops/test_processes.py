@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -110,10 +111,12 @@ def test_a_tethered_child_dies_with_a_parent_that_is_killed():
     eventually(lambda: all(is_dead(int(pid)) for pid in pids))
 
 
-@pytest.mark.parametrize("missing", [["pidfd_open"], ["pidfd_open", "waitid"]])
-def test_without_the_calls_that_macos_lacks(monkeypatch, missing):
-    for name in missing:
-        monkeypatch.delattr(os, name)
+@pytest.mark.parametrize(
+    ("platform", "missing"), [("linux", "pidfd_open"), ("darwin", "pidfd_open"), ("darwin", "waitid")]
+)
+def test_without_the_calls_that_some_pythons_lack(monkeypatch, platform, missing):
+    monkeypatch.setattr("taktio.ops.process.sys", SimpleNamespace(platform=platform))
+    monkeypatch.delattr(os, missing, raising=False)
     assert (
         Exec(ops.Run([sys.executable, "-S", "-c", "raise SystemExit(4)"]), backend="selectors").returncode
         == 4

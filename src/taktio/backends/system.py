@@ -346,7 +346,7 @@ class SystemBackend(Backend):
         self.close()
 
     def __del__(self) -> None:
-        if hasattr(self, "_lanes") and self.mailbox is not None:
+        if os is not None and getattr(self, "mailbox", None) is not None:  # Globals are cleared at exit.
             self.close()
 
 

@@ -1,7 +1,7 @@
 cimport cython
 
 from taktio.core.backend cimport Backend, Completion
-from taktio.core.scheduler cimport Scheduler
+from taktio.core.scheduler cimport Scheduler, TaskToken
 from taktio.core.table cimport Table
 from taktio.core.timers cimport Now, Sleep, Timers
 from taktio.core.token cimport Token

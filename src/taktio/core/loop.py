@@ -10,7 +10,7 @@ from asyncio import CancelledError
 from math import inf
 
 from taktio.core.backend import Backend, BackendError, Completion, Outcome
-from taktio.core.scheduler import Scheduler
+from taktio.core.scheduler import Scheduler, TaskToken
 from taktio.core.table import Table
 from taktio.core.timers import Now, Sleep, Timers
 from taktio.core.token import Token
@@ -155,7 +155,12 @@ class Loop(Scheduler):
 
     def _succeed(self, token: Token, value: object) -> None:
         self._retire(token)
-        token.settle(value, None)
+        if type(token) is TaskToken and token.cancellation is None:  # `settle`, for the commonest case.
+            token.settled = True
+            token.value = value
+            self.ready.append(token)
+        else:
+            token.settle(value, None)
 
     def _retire(self, token: Token) -> bool:
         self._in_flight.remove(token.index)

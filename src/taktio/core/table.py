@@ -6,25 +6,28 @@ from typing import Any
 class Table:
     """Slots are taken in rotation, and at most half are full, so a free one is always near."""
 
-    __slots__ = ("cursor", "live", "slots")
+    __slots__ = ("cursor", "live", "mask", "slots")
 
     def __init__(self) -> None:
         self.slots: list[Any] = [None] * 64
+        self.mask = 63
         self.cursor = 0
         self.live = 0
 
     def add(self, item: object) -> int:
-        size = len(self.slots)
-        if 2 * self.live >= size:
-            self.slots.extend([None] * size)
-            size *= 2
-        slot = self.cursor & (size - 1)
+        if 2 * self.live > self.mask:
+            self._grow()
+        slot = self.cursor & self.mask
         while self.slots[slot] is not None:
-            slot = (slot + 1) & (size - 1)
+            slot = (slot + 1) & self.mask
         self.slots[slot] = item
         self.cursor = slot + 1
         self.live += 1
         return slot
+
+    def _grow(self) -> None:
+        self.slots.extend([None] * len(self.slots))
+        self.mask = len(self.slots) - 1
 
     def remove(self, slot: int) -> None:
         self.slots[slot] = None

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -24,10 +26,9 @@ class _Loops:
         self.asyncio_hosts: list[Any] = []
         self._process = os.getpid()
 
-    def __del__(
-        self,
-    ) -> None:  # Runs on the owning thread as it exits: the only one that may enter its rings.
-        if self._process != os.getpid():
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        """Runs on the owning thread as it exits: the only one that may enter its rings."""
+        if is_finalizing() or self._process != os.getpid():
             return
         for host in self.asyncio_hosts:
             host.retire()

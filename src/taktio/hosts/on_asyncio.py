@@ -209,7 +209,7 @@ class AsyncioHost(Host):
             token.settle(None, RuntimeError(_MOVED))
 
     def __del__(self) -> None:
-        if self._fd >= 0:
+        if self._fd >= 0 and os is not None:  # Globals are cleared as the interpreter exits.
             os.close(self._fd)
 
     def _soon(self) -> None:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import signal
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Self
@@ -22,6 +23,7 @@ from taktio.ops.primitives import Close, Nop, Ready, StrPath
 
 # Waits for its input to end, which it does when this process dies, however it dies.
 _TETHER = 'read _; kill -s KILL -- "-$0"'
+_PIDFD_OPEN = 434
 
 living: set[int] = set()  # The simulator keeps real time while there are any.
 
@@ -81,8 +83,7 @@ class Process:
         self.pid = self._child.pid
         living.add(self.pid)
         try:
-            with suppress(AttributeError, OSError):  # Not Linux 5.3+, or not allowed: `wait` polls.
-                self._pidfd = os.pidfd_open(self.pid)
+            self._pidfd = _open_pidfd(self.pid)
             if command.tether:
                 self._tie()
         except BaseException:
@@ -176,6 +177,20 @@ class Process:
     def _close_descriptors(self) -> None:
         _close_all(self.stdin, self.stdout, self.stderr, self._pidfd, self._lifeline)
         self.stdin = self.stdout = self.stderr = self._pidfd = self._lifeline = -1
+
+
+def _open_pidfd(pid: int) -> int:
+    """-1 where there are none, or they are forbidden; `wait` then polls."""
+    if sys.platform != "linux":
+        return -1
+    if not hasattr(os, "pidfd_open"):  # Python was built against old headers, as conda's is.
+        import ctypes
+
+        return int(ctypes.CDLL(None).syscall(_PIDFD_OPEN, pid, 0))
+    try:
+        return os.pidfd_open(pid)
+    except OSError:
+        return -1
 
 
 def _close_all(*fds: int) -> None:
