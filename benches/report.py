@@ -15,12 +15,14 @@ LEFT, WIDTH, ROW = 470, 900, 24
 
 def tables(results):
     for name, result in results.items():
-        yield f"\n### {result['title']}\n\n| `{name}` | {result['unit']} | ± | Times better | Aim |\n|---|--:|--:|---|---|"
+        yield f"\n### {result['title']}\n"
+        yield f"| `{name}` | {result['unit']} | ± | Times better | Aim |\n|---|--:|--:|---|---|"
         for contender, median in result["medians"].items():
             ratios = [ratio for ratio in result["ratios"] if ratio["ours"] == contender]
             times = "<br>".join(f"{ratio['times']:.2f}× {ratio['peer']}" for ratio in ratios)
             aims = "<br>".join(map(aim, ratios))
-            yield f"| {contender} | {figure(median)} | {result['spreads'][contender]:.0%} | {times} | {aims} |"
+            spread = result["spreads"][contender]
+            yield f"| {contender} | {figure(median)} | {spread:.0%} | {times} | {aims} |"
 
 
 def aim(ratio):
@@ -39,7 +41,8 @@ def chart(results):
     def x(times):
         return round(LEFT + 50 + 48 * math.log2(times))
 
-    yield f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="12">'
+    yield f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}"'
+    yield ' font-family="sans-serif" font-size="12">'
     yield f'<rect width="{WIDTH}" height="{height}" fill="#fff"/>'
     for times in 1, 2, 4, 8, 16, 32, 64:
         yield f'<path d="M{x(times)} {ROW}V{height - ROW}" stroke="#ddd"/>'

@@ -84,7 +84,7 @@ class SelectorBackend(SystemBackend):
         old, new = self._selector, DefaultSelector()
         new.register(self.mailbox.read_fd, EVENT_READ)
         for fd, pair in list(self._watchers.items()):
-            if any([job is not None and job.orphaned() for job in pair]):
+            if any(job is not None and job.orphaned() for job in pair):
                 del self._watchers[fd]  # The sweep will fail its jobs.
             else:
                 new.register(fd, old.get_key(fd).events, pair)

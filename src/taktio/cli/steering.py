@@ -140,7 +140,9 @@ def _resume_workflow(arguments: Namespace, store: Store, budget: Budget | None) 
         raise CommandError(
             "--wait is not for workflows, which ask at the terminal or else park; leave it out"
         )
-    return workflows.resume(store, arguments.run_id, as_json=arguments.json, budget=budget, reopen=arguments.reopen)
+    return workflows.resume(
+        store, arguments.run_id, as_json=arguments.json, budget=budget, reopen=arguments.reopen
+    )
 
 
 def _report(arguments: Namespace, run: RunInfo, result: Any, error: Exception | None) -> int:

@@ -59,7 +59,8 @@ class _Children(Op[None]):
         """Take back what single operations gave, newest first, when the parent will not get it."""
         bare, self.bare = self.bare, []
         results = [(op, child.result()) for op, child in bare if child.done() and not child.exception()]
-        return any([op.undo(result) for op, result in reversed(results)])
+        undone = [op.undo(result) for op, result in reversed(results)]
+        return any(undone)
 
     def _spawn(self, programs: Sequence[Awaitable[T]]) -> list[Handle[T]]:
         spawn, observer = self._host.spawn, self._finished  # One bound method, not one a child.

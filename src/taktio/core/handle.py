@@ -10,8 +10,6 @@ from typing import Any, Generic, TypeVar
 
 from taktio.core.fiber import running
 from taktio.core.parking import Waiters
-from taktio.core.programs import check_program as check_program
-from taktio.core.programs import discard as discard
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -27,8 +27,8 @@ from taktio.hosts.hosted import HostedTask, descriptor_of
 
 _TIMER_RESOLUTION_SECONDS = 0.001  # uvloop rounds to it, and would otherwise wake us early.
 _MOVED = (
-    "the event loop moved to another thread while this operation was in flight, and a ring serves one thread; "
-    "start the task on the thread that will run the loop"
+    "the event loop moved to another thread while this operation was in flight, "
+    "and a ring serves one thread; start the task on the thread that will run the loop"
 )
 
 

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -88,46 +90,84 @@ class _Work:
 
 
 class _Pool:
+    """Wakes one thread at a time, which wakes the next only if work is left when it gets the GIL.
+
+    So a burst of quick calls is served by one or two threads, and a burst of slow ones by a thread each.
+    """
+
     def __init__(self) -> None:
-        self._queue: SimpleQueue[_Work] = SimpleQueue()
+        self._queue: deque[_Work] = deque()
+        self._calls: SimpleQueue[None] = SimpleQueue()
         self._lock = threading.Lock()
         self._threads = 0
-        self._unfinished = 0
+        self._idle = 0
         self._excused = 0
+        self._coming = False  # Whether a thread has been called, and has yet to look at the queue.
 
     def submit(self, work: _Work) -> None:
         with self._lock:
-            self._staff(self._unfinished + 1)
-            self._unfinished += 1
-        self._queue.put(work)
+            if not self._coming:
+                self._call()
+            self._queue.append(work)
 
     def excuse(self, change: int) -> None:
         """An abandoned call may never return, so its thread does not count against the limit."""
         with self._lock:
             self._excused += change
-            self._staff(self._unfinished)
+            self._call_for_the_rest()
 
-    def _staff(self, wanted: int) -> None:
-        if self._threads < min(wanted, MOST_THREADS + self._excused):
+    def _call_for_the_rest(self) -> None:
+        if self._queue and not self._coming:
+            with suppress(RuntimeError):  # No more threads can start: those there are will get to it.
+                self._call()
+
+    def _call(self) -> None:
+        if self._idle:
+            self._idle -= 1
+            self._calls.put(None)
+        elif self._threads < MOST_THREADS + self._excused:
             threading.Thread(target=self._serve, name="taktio-worker", daemon=True).start()
             self._threads += 1
+        else:
+            return
+        self._coming = True
 
     def _serve(self) -> None:
         while True:
-            try:
-                self._do(self._queue.get(timeout=_IDLE_SECONDS))
-            except Empty:
+            self._drain()
+            while not self._is_called():
                 with self._lock:
-                    if self._threads > self._unfinished:
+                    if self._idle:  # Otherwise a call is on its way to this thread.
+                        self._idle -= 1
                         self._threads -= 1
                         return
 
-    def _do(self, work: _Work) -> None:
-        outcome = work.run()
-        with self._lock:  # Before reporting, or the caller's next call would start a needless thread.
-            self._unfinished -= 1
-        if outcome is not None:
-            work.report(*outcome)
+    def _is_called(self) -> bool:
+        try:
+            self._calls.get(timeout=_IDLE_SECONDS)
+        except Empty:
+            return False
+        return True
+
+    def _drain(self) -> None:
+        with self._lock:
+            self._coming = False
+            work = self._take()
+        while work is not None:
+            outcome = work.run()
+            with self._lock:  # Before reporting, or the caller's next call would start a needless thread.
+                following = self._take()
+            if outcome is not None:
+                work.report(*outcome)
+            work = following
+
+    def _take(self) -> _Work | None:
+        if not self._queue:
+            self._idle += 1
+            return None
+        work = self._queue.popleft()
+        self._call_for_the_rest()
+        return work
 
 
 _pool = _Pool()
