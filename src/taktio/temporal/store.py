@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 from temporalio.service import RPCError
 
 from taktio import Op
-from taktio.core.handle import discard
 from taktio.core.op import Submission
+from taktio.core.programs import discard
 from taktio.durable import (
     Budget,
     NotFound,
