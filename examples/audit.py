@@ -7,7 +7,7 @@ from pathlib import Path
 import taktio
 from taktio import Exec, ops
 
-SKIPPED = {".git", ".venv", ".cache", "__pycache__", "build", "node_modules"}
+SKIPPED = {".git", ".hypothesis", ".venv", ".cache", "__pycache__", "build", "node_modules"}
 slots = taktio.Semaphore(64)  # Keeps open files well under the usual limit.
 
 
@@ -27,7 +27,7 @@ async def examine(path: Path) -> tuple[int, str | None]:
             return 0, f"{str(path)!r} cannot be read: {error.strerror}"
         if b"\n<<<<<<< " in data:
             return len(data), f"{str(path)!r} has a merge conflict"
-        if (lines := data.count(b"\n")) > 300 and b"\0" not in data:
+        if (lines := data.count(b"\n")) > 400 and b"\0" not in data:
             changed = await tool("git", "log", "-1", "--format=%as", "--", path.name, cwd=path.parent)
             return len(data), f"{str(path)!r} has {lines} lines, last committed {changed or 'never'}"
         return len(data), None
@@ -36,7 +36,9 @@ async def examine(path: Path) -> tuple[int, str | None]:
 def files_in(folder: Path) -> list[Path]:
     found = []
     for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if name not in SKIPPED and not name.endswith("_cache")]
+        folders[:] = [
+            name for name in folders if name not in SKIPPED and not name.endswith(("_cache", ".egg-info"))
+        ]
         found += [path for name in names if (path := Path(parent, name)).is_file()]
     return sorted(found)
 

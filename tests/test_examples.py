@@ -27,15 +27,15 @@ def output(command, **options):
 
 
 def test_the_audit(backend, tmp_path):
-    (tmp_path / "long.txt").write_text("line\n" * 400)
+    (tmp_path / "long.txt").write_text("line\n" * 500)
     (tmp_path / "merged.txt").write_text("a\n<<<<<<< ours\n")
     assert "not a git repository" in output(example("audit.py", tmp_path))
     output(["git", "init", "-q"], cwd=tmp_path)
     report = output(example("audit.py", tmp_path))
     for finding in (
-        "400 lines, last committed never",
+        "500 lines, last committed never",
         "merge conflict",
-        "2 files, 2,015 bytes",
+        "2 files, 2,515 bytes",
         "2 uncommitted",
     ):
         assert finding in report

@@ -11,6 +11,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import weakref
 from asyncio import CancelledError
 from collections import OrderedDict
@@ -346,7 +347,8 @@ class SystemBackend(Backend):
         self.close()
 
     def __del__(self) -> None:
-        if os is not None and getattr(self, "mailbox", None) is not None:  # Globals are cleared at exit.
+        exiting = sys is None or sys.is_finalizing()  # Modules are being emptied, and the kernel cleans up.
+        if not exiting and getattr(self, "mailbox", None) is not None:
             self.close()
 
 
