@@ -14,6 +14,7 @@ from taktio.agents import (
     Reply,
     ToolCall,
     ToolError,
+    ToolResult,
     TurnLimit,
     Usage,
     tool,
@@ -180,7 +181,7 @@ def test_a_run_replays_from_its_recorded_operations_alone(tmp_path):
     def replay(op):
         _, _, identity, result = journal.pop(0)
         assert msgspec.json.encode(op.identity) == identity
-        return msgspec.json.decode(result, type=op.result_type)
+        return msgspec.json.decode(result, type=Reply[Place] if isinstance(op, Ask) else ToolResult)
 
     first = Exec(handle(agent.run("go"), {Op: record}))
     assert [entry[:2] for entry in journal] == [(Ask, True), (CallTool, False), (CallTool, True), (Ask, True)]

@@ -67,8 +67,9 @@ def test_the_reply_is_checked_and_survives_being_stored(schema, text, output):
     ask = Ask(Mock([Reply(text, usage=Usage(5, 2), cost=0.5, conversation="c")]), "?", schema=schema)
     reply = Exec(ask)
     assert reply.output == output
+    kind = Reply if schema in (None, STEP) else Reply[schema]
     for format in (msgspec.json, msgspec.msgpack):
-        assert format.decode(format.encode(reply), type=ask.result_type) == reply
+        assert format.decode(format.encode(reply), type=kind) == reply
 
 
 def test_a_miss_is_sent_back_once_with_its_cause_and_both_calls_are_charged():

@@ -3,7 +3,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import msgspec
 import pytest
 
 from taktio import Exec, Op, gather, handle, race
@@ -136,11 +135,11 @@ def test_a_replay_starts_no_server_until_a_call_is_live(bare, pid_file):
     journal = []
 
     async def record(op):
-        journal.append(msgspec.json.encode(result := await op))
+        journal.append(result := await op)
         return result
 
     def replaying(entries):
-        return {Op: lambda op: msgspec.json.decode(entries.pop(0), type=op.result_type) if entries else op}
+        return {Op: lambda op: entries.pop(0) if entries else op}
 
     first = Exec(handle(answers(bare, call("pid")), {Op: record}))
     assert len(journal) == 5  # List, ask, call, ask, close.

@@ -95,12 +95,6 @@ class Ask(Op[Reply[T]], Generic[T]):
         return not self.provider.runs_tools or (self.permission == "readonly" and not self.mcp_servers)
 
     @property
-    def result_type(self) -> Any:
-        """The type as which msgspec restores this operation's result."""
-        typed = self.schema is not None and not isinstance(self.schema, Mapping)
-        return Reply[self.schema if typed else Any]  # type: ignore[misc]
-
-    @property
     def identity(self) -> dict[str, Any]:
         """What is asked, as data that msgspec encodes. It holds no key."""
         return {

@@ -126,15 +126,11 @@ class _OnServer:
 
 
 class ListTools(_OnServer, Op[list[Listing]]):
-    result_type = list[Listing]
-
     async def perform(self) -> list[Listing]:
         return await self.connection.session().list_tools()
 
 
 class Disconnect(_OnServer, Op[None]):
-    result_type = type(None)
-
     async def perform(self) -> None:
         await self.connection.close()
 

@@ -57,8 +57,6 @@ class Tool(ABC):
 class CallTool(Op[ToolResult]):
     """Run a tool as a model asked. A failure is a result too, so that the model can mend it."""
 
-    result_type = ToolResult
-
     def __init__(self, tool: Tool, call: ToolCall) -> None:
         self.tool = tool
         self.call = call

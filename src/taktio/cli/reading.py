@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import time
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 from textwrap import indent
 from typing import get_args
 
 from taktio.cli.exits import CommandError
-from taktio.cli.options import add_json, add_store, command_line, open_store, temporal_address
+from taktio.cli.options import add_json, add_store, command_line, count, open_store, temporal_address
 from taktio.cli.terminal import complain, dollars, duration, one_line, print_json, print_table, safe, say
 from taktio.durable import Answer, RunInfo, StepInfo, StoreError, Wait
 from taktio.durable.records import Status
@@ -22,7 +22,7 @@ def configure(command: str, parser: ArgumentParser) -> None:
     if command == "runs":
         parser.add_argument("--status", choices=get_args(Status), metavar="STATUS", help="one of %(choices)s")
         parser.add_argument(
-            "-n", "--limit", type=_count, metavar="N", help=f"at most N (default: {_RUNS_SHOWN}; all as JSON)"
+            "-n", "--limit", type=count, metavar="N", help=f"at most N (default: {_RUNS_SHOWN}; all as JSON)"
         )
         parser.set_defaults(run=runs)
     else:
@@ -210,9 +210,3 @@ def _ago(moment: float) -> str:
 
 def _number(amount: float) -> str:
     return f"{amount:,}"
-
-
-def _count(text: str) -> int:
-    if not (text.isdecimal() and int(text)):
-        raise ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
-    return int(text)

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from typing import TextIO
 
 _UNITS = [(86_400, "d"), (3600, "h"), (60, "min"), (1, "s")]
 # Control characters, the marks that reverse the direction of text, and lone surrogates.
@@ -23,13 +24,19 @@ def one_line(text: object, width: int | None = None) -> str:
     return line if width is None or len(line) <= width else f"{line[: width - 1]}…"
 
 
-def say(text: object = "") -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(safe(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+def say(text: object = "", stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "utf-8"
+    print(safe(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def tell(text: object = "") -> None:
+    """For what is not the command's output."""
+    say(text, sys.stderr)
 
 
 def complain(text: object) -> None:
-    print(f"taktio: {safe(text)}", file=sys.stderr, flush=True)
+    tell(f"taktio: {text}")
 
 
 def print_json(value: object) -> None:

@@ -14,6 +14,8 @@ Count = Annotated[int, Meta(ge=1, le=2**53)]
 Dollars = Annotated[float, Meta(gt=0, le=1e12)]
 Text = Annotated[str, Meta(min_length=1)]
 
+_SOURCES = ("file", "folder", "command", "http", "python")
+
 
 class Part(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def one_of(self, *names: str) -> str:
@@ -92,14 +94,14 @@ class Intake(Part, frozen=True, kw_only=True):
     timeout: Seconds = Seconds(120)
 
     def __post_init__(self) -> None:
-        self.one_of("file", "folder", "command", "http", "python")
+        self.one_of(*_SOURCES)
         self.only_with("file command http", "format", "items")
         self.only_with("folder", "pattern")
         self.only_with("http", "token_env")
 
     @property
     def kind(self) -> str:
-        return self.one_of("file", "folder", "command", "http", "python")
+        return self.one_of(*_SOURCES)
 
 
 class Classify(Part, frozen=True, kw_only=True):

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from taktio import durable, handle
 from taktio.agents import Agent, Ask, Permission, Provider
+from taktio.agents.permission import MODES
 from taktio.loops.briefing import skill_files
 from taktio.loops.commands import clip
 from taktio.loops.definition import Loop
@@ -23,7 +24,6 @@ from taktio.workflows.providers import Configured, Options, check_choice, option
 from taktio.workflows.scenario import Entry, ScenarioProvider, read_scenario
 
 _RETRY = durable.Retry(attempts=4)
-_MODES = ("readonly", "edit", "full")
 
 
 async def consult(
@@ -96,7 +96,7 @@ def _check_workflow(loop: Loop, name: str) -> None:
     settings = formats.load_settings(loop.directory)
     for step in agent_steps(formats.load(workflow_path(loop, name), settings=settings)):
         mode = formats.choose_agent(settings, step).permission_mode
-        if _MODES.index(mode) > _MODES.index(loop.allow.permission or "full"):
+        if MODES.index(mode) > MODES.index(loop.allow.permission or "full"):
             raise LoopError(
                 f"allow.permission: the step {step.name!r} of {name} has `{mode}`; lower it, or allow it"
             )

@@ -19,9 +19,7 @@ from taktio.loops.intake import UNFINISHED
 from taktio.loops.records import Ticket
 from taktio.loops.rows import as_text, dig
 from taktio.workflows.git import GitError, attempt, git, identity, repository_root
-from taktio.workflows.tree import changes_since, mark_tree
-
-_COMMITTED = "HEAD (a commit was made)"  # As `changes_since` names it.
+from taktio.workflows.tree import COMMITTED, changes_since, mark_tree
 
 
 class Bench(Struct, frozen=True):
@@ -114,7 +112,7 @@ def forbidden(allow: Allow, paths: list[str]) -> list[str]:
         return any(glob == "." or fnmatchcase(path, glob) or fnmatchcase(path, f"{glob}/*") for glob in globs)
 
     def is_allowed(path: str) -> bool:
-        if allow.permission == "readonly" or path.endswith(_COMMITTED):  # A commit hides what it changed.
+        if allow.permission == "readonly" or path.endswith(COMMITTED):  # A commit hides what it changed.
             return False
         return not among(path, allow.never) and (allow.paths is None or among(path, allow.paths))
 

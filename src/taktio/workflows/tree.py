@@ -17,6 +17,7 @@ from .scenario import log_paths
 _HASHED_BYTES = 1 << 20  # A larger file is known by its size and time.
 _SCOPE_FILES = 300
 _OURS = "ours"
+COMMITTED = "HEAD (a commit was made)"  # Stands among the changed paths.
 # Outside a repository nothing says what to ignore, so leave out what tools write merely by being run.
 _CACHES = {
     HOME,
@@ -56,7 +57,7 @@ async def _state(directory: str) -> dict[str, str]:
                 head, *entries = os.fsdecode(done.stdout).split("\0")
                 spaces = {"?": 1, "1": 8, "u": 10}
                 names = [line.split(" ", spaces[line[0]])[-1] for line in entries if line[:1] in spaces]
-                return {"HEAD (a commit was made)": head} | await ops.Call(_fingerprints, root, names, True)
+                return {COMMITTED: head} | await ops.Call(_fingerprints, root, names, True)
     return await ops.Call(lambda: _fingerprints(directory, _all_files(directory), False))
 
 

@@ -1,10 +1,10 @@
 """The options of the workflow commands. The modules that serve them are imported only when one is run."""
 
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import SUPPRESS, ArgumentParser, Namespace
 from importlib import import_module
 from typing import Any
 
-from taktio.cli.options import add_json, add_store
+from taktio.cli.options import add_json, add_store, count
 
 __all__ = ["configure", "resume"]
 
@@ -29,10 +29,8 @@ def _serve(parser: ArgumentParser, module: str, function: str) -> None:
     parser.set_defaults(run=run)
 
 
-def _positive(text: str) -> int:
-    if not text.removeprefix("#").isdecimal() or not (number := int(text.removeprefix("#"))):
-        raise ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
-    return number
+def _issue(text: str) -> int:
+    return count(text.removeprefix("#"))
 
 
 def _agent_options(parser: ArgumentParser) -> None:
@@ -51,9 +49,7 @@ def _running_options(parser: ArgumentParser) -> None:
 def _task_options(parser: ArgumentParser) -> None:
     parser.add_argument("words", nargs="*", metavar="TEXT", help='the task, or "#N" for an issue')
     parser.add_argument("-t", "--task", help="the task, to run with no conversation; - reads standard input")
-    parser.add_argument(
-        "-i", "--issue", type=_positive, metavar="N", help="take the task from a GitHub issue"
-    )
+    parser.add_argument("-i", "--issue", type=_issue, metavar="N", help="take the task from a GitHub issue")
     parser.add_argument("-b", "--branch", help="commit the work on this branch, and leave the checkout alone")
     parser.add_argument("--auto-pr", action="store_true", help="push the branch and open a pull request")
     parser.add_argument("--draft", action="store_true", help="open the pull request as a draft")
@@ -91,7 +87,7 @@ def _add(parser: ArgumentParser) -> None:
 
 def _run(parser: ArgumentParser, *, watch: bool = False) -> None:
     text = "how many tasks at once (default: `concurrency` in config.yaml, or 1)"
-    parser.add_argument("-j", "--concurrency", type=_positive, metavar="N", help=text)
+    parser.add_argument("-j", "--concurrency", type=count, metavar="N", help=text)
     _running_options(parser)
     parser.set_defaults(watch=watch)
     _serve(parser, "draining", "drain")

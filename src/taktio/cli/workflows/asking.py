@@ -4,15 +4,11 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
-from taktio.cli.terminal import one_line, safe
+from taktio.cli.terminal import one_line, tell
 
 
 def at_terminal() -> bool:
     return sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
-
-
-def tell(text: object = "") -> None:
-    print(safe(text), file=sys.stderr, flush=True)
 
 
 def read_line(prompt: str) -> str | None:

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from taktio import Exec, observe
 from taktio.cli import exits
 from taktio.cli.options import options_naming
-from taktio.cli.terminal import complain, duration, print_json
-from taktio.cli.workflows.asking import at_terminal, read_line, tell
+from taktio.cli.terminal import complain, duration, print_json, tell
+from taktio.cli.workflows.asking import at_terminal, read_line
 from taktio.cli.workflows.view import View, spending
 from taktio.durable import Budget, BudgetExceeded, Parked, Stopped, Store, Wait
 from taktio.workflows import Result, program

@@ -11,9 +11,9 @@ from taktio import Exec
 from taktio.cli import exits
 from taktio.cli.exits import CommandError
 from taktio.cli.options import open_store
-from taktio.cli.terminal import complain, print_json, say
+from taktio.cli.terminal import complain, print_json, say, tell
 from taktio.cli.workflows import running
-from taktio.cli.workflows.asking import at_terminal, choose, tell
+from taktio.cli.workflows.asking import at_terminal, choose
 from taktio.workflows import delivery, queue
 from taktio.workflows.folder import new_run_id
 from taktio.workflows.format import load, load_settings

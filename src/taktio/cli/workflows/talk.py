@@ -5,8 +5,8 @@ from contextlib import nullcontext
 
 from taktio import Exec
 from taktio.agents import ModelError
-from taktio.cli.terminal import complain, one_line
-from taktio.cli.workflows.asking import at_terminal, choose, read_line, tell
+from taktio.cli.terminal import complain, one_line, tell
+from taktio.cli.workflows.asking import at_terminal, choose, read_line
 from taktio.workflows.assistant import Assistant
 from taktio.workflows.format import Settings, Workflow, list_workflows
 

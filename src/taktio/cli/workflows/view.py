@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from taktio import handle
 from taktio.agents import Ask, CallTool, Reply, ToolResult
-from taktio.cli.terminal import dollars, duration, one_line, safe
+from taktio.cli.terminal import dollars, duration, one_line, safe, say, tell
 from taktio.workflows.folder import Announce, Event
 
 if TYPE_CHECKING:
@@ -37,9 +37,7 @@ class View:
         if self._live is not None:
             self._live.console.print(safe(text), style=style, markup=False, emoji=False, soft_wrap=True)
         else:
-            encoding = self._stream.encoding or "utf-8"
-            shown = safe(text).encode(encoding, "backslashreplace").decode(encoding)
-            print(shown, file=self._stream, flush=True)
+            say(text, self._stream)
 
     @contextmanager
     def showing(self) -> Iterator[None]:
@@ -132,7 +130,7 @@ class _Row:
                 *event.get("warnings", ()),
                 *([event["text"]] if event["type"] == "warning" else []),
             ]:
-                print(f"warning: {safe(warning)}", file=sys.stderr, flush=True)
+                tell(f"warning: {warning}")
             if (found := self._describe(event)) and not self.view.quiet:
                 text = found[0] if len(found[0]) <= 400 else f"{found[0][:400]}..."
                 self.view.line(f"{self.label}  " * bool(self.label) + text.replace("\n", " "), found[1])

@@ -8,10 +8,12 @@ from typing import cast
 
 from msgspec.structs import replace
 
+from taktio.agents import Permission
+
 from .document import Node, parse_document
 from .fragments import merge
 from .lookup import Lookup, absolute
-from .model import PermissionMode, Target
+from .model import Target
 from .problems import Place
 from .profiles import RUNTIME, Profiles
 from .settings import GateOverrides, Permissions, Routes, Settings
@@ -192,8 +194,8 @@ def _routes(config: Node, lookup: Lookup, sources: Sources) -> Routes:
 
 def _permissions(profile: Node) -> Permissions:
     steps = {name: mode.text() for name, mode in profile["step_permission_overrides"].mapping().items()}
-    default = cast(PermissionMode | None, profile["default_permission_mode"].optional_text())
-    return Permissions(default, cast(dict[str, PermissionMode], steps))
+    default = cast(Permission | None, profile["default_permission_mode"].optional_text())
+    return Permissions(default, cast(dict[str, Permission], steps))
 
 
 def _gate_overrides(overrides: Node) -> GateOverrides:

@@ -11,13 +11,14 @@ from typing import Any, Final, Literal
 
 from msgspec import Struct
 
+from taktio.agents import Permission
+
 from .conditions import Condition
 from .problems import Place, Problem
 
 COMPLETE: Final = "COMPLETE"
 ABORT: Final = "ABORT"
 
-PermissionMode = Literal["readonly", "edit", "full"]
 Options = dict[str, dict[str, Any]]  # by provider, then by option
 
 
@@ -46,7 +47,7 @@ class Target(Record, frozen=True):
     provider: str | None = None
     model: str | None = None
     options: Options = {}
-    permission_mode: PermissionMode | None = None
+    permission_mode: Permission | None = None
 
 
 class Rule(Record, frozen=True):
@@ -156,13 +157,12 @@ class AgentStep(BaseStep, frozen=True, kw_only=True, tag="agent"):
 
     workflow: str  # the name of the workflow that holds the step
     persona: Persona | None = None
-    persona_name: str | None = None  # for display
     tags: tuple[str, ...] = ()
     instruction: str = "{task}"
     policies: tuple[Facet, ...] = ()
     knowledge: tuple[Facet, ...] = ()
     edit: bool | None = None
-    required_permission_mode: PermissionMode | None = None
+    required_permission_mode: Permission | None = None
     allow_git_commit: bool = False
     pass_previous_response: bool = True
     session: Literal["continue", "refresh", "compact"] = "continue"

@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import cast
 
+from taktio.agents import Permission
+
 from .document import Node
 from .lookup import Lookup, absolute
-from .model import PermissionMode, Target
+from .model import Target
 from .problems import choose_from
 from .settings import Routes
 from .shapes import ANYTHING, NAMES, TEXT, ListOf, MapOf, Record
@@ -96,7 +98,7 @@ class Profiles:
             read_presets(profile["capabilities"], self._lookup, self._sources),
             {family(provider or ""): profile["options"].data() or {}},
         )
-        mode = cast(PermissionMode | None, profile["permission_mode"].optional_text())
+        mode = cast(Permission | None, profile["permission_mode"].optional_text())
         return combine(base, Target(provider, profile["model"].optional_text(), options, mode))
 
     def _entry(self, section: str, name: Node) -> Node:

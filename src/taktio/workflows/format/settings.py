@@ -5,12 +5,13 @@ from typing import Any
 
 from msgspec import field
 
+from taktio.agents.permission import MODES, Permission
+
 from .lookup import BUNDLED, Lookup
-from .model import AgentStep, Gate, PermissionMode, Record, Target
+from .model import AgentStep, Gate, Record, Target
 from .problems import Problem, quote, refusal
 from .targets import combine, family
 
-_MODES: tuple[PermissionMode, ...] = ("readonly", "edit", "full")
 _EDITING_TOOLS = frozenset({"bash", "edit", "write", "multiedit", "notebookedit", "patch", "apply_patch"})
 
 
@@ -25,8 +26,8 @@ class Routes(Record, frozen=True):
 
 
 class Permissions(Record, frozen=True):
-    default: PermissionMode | None = None
-    steps: dict[str, PermissionMode] = field(default_factory=dict)
+    default: Permission | None = None
+    steps: dict[str, Permission] = field(default_factory=dict)
 
 
 class GateOverrides(Record, frozen=True):
@@ -80,7 +81,7 @@ class AgentChoice(Record, frozen=True):
     provider: str
     model: str | None
     options: dict[str, Any]  # this provider's, without `allowed_tools`
-    permission_mode: PermissionMode
+    permission_mode: Permission
     allowed_tools: tuple[str, ...] | None = None
 
 
@@ -110,7 +111,7 @@ def choose_agent(
     tools = choice.allowed_tools if step.allowed_tools is None else step.allowed_tools
     if tools and (step.edit is False or (step.reports and not step.edit)):
         tools = tuple(tool for tool in tools if tool.partition("(")[0].strip().lower() not in _EDITING_TOOLS)
-    mode = max(choice.permission_mode, floor, key=_MODES.index)
+    mode = max(choice.permission_mode, floor, key=MODES.index)
     return AgentChoice(choice.provider, choice.model, choice.options, mode, tools)
 
 

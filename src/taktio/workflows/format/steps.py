@@ -5,6 +5,8 @@ from typing import Any, Literal, cast
 
 from msgspec.structs import replace
 
+from taktio.agents import Permission
+
 from .document import Node
 from .fragments import sub_steps
 from .model import (
@@ -17,7 +19,6 @@ from .model import (
     Gate,
     LoopMonitor,
     ParallelStep,
-    PermissionMode,
     Report,
     Selection,
     Selector,
@@ -170,13 +171,12 @@ class StepBuilder:
             **self._common(node, parent, configured),
             workflow=self._document["name"].text(),
             persona=persona,
-            persona_name=node["persona_name"].optional_text(),
             tags=node["tags"].texts(),
             instruction=facets.text("instruction", node["instruction"]) or "{task}",
             policies=facets.many("policy", node["policy"]),
             knowledge=facets.many("knowledge", node["knowledge"]),
             edit=edit,
-            required_permission_mode=cast(PermissionMode | None, floor.optional_text()),
+            required_permission_mode=cast(Permission | None, floor.optional_text()),
             allow_git_commit=(node["allow_git_commit"] or group["allow_git_commit"]).flag(),
             pass_previous_response=node["pass_previous_response"].flag(True),
             session=cast(Literal["continue", "refresh", "compact"], node["session"].value or "continue"),
@@ -243,7 +243,7 @@ class StepBuilder:
             if inspect.flag(True)
             else (),
         )
-        floor = cast(PermissionMode | None, node["part_permission_mode"].optional_text())
+        floor = cast(Permission | None, node["part_permission_mode"].optional_text())
         worker = replace(
             member,
             persona=self._facets.persona(node["part_persona"]) or step.persona,

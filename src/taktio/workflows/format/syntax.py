@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from taktio.agents.permission import MODES
+
 from .shapes import (
     ANYTHING,
     FLAG,
@@ -47,7 +49,7 @@ _MOVED = "Set it in config.yaml."
 _NO_SYSTEM = "taktio does not run system steps: use an agent step, or a command in `quality_gates`."
 _NO_PROFILES = "The step runs on the provider and model that the settings give."
 
-PERMISSION = Choice("readonly", "edit", "full")
+PERMISSION = Choice(*MODES)
 OPTIONS = MapOf(Either(TEXT, ListOf(TEXT), MapOf(ANYTHING)))
 PROVIDER = Either(
     TEXT,
