@@ -210,7 +210,7 @@ def test_reviewers_share_one_check_of_the_tree_and_all_run_again_if_it_fails(ben
     bench.script(("b", "r", writes("stray")))
     failed = bench.run()
     assert "while it ran: stray." in failed.error
-    bench.script()
+    bench.script(("b", "r", writes("stray")))  # As it already is.
     result = bench.run(retry_of=failed.run_id)
     assert (result.status, result.agent_calls) == ("completed", ["a", "b", "c"])
     with Store(".taktio/runs.db") as store:

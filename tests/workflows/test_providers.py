@@ -9,6 +9,7 @@ import pytest
 from taktio import workflows
 from taktio.agents import Mock, ToolCall
 from taktio.cli import main
+from taktio.durable import Store
 from tests.agents.standin import StandIn, completion, response
 
 BUNDLED = ["default", "mini", "review"]
@@ -64,6 +65,41 @@ def test_steps_use_different_servers_and_a_real_429_is_waited_out(bench):
     assert (result.reply, result.tokens) == ("second", 112)
     assert [request.body["model"] for request in server.requests] == ["one", "one", "two"]
     assert server.requests[2].headers["x-api-key"] == "dummy-key"
+
+
+def checks_of_the_tree(result):
+    with Store(".taktio/runs.db") as store:
+        return sum(step.label == "changes_since" for step in store.history(result.run_id))
+
+
+def test_an_http_model_that_may_not_edit_cannot_so_the_tree_is_not_checked(bench):
+    bench.workflow(bench.step("a", "ok>COMPLETE", edit=False))
+    bench.monkeypatch.setenv("STAND_IN", "dummy-key")
+    call = {"id": "1", "function": {"name": "write", "arguments": '{"path": "stray", "content": ""}'}}
+    writing = response({"choices": [{"message": {"tool_calls": [call]}, "finish_reason": "tool_calls"}]})
+    with StandIn() as server:
+        options = {"openai": {"base_url": server.url, "api_key_env": "STAND_IN"}}
+        profiles = {"openai": {"default_permission_mode": "full"}}
+        bench.write(".takt/config.yaml", {"provider_options": options, "provider_profiles": profiles})
+        server.script = [writing, completion("fine")]
+        result = bench.run(provider="openai", model="m")
+    assert "there is no tool named write" in server.requests[1].body["messages"][-1]["content"]
+    assert (result.status, checks_of_the_tree(result), Path("stray").exists()) == ("completed", 0, False)
+
+
+@pytest.mark.parametrize("provider", ["command", "mock"])
+def test_a_program_is_held_to_edit_false_even_as_a_fallback(bench, provider):
+    options = {"command": {"argv": [stand_in(bench.outside / "agent", "touch stray; echo fine")]}}
+    chain = {"switch_chain": [{"provider": "command"}]}
+    bench.write(".takt/config.yaml", {"provider_options": options, "rate_limit_fallback": chain})
+    bench.workflow(bench.step("a", "ok>COMPLETE", edit=False))
+    bench.script(("a", "", {"status": "rate_limited"}))
+    assert bench.run(provider=provider).reason == "edit_forbidden"
+
+
+def test_a_provider_from_python_is_held_to_edit_false(bench):
+    bench.workflow(bench.step("a", "ok>COMPLETE", edit=False))
+    assert bench.run(provider=Mock(lambda _: bench.write("stray", "x").name)).reason == "edit_forbidden"
 
 
 def test_a_key_in_a_file_is_refused_and_not_shown(bench):

@@ -19,8 +19,8 @@ from .format import AgentChoice, McpServer, Place
 from .format.problems import choose_from, quote, refusal
 from .format.targets import family
 
-_HTTP = ("openai", "anthropic")
-_KNOWN = ("claude", "codex", *_HTTP, "command", "mock")
+HTTP = ("openai", "anthropic")
+_KNOWN = ("claude", "codex", *HTTP, "command", "mock")
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
@@ -57,7 +57,7 @@ def check_choice(choice: AgentChoice, place: Place) -> None:
         options = options_of(choice)
     except msgspec.ValidationError as error:
         raise refusal(place, f"`{key}` is wrong: {error}", "Correct it.") from None
-    if name in _HTTP and not choice.model:
+    if name in HTTP and not choice.model:
         raise refusal(place, f"the provider {name} needs a model", "Pass --model, or set `model`.")
     if name == "command" and not options.argv:
         raise refusal(place, "the provider `command` has nothing to run", f"Set `{key}.argv` to a list.")
@@ -89,7 +89,7 @@ class Configured(Provider):
     def __init__(self, choice: AgentChoice, programs: Mapping[str, str]) -> None:
         self.name = family(choice.provider)
         self.model = choice.model or ""
-        self.runs_tools = self.name not in _HTTP
+        self.runs_tools = self.name not in HTTP
         self._options = options_of(choice)
         self._program = programs.get(self.name, self.name)
         self.prices = self._options.prices
@@ -99,7 +99,7 @@ class Configured(Provider):
 
     def _provider(self) -> Provider:
         options = self._options
-        if self.name in _HTTP:
+        if self.name in HTTP:
             if options.api_key_env and not os.environ.get(options.api_key_env):
                 raise agents.PermanentError(f"`api_key_env` names {options.api_key_env}, which is not set")
             kind = agents.OpenAI if self.name == "openai" else agents.Anthropic

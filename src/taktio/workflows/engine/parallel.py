@@ -13,9 +13,10 @@ from ..format.problems import quote
 from ..plan import agent_steps
 from ..values import Abort, Outcome
 from .gates import first_failure
+from .guard import check_tree, mark_tree
 from .judging import choose_rule, select
 from .state import Scope
-from .work import Done, brief, check_tree, failures_of, mark_tree, run_agent_step, with_picked_facets
+from .work import Done, brief, failures_of, run_agent_step, with_picked_facets
 
 _ERROR_ROUNDS = 3
 RunCall = Callable[[Scope, CallStep], Awaitable[Done]]
@@ -52,7 +53,8 @@ async def _settle_all(
 ) -> list[Outcome | Abort]:
     """Nobody can tell which of several reviewers changed a file, so one check of the tree serves them all."""
     at_once = step.concurrency != 1 and len(subs) > 1
-    mark = await mark_tree(scope) if at_once and all(map(_only_reads, subs)) else None
+    readers = [sub for sub in subs if isinstance(sub, AgentStep) and _only_reads(sub)]
+    mark = await mark_tree(scope, *readers) if at_once and len(readers) == len(subs) else None
     if mark or (at_once and any(map(_may_edit, subs))):
         scope = replace(scope, shares_tree=True)
     slots = Semaphore(step.concurrency or len(subs))
@@ -70,9 +72,9 @@ async def _match_or_none(scope: Scope, step: ParallelStep, outcomes: list[Outcom
         return None
 
 
-def _only_reads(sub: AgentStep | CallStep) -> bool:
-    """A command gate may write files, and a callee may wait for a person who does."""
-    return isinstance(sub, AgentStep) and sub.must_not_edit and all(isinstance(g, str) for g in sub.gates)
+def _only_reads(sub: AgentStep) -> bool:
+    """A command gate may write files. Nor does a callee count: it may wait for a person who does."""
+    return sub.must_not_edit and all(isinstance(g, str) for g in sub.gates)
 
 
 def _may_edit(sub: AgentStep | CallStep) -> bool:

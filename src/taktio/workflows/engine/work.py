@@ -7,10 +7,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from taktio import durable
 from taktio.agents import InvalidOutput, Message, ModelError, PermanentError
 
-from .. import tree
 from ..format import (
     AgentStep,
     CompletionRetry,
@@ -29,6 +27,7 @@ from ..format.problems import quote
 from ..scenario import Blocked
 from ..values import Abort
 from .calls import READING_TOOLS, Answer, Call, as_step, call_agent, call_for
+from .guard import check_tree, mark_tree
 from .judging import as_sections, choose_rule, select
 from .state import Run, Scope, Thread
 from .team import lead_team
@@ -84,7 +83,7 @@ async def brief(scope: Scope, step: AgentStep, *, cycle_count: int | None = None
 async def run_agent_step(scope: Scope, briefing: Briefing, *, retries_error: bool = False) -> Done:
     run, step, values, prompt = scope.run, briefing.step, briefing.values, briefing.prompt
     with failures_of(step.name):
-        mark = await mark_tree(scope) if step.must_not_edit else None
+        mark = await mark_tree(scope, step) if step.must_not_edit else None
         with _conversation(run, step) as thread:
             if step.team:
                 answer = Answer(await lead_team(scope, step, prompt, values))
@@ -232,18 +231,3 @@ async def _report(
             return text
     scope.run.folder.log("warning", text=f"the step {quote(step.name)} did not write {quote(report.name)}")
     return None
-
-
-async def mark_tree(scope: Scope) -> str | None:
-    if scope.shares_tree:
-        return None
-    return await durable.step(tree.mark_tree, scope.run.directory, scope.run.folder.path, idempotent=True)
-
-
-async def check_tree(run: Run, who: str, mark: str | None) -> None:
-    if mark and (changed := await durable.step(tree.changes_since, run.directory, mark, idempotent=True)):
-        raise Abort(
-            "edit_forbidden",
-            f"{who} has `edit: false`, and these changed while it ran: "
-            f"{', '.join(changed[:20])}. Undo that, have git ignore them, or set `edit: true`",
-        )
