@@ -220,3 +220,8 @@ def test_a_default_may_be_a_list_and_each_call_has_its_own():
         return tags
 
     assert call(tag).text == call(tag).text == '["a","b"]'
+
+
+def test_a_name_is_no_provider():
+    with pytest.raises(TypeError, match=r"as OpenAI\(model\), not a str"):
+        Agent("a-model")

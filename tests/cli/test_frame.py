@@ -60,3 +60,10 @@ def test_a_command_loads_only_what_it_uses(tmp_path):
         "taktio.workflows",
         "taktio.cli.steering",
     }
+
+
+def test_help_and_version_may_be_typed_as_commands(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["help", "runs"])
+    assert capsys.readouterr().out.startswith("usage: taktio runs")
+    assert main(["version"]) == 0 and capsys.readouterr().out.startswith("taktio ")

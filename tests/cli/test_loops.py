@@ -211,3 +211,13 @@ def test_run_says_when_nobody_could_be_called(capsys):
         "objective: x\naction: {command: 'true'}\ngates: {command: 'false'}\nescalation: {command: 'false'}\n"
     )
     assert loop("run", "--json") == 2 and "not yet delivered: 1" in capsys.readouterr().err
+
+
+def test_first_steps_say_what_is_missing(capsys):
+    assert [main(["loop", "init", "knowledge-refresh"]) for _ in range(2)] == [0, 1]
+    assert "exists already; name another" in capsys.readouterr().err
+    assert loop("run", "--dry-run") == 1
+    out, err = capsys.readouterr()
+    assert not out and "sources: there is no such folder" in err
+    Path("sources").mkdir()
+    assert loop("run", "--dry-run") == 0 and capsys.readouterr().out == "There is nothing to do.\n"

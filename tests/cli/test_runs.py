@@ -259,6 +259,9 @@ def test_the_option_wins_over_the_setting(taktio, monkeypatch):
     ("argv", "words"),
     [
         ("rnus", "did you mean `taktio runs`?"),
+        ("fix the parser", 'write `taktio -t "the task"`'),
+        ("run -w mini", "`taktio run` runs the queue"),
+        ("runs --limt 3", "did you mean --limit?"),
         ("show", "required: RUN"),
         ("show nobody", "nobody"),
         ("runs --limit 0", "from 1 up"),

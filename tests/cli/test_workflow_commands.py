@@ -89,6 +89,10 @@ def test_piped_output_is_plain_lines_and_model_text_stays_text(user):
     [
         (["-w", "broken.yaml", "-t", "x"], 1, "broken.yaml:3: "),
         (["-w", "defualt", "-t", "x"], 1, "Did you mean 'default'?"),
+        (["-w", "brokn.yml", "-t", "x"], 1, "Did you mean 'broken.yaml'?"),
+        (["broken.yaml"], 1, "write `taktio -w broken.yaml -t"),
+        (["--wrkflow", "w", "-t", "x"], 1, "did you mean --workflow?"),
+        (["-w", "mini", "-t", "x", "--provider", "opnai"], 1, "taktio: settings: there is no provider"),
         (["--pipeline", "-w", "w"], 1, "needs a task"),
         (["--pipeline", "-t", "x"], 1, "needs a workflow"),
         (["-w", "w", "-t", "fix", "it"], 1, "given twice"),
@@ -360,3 +364,26 @@ def test_a_task_whose_workflow_broke_holds_up_no_other_and_runs_once_mended(user
     assert user.type("run") == 1 and "v.yaml:1" in user.err and statuses(user) == ["pending", "completed"]
     user.workflow(user.step("a", "ok>COMPLETE"), name="v")
     assert user.type("run") == 0 and statuses(user) == ["completed"] * 2
+
+
+def test_a_task_is_named_by_its_number_and_never_by_a_digit_of_its_id(user):
+    assert user.type("list", "merge") == 1 and "there are no tasks" in user.err
+    assert user.type("add", "-w", "w", *MOCK, "fix 3 things") == 0
+    assert user.type("list", "delete", "3") == 1 and "from 1 to 1" in user.err
+    assert user.type("add", "-w", "w", *MOCK, "second") == 0
+    assert user.type("list", "delete", "2") == 0 and "second" in user.out
+
+
+def test_with_no_agent_installed_the_failure_says_how_to_choose_one(user):
+    assert user.type("-w", "w", "-t", "x") == 1
+    assert all(words in user.err for words in ("npm install", "`claude_cli_path`", "--provider"))
+
+
+def test_a_mock_with_no_scenario_says_where_verdicts_come_from(user):
+    assert user.type(*MOCK, "-w", "mini", "-t", "x") == 1 and "TAKT_MOCK_SCENARIO" in user.err
+
+
+def test_the_example_scenario_takes_mini_to_its_end(user):
+    user.monkeypatch.setenv("TAKT_MOCK_SCENARIO", str(ROOT / "examples/scenario.json"))
+    assert user.type(*MOCK, "-w", "mini", "-t", "Say hello") == 0
+    assert (user.root / "hello.txt").read_text() == "hello\n"

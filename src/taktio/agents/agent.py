@@ -20,7 +20,7 @@ from taktio.agents.errors import ModelError, TurnLimit
 from taktio.agents.mcp import MCPServer, Toolbox
 from taktio.agents.messages import Message, Reply, StopReason, ToolCall, Usage, add_costs
 from taktio.agents.permission import Permission, checked_permission
-from taktio.agents.provider import Provider
+from taktio.agents.provider import Provider, check_provider
 from taktio.agents.tools import CallTool, Tool, tool
 from taktio.agents.workspace import built_in_tools
 from taktio.observe import section
@@ -71,6 +71,7 @@ class Agent(Generic[T]):
         timeout: float | None = None,
         name: str = "",
     ) -> None:
+        check_provider(provider)
         if max_turns < 1:
             raise ValueError(f"max_turns must be 1 or more, not {max_turns}")
         if isinstance(allowed_tools, str):

@@ -16,7 +16,7 @@ from taktio.agents import schema as schemas
 from taktio.agents.errors import InvalidOutput, ModelError, TransientError
 from taktio.agents.messages import Message, Reply, add_costs
 from taktio.agents.permission import Permission, checked_permission
-from taktio.agents.provider import Provider
+from taktio.agents.provider import Provider, check_provider
 from taktio.agents.tools import Tool
 
 if TYPE_CHECKING:
@@ -58,8 +58,7 @@ class Ask(Op[Reply[T]], Generic[T]):
         env: Mapping[str, str] | None = None,
         conversation: str | None = None,
     ) -> None:
-        if not isinstance(provider, Provider):
-            raise TypeError(f"Ask takes a provider first, as OpenAI(model), not a {type(provider).__name__}")
+        check_provider(provider)
         if not all(isinstance(each, Tool) for each in tools):
             raise TypeError("Ask takes tools, not plain functions; put @tool on each")
         if provider.runs_tools and tools:

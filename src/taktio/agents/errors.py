@@ -38,6 +38,10 @@ class PermanentError(ModelError):
     """The same call will fail again."""
 
 
+class NotInstalled(PermanentError):
+    """A provider's program cannot be started."""
+
+
 class ContextOverflow(PermanentError):
     """The conversation is longer than the model can take."""
 

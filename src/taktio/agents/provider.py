@@ -25,3 +25,8 @@ class Provider(ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.model!r})"
+
+
+def check_provider(provider: object) -> None:
+    if not isinstance(provider, Provider):
+        raise TypeError(f"expected a provider first, as OpenAI(model), not a {type(provider).__name__}")

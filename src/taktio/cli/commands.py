@@ -8,9 +8,10 @@ That function takes the parsed arguments, and returns an exit code or None for s
 from __future__ import annotations
 
 import os
+import re
 import sys
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib import import_module
 from typing import Any, NoReturn
 
@@ -95,14 +96,16 @@ def explain(error: BaseException) -> str:
 
 
 def _run(argv: list[str]) -> int | None:
-    if argv == ["--version"]:
+    if argv[:1] == ["help"]:
+        argv = [*argv[1:], "--help"]
+    if argv in (["--version"], ["version"]):
         from importlib.metadata import version
 
         print("taktio", version("taktio"))
         return exits.OK
     command = argv.pop(0) if argv and _is_word(argv[0]) else BARE
     if command not in COMMANDS:
-        raise _unknown(command)
+        raise _unknown(command, argv)
     module, summary = COMMANDS[command]
     parser = Parser(
         prog=f"taktio {command}".strip(),
@@ -111,7 +114,9 @@ def _run(argv: list[str]) -> int | None:
         formatter_class=RawDescriptionHelpFormatter,
     )
     import_module(f"taktio.cli.{module}").configure(command, parser)
-    arguments = parser.parse_args(argv)
+    arguments, others = parser.parse_known_args(argv)
+    if others:
+        raise _unrecognized(parser, command, others)
     return arguments.run(arguments)  # type: ignore[no-any-return]
 
 
@@ -120,12 +125,28 @@ def _is_word(argument: str) -> bool:
     return argument.isascii() and argument.isalpha()
 
 
-def _unknown(command: str) -> CommandError:
+def _unknown(command: str, rest: list[str]) -> CommandError:
+    if close := _closest(command, COMMANDS):
+        advice = f"did you mean `taktio {close}`?"
+    else:
+        advice = 'to run a task, write `taktio -t "the task"`' if rest else "see `taktio --help`"
+    return CommandError(f"there is no command {command!r}; {advice}")
+
+
+def _unrecognized(parser: Parser, command: str, others: list[str]) -> CommandError:
+    advice = f"see `{parser.prog} --help`"
+    options = re.findall(r"--[a-z-]+", parser.format_help())
+    if command == "run" and not others[0].startswith("--"):
+        advice = "`taktio run` runs the queue; for one task, write `taktio -w WORKFLOW -t TASK`"
+    elif close := _closest(others[0].partition("=")[0], options, cutoff=0.8):
+        advice = f"did you mean {close}?"
+    return CommandError(f"unrecognized arguments: {' '.join(others)}; {advice}")
+
+
+def _closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     from difflib import get_close_matches
 
-    close = get_close_matches(command.lower(), COMMANDS, n=1)
-    advice = f"did you mean `taktio {close[0]}`?" if close else "see `taktio --help`"
-    return CommandError(f"there is no command {command!r}; {advice}")
+    return next(iter(get_close_matches(word.lower(), sorted(set(known) - {word}), 1, cutoff)), None)
 
 
 def _overview() -> str:

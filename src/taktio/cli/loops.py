@@ -68,6 +68,8 @@ def init(arguments: Namespace) -> None:
         raise CommandError(
             f"{source!r} is no file and no pattern; the patterns are {', '.join(scaffold.PATTERNS)}"
         )
+    if file.exists():
+        raise CommandError(f"{file} exists already; name another file after {source}")
     text = scaffold.PATTERNS.get(source) or scaffold.from_contract(source, str(file.parent))
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("x", encoding="utf-8") as written:
@@ -103,10 +105,12 @@ def run(arguments: Namespace) -> int:
         complain(f"escalations not yet delivered: {unsent}; the next run sends them again")
     if arguments.json:
         print_json(round)
-    elif arguments.dry_run:
-        print_table(("item", "would go to"), round.planned.items())
-    else:
+    elif not arguments.dry_run:
         say(_summary(round))
+    elif round.planned:
+        print_table(("item", "would go to"), round.planned.items())
+    elif not round.intake_failed:
+        say("There is nothing to do.")
     if round.intake_failed:
         return exits.FAILED
     return ESCALATED if round.escalated or round.problems else exits.WAITING if round.waiting else exits.OK

@@ -40,7 +40,7 @@ async def observe(loop: Loop, intake: Intake) -> Harvest:
 def signature(intake: Intake) -> object:
     """Changes whenever a file or a folder has something new."""
     found = []
-    with suppress(OSError):
+    with suppress(OSError, Failed):
         for path in [Path(intake.file)] if intake.file else _files(intake):
             with suppress(OSError):
                 status = path.stat()
@@ -102,7 +102,7 @@ async def _fetch(intake: Intake) -> list[bytes]:
 def _files(intake: Intake) -> Iterator[Path]:
     root = Path(intake.folder or "")
     if not root.is_dir():
-        raise FileNotFoundError("there is no such folder; create it, or correct `intake.folder`")
+        raise Failed("there is no such folder; create it, or correct `intake.folder`")
     for parent, folders, names in os.walk(root):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for path in (Path(parent, name) for name in sorted(names) if not UNFINISHED.search(name)):

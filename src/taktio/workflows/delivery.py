@@ -31,7 +31,7 @@ def title_of(task: str) -> str:
 
 async def check_repository(project_dir: str, branch: str) -> None:
     if repository_root(project_dir) is None:
-        raise GitError(f"{project_dir} is not in a git repository; run `git init` and commit, or skip git")
+        raise GitError(f"{project_dir} is not in a git repository; run `git init`, and commit")
     if not await git_agrees(project_dir, "rev-parse", "--verify", "--quiet", "HEAD"):
         raise GitError("the repository has no commit to start a branch from; make one")
     if branch[:1] == "-" or not await git_agrees(project_dir, "check-ref-format", f"refs/heads/{branch}"):

@@ -56,7 +56,8 @@ def check_agents(workflow: Workflow, settings: Settings) -> set[str]:
     for step in agent_steps(workflow):
         for fallback in (None, *settings.rate_limit_chain):
             choice = choose_agent(settings, step, fallback=fallback)
-            check_choice(choice, step.place)
+            is_in_file = choice.provider in (step.target.provider, step.workflow_target.provider)
+            check_choice(choice, step.place if is_in_file else Place("settings"))
             names.add(choice.provider)
     return names
 

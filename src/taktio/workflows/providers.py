@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from taktio import agents
 from taktio.agents import Ask, MCPServer, Prices, Provider, Reply
+from taktio.agents.errors import NotInstalled
 
 from .format import AgentChoice, McpServer, Place
 from .format.problems import choose_from, quote, refusal
@@ -95,7 +96,14 @@ class Configured(Provider):
         self.prices = self._options.prices
 
     async def reply(self, ask: Ask[Any]) -> Reply[Any]:
-        return await self._provider().reply(ask)
+        try:
+            return await self._provider().reply(ask)
+        except NotInstalled as error:
+            setting = "provider_options.command.argv" if self.name == "command" else f"{self.name}_cli_path"
+            raise agents.PermanentError(
+                f"{error} as `{setting}` in .takt/config.yaml. For another agent, set `provider` there, "
+                "or pass --provider"
+            ) from None
 
     def _provider(self) -> Provider:
         options = self._options

@@ -100,15 +100,20 @@ def tasks(project_dir: str, store: Store | None, problems: list[str]) -> list[Ta
 
 
 def find(among: list[Task], name: str) -> Task:
-    """By its id, its branch, or any part of its id that no other has."""
+    """By its id, its branch, its number in the list, or any part of its id that no other has."""
+    if not among:
+        raise ValueError('there are no tasks; queue one with `taktio add "what to do"`')
     exact = [task for task in among if name in (task.id, task.branch, task.run_id)]
+    if not exact and name.isdecimal() and len(name) < 4:  # Every id holds some digits, by chance.
+        if not 1 <= int(name) <= len(among):
+            raise ValueError(f"there is no task {name}; `taktio list` numbers them from 1 to {len(among)}")
+        return among[int(name) - 1]
     found = exact or [task for task in among if name in task.id]
     if len(found) == 1:
         return found[0]
     if found:
         raise ValueError(f"{quote(name)} fits {len(found)} tasks: {', '.join(task.id for task in found)}")
-    advice = choose_from(name, [task.id for task in among], otherwise="The queue is empty.")
-    raise ValueError(f"there is no task {quote(name)}. {advice}")
+    raise ValueError(f"there is no task {quote(name)}. {choose_from(name, [task.id for task in among])}")
 
 
 async def diff(task: Task) -> bytes:

@@ -90,7 +90,7 @@ class ClaudeCode(CodingAgent):
 
     name = "claude"
     _own_variables = ("ANTHROPIC_", "CLAUDE_", "AWS_")
-    _how_to_get = "install it with `npm install -g @anthropic-ai/claude-code`, or pass program="
+    _how_to_get = "install it with `npm install -g @anthropic-ai/claude-code`"
 
     async def reply(self, ask: Ask[Any]) -> Reply[Any]:
         before, events = Conversation.parse(ask.conversation), _Events(ask)

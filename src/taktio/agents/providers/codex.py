@@ -71,7 +71,7 @@ class Codex(CodingAgent):
 
     name = "codex"
     _own_variables = ("OPENAI_", "CODEX_", "AZURE_OPENAI_")
-    _how_to_get = "install it with `npm install -g @openai/codex`, or pass program="
+    _how_to_get = "install it with `npm install -g @openai/codex`"
 
     async def reply(self, ask: Ask[Any]) -> Reply[Any]:
         before, events = Conversation.parse(ask.conversation), _Events(ask)

@@ -16,7 +16,7 @@ import msgspec
 from taktio import ops
 from taktio.agents.ask import Ask
 from taktio.agents.children import LINE_BYTES_MAX, Consumer, Ends, LineTooLong, attend
-from taktio.agents.errors import PermanentError, TransientError
+from taktio.agents.errors import NotInstalled, PermanentError, TransientError
 from taktio.agents.keys import child_environment, quote, secrets_among
 from taktio.agents.mcp import MCPServer
 from taktio.agents.messages import Prices, Reply, Usage
@@ -29,7 +29,7 @@ class Program(Provider):
 
     runs_tools = True
     _own_variables: tuple[str, ...] = ()  # How the names of the keys that it may inherit begin.
-    _how_to_get = "install it, or give its full path"
+    _how_to_get = "install it"
 
     def __init__(self, model: str, env: Mapping[str, str] | None, prices: Prices | None) -> None:
         self.model = model
@@ -46,8 +46,10 @@ class Program(Provider):
         try:
             process = await ops.Spawn(argv, cwd=ask.workspace, env=environment, tether=True)
         except OSError as error:
-            advice = self._how_to_get if error.filename == argv[0] else "check the workspace"
-            raise PermanentError(f"cannot run {argv[0]}: {error}; {advice}") from None
+            if error.filename == argv[0]:
+                advice = f"{self._how_to_get}, or give its path"
+                raise NotInstalled(f"cannot run {argv[0]}: {error.strerror}; {advice}") from None
+            raise PermanentError(f"cannot run {argv[0]}: {error}; check the workspace") from None
         stderr = Ends(4000)
         async with process:
             try:

@@ -96,7 +96,7 @@ def _run(parser: ArgumentParser, *, watch: bool = False) -> None:
 def _list(parser: ArgumentParser) -> None:
     actions = ("diff", "merge", "retry", "delete")
     parser.add_argument("verb", nargs="?", choices=actions, help="what to do with the task")
-    parser.add_argument("name", nargs="?", metavar="TASK", help="its id, a part of that, or its branch")
+    parser.add_argument("name", nargs="?", metavar="TASK", help="its number, its branch, or a part of its id")
     parser.add_argument("-y", "--yes", action="store_true", help="delete without asking")
     parser.add_argument("--non-interactive", action="store_true", help="ask nothing, even on a terminal")
     parser.add_argument("--action", choices=actions, help=SUPPRESS)  # These three are takt's spellings.

@@ -23,6 +23,8 @@ from taktio.workflows.values import PullRequest, Request
 
 
 def bare(arguments: Namespace) -> int:
+    if re.fullmatch(r"\S+\.ya?ml", words := " ".join(arguments.words)):
+        raise CommandError(f'{words} would be taken for the task; write `taktio -w {words} -t "the task"`')
     if arguments.pipeline and not arguments.workflow:
         raise CommandError("--pipeline needs a workflow; name one with -w, as in `-w default`")
     return _start(arguments, arguments.workflow, ("run", "queue"))

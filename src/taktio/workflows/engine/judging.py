@@ -17,6 +17,7 @@ from ..format import (
     State,
     Step,
     candidates,
+    choose_agent,
     expand,
     match_label,
     match_without_judge,
@@ -61,13 +62,15 @@ async def choose_rule(
     scope: Scope, step: Step, agent: AgentStep | None, state: State, evidence: str
 ) -> Match:
     """`agent` is the step whose provider judges. Raises `Abort` if no rule holds."""
-    interactive = scope.interactive
+    interactive, settings = scope.interactive, scope.run.plan.settings
     match = match_without_judge(step.rules, state, interactive=interactive)
     options = candidates(step.rules, interactive=interactive)
     why = "its conditions are all false" if step.rules else "it has no rules"
     for stage in JUDGE_STAGES if match is None and len(options) > 1 and agent else ():
         assert agent is not None
         why = f"no judge chose among {', '.join(quote(option.label) for option in options)}"
+        if scope.run.provider is None and choose_agent(settings, agent, role="judge").provider == "mock":
+            why += ". The mock's judge says only what the file in TAKT_MOCK_SCENARIO gives it"
         call = _judge_call(agent, step.name, stage, options, evidence)
         try:
             answer = await (_ask_for_tag if stage == "phase3_tag" else call_agent)(scope.run, call)

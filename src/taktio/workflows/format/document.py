@@ -4,9 +4,11 @@ A scalar keeps its text, and whoever reads it says which type is wanted. So `con
 label "no", `model: 4.10` keeps its zero, and `edit: no` is false.
 """
 
+import os
 import re
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -14,7 +16,7 @@ from typing import Any, Self
 import yaml
 
 from . import limits
-from .problems import Place, Problem, WorkflowError, quote, refusal
+from .problems import Place, Problem, WorkflowError, did_you_mean, quote, refusal
 
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -124,7 +126,11 @@ def read_bytes(path: Path) -> bytes:
         with path.open("rb") as file:
             content = file.read(limits.FILE_BYTES + 1)
     except OSError as error:
-        raise refusal(place, f"cannot read it ({error.strerror})", "Check the path and its mode.") from error
+        fix = "Check the path and its mode."
+        if isinstance(error, FileNotFoundError):
+            with suppress(OSError):
+                fix = did_you_mean(path.name, set(os.listdir(path.parent)) - {path.name}, cutoff=0.8) or fix
+        raise refusal(place, f"cannot read it ({error.strerror})", fix) from error
     if len(content) > limits.FILE_BYTES:
         raise refusal(place, "the file is over the limit of 1 MiB", "Split it into smaller files.")
     return content
