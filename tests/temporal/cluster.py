@@ -42,6 +42,11 @@ def begin(store, run_id, function, *args):
     abandon_once(exists, store.run(run_id, function, *args))
 
 
+def tool_of(folder):
+    until(Path(folder, "pid").exists)
+    return int(Path(folder, "pid").read_text())
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]

@@ -1,5 +1,6 @@
 """Programs for the workers to import. `WORKER` names the one that performs a step."""
 
+import asyncio
 import os
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from taktio import ops
 from taktio.agents import Agent, Ask, MCPServer, Mock, Reply, ToolCall, tool
 from taktio.durable import Approval, Budget, OutcomeUnknown, Unrecordable, idempotency_key, step
 from tests.durable.cases import Priced, charge_and_die, effects, note
+from tests.support import is_dead
 
 
 def where():
@@ -41,12 +43,13 @@ async def long_tool(folder):
     await ops.Run(["sh", "-c", 'echo $$ > "$0/new"; mv "$0/new" "$0/pid"; exec sleep 600', folder])
 
 
-async def racing(folder):
-    async def once_started():
-        while not Path(folder, "pid").exists():
-            await ops.Sleep(0.01)
+async def once_started(folder):
+    while not Path(folder, "pid").exists():
+        await ops.Sleep(0.01)
 
-    await taktio.race(long_tool(folder), step(once_started))
+
+async def racing(folder):
+    await taktio.race(long_tool(folder), step(once_started, folder))
     await Approval("Go on?")
 
 
@@ -136,10 +139,45 @@ async def spending(folder):
     return (await Approval("Child?")).note
 
 
-async def parent(address, queue, run_id, folder):
+def there(address, queue):
     from taktio.temporal import TemporalStore
 
-    return await TemporalStore(address, task_queue=queue).run(run_id, spending, folder, budget=Budget(cost=1))
+    return TemporalStore(address, task_queue=queue)
+
+
+async def parent(address, queue, run_id, folder):
+    return await there(address, queue).run(run_id, spending, folder, budget=Budget(cost=1))
+
+
+async def delegating(address, queue, run_id, folder):
+    await there(address, queue).run(run_id, long_tool, folder)
+
+
+async def delegating_in_a_step(*arguments):
+    await step(delegating, *arguments)
+
+
+async def impatient(address, queue, run_id, folder):
+    await taktio.race(delegating(address, queue, run_id, folder), step(once_started, folder))
+    return await step(is_dead, int(await ops.ReadFile(f"{folder}/pid")))
+
+
+async def commissioning(address, queue, run_id, folder):
+    return await there(address, queue).run(run_id, asking, folder)
+
+
+async def chatty(folder, count):
+    """Each model call inside a step is a signal."""
+
+    async def chat():
+        for _ in range(count):
+            await Ask(Priced(folder), "Work")
+
+    await step(chat)
+
+
+async def with_asyncio():
+    await asyncio.sleep(1)
 
 
 async def moving(folder):

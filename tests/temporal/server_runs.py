@@ -1,4 +1,4 @@
-"""Runs on two workers: cancellation, limits, children and the commands."""
+"""Runs on two workers: cancellation, limits and the commands."""
 
 import json
 import subprocess
@@ -14,16 +14,11 @@ from tests.durable.cases import effects
 from tests.durable.support import park
 from tests.support import is_dead
 from tests.temporal import programs
-from tests.temporal.cluster import ROOT, begin, environment, until
+from tests.temporal.cluster import ROOT, begin, environment, tool_of, until
 
 
 def events_of(server, run_id):
     return json.loads(server.cli("workflow", "show", "-w", run_id, "-o", "json").stdout)["events"]
-
-
-def tool_of(folder):
-    until(Path(folder, "pid").exists)
-    return int(Path(folder, "pid").read_text())
 
 
 def test_a_step_is_an_activity_named_by_its_key_and_never_retried(server, store, run_id):
@@ -90,19 +85,15 @@ def test_a_deadlock_is_an_error(store, run_id):
         Exec(store.run(run_id, programs.deadlocked))
 
 
+def test_asyncio_in_a_program_gets_the_advice_that_a_store_gives(store, run_id):
+    with pytest.raises(RuntimeError, match=r"move them into a durable\.step"):
+        Exec(store.run(run_id, programs.with_asyncio))
+
+
 def test_a_program_that_exits_ends_no_worker(store, pair, run_id):
     with pytest.raises(RuntimeError, match="SystemExit"):
         Exec(store.run(run_id, programs.exiting))
     assert [worker.process.poll() for worker in pair] == [None, None]
-
-
-def test_a_parent_parks_with_its_child_and_pays_for_it(server, store, run_id, folder):
-    arguments = server.address, "pair", f"{run_id}-child", folder
-    (wait,) = park(store.run(run_id, programs.parent, *arguments)).waiting
-    assert (wait.run_id, wait.text) == (f"{run_id}-child", "Child?")
-    store.approve(run_id, note="yes")
-    assert Exec(store.resume(run_id)) == "yes"
-    assert (store.status(run_id).tokens, effects(folder)) == (100, ["ask"])
 
 
 def test_four_megabytes_from_a_tool_fail_once_and_clearly(store, run_id, folder):
@@ -125,6 +116,16 @@ def test_a_run_ends_itself_before_its_history_is_full(store, run_id, folder):
         Exec(store.run(run_id, programs.many_big, folder))
     assert store.status(run_id).status == "failed"
     assert 20 < len(effects(folder)) < 26
+
+
+def test_a_run_ends_itself_before_it_can_take_no_more_signals(own_store, hire, run_id, folder):
+    """tests/long/temporal_limits.py goes to the real figure."""
+    Path(folder, "sitecustomize.py").write_text("import taktio.temporal.messages as m; m.SIGNALS_MAX = 20")
+    hire("only", PYTHONPATH=folder)
+    with pytest.raises(Unrecordable, match="20 signals"):
+        Exec(own_store.run(run_id, programs.chatty, folder, 5000, budget=Budget(cost=None)))
+    assert own_store.status(run_id).status == "failed"
+    assert 20 < len(effects(folder)) < 5000
 
 
 def test_too_many_steps_at_once_are_refused_before_any_starts(store, run_id):

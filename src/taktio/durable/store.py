@@ -10,6 +10,7 @@ from sqlite3 import Connection
 from typing import Any, Self, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from taktio import Op
 from taktio.core.programs import discard
@@ -59,9 +60,7 @@ class Store:
         If the run has no result yet, a `RunHalted` says why. `budget` replaces the one that the run
         has. With `wait`, the run waits in this process for approvals, and does not raise `Parked`.
         """
-        if not callable(function):
-            discard(function)
-            raise TypeError("store.run needs a function; write store.run(id, f, x), not store.run(id, f(x))")
+        check_function(function)
         return DurableRun(
             self._database, checked_id(run_id), function, args, budget=checked_budget(budget), wait=wait
         )
@@ -115,13 +114,13 @@ class Store:
         self, run_id: str, id: str | None = None, *, by: str | None = None, note: str = "", value: Any = None
     ) -> Wait:
         """Say yes to an approval. `id` may be left out if only one is open. Gives what was answered."""
-        return self._answer(run_id, "approval", id, "approved", by, note, value)
+        return self._answer(run_id, "approval", id, _verdict("approved", by, note, value))
 
     def deny(
         self, run_id: str, id: str | None = None, *, by: str | None = None, note: str = "", value: Any = None
     ) -> Wait:
         """Say no to an approval."""
-        return self._answer(run_id, "approval", id, "denied", by, note, value)
+        return self._answer(run_id, "approval", id, _verdict("denied", by, note, value))
 
     def resolve(
         self,
@@ -142,7 +141,7 @@ class Store:
         verdict, value = (
             ("retry", None) if retry else ("result", value) if error is None else ("error", error)
         )
-        return self._answer(run_id, "unknown", id, verdict, by, note, value)
+        return self._answer(run_id, "unknown", id, _verdict(verdict, by, note, value))
 
     def stop(self, run_id: str, *, by: str | None = None, note: str = "") -> bool:
         """End a run for good. Its owner, if it has one, kills its tools. False if it had already ended."""
@@ -225,30 +224,25 @@ class Store:
     def __repr__(self) -> str:
         return f"Store({self.path!r})"
 
-    def _answer(
-        self,
-        run_id: str,
-        kind: str,
-        id: str | int | None,
-        verdict: str,
-        by: str | None,
-        note: str,
-        value: Any,
-    ) -> Wait:
-        codec = Codec()
-        rest = printable(by or user_name(), codec.keys), printable(note, codec.keys), codec.encode(value)
-
+    def _answer(self, run_id: str, kind: str, id: str | int | None, verdict: Verdict) -> Wait:
         def write(db: Connection) -> Wait:
             run, now = tables.find(db, run_id), time.time()
             wait = choose_wait(run.id, run.status, reports.waits(db, run)[0], kind, id, now)
             serial = tables.find(db, wait.run_id).serial
             (entry,) = tables.history(db, serial, f"id = {(serial << 32) + wait.step}")
-            tables.answer(db, serial, entry, Verdict(wait.step, verdict, now, *rest))
+            tables.answer(db, serial, entry, replace(verdict, number=wait.step, at=now))
             return wait
 
         wait = self._database.write(write)
         self._owners.ring(place_of(wait.run_id))
         return wait
+
+
+def _verdict(verdict: str, by: str | None, note: str, value: Any) -> Verdict:
+    """Its step and its time are filled in once the question has been found."""
+    codec = Codec()
+    who, note = printable(by or user_name(), codec.keys), printable(note, codec.keys)
+    return Verdict(0, verdict, 0.0, who, note, codec.encode(value))
 
 
 def choose_wait(
@@ -269,6 +263,12 @@ def choose_wait(
     found = f"more than one {what}" if chosen else f"no {what} {id!r}"
     choices = ", ".join(f"{wait.id!r} (step {wait.step} of {wait.run_id!r})" for wait in waits)
     raise NotFound(f"run {run_id!r} has {found}; give the id or the step of one of {choices}")
+
+
+def check_function(function: object) -> None:
+    if not callable(function):
+        discard(function)
+        raise TypeError("store.run needs a function; write store.run(id, f, x), not store.run(id, f(x))")
 
 
 def checked_id(run_id: str) -> str:

@@ -16,15 +16,15 @@ from temporalio import workflow
 
 from taktio.core.scheduler import TaskToken
 from taktio.durable import OutcomeUnknown, Wait
-from taktio.durable.budget import Ledger
 from taktio.durable.codec import Codec
 from taktio.durable.describe import digest
 from taktio.durable.errors import diverged
-from taktio.durable.keys import Key
 from taktio.durable.replay import Entry, Replay, catches
 from taktio.durable.tables import Verdict
-from taktio.temporal.messages import IN_FLIGHT_MAX, Progress, Spent, Ticket, pack
+from taktio.temporal.children import Children
+from taktio.temporal.messages import IN_FLIGHT_MAX, Progress, pack
 from taktio.temporal.placement import Placement, uses_disk
+from taktio.temporal.tickets import Tickets
 
 _STARTS_MAX = 10  # A step that kills each worker it lands on is for a person to look at.
 _INSTANT_MAX = 1000  # The clock stands still within a workflow task, so a program that polls it must yield.
@@ -50,8 +50,7 @@ class Driver:
     def __init__(
         self,
         new_replay: Callable[[], Replay],
-        salt: bytes,
-        ledger: Ledger,
+        tickets: Tickets,
         placement: Placement,
         notify: Callable[[], None],
     ) -> None:
@@ -65,16 +64,15 @@ class Driver:
         self.doubts: set[int] = set()  # While there is one, the program is given nothing.
         self.halt: Exception | None = None
         self._new_replay = new_replay
-        self._salt = salt
-        self._ledger = ledger
+        self._tickets = tickets
+        self._children = Children()
         self._placement = placement
         self._notify = notify
         self._codec: Codec = self.replay.codec
         self._queued: dict[int, None] = {}
         self._outcomes: deque[Entry] = deque()
-        self._reported: dict[int, Spent] = {}  # By each step's latest start.
         self._spares: dict[tuple[str, str, bytes], list[Entry]] = {}
-        self._instant = self._era = 0
+        self._instant = 0
         self.replay.catch_up([])
 
     @property
@@ -120,7 +118,8 @@ class Driver:
         for entry in (doubted, *undone):
             entry.turn = None
         self.verdicts = {step: said for step, said in self.verdicts.items() if step <= len(self.entries)}
-        self.replay, self._era = self._understudy(), self._era + 1
+        self.replay = self._understudy()
+        self._tickets.era += 1
         self.replay.withdrawn.clear()
         self._park(doubted)
         for entry in undone:
@@ -137,7 +136,7 @@ class Driver:
         while self._queued and len(self.effects) < IN_FLIGHT_MAX and not self.doubts and self.halt is None:
             entry = self.entries[next(iter(self._queued)) - 1]
             if not entry.steps:
-                self._ledger.admit(entry.kind)
+                self._tickets.ledger.admit(entry.kind)
                 entry.steps = 1
             del self._queued[entry.number]
             self.effects[entry.number] = self._spawn(self._perform(entry))
@@ -148,6 +147,7 @@ class Driver:
         for number in [*self.timers, *self.effects]:
             self._withdraw(self.entries[number - 1])
         await workflow.wait_condition(lambda: all(task.done() for task in self.effects.values()))
+        await self._children.all_stopped()
 
     def answer(self, verdict: Verdict, mark: bytes) -> None:
         """The first answer stands."""
@@ -170,13 +170,14 @@ class Driver:
             self._conclude(entry, "ok" if verdict.verdict == "result" else "error", verdict.value)
 
     def progress(self, progress: Progress) -> None:
-        if progress.number in self.effects and (entry := self.entries[progress.number - 1]):
-            if entry.starts != progress.start:
-                return
-            self._charge(entry, progress.spent)
-            self.waits.pop(entry.number, None)
+        number = progress.number
+        if self._tickets.is_open(number) and self.entries[number - 1].starts == progress.start:
+            self._tickets.charge(self.entries[number - 1], progress.spent)
+            self.waits.pop(number, None)
             if progress.waiting:
-                self.waits[entry.number] = progress.waiting
+                self.waits[number] = progress.waiting
+            if progress.child is not None:
+                self._children.adopt(number, progress.child)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -234,14 +235,15 @@ class Driver:
         home = await self._placement.home()
         if uses_disk(token.op):
             self._placement.host = home.host
-        entry.starts += 1
-        self._reported[entry.number] = Spent()
-        report = await self._placement.perform(home, self._ticket(entry))
-        self._charge(entry, report.spent)
-        del self.effects[entry.number], self._reported[entry.number]
+        ticket = self._tickets.issue(entry, oldest=next(iter(self.replay.open)))
+        report = await self._placement.perform(home, ticket)
+        self._tickets.close(entry, report.spent)
+        if token.cancellation is not None and report.outcome not in ("ok", "error"):
+            await self._children.stopped(entry.number)
+        del self.effects[entry.number]
         self.waits.pop(entry.number, None)
         if report.outcome == "over_budget":
-            self.halt = self.halt or self._ledger.exceeded(report.value.decode())
+            self.halt = self.halt or self._tickets.ledger.exceeded(report.value.decode())
         elif report.outcome not in ("lost", "refused"):
             self._conclude(entry, report.outcome, report.value or None)
         elif token.cancellation is not None:
@@ -251,40 +253,11 @@ class Driver:
         else:
             self._conclude(entry, "lost", None)
 
-    def _ticket(self, entry: Entry) -> Ticket:
-        ledger, oldest = self._ledger, next(iter(self.replay.open))
-        spent = Spent(ledger.steps, ledger.tokens, ledger.cost)
-        key = self._key(entry)
-        return Ticket(
-            entry.number,
-            entry.starts,
-            entry.label,
-            entry.digest,
-            key,
-            ledger.budget,
-            spent,
-            oldest,
-            self._era,
-        )
-
-    def _key(self, entry: Entry) -> str:
-        return str(Key(self._salt, self.replay.run_id, entry.origin, entry.label, entry.digest))
-
-    def _charge(self, entry: Entry, total: Spent) -> None:
-        """Reports give running totals, and may come twice or out of order."""
-        before = self._reported[entry.number]
-        steps, tokens = max(0, total.steps - before.steps), max(0, total.tokens - before.tokens)
-        cost = max(0.0, total.cost - before.cost)
-        self._reported[entry.number] = Spent(before.steps + steps, before.tokens + tokens, before.cost + cost)
-        entry.steps, entry.tokens, entry.cost = entry.steps + steps, entry.tokens + tokens, entry.cost + cost
-        self._ledger.steps += steps
-        self._ledger.charge(tokens, cost)
-
     def _doubt(self, token: TaskToken) -> None:
         entry, run_id = token.job, self.replay.run_id
         if token.cancellation is not None:
             return self._conclude(entry, "cancelled", None)
-        unknown = partial(OutcomeUnknown, entry.label, run_id, entry.number, self._key(entry))
+        unknown = partial(OutcomeUnknown, entry.label, run_id, entry.number, self._tickets.key(entry))
         if not entry.idempotent and catches(self._understudy, unknown()):
             entry.outcome, entry.value = "unknown", self._codec.encode(unknown())
             self._outcomes.appendleft(entry)
@@ -292,7 +265,7 @@ class Driver:
             self._park(entry)
 
     def _park(self, entry: Entry) -> None:
-        run_id, number, key = self.replay.run_id, entry.number, self._key(entry)
+        run_id, number, key = self.replay.run_id, entry.number, self._tickets.key(entry)
         entry.outcome, entry.value, entry.ended = "unknown", None, None
         self.doubts.add(number)
         self.waits[number] = (
@@ -324,5 +297,9 @@ class Driver:
             timer.cancel()
 
     def _conclude(self, entry: Entry, outcome: str, value: bytes | None) -> None:
+        if outcome == "cancelled":
+            self._children.stop(entry.number)
+        elif outcome != "lost":
+            self._children.release(entry.number)
         entry.outcome, entry.value, entry.ended = outcome, value, workflow.time()
         self._outcomes.append(entry)

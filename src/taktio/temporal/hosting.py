@@ -19,10 +19,12 @@ from taktio.durable.replay import Replay
 from taktio.durable.reports import step_info
 from taktio.durable.secrets import printable
 from taktio.durable.tables import Verdict
+from taktio.durable.tenure import _advise_on_asyncio
 from taktio.temporal import messages
 from taktio.temporal.driver import Driver, mark_of, pause
 from taktio.temporal.messages import Progress, Spent, Start, Summary, Turn, encode, pack, unpack
 from taktio.temporal.placement import Placement
+from taktio.temporal.tickets import Tickets
 
 # The programs that this process is stepping, by Temporal's run id. Activities find their operations here.
 STEPPED: WeakValueDictionary[str, Replay] = WeakValueDictionary()
@@ -129,9 +131,8 @@ class HostedRun:
             if self._halt is not None:
                 return
         homed.result()
-        driver = self._driver = Driver(
-            self._new_replay, self._start.salt, self._ledger, self._placement, self._notify
-        )
+        tickets = Tickets(self._id, self._start.salt, self._ledger)
+        driver = self._driver = Driver(self._new_replay, tickets, self._placement, self._notify)
         STEPPED[workflow.info().run_id] = driver.replay
         while self._halt is None:
             driver.advance()
@@ -247,6 +248,7 @@ class HostedRun:
                 value = self._encoded_result(codec, main.result)
             except BaseException as failure:  # Not a cancellation of ours: nothing is awaited.
                 error = failure if isinstance(failure, Exception) else RuntimeError(repr(failure))
+                _advise_on_asyncio(error)
             else:
                 self._publish("done", "")
                 return value

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 WORKFLOW = "taktio.run"
 CLAIM, PERFORM, CANCEL = "taktio.claim", "taktio.perform", "taktio.cancel"  # Activities
+STOP_CHILD = "taktio.stop_child"
 ANSWER, STOP, RESUME, PROGRESS = "answer", "stop", "resume", "progress"  # Signals
 TURNS, STEPS = "turns", "steps"  # Queries
 MEMO = "taktio"
@@ -99,13 +100,22 @@ class Report(Struct, frozen=True, array_like=True):
     spent: Spent = Spent()
 
 
+class Child(Struct, frozen=True, array_like=True):
+    """A run that a step has started, on any server."""
+
+    address: str
+    namespace: str
+    run_id: str
+
+
 class Progress(Struct, frozen=True, array_like=True):
-    """What a step in flight has spent so far, and what a child run of it waits for."""
+    """What a step in flight has spent so far, what a child run of it waits for, and one that it starts."""
 
     number: int
     start: int
     spent: Spent
     waiting: tuple[Wait, ...] = ()
+    child: Child | None = None
 
 
 class Turn(Struct, frozen=True, array_like=True):
@@ -128,12 +138,16 @@ def unpack(data: bytes, kind: type[T]) -> T:
 
 def encode(codec: Codec, value: object) -> bytes:
     data = codec.encode(value)
+    check_size(data)
+    return data
+
+
+def check_size(data: bytes) -> None:
     if len(data) > PAYLOAD_BYTES_MAX:
         raise Unrecordable(
             f"a value of {len(data):,} bytes is past Temporal's limit of {PAYLOAD_BYTES_MAX:,}; "
             "put it in a file or a bucket, and pass its name"
         )
-    return data
 
 
 def host_queue(task_queue: str, host: str) -> str:

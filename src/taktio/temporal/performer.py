@@ -15,7 +15,16 @@ from temporalio.client import Client, WorkflowHandle
 from temporalio.service import RPCError, RPCStatusCode
 
 from taktio import ops
-from taktio.durable import BudgetExceeded, Parked, Unrecordable, Wait, entrypoints
+from taktio.durable import (
+    AlreadyRunning,
+    BudgetExceeded,
+    Diverged,
+    Parked,
+    StoreError,
+    Unrecordable,
+    Wait,
+    entrypoints,
+)
 from taktio.durable.budget import Ledger
 from taktio.durable.codec import Codec
 from taktio.durable.keys import KEY
@@ -23,6 +32,7 @@ from taktio.durable.metering import metered
 from taktio.temporal import messages
 from taktio.temporal.followers import Follower
 from taktio.temporal.messages import (
+    Child,
     Home,
     Progress,
     Report,
@@ -34,10 +44,18 @@ from taktio.temporal.messages import (
     pack,
     unpack,
 )
+from taktio.temporal.remote import Unloadable
+from taktio.temporal.remote_run import ADOPT
 
 _CHILD_POLL_SECONDS = 1.0
 _RETRY_SECONDS = 1.0
 _TIMEOUTS_OF_GRACE = 3  # How long a step goes on after Temporal has given up on its activity.
+_MENDABLE = (
+    AlreadyRunning,
+    Diverged,
+    StoreError,
+    Unloadable,
+)  # A child's halts that must not become its outcome.
 
 
 class Performer:
@@ -152,6 +170,7 @@ class _Performance:
         self._halt: Report | None = None
         self._spent = Spent()
         self._waiting: tuple[Wait, ...] = ()
+        self._children: set[Child] = set()
 
     def unwatched_for(self, seconds: float) -> bool:
         return not self.watchers and time.monotonic() - self.watched > seconds
@@ -182,9 +201,17 @@ class _Performance:
         self._spent = Spent(self._spent.steps, self._spent.tokens + tokens, self._spent.cost + cost)
 
     async def save(self) -> None:
-        progress = pack(Progress(self._ticket.number, self._ticket.start, self._spent, self._waiting))
         with suppress(RPCError):  # The totals go with the next report all the same.
-            await self._guest.handle.signal(messages.PROGRESS, progress)
+            await self._tell(None)
+
+    async def _adopt(self, child: Child) -> None:
+        if child not in self._children:
+            await _patiently(lambda: self._tell(child))
+            self._children.add(child)
+
+    async def _tell(self, child: Child | None) -> None:
+        progress = Progress(self._ticket.number, self._ticket.start, self._spent, self._waiting, child)
+        await self._guest.handle.signal(messages.PROGRESS, pack(progress))
 
     async def _perform(self) -> Report:
         ticket, codec = self._ticket, Codec()
@@ -199,11 +226,15 @@ class _Performance:
         if op is None:
             return Report("lost")
         KEY.set(key_of(ticket))
+        ADOPT.set(lambda child: asyncio.run_coroutine_threadsafe(self._adopt(child), self.task.get_loop()))
         try:
             outcome, value = "ok", await self._outcome(op)
         except Exception as error:
             if self._halt is not None and self._halt.outcome != "cancelled":
                 return self._halt  # The failure may be of our making.
+            if _is_child(op) and isinstance(error, _MENDABLE):
+                why = f"its child cannot go on ({str(error)[:1000]}); mend that, and then resume this run"
+                return Report("refused", why.encode(errors="replace"))
             outcome, value = "error", error
         except (SystemExit, KeyboardInterrupt):  # asyncio would let these end the worker.
             return Report("lost")
@@ -220,12 +251,16 @@ class _Performance:
             try:
                 return await metered(op, self)
             except Parked as parked:  # A child run. Its parent shows what it waits for.
-                if not getattr(op, "idempotent", getattr(op, "journal_kind", "") == "child"):
+                if not getattr(op, "idempotent", _is_child(op)):
                     raise
                 if parked.waiting != self._waiting:
                     self._waiting = parked.waiting
                     await self.save()
             await ops.Sleep(_CHILD_POLL_SECONDS)
+
+
+def _is_child(op: Any) -> bool:
+    return getattr(op, "journal_kind", "") == "child"
 
 
 async def _patiently(call: Callable[[], Coroutine[Any, Any, Any]]) -> Any:

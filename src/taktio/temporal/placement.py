@@ -12,6 +12,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from temporalio import workflow
@@ -20,6 +21,7 @@ from temporalio.exceptions import ActivityError, TimeoutError, TimeoutType
 
 from taktio import ops
 from taktio.durable.describe import kind_of
+from taktio.durable.tenure import DurableRun
 from taktio.temporal.messages import (
     CANCEL,
     CLAIM,
@@ -37,6 +39,7 @@ _ONCE = RetryPolicy(maximum_attempts=1)
 _A_STEP_AT_MOST = timedelta(days=3650)  # Temporal wants a figure. Budgets and heartbeats are the real bounds.
 _A_CLAIM_AT_MOST = timedelta(seconds=60)
 _ON_DISK = ("taktio.workflows.", "taktio.loops.", "taktio.agents.workspace")
+_WRITERS = ops.Run, ops.WriteFile
 
 
 def uses_disk(op: Any) -> bool:
@@ -46,8 +49,10 @@ def uses_disk(op: Any) -> bool:
         return op.workspace is not None
     if kind in ("step", "call", "tool"):
         function = getattr(op.tool if kind == "tool" else op, "function", None)
-        return (getattr(function, "__module__", None) or "").startswith(_ON_DISK)
-    return isinstance(op, (ops.Run, ops.WriteFile))
+        while isinstance(function, partial):
+            function = function.func
+        return function in _WRITERS or (getattr(function, "__module__", None) or "").startswith(_ON_DISK)
+    return isinstance(op, (*_WRITERS, DurableRun))
 
 
 class Placement:

@@ -9,21 +9,17 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
 from msgspec.structs import replace
-from temporalio.api.enums.v1 import TaskQueueType, WorkflowTaskFailedCause
+from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import (
     DescribeTaskQueueRequest,
-    GetWorkflowExecutionHistoryReverseRequest,
 )
 from temporalio.client import (
     Client,
-    WorkflowExecution,
-    WorkflowExecutionStatus,
     WorkflowFailureError,
     WorkflowHandle,
     WorkflowQueryFailedError,
@@ -32,14 +28,14 @@ from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import ApplicationError, WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from taktio.durable import Budget, Diverged, NotFound, RunInfo, StepInfo, StoreError
+from taktio.durable import Budget, NotFound, RunInfo, StepInfo, StoreError
 from taktio.durable.driver import LINGER_SECONDS
 from taktio.durable.errors import diverged
 from taktio.durable.records import FINAL, Status
-from taktio.durable.tables import Verdict
 from taktio.temporal import messages
 from taktio.temporal.connection import AWAY, Target
 from taktio.temporal.messages import Start, Summary, pack, unpack
+from taktio.temporal.sighting import Sighting, add_unseen, sight
 
 _CALL_AT_MOST = timedelta(seconds=10)
 # A worker must replay the longest history within this, or it would begin again for ever.
@@ -47,38 +43,13 @@ TASK_AT_MOST = timedelta(seconds=60)
 _OUTAGE_SECONDS = 120.0  # How long a client that waits for a run sits out a server that is away.
 _POLL_SECONDS = 0.02, 1.0
 _LONELY_SECONDS = 5.0
+_STOPPING_SECONDS = 3.0
 
 logger = logging.getLogger("taktio.temporal")
 
 
-@dataclass
-class Sighting:
-    """A run as the server has it. `summary` is brought up to date with what no worker has seen yet."""
-
-    execution: WorkflowExecution
-    summary: Summary
-    trouble: Exception | None = field(default=None)  # Why no worker can step it.
-
-    @property
-    def info(self) -> RunInfo:
-        summary, created = self.summary, self.execution.start_time.timestamp()
-        updated = summary.updated or created
-        since = max(0.0, time.time() - updated) if summary.status == "running" else 0.0
-        return RunInfo(
-            id=self.execution.id,
-            status=summary.status,
-            function=summary.function,
-            created=created,
-            updated=updated,
-            steps=summary.spent.steps,
-            seconds=summary.seconds + since,
-            tokens=summary.spent.tokens,
-            cost=summary.spent.cost,
-            budget=summary.budget,
-            reason=summary.reason,
-            waiting=summary.waiting,
-            wake_at=summary.timer if summary.status == "parked" else None,
-        )
+class Unloadable(NotFound):
+    """No worker could load or follow the run, which waits to be resumed."""
 
 
 def first_memo(start: Start) -> dict[str, bytes]:
@@ -103,10 +74,10 @@ class Remote:
             raise
         if found.workflow_type != messages.WORKFLOW:
             raise absent
-        sighting = await _sighting(found)
+        sighting = await sight(found)
         if sighting.summary.status not in FINAL:
             if found.raw_description.HasField("pending_workflow_task"):
-                await self._add_unseen(sighting, found.raw_description.pending_workflow_task.attempt)
+                await add_unseen(self.client, sighting, found.raw_description.pending_workflow_task.attempt)
             await self._drop_stale_waits(sighting)
         return sighting
 
@@ -118,7 +89,7 @@ class Remote:
         async for execution in self.client.list_workflows(query, rpc_timeout=_CALL_AT_MOST):
             if len(found) == limit:
                 break
-            sighting = await _sighting(execution)
+            sighting = await sight(execution)
             if sighting.summary.status == "parked":  # It may have been answered.
                 sighting = await self.look(execution.id)
             if status in (None, sighting.summary.status):
@@ -149,6 +120,16 @@ class Remote:
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise
             return False
+        return True
+
+    async def stop(self, run_id: str, reason: str) -> bool:
+        """False if the run had ended. If a worker is up, its tools are dead when this returns."""
+        await self.look(run_id)
+        if not await self.signal(run_id, messages.STOP, reason):
+            return False
+        deadline = time.monotonic() + _STOPPING_SECONDS
+        while (await self.look(run_id)).summary.status not in FINAL and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
         return True
 
     async def start(self, run_id: str, start: Start) -> bool:
@@ -200,7 +181,7 @@ class Remote:
                 if sighting.trouble is not None:
                     raise sighting.trouble
                 if sighting.summary.is_refused:
-                    raise NotFound(f"run {run_id!r} is waiting: {sighting.summary.reason}")
+                    raise Unloadable(f"run {run_id!r} is waiting: {sighting.summary.reason}")
                 if _has_parked(sighting.info, wait):
                     return sighting.info, None
         finally:
@@ -233,35 +214,6 @@ class Remote:
             advice = f"taktio worker --temporal {self._target.address} --task-queue {queue}"
             logger.warning("run %r is waiting for a worker; start one with `%s`", run.id, advice)
 
-    async def _add_unseen(self, sighting: Sighting, attempt: int) -> None:
-        """A workflow task is due, so the memo may be behind the history."""
-        request = GetWorkflowExecutionHistoryReverseRequest(
-            namespace=self.client.namespace, execution=sighting.execution.raw_info.execution
-        )
-        summary = replace(sighting.summary, is_refused=False)
-        if summary.status == "running" and not summary.waiting and attempt == 1:
-            return
-        if summary.status == "parked":
-            summary = replace(summary, status="ready")
-        service = self.client.workflow_service
-        history = (await service.get_workflow_execution_history_reverse(request, retry=True)).history
-        for event in history.events:
-            if event.HasField("workflow_task_completed_event_attributes"):
-                break
-            signal = event.workflow_execution_signaled_event_attributes
-            if signal.signal_name == messages.ANSWER:
-                step = unpack(signal.input.payloads[0].data, tuple[Verdict, bytes])[0].number
-                left = [w for w in summary.waiting if (w.run_id, w.step) != (sighting.execution.id, step)]
-                summary = replace(summary, waiting=tuple(left))
-            elif attempt > 1 and sighting.trouble is None:
-                sighting.trouble = _trouble(
-                    sighting.execution.id, event.workflow_task_failed_event_attributes
-                )
-        if sighting.trouble is not None:
-            status: Status = "diverged" if isinstance(sighting.trouble, Diverged) else "interrupted"
-            summary = replace(summary, status=status, reason=str(sighting.trouble))
-        sighting.summary = summary
-
     async def _drop_stale_waits(self, sighting: Sighting) -> None:
         """A parent hears only later that its child has been answered."""
         summary = sighting.summary
@@ -271,29 +223,6 @@ class Remote:
                 left = [w for w in summary.waiting if w.run_id != child or (child, w.step) in theirs]
                 if len(left) < len(summary.waiting):
                     summary = sighting.summary = replace(summary, waiting=tuple(left), status="running")
-
-
-async def _sighting(execution: WorkflowExecution) -> Sighting:
-    summary = unpack(await execution.memo_value(messages.MEMO), Summary)
-    if execution.status not in (None, WorkflowExecutionStatus.RUNNING) and summary.status not in FINAL:
-        how = execution.status.name.lower().replace("_", " ") if execution.status else ""
-        summary = replace(summary, status="stopped", reason=f"{how} in Temporal", waiting=(), timer=None)
-    return Sighting(execution, summary)
-
-
-def _trouble(run_id: str, failed: Any) -> Exception | None:
-    causes, said = WorkflowTaskFailedCause, failed.failure.message
-    if failed.failure.application_failure_info.type == "Diverged":
-        return Diverged(said, run_id)
-    if failed.cause == causes.WORKFLOW_TASK_FAILED_CAUSE_NON_DETERMINISTIC_ERROR:
-        return Diverged(
-            f"run {run_id!r} diverged from its history ({said}); restore the code that began the run on "
-            "the workers, or start again under a new id",
-            run_id,
-        )
-    if failed.cause == causes.WORKFLOW_TASK_FAILED_CAUSE_WORKFLOW_WORKER_UNHANDLED_FAILURE:
-        return StoreError(f"a worker cannot step run {run_id!r} ({said}); it goes on once that is mended")
-    return None
 
 
 def _has_parked(run: RunInfo, wait: bool) -> bool:

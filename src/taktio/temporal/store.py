@@ -11,17 +11,15 @@ from concurrent.futures import Future
 from functools import cache
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
 from temporalio.service import RPCError
 
 from taktio import Op
-from taktio.core.op import Submission
-from taktio.core.programs import discard
 from taktio.durable import (
     Budget,
     NotFound,
     RunInfo,
     StepInfo,
-    Stopped,
     Store,
     StoreError,
     Unrecordable,
@@ -30,22 +28,18 @@ from taktio.durable import (
 )
 from taktio.durable.codec import Codec
 from taktio.durable.describe import digest
-from taktio.durable.metering import FRAMES
 from taktio.durable.records import FINAL, Status
-from taktio.durable.secrets import printable
-from taktio.durable.store import checked_budget, checked_id, choose_wait, stop_reason, user_name
+from taktio.durable.store import check_function, checked_budget, checked_id, choose_wait, stop_reason
 from taktio.durable.tables import Verdict
-from taktio.durable.tenure import parked
-from taktio.ops.primitives import Deliver, Offload
 from taktio.temporal import messages
 from taktio.temporal.connection import Target, first_input
-from taktio.temporal.messages import Start, encode, pack
+from taktio.temporal.messages import Start, check_size, encode, pack
 from taktio.temporal.remote import Remote
+from taktio.temporal.remote_run import RemoteRun
 
 T = TypeVar("T")
 
 _NOTE_CHARACTERS_MAX = 20_000  # With a value of the greatest size, a signal still fits in a payload.
-_STOPPING_SECONDS = 3.0
 
 
 @cache
@@ -78,6 +72,7 @@ class TemporalStore(Store):
         self._host = host
         self._remote: Remote | None = None
         self.address, self.namespace = self._target.address, self._target.namespace
+        self.task_queue = self._target.task_queue
         self.path = f"temporal://{self.address}/{self.namespace}"
 
     def run(
@@ -89,10 +84,11 @@ class TemporalStore(Store):
         budget: Budget | None = None,
         wait: bool = False,
     ) -> Op[T]:
-        """A program that starts the run unless it exists, and waits for it. Cancelling ends only the wait."""
-        if not callable(function):
-            discard(function)
-            raise TypeError("store.run needs a function; write store.run(id, f, x), not store.run(id, f(x))")
+        """A program that starts the run unless it exists, and waits for it.
+
+        Cancelling ends only the wait, unless it is another run on Temporal that waits.
+        """
+        check_function(function)
         start = start_of(function, args, checked_budget(budget), self._host)
         return RemoteRun(self, checked_id(run_id), function, args, start, budget, wait)
 
@@ -122,17 +118,7 @@ class TemporalStore(Store):
     def stop(self, run_id: str, *, by: str | None = None, note: str = "") -> bool:
         """End a run for good. Its worker kills its tools. False if it had already ended."""
         reason = stop_reason(by, note)[:_NOTE_CHARACTERS_MAX]
-
-        async def stop(remote: Remote) -> bool:
-            await remote.look(run_id)
-            if not await remote.signal(run_id, messages.STOP, reason):
-                return False
-            deadline = time.monotonic() + _STOPPING_SECONDS
-            while (await remote.look(run_id)).summary.status not in FINAL and time.monotonic() < deadline:
-                await asyncio.sleep(0.05)
-            return True
-
-        return self._call(stop)
+        return self._call(lambda remote: remote.stop(run_id, reason))
 
     def reopen(self, run_id: str, *, budget: Budget | None = None) -> None:
         if (status := self.status(run_id).status) in FINAL:
@@ -152,31 +138,17 @@ class TemporalStore(Store):
     def __repr__(self) -> str:
         return f"TemporalStore({self.address!r}, namespace={self.namespace!r})"
 
-    def _answer(
-        self,
-        run_id: str,
-        kind: str,
-        id: str | int | None,
-        verdict: str,
-        by: str | None,
-        note: str,
-        value: Any,
-    ) -> Wait:
-        if len(note) > _NOTE_CHARACTERS_MAX:
+    def _answer(self, run_id: str, kind: str, id: str | int | None, verdict: Verdict) -> Wait:
+        if len(verdict.note) + len(verdict.who) > _NOTE_CHARACTERS_MAX:
             raise ValueError(f"a note is at most {_NOTE_CHARACTERS_MAX:,} characters; put the rest in a file")
-        codec = Codec()
-        rest = (
-            printable((by or user_name())[:200], codec.keys),
-            printable(note, codec.keys),
-            encode(codec, value),
-        )
+        check_size(verdict.value)
 
         async def answer(remote: Remote) -> Wait:
             summary, now = (await remote.look(run_id)).summary, time.time()
             wait = choose_wait(run_id, summary.status, summary.waiting, kind, id, now)
             if wait.run_id != run_id:
                 summary = (await remote.look(wait.run_id)).summary
-            signal = pack((Verdict(wait.step, verdict, now, *rest), summary.marks.get(wait.step, b"")))
+            signal = pack((replace(verdict, number=wait.step, at=now), summary.marks.get(wait.step, b"")))
             if wait.step not in summary.marks or not await remote.signal(
                 wait.run_id, messages.ANSWER, signal
             ):
@@ -210,68 +182,3 @@ def start_of(
         )
     arguments = encode(Codec(function.__module__), args)
     return Start(name, script, arguments, digest(args), budget or Budget(), os.urandom(16), host)
-
-
-class RemoteRun(Op[T]):
-    """What `run` and `resume` make. Awaited by another durable run, it is that run's child."""
-
-    journal_kind = "child"
-
-    def __init__(
-        self,
-        store: TemporalStore,
-        run_id: str,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        start: Start | None,
-        budget: Budget | None,
-        wait: bool,
-    ) -> None:
-        self.run_id = run_id
-        self.function = function
-        self.args = args
-        self._store = store
-        self._start = start
-        self._budget = budget
-        self._wait = wait
-
-    async def perform(self) -> T:
-        run, data = await Submission(_Awaited(lambda: self._store._submit(self._follow)))
-        if run.status == "parked":
-            raise parked(run.id, run.waiting, run.wake_at)
-        for _, meter in FRAMES.get():
-            meter.charge(run.tokens, run.cost)
-        if run.status == "stopped" or data is None:
-            raise Stopped(f"run {run.id!r} was {run.reason}", run.id)
-        value = Codec(self.function.__module__).decode(data)
-        if run.status != "done":
-            raise value
-        return value  # type: ignore[no-any-return]
-
-    async def _follow(self, remote: Remote) -> tuple[RunInfo, bytes | None]:
-        if self._start is None or not await remote.start(self.run_id, self._start):
-            await remote.resume(self.run_id, self._start, self._budget)
-        return await remote.follow(self.run_id, wait=self._wait)
-
-    def describe(self) -> dict[str, Any]:
-        return {"name": f"Run {self.run_id}", "kind": "step"}
-
-    def __repr__(self) -> str:
-        return f"store.run({self.run_id!r})"
-
-
-class _Awaited(Offload):
-    __slots__ = ("_submit",)
-
-    def __init__(self, submit: Callable[[], Future[Any]]) -> None:
-        self._submit = submit
-
-    def launch(self, deliver: Deliver) -> Callable[[], bool]:
-        def report(future: Future[Any]) -> None:
-            if not future.cancelled():
-                error = future.exception()
-                deliver(None if error else future.result(), error)
-
-        future = self._submit()
-        future.add_done_callback(report)
-        return future.cancel

@@ -14,6 +14,7 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.service import RPCError
 from temporalio.worker import Worker
 
+from taktio.temporal.children import stop_child
 from taktio.temporal.connection import Target
 from taktio.temporal.hosting import HostedRun
 from taktio.temporal.messages import Home, host_queue
@@ -58,7 +59,7 @@ async def serve(
             client,
             task_queue=target.task_queue,
             workflows=[HostedRun],
-            activities=[performer.claim],
+            activities=[performer.claim, stop_child],
             no_remote_activities=True,
             sticky_queue_schedule_to_start_timeout=min(patience, timedelta(seconds=5)),
             # This steps programs on the thread that performs their operations, as a store does, and lifts

@@ -1,0 +1,75 @@
+"""Runs that await runs."""
+
+from pathlib import Path
+
+import pytest
+
+from taktio import Exec
+from taktio.durable import NotFound, Stopped
+from tests.durable.cases import effects
+from tests.durable.support import park
+from tests.support import is_dead
+from tests.temporal import programs
+from tests.temporal.cluster import begin, tool_of, until
+
+
+@pytest.fixture
+def child(run_id):
+    return f"{run_id}-child"
+
+
+def test_a_parent_parks_with_its_child_and_pays_for_it(server, store, run_id, child, folder):
+    arguments = server.address, "pair", child, folder
+    (wait,) = park(store.run(run_id, programs.parent, *arguments)).waiting
+    assert (wait.run_id, wait.text) == (child, "Child?")
+    store.approve(run_id, note="yes")
+    assert Exec(store.resume(run_id)) == "yes"
+    assert (store.status(run_id).tokens, effects(folder)) == (100, ["ask"])
+
+
+@pytest.mark.parametrize("program", [programs.delegating, programs.delegating_in_a_step])
+def test_stopping_a_parent_stops_its_child(server, store, run_id, child, folder, program):
+    begin(store, run_id, program, server.address, "pair", child, folder)
+    pid = tool_of(folder)
+    store.stop(run_id)
+    with pytest.raises(Stopped):
+        Exec(store.resume(run_id))
+    until(lambda: store.status(child).status == "stopped", 20)
+    assert store.status(child).reason == f"stopped by its parent, {run_id}"
+    assert is_dead(pid)
+
+
+def test_a_child_that_loses_a_race_is_stopped_before_its_parent_goes_on(server, store, run_id, child, folder):
+    assert Exec(store.run(run_id, programs.impatient, server.address, "pair", child, folder)) is True
+    assert store.status(child).status == "stopped"
+
+
+def test_a_child_outlives_its_parents_worker_and_is_stopped_by_the_next(
+    server, store, own_store, hire, run_id, child, folder
+):
+    first = hire("first")
+    begin(own_store, run_id, programs.delegating, server.address, "pair", child, folder)
+    pid = tool_of(folder)
+    first.kill()
+    own_store.stop(run_id)
+    assert not is_dead(pid)
+    hire("second")
+    until(lambda: store.status(child).status == "stopped", 30)
+    assert is_dead(pid)
+
+
+def test_a_child_that_no_worker_can_load_holds_its_parent_and_does_not_fail_it(
+    server, store, hire, run_id, child, folder
+):
+    broken = Path(folder, "sitecustomize.py")
+    broken.write_text("import tests.temporal.programs as programs; del programs.asking")
+    worker = hire("broken", PYTHONPATH=f"{folder}:.")
+    with pytest.raises(NotFound, match="cannot load"):
+        Exec(store.run(run_id, programs.commissioning, server.address, run_id, child, folder))
+    assert store.status(run_id).status == "interrupted"
+    worker.kill()
+    broken.unlink()
+    worker.revive()
+    park(store.resume(run_id))
+    store.approve(run_id, note="all")
+    assert Exec(store.resume(run_id)) == "after all"
