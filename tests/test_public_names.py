@@ -3,6 +3,7 @@
 import ast
 import functools
 import importlib.util
+import re
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -22,16 +23,37 @@ MODULES = {
     "taktio.loops": "loops",
     "taktio.temporal": "temporal",
 }
-# Spelled without an underscore for our own layers' sake, and not for users.
+# What is spelled without an underscore for our own layers' sake, and not for users.
 INTERNAL = {
-    "SimulatedBackend": {"wait", "finish", "transfer", "file_call", "offload", "release"},
-    "Token": None,
+    "Agent": {"max_turns"},
     "Expr": {"__init__"},
-    "Handle": {"__init__", "finish"},
+    "Handle": {"__init__", "finish", "parent", "path"},
+    "Headers": {"block"},
+    "BodyStream": {"__init__"},
+    "EventStream": {"__init__"},
     "Process": {"__init__"},
+    "Round": {"observed"},
+    "SimulatedBackend": {"wait", "finish", "transfer", "file_call", "offload", "release"},
+    "Spend": {"add"},
     "Suspension": {"__init__"},
+    "Tool": {"ordered"},
+    "WorkflowError": {"__init__", "problem"},
 }
-HOOKS = {"perform", "undo", "ends_stream", "describe", "describe_result"}
+# Classes that are mostly internal, and what of them is not.
+ONLY = {
+    "taktio.Token": {"op", "repeats"},
+    "taktio.http.HttpxTransport": {"__init__"},
+    "taktio.http.Httpx2Transport": {"__init__"},
+    "taktio.loops.Loop": {"name", "objective", "file"},
+    "taktio.workflows.Workflow": {"name", "file", "description", "steps", "max_steps", "warnings"},
+}
+# Records that users build, and not only read.
+BUILT = {
+    *("Done", "Left", "More", "Right", "RunResult", "Modify", "Put", "Tell", "Response", "Timeout"),
+    *("Message", "Prices", "Reply", "ToolCall", "ToolResult", "Usage", "Budget", "Retry", "Span"),
+}
+LENDERS = {"Command", "_Stream"}  # Private bases, whose members are public in their heirs.
+HOOKS = {"perform", "undo", "ends_stream", "describe", "describe_result", "journal_kind"}
 
 
 @functools.cache
@@ -64,45 +86,65 @@ def parameters(function):
     for argument in ast.walk(arguments):
         if isinstance(argument, ast.arg):
             argument.annotation = None
-    return (
-        ast.unparse(arguments).removeprefix("self").removeprefix("cls").removeprefix(", ").removeprefix("/, ")
-    )
+    text = re.sub(r"=[A-Z_]{2,}\b", "=...", ast.unparse(arguments)).replace(f"mode={0o666}", "mode=0o666")
+    return re.sub(r"^(self|cls)(, /)?(, )?", "", text)
 
 
-def members(name, node):
-    hidden = INTERNAL.get(name, set())
-    if hidden is None:
-        return "", []
-    hidden = hidden | (set() if name == "Op" else HOOKS)
-    methods = {n.name: n for n in node.body if hasattr(n, "args") and n.name not in hidden}
-    fields = [n.target.id for n in node.body if isinstance(n, ast.AnnAssign)]
-    ancestor = node
-    while "__init__" not in methods and "__init__" not in hidden and getattr(ancestor, "bases", None):
-        ancestor = definition(ancestor.module, ast.unparse(ancestor.bases[0]).partition("[")[0])
-        methods |= {n.name: n for n in getattr(ancestor, "body", ()) if getattr(n, "name", "") == "__init__"}
-    listed = fields + [
-        method
-        if any("property" in ast.unparse(d) for d in n.decorator_list)
-        else f"{method}({parameters(n)})"
-        for method, n in methods.items()
+def attributes(node):
+    own = [n for n in ast.walk(node) if isinstance(n, ast.Attribute)]
+    return [
+        *(n.target.id for n in node.body if isinstance(n, ast.AnnAssign)),
+        *(target.id for n in node.body if isinstance(n, ast.Assign) for target in n.targets),
+        *(n.attr for n in own if isinstance(n.ctx, ast.Store) and ast.unparse(n.value) == "self"),
     ]
-    call = f"({parameters(methods['__init__'])})" if "__init__" in methods else ""
-    return call, [member for member in listed if not member.startswith("_")]
+
+
+def constructor(node):
+    if node.name in BUILT:
+        fields = [n for n in node.body if isinstance(n, ast.AnnAssign)]
+        listed = [n.target.id + (f"={ast.unparse(n.value)}" if n.value else "") for n in fields]
+        is_by_keyword = "kw_only=True" in " ".join(map(ast.unparse, node.keywords + node.decorator_list))
+        return f"({', '.join(['*'] * is_by_keyword + listed)})"
+    while node is not None:
+        for method in node.body:
+            if getattr(method, "name", "") == "__init__":
+                return f"({parameters(method)})"
+        node = definition(node.module, ast.unparse(node.bases[0]).partition("[")[0]) if node.bases else None
+    return ""
+
+
+def class_entry(module, node):
+    hidden = INTERNAL.get(node.name, set()) | (set() if node.name == "Op" else HOOKS)
+
+    def is_public(member):
+        return member not in hidden and member in ONLY.get(f"{module}.{node.name}", [member])
+
+    parts = [definition(node.module, base.id) for base in node.bases if ast.unparse(base) in LENDERS] + [node]
+    members = {name: name for part in parts for name in attributes(part)}
+    for method in (n for part in parts for n in part.body if hasattr(n, "args")):
+        is_property = any("property" in ast.unparse(each) for each in method.decorator_list)
+        members[method.name] = method.name + ("" if is_property else f"({parameters(method)})")
+    listed = [f"`.{text}`" for name, text in members.items() if name[0] != "_" and is_public(name)]
+    kind = getattr(importlib.import_module(module), node.name)
+    bases = " and ".join(f"`{base.__name__}`" for base in kind.__bases__)
+    line = f"- `{node.name}{constructor(node) if is_public('__init__') else ''}`"
+    line += f", a kind of {bases}" if issubclass(kind, BaseException) else ""
+    return line + (f": {', '.join(listed)}" if listed else "")
 
 
 def entry(module, name):
     node = definition(module, name)
-    if node is None:
-        return f"- `{name}`"
-    call, listed = members(name, node) if isinstance(node, ast.ClassDef) else (f"({parameters(node)})", [])
-    return f"- `{name}{call}`" + (": " if listed else "") + ", ".join(f"`.{member}`" for member in listed)
+    if isinstance(node, ast.ClassDef):
+        return class_entry(module, node)
+    return f"- `{name}`" if node is None else f"- `{name}({parameters(node)})`"
 
 
 def reference():
     lines = [
         "# API",
         "",
-        "Every public name, with its arguments and members. Each heading leads to what they mean.",
+        "Every public name, with its arguments and members; a class also has those of its public bases.",
+        "Anything else may change. Each heading leads to what the names mean.",
     ]
     for module, page in MODULES.items():
         lines += ["", f"## [{module}]({page}.md)", ""]

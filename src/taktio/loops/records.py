@@ -23,6 +23,8 @@ class Attempt(Struct, frozen=True):
 
 
 class Spend(Struct):
+    """`time` is in seconds, and `cost` in dollars."""
+
     items: int = 0
     time: float = 0.0
     tokens: int = 0
@@ -35,6 +37,8 @@ class Spend(Struct):
 
 
 class Finding(Struct, frozen=True):
+    """What one gate, or another stage of an attempt, found."""
+
     name: str
     passed: bool
     evidence: str
