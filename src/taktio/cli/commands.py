@@ -41,7 +41,7 @@ GROUPS = {
         "deny": ("steering", "Answer no to what a run has asked"),
         "resolve": ("steering", "Say what became of an effect that a crash interrupted"),
         "stop": ("steering", "Stop a run, and its tools with it"),
-        "resume": ("steering", "Continue a run in this process"),
+        "resume": ("resuming", "Continue a run in this process"),
         "prune": ("steering", "Delete finished runs"),
     },
     "More": {

@@ -2,16 +2,14 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from taktio import Op, ops
-from taktio.agents.keys import child_environment
 
-from .folder import HOME, copy_readable, make_home, new_run_id, read_meta, run_folder
+from .folder import copy_readable, make_home, new_run_id, read_meta, run_folder
 from .format import (
     AgentStep,
     Place,
@@ -24,15 +22,12 @@ from .format import (
     load_settings,
 )
 from .format.problems import quote, refusal
-from .providers import check_choice, check_server, is_served
+from .providers import check_choice, is_served
 from .scenario import ASSISTANT, Entry, read_scenario, take
+from .servers import check_server
 from .values import Request, ResumePoint
 
 TASK_BYTES = 1 << 20
-_PRESETS = {
-    "node": {"npm_config_cache": "npm"},
-    "gradle": {"GRADLE_USER_HOME": "gradle"},
-}
 
 
 class Plan(Struct, frozen=True):
@@ -148,30 +143,3 @@ def _make_folder(plan: Plan, retry_of: str | None) -> None:
     os.makedirs(f"{plan.folder}/reports", exist_ok=True)
     if retry_of:
         copy_readable(run_folder(plan.settings.project_dir, retry_of), plan.folder)
-
-
-async def prepare_runtime(entries: list[str], directory: str, folder: str) -> str | None:
-    """Follow `runtime.prepare`, and save the environment that it gives. Returns what went wrong, if any."""
-    env: dict[str, str] = {}
-    for entry in entries:
-        if entry in _PRESETS:  # A sandboxed agent can write only inside its working directory.
-            for name, cache in {**_PRESETS[entry], "XDG_CACHE_HOME": "cache"}.items():
-                os.makedirs(env.setdefault(name, f"{directory}/{HOME}/runtime/{cache}"), exist_ok=True)
-            continue
-        try:
-            done = await ops.Run(
-                ["bash", "--", entry], cwd=directory, env=child_environment() | env, timeout=600, tether=True
-            )
-        except OSError as error:
-            return f"the prepare script {entry} failed: {error}"
-        if done.returncode:
-            said = done.stderr.decode(errors="replace").strip()[-2000:]
-            return f"the prepare script {entry} ended with {done.returncode}: {said}"
-        for line in done.stdout.decode("utf-8-sig", "replace").splitlines():
-            name, equals, value = line.strip().removeprefix("export ").partition("=")
-            if equals and name.isidentifier():
-                env[name] = value
-    path = Path(folder, "environment.json")
-    path.touch(0o600)
-    path.write_bytes(msgspec.json.encode(env))
-    return None

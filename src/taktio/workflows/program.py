@@ -18,7 +18,8 @@ from .engine import Run, Scope, walk
 from .folder import Folder, copy_nearby, copy_readable, make_home, new_run_id
 from .format import COMPLETE, Problem, WorkflowError
 from .git import GitError
-from .plan import LoadPlan, Plan, check_task, make_plan, prepare, prepare_runtime
+from .plan import LoadPlan, Plan, check_task, make_plan, prepare
+from .runtime import prepare_runtime
 from .values import Abort, Frame, Reason, Request, Result, ResumePoint
 
 T = TypeVar("T")

@@ -4,25 +4,22 @@ The real provider is made inside the call, so the program itself reads no key an
 """
 
 import os
-import re
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from taktio import agents
-from taktio.agents import Ask, MCPServer, Prices, Provider, Reply
+from taktio.agents import Ask, Prices, Provider, Reply
 from taktio.agents.errors import NotInstalled
 
-from .format import AgentChoice, McpServer, Place
+from .format import AgentChoice, Place
 from .format.problems import choose_from, quote, refusal
 from .format.targets import family
 
 HTTP = ("openai", "anthropic")
 _KNOWN = ("claude", "codex", *HTTP, "command", "mock")
-_VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
 class Options(Struct, frozen=True):
@@ -67,25 +64,6 @@ def check_choice(choice: AgentChoice, place: Place) -> None:
         raise refusal(place, f"`{key}.api_key` would be stored with the run", fix)
 
 
-class Prepared(Mapping[str, str]):
-    """What `runtime.prepare` set. It may hold secrets, so it is read at each use from a private file."""
-
-    def __init__(self, path: str | None) -> None:
-        self._path = path
-
-    def _read(self) -> dict[str, str]:
-        return msgspec.json.decode(Path(self._path).read_bytes(), type=dict[str, str]) if self._path else {}
-
-    def __getitem__(self, name: str) -> str:
-        return self._read()[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._read())
-
-    def __len__(self) -> int:
-        return len(self._read())
-
-
 class Configured(Provider):
     def __init__(self, choice: AgentChoice, programs: Mapping[str, str]) -> None:
         self.name = family(choice.provider)
@@ -128,40 +106,3 @@ class Configured(Provider):
         }
         given = {key: msgspec.json.encode(value).decode() for key, value in config.items()}
         return [f"--config={key}={value}" for key, value in given.items() if value != "null"]
-
-
-def _value_of(variable: re.Match[str]) -> str:
-    return os.environ.get(variable[1], "")
-
-
-def _filled_late(attribute: str) -> Any:
-    def get(server: object) -> dict[str, str]:
-        written: dict[str, str] = vars(server)[attribute]
-        return {name: _VARIABLE.sub(_value_of, value) for name, value in written.items()}
-
-    return property(get, lambda server, value: vars(server).__setitem__(attribute, value))
-
-
-class Server(MCPServer):
-    """A workflow's MCP server, whose `${NAME}`s are filled only as it is started."""
-
-    env = _filled_late("env")
-    headers = _filled_late("headers")
-
-    def __init__(self, written: McpServer, directory: str) -> None:
-        super().__init__(
-            re.sub(r"[^A-Za-z0-9_-]", "_", written.name)[:32],
-            command=written.command and [written.command, *written.args],
-            env=written.env,
-            cwd=directory if written.command else None,
-            url=written.url,
-            headers=written.headers,
-            transport="sse" if written.transport == "sse" else "http",
-        )
-
-
-def check_server(server: McpServer, place: Place) -> None:
-    for name in _VARIABLE.findall(" ".join([*server.env.values(), *server.headers.values()])):
-        if name not in os.environ:
-            cause = f"the MCP server {quote(server.name)} needs ${{{name}}}, which is not set"
-            raise refusal(place, cause, "Export it.")

@@ -28,8 +28,10 @@ from taktio.durable import OutcomeUnknown
 
 from ..format import AgentChoice, AgentStep, choose_agent, json_object_in
 from ..format.problems import quote
-from ..providers import Configured, Prepared, Server, options_of
+from ..providers import Configured, options_of
+from ..runtime import Prepared
 from ..scenario import ScenarioProvider, take
+from ..servers import Server
 from .state import Run, Thread
 
 T = TypeVar("T", bound=Struct)

@@ -9,7 +9,7 @@ from taktio.agents.keys import child_environment
 
 from ..folder import safe_name
 from ..format import CommandGate, Step
-from ..providers import Prepared
+from ..runtime import Prepared
 from .state import Run
 
 OUTPUT_BYTES = 64 << 10

@@ -6,11 +6,11 @@ from typing import Any
 from taktio import durable
 from taktio.agents import Message, Provider
 
-from .. import tree
 from ..folder import Folder, digest, read_reports, safe_name
 from ..format import State, Values, Workflow, placed
 from ..format.placeholders import EXCERPT_CHARS
 from ..plan import Plan
+from ..review_scope import review_scope
 from ..values import Frame, Request
 
 
@@ -103,11 +103,9 @@ class Scope:
     async def values(self, step: str, template: str) -> Values:
         """What fills the placeholders of `template`. Only what it places is fetched."""
         run, frame = self.run, self.frame
-        review_scope = None
+        changed = None
         if placed(template, "review_scope"):
-            review_scope = await durable.step(
-                tree.review_scope, run.directory, run.base_commit, idempotent=True
-            )
+            changed = await durable.step(review_scope, run.directory, run.base_commit, idempotent=True)
         return Values(
             task=run.request.task,
             user_inputs=run.user_inputs,
@@ -120,5 +118,5 @@ class Scope:
             reports=await self.read_reports([name for name in placed(template, "report") if name]),
             vars=self.workflow.vars,
             state=self.state(),
-            review_scope=review_scope,
+            review_scope=changed,
         )

@@ -1,0 +1,63 @@
+"""`runtime.prepare`: the environment that a workflow's scripts give its agents and gates."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+
+from taktio import ops
+from taktio.agents.keys import child_environment
+
+from .folder import HOME
+
+_PRESETS = {
+    "node": {"npm_config_cache": "npm"},
+    "gradle": {"GRADLE_USER_HOME": "gradle"},
+}
+
+
+async def prepare_runtime(entries: list[str], directory: str, folder: str) -> str | None:
+    """Follow `runtime.prepare`, and save the environment that it gives. Returns what went wrong, if any."""
+    env: dict[str, str] = {}
+    for entry in entries:
+        if entry in _PRESETS:  # A sandboxed agent can write only inside its working directory.
+            for name, cache in {**_PRESETS[entry], "XDG_CACHE_HOME": "cache"}.items():
+                os.makedirs(env.setdefault(name, f"{directory}/{HOME}/runtime/{cache}"), exist_ok=True)
+            continue
+        try:
+            done = await ops.Run(
+                ["bash", "--", entry], cwd=directory, env=child_environment() | env, timeout=600, tether=True
+            )
+        except OSError as error:
+            return f"the prepare script {entry} failed: {error}"
+        if done.returncode:
+            said = done.stderr.decode(errors="replace").strip()[-2000:]
+            return f"the prepare script {entry} ended with {done.returncode}: {said}"
+        for line in done.stdout.decode("utf-8-sig", "replace").splitlines():
+            name, equals, value = line.strip().removeprefix("export ").partition("=")
+            if equals and name.isidentifier():
+                env[name] = value
+    path = Path(folder, "environment.json")
+    path.touch(0o600)
+    path.write_bytes(msgspec.json.encode(env))
+    return None
+
+
+class Prepared(Mapping[str, str]):
+    """What `runtime.prepare` set. It may hold secrets, so it is read at each use from a private file."""
+
+    def __init__(self, path: str | None) -> None:
+        self._path = path
+
+    def _read(self) -> dict[str, str]:
+        return msgspec.json.decode(Path(self._path).read_bytes(), type=dict[str, str]) if self._path else {}
+
+    def __getitem__(self, name: str) -> str:
+        return self._read()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._read())
+
+    def __len__(self) -> int:
+        return len(self._read())
