@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
@@ -9,7 +10,7 @@ import pytest
 from temporalio.api.workflowservice.v1 import ListScheduleMatchingTimesRequest
 from temporalio.client import Client
 
-from taktio import Exec, handle, ops
+from taktio import Exec, handle, loops, ops
 from taktio.durable import StoreError
 from taktio.durable.operations import Step
 from taktio.loops.definition import Trigger
@@ -34,10 +35,13 @@ def define(tmp_path, run_id):
     return define
 
 
-def plays(cron, zone, moment):
-    run_id = f"id-{datetime.fromtimestamp(moment, UTC):%Y-%m-%dT%H:%M:%SZ}"
-    served = {ops.Now: lambda _: moment + 0.1, Step: lambda _: True}
-    return Exec(handle(fire(run_id, "loop.yaml", cron, zone, False), served))
+def firing(moment):
+    return f"id-{datetime.fromtimestamp(moment, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def plays(cron, zone, moment, *, late=0.1, missed=None):
+    served = {ops.Now: lambda _: moment + late, Step: lambda _: True}
+    return Exec(handle(fire(firing(moment), "loop.yaml", cron, zone, missed), served))
 
 
 def on_server(server, call):
@@ -56,6 +60,52 @@ def test_an_interval_plays_rounds_on_the_host_that_has_the_loop(server, hire, de
     with pytest.raises(StoreError, match="are done on owner"):
         on_server(server, lambda client: schedule(client, run_id, "other", tmp_path / "loop.yaml"))
     assert server.cli("schedule", "delete", "--schedule-id", f"taktio-loop-{run_id}-1").returncode == 0
+
+
+@pytest.mark.parametrize("missed", ["once", "all"])
+def test_ticks_that_no_worker_was_up_for_get_one_round_or_one_each(
+    server, own_store, hire, define, run_id, missed
+):
+    id = f"taktio-loop-{run_id}-1"
+
+    def ticks_waiting_or_dropped():
+        described = on_server(server, lambda client: client.get_schedule_handle(id).describe())
+        return described.raw_description.info.buffer_size + described.info.num_actions_skipped_overlap
+
+    def played():
+        runs = [run for run in own_store.runs(status="done") if run.id.startswith(id)]
+        return sorted({datetime.fromisoformat(run.id[len(id) + 1 :]).timestamp() for run in runs})
+
+    path = define({"every": "1s", "missed": missed})
+    on_server(server, lambda client: schedule(client, run_id, "owner", path))
+    try:
+        until(lambda: ticks_waiting_or_dropped() >= 3)
+        hire("owner")
+        until(lambda: len(played()) >= 3)
+    finally:
+        server.cli("schedule", "delete", "--schedule-id", id)
+    first, second, third = played()[:3]
+    assert (second, third) == (first + 1, first + 2) if missed == "all" else second >= first + 3
+    assert len((path.parent / "rounds.txt").read_text().split()) >= 3
+
+
+@pytest.mark.parametrize("missed, played", [("once", 1), ("skip", 1), ("all", 4)])
+def test_ticks_during_a_pause_pile_up_only_with_all(define, missed, played):
+    path, now = define({"every": "1s", "missed": missed}), int(time.time())
+    loops.pause(path)
+    for tick in range(now - 3, now):
+        Exec(fire(firing(tick), str(path), None, "UTC", missed))
+    loops.resume(path)
+    Exec(fire(firing(now), str(path), None, "UTC", missed))
+    assert loops.status(path).items == {"done": played}
+
+
+@pytest.mark.parametrize("cron", [None, "0 * * * *"])
+def test_a_tick_that_waited_over_a_minute_is_passed_over_only_with_skip(cron):
+    tick = datetime(2030, 1, 1, tzinfo=UTC).timestamp()
+    assert plays(cron, "UTC", tick, late=59, missed="skip")
+    assert not plays(cron, "UTC", tick, late=61, missed="skip")
+    assert plays(cron, "UTC", tick, late=86_400)
 
 
 @pytest.mark.parametrize(

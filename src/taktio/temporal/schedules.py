@@ -34,7 +34,7 @@ from temporalio.client import (
 from temporalio.service import RPCError, RPCStatusCode
 
 from taktio import loops, ops
-from taktio.durable import Budget, StoreError
+from taktio.durable import Budget, StoreError, step
 from taktio.loops.definition import Trigger
 from taktio.loops.scalars import Cron
 from taktio.loops.schedule import LATE_SECONDS, Clock
@@ -49,14 +49,21 @@ _UNCAPPED = Budget(steps=None, seconds=None, tokens=None, cost=None)  # A loop h
 _STAMP = len("2000-01-01T00:00:00Z")
 
 
-async def fire(run_id: str, path: str, cron: str | None, zone: str, skips_late: bool) -> Any:
+async def fire(run_id: str, path: str, cron: str | None, zone: str, missed: str | None) -> Any:
     """The program that a Schedule starts. Temporal ends the run's id with the time of the firing."""
     fired, now = datetime.fromisoformat(run_id[-_STAMP:]).timestamp(), await ops.Now()
     # A firing that was no tick stands for the next, if it has waited for a worker past that.
     due = fired if cron is None else _clock(cron, zone).after(fired - 1)
-    if due > max(fired, now) or (skips_late and now - due > LATE_SECONDS):
+    if due > max(fired, now) or (missed == "skip" and now - due > LATE_SECONDS):
         return None
+    if missed != "all" and await step(_is_behind, path, idempotent=True):
+        return await loops.run(path)  # The round that a hold left open stands for this tick too.
     return await loops.run(path, occasion=f"{run_id[:-_STAMP]}{due:.0f}")
+
+
+def _is_behind(path: str) -> bool:
+    last = loops.status(path).last_round
+    return last is not None and last.ended is None
 
 
 def _clock(cron: str, zone: str) -> Clock:
@@ -69,7 +76,7 @@ async def schedule(client: Client, task_queue: str, host: str, path: str | os.Pa
     triggers = [trigger for trigger in loop.triggers if trigger.cron or trigger.every]
     for number, trigger in enumerate(triggers, 1):
         id, zone = f"taktio-loop-{loop.name}-{number}", str(trigger.timezone or loop.timezone)
-        arguments = path, trigger.cron and str(trigger.cron), zone, trigger.missed == "skip"
+        arguments = path, trigger.cron and str(trigger.cron), zone, trigger.missed
         start = replace(start_of(fire, arguments, _UNCAPPED, host), takes_id=True)
         action = ScheduleActionStartWorkflow(
             messages.WORKFLOW, messages.pack(start), id=id, task_queue=task_queue, memo=first_memo(start)
