@@ -16,7 +16,7 @@ from taktio.durable import Diverged, NotFound, StoreError
 from tests.durable.cases import effects
 from tests.durable.support import park
 from tests.temporal import programs
-from tests.temporal.cluster import Server, Worker, abandon_once, begin, until
+from tests.temporal.cluster import Server, Worker, abandon_once, begin, environment, until
 
 
 def test_an_approval_sent_while_no_worker_is_up_is_kept(own_store, hire, run_id, folder):
@@ -60,6 +60,22 @@ def test_a_server_that_is_killed_in_mid_effect_loses_and_doubles_nothing(tmp_pat
     finally:
         for process in (*workers, server):
             process.kill()
+
+
+def test_the_sdks_warnings_in_an_outage_stay_off_standard_output(tmp_path):
+    server, warnings = Server(tmp_path), tmp_path / "warnings"
+    argv = [sys.executable, "-m", "taktio", "worker", "--temporal", server.address]
+    with warnings.open("w") as errors:
+        worker = subprocess.Popen(argv, env=environment(tmp_path), stdout=subprocess.PIPE, stderr=errors)
+    try:
+        assert b"Serving" in worker.stdout.readline()
+        server.kill()
+        until(lambda: "gRPC" in warnings.read_text())
+        worker.terminate()
+        assert (worker.communicate(timeout=60)[0], worker.returncode) == (b"", 0)
+    finally:
+        worker.kill()
+        server.kill()
 
 
 def test_a_worker_that_stalls_past_its_heartbeat_still_reports_the_step(
@@ -170,7 +186,10 @@ def test_missing_or_edited_code_holds_a_run_until_it_is_put_back(
     store.approve(run_id)
     with pytest.raises(Diverged, match="restore the code"):
         Exec(store.run(run_id, job))
-    with pytest.raises(StoreError, match="a worker that has its code"):
+    with monkeypatch.context() as patch, pytest.raises(StoreError, match="a worker that has its code"):
+        patch.setattr(
+            "taktio.temporal.remote._CALL_AT_MOST", timedelta(seconds=3)
+        )  # The query gets no answer.
         store.history(run_id)
     worker.kill()
     source.write_text(JOB.format("abs"))

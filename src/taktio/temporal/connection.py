@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from temporalio.client import Client, WorkflowHandle
 from temporalio.envconfig import ClientConfig
+from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode
 
 from taktio.durable import StoreError
@@ -22,6 +26,27 @@ AWAY = (
     RPCStatusCode.UNKNOWN,
     RPCStatusCode.UNAUTHENTICATED,
 )
+_ADVICE = (
+    "check the address, TEMPORAL_TLS and TEMPORAL_API_KEY, or start a server with `temporal server start-dev`"
+)
+# The SDK says why only in the text of a Rust error.
+_CAUSES = {
+    "refused": ("the connection was refused", _ADVICE),
+    "InvalidContentType": ("it does not speak TLS", "unset TEMPORAL_API_KEY and the TEMPORAL_TLS settings"),
+    "InvalidCertificate": (
+        "its certificate is not trusted",
+        "name its authority with TEMPORAL_TLS_SERVER_CA_CERT_PATH, and check TEMPORAL_TLS_SERVER_NAME",
+    ),
+}
+
+
+@cache
+def _forward_logs() -> None:
+    """The SDK's core would print its warnings on standard output, in the middle of a command's JSON."""
+    forwarding = LogForwardingConfig(logging.getLogger("temporalio.core"))
+    telemetry = TelemetryConfig(logging=LoggingConfig(LoggingConfig.default.filter, forwarding))
+    with suppress(RuntimeError):  # The application has a runtime already.
+        Runtime.set_default(Runtime(telemetry=telemetry))
 
 
 @dataclass(frozen=True, repr=False)  # `options` may hold a key.
@@ -51,6 +76,7 @@ class Target:
             raise StoreError(
                 f"a Temporal address is HOST:PORT, not {self.address!r}; for TLS, set TEMPORAL_TLS=true"
             )
+        _forward_logs()
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 return await Client.connect(self.address, namespace=self.namespace, **self.options)
@@ -69,11 +95,9 @@ class Target:
 
     def unreachable(self, error: Exception) -> StoreError:
         said = str(error)
-        cause = "the connection was refused" if "refused" in said else said[:300] or "it did not answer"
-        return StoreError(
-            f"cannot reach Temporal at {self.address} ({cause}); check the address, TEMPORAL_TLS and "
-            "TEMPORAL_API_KEY, or start a server with `temporal server start-dev`"
-        )
+        unknown = said[:300] or "it did not answer", _ADVICE
+        cause, advice = next((known for sign, known in _CAUSES.items() if sign in said), unknown)
+        return StoreError(f"cannot reach Temporal at {self.address} ({cause}); {advice}")
 
 
 async def first_input(handle: WorkflowHandle[Any, Any]) -> Start:
