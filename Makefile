@@ -7,7 +7,7 @@ SOURCES := $(shell find src -name '*.py' -o -name '*.pyx' -o -name '*.pxd' -o -n
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench soak sanitize test-plain test-install crash test-streams test-llm test-agent-commands \
-	loop-soak test-temporal clean
+	loop-soak test-temporal test-temporal-long clean
 
 demo: $(VENV)/compiled
 	$(BIN)/python examples/audit.py $(FOLDER)
@@ -63,7 +63,12 @@ loop-soak: $(VENV)/test $(VENV)/compiled
 	$(BIN)/python tests/long/loops.py
 
 test-temporal: $(VENV)/test $(VENV)/compiled
-	tests/temporal/run.sh
+	tests/temporal/with_temporal.sh $(BIN)/pytest -q -n 3 --dist worksteal --timeout=150 \
+		-o 'python_files=server_*.py' tests/temporal
+
+test-temporal-long: $(VENV)/test $(VENV)/compiled
+	tests/temporal/with_temporal.sh $(BIN)/python -m tests.long.temporal_crash
+	$(BIN)/python -m tests.long.temporal_limits
 
 clean:
 	rm -rf build $(VENV)

@@ -1,7 +1,7 @@
 """What a step costs on Temporal, beside the embedded store.
 
 The server is Temporal's dev server with its SQLite file, on the same machine as one worker and the client.
-A cluster adds network time, and has more cores to share. tests/temporal/run.sh installs the server.
+A cluster adds network time, and has more cores to share. `make test-temporal` installs the server.
 """
 
 import asyncio

@@ -23,3 +23,13 @@ jobs:
       - run: make test demo test-plain
       - run: make lint test-install
         if: matrix.python == '3.11'
+
+  temporal:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: temporalio/setup-temporal@v0
+      - run: make test-temporal

@@ -1,4 +1,4 @@
-"""Kills each worker and the server under ten runs, and audits them: python -m tests.long.temporal_crash"""
+"""Kills each worker and the server under ten runs, and audits them: make test-temporal-long"""
 
 import tempfile
 import time

@@ -1,25 +1,28 @@
-"""Takes runs to the limits on events and on pending activities: python -m tests.long.temporal_limits"""
+"""Takes runs to the limits on pending activities, events and signals: make test-temporal-long"""
 
 import tempfile
-import time
 
 from taktio import Exec
-from taktio.durable import Unrecordable
+from taktio.durable import Budget, Unrecordable
 from taktio.temporal import TemporalStore
 from tests.temporal import programs
 from tests.temporal.cluster import Server, Worker
 
 
-def check(store):
-    start = time.monotonic()
-    assert Exec(store.run("wide", programs.wide, 2100)) == 2100
-    print(f"2,100 steps at once, past Temporal's 2,000: {time.monotonic() - start:.0f} s", flush=True)
+def refused(store, limit, function, *args):
     try:
-        Exec(store.run("restless", programs.restless))
+        Exec(store.run(function.__name__, function, *args, budget=Budget(steps=None, cost=None)))
     except Unrecordable as refusal:
-        assert "48,000 events" in str(refusal)
-        print(refusal)
-    assert store.status("restless").status == "failed"
+        assert limit in str(refusal), refusal
+        print(refusal, flush=True)
+    assert store.status(function.__name__).status == "failed"
+
+
+def check(store, folder):
+    assert Exec(store.run("wide", programs.wide, 2100)) == 2100
+    print("2,100 steps at once, past Temporal's 2,000, all ended", flush=True)
+    refused(store, "48,000 events", programs.restless)
+    refused(store, "9,000 signals", programs.chatty, folder, 20_000)
 
 
 if __name__ == "__main__":
@@ -27,7 +30,7 @@ if __name__ == "__main__":
         server = Server(folder)
         worker = Worker(server, "limits", "only", patience=30)
         try:
-            check(TemporalStore(server.address, task_queue="limits"))
+            check(TemporalStore(server.address, task_queue="limits"), folder)
         finally:
             print(worker.log.read_text()[-2000:])
             worker.kill()

@@ -65,7 +65,7 @@ class Server:
     def __init__(self, folder):
         self.folder = Path(folder)
         self.program = shutil.which("temporal") or shutil.which("temporal", path=ROOT / ".cache/temporal/bin")
-        assert self.program, "there is no `temporal` on PATH; tests/temporal/run.sh installs one"
+        assert self.program, "there is no `temporal` on PATH; `make test-temporal` installs one"
         self.port = free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.start()

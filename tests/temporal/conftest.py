@@ -1,4 +1,4 @@
-"""Files named server_*.py need a Temporal server, so only run.sh collects them."""
+"""Files named server_*.py need a Temporal server, so only `make test-temporal` collects them."""
 
 from datetime import timedelta
 from uuid import uuid4
