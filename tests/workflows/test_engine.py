@@ -329,6 +329,19 @@ def test_a_loop_judge_that_fails_leaves_the_route_alone(bench):
     assert bench.run().steps == ["a", "b", "_loop_judge_a_b"]
 
 
+def test_a_loop_judge_may_ask_a_person_and_may_return(bench):
+    rules = [{"condition": "unsure", "requires_user_input": True}, {"condition": "stuck", "return": "stuck"}]
+    monitor = {"cycle": ["a", "b"], "threshold": 1, "judge": {"persona": "j", "rules": rules}}
+    top = {"loop_monitors": [monitor], "subworkflow": {"callable": True, "returns": ["stuck"]}}
+    bench.workflow(bench.step("a", "ok>b"), bench.step("b", "ok>a"), **top)
+    bench.script(1, 2)
+    with pytest.raises(Parked):
+        bench.run(run_id="r")
+    with Store(".taktio/runs.db") as store:
+        store.approve("r", note="Give up")
+    assert bench.run(run_id="r").returned == "stuck" and "Give up" in bench.prompts("j")[1]
+
+
 def test_blocked_and_a_step_for_people_abort_an_unattended_run(bench):
     bench.workflow(bench.step("a", "ok>b"), bench.step("b", "ok>COMPLETE", requires_user_input=True))
     assert (bench.run().reason, bench.run(interactive=True).status) == ("user_input", "completed")

@@ -11,7 +11,9 @@ from ..folder import digest, safe_name
 from ..format import (
     ABORT,
     COMPLETE,
+    AgentStep,
     CallStep,
+    LoopMonitor,
     Match,
     ParallelStep,
     Step,
@@ -48,14 +50,17 @@ async def walk(scope: Scope) -> str:
         entered.add((step.name, scope.run.iteration))
         if (done := await _visit(scope, step)) is None:
             continue
-        rule = done.match.rule
-        if rule.returns:
-            return rule.returns
+        if done.match.rule.returns:
+            return done.match.rule.returns
         destination = _destination(step, done)
         frame.callees, frame.finished = {}, {}
-        if destination != COMPLETE:
+        if destination != COMPLETE and (fired := _monitor(scope, step.name, destination)):
             frame.step = destination
-            destination = await _past_monitors(scope, step.name, destination)
+            judge = fired[0].judge
+            if verdict := await _judge_loop(scope, judge, cycle_count=fired[1]):
+                if verdict.match.rule.returns:
+                    return verdict.match.rule.returns
+                destination = _destination(judge, verdict)
         if destination == COMPLETE:
             return COMPLETE
         frame.step = destination
@@ -184,21 +189,28 @@ async def _call(scope: Scope, step: CallStep) -> Done:
     return _Called(inner.reply, match, failure)
 
 
-async def _past_monitors(scope: Scope, left: str, destination: str) -> str:
-    frame = scope.frame
-    if not scope.workflow.loop_monitors:
-        return destination
-    frame.history.append(left)
-    if not (fired := fired_monitor(scope.workflow.loop_monitors, frame.history, destination)):
-        return destination
-    judge, frame.history = fired[0].judge, []
-    _count(scope, judge)
-    briefing = await brief(scope, judge, cycle_count=fired[1])
-    try:
-        done = await _logged(scope, judge, run_agent_step(scope, briefing))
-    except Abort as abort:
-        if abort.reason not in ("agent_error", "blocked") or isinstance(abort, JudgeFailed):
-            raise
-        return destination
-    scope.set_reply(judge.name, done.reply)
-    return _destination(judge, done)
+def _monitor(scope: Scope, left: str, destination: str) -> tuple[LoopMonitor, int] | None:
+    """Note the step that was left. Gives the monitor that then fires, with its count of rounds."""
+    frame, monitors = scope.frame, scope.workflow.loop_monitors
+    if monitors:
+        frame.history.append(left)
+    if fired := fired_monitor(monitors, frame.history, destination):
+        frame.history = []
+    return fired
+
+
+async def _judge_loop(scope: Scope, judge: AgentStep, *, cycle_count: int) -> Done | None:
+    """None if the judge fails, which lets the loop go on."""
+    while True:
+        _count(scope, judge)
+        briefing = await brief(scope, judge, cycle_count=cycle_count)
+        try:
+            done = await _logged(scope, judge, run_agent_step(scope, briefing))
+        except Abort as abort:
+            if abort.reason not in ("agent_error", "blocked") or isinstance(abort, JudgeFailed):
+                raise
+            return None
+        scope.set_reply(judge.name, done.reply)
+        if not done.match.rule.requires_user_input:
+            return done
+        await ask_user(scope.run, judge.name, done.reply)
