@@ -96,9 +96,8 @@ async def head(directory: str) -> str | None:
 
 
 async def commit_all(directory: str, branch: str, task: str) -> str:
-    if (
-        current := await git(directory, "branch", "--show-current")
-    ) != branch:  # It may have waited for days.
+    current = await git(directory, "branch", "--show-current")
+    if current != branch:  # It may have waited for days.
         raise GitError(
             f"{directory} is on {current or 'no branch'}, and the work is for {branch}; switch back"
         )

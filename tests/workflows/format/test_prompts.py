@@ -5,11 +5,11 @@ from taktio.workflows.format import State, Values, expand
 
 
 def test_placeholders():
-    state = State({"g": {"ok": True, "n": [2]}}, {"c": {"list": [1]}})
+    state = State({"g": {"ok": True, "n": [2]}})
     values = Values(task="T", user_inputs=("a", "b"), max_steps=9, reports={"r.md": "R"}, state=state)
     template = "{task} {user_inputs} {iteration}/{max_steps} {report:r.md} {var:x} {structured:g.ok}"
     assert expand(template, values) == "T a\nb 1/9 R unspecified true"
-    assert expand("{structured:g.n[0]} {context:c.list}", values) == "2 [1]"
+    assert expand("{structured:g.n[0]}", values) == "2"
     assert expand("{nope} {cycle_count} {task:x}", values) == "{nope} {cycle_count} {task:x}"
     assert "has not been written" in expand("{report:other.md}", values)
 

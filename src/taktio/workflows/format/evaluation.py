@@ -34,13 +34,11 @@ _KINDS = {
 class State(Struct, frozen=True):
     """What conditions and placeholders can read, within one workflow of a call tree.
 
-    The first three map a step's name to its latest JSON value. `outcomes` is for a parallel step: for each
+    `structured` maps a step's name to its latest JSON value. `outcomes` is for a parallel step: for each
     sub-step that ran, in file order, the `Condition.text` of the rule that it matched, or "error".
     """
 
     structured: Mapping[str, Any] = {}
-    context: Mapping[str, Any] = {}
-    effect: Mapping[str, Any] = {}
     outcomes: tuple[str, ...] = ()
 
 
@@ -57,7 +55,7 @@ def holds(condition: Condition, state: State, label: str | None = None) -> bool:
 
 def read(ref: Ref, state: State, item: Any = None) -> Any:
     root, *keys = ref.path
-    value = item if root == "item" else getattr(state, root)
+    value = {"item": item, "structured": state.structured}.get(root, {})  # Only system steps fill others.
     for key in keys:
         value = _descend(value, key, ref)
     return value

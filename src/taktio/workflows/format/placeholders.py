@@ -77,7 +77,7 @@ def _named(name: str, argument: str, values: Values) -> str | None:
             return values.vars.get(argument, "unspecified")
         case "structured" | "context" | "effect":
             value = read(parse_ref(f"{name}.{argument}"), values.state)
-            if isinstance(value, list | dict) and name != "context":
+            if isinstance(value, list | dict):
                 raise ConditionError(f"{{{name}:{argument}}} is a list or an object. Name one value in it.")
             return value if isinstance(value, str) else msgspec.json.encode(value).decode()
     return None

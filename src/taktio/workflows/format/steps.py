@@ -231,17 +231,16 @@ class StepBuilder:
             step, rules=(), reports=(), gates=(), schema=None, completion_retry=None, session="refresh"
         )
         inspect = node["inspect_tools"]
-        listed = isinstance(inspect.value, list)
+        if isinstance(inspect.value, list):
+            tools = inspect.texts()
+        else:
+            tools = ("Read", "Glob", "Grep") if inspect.flag(True) else ()
         leader = replace(
             member,
             persona=self._facets.persona(node["persona"]) or step.persona,
             edit=False,
             required_permission_mode=None,
-            allowed_tools=inspect.texts()
-            if listed
-            else ("Read", "Glob", "Grep")
-            if inspect.flag(True)
-            else (),
+            allowed_tools=tools,
         )
         floor = cast(Permission | None, node["part_permission_mode"].optional_text())
         worker = replace(
