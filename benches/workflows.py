@@ -16,6 +16,8 @@ from pathlib import Path
 from benches.harness import Work
 
 COMMAND = [sys.executable, "-m", "taktio", "--pipeline", "--skip-git", "--provider", "mock"]
+# No step takes this entry, but while it is left the mock could write, so `edit: false` is checked.
+UNUSED_WRITE = {"persona": "nobody", "content": "", "file_writes": [{"path": "unused", "content": ""}]}
 
 
 def workflow(steps, edit):
@@ -27,13 +29,14 @@ def workflow(steps, edit):
     return json.dumps({"name": "bench", "max_steps": steps, "steps": entries})
 
 
-def run(steps, edit=True):
+def run(steps, edit=True, could_write=False):
     """Seconds by the wall clock, the peak of resident megabytes, and seconds of CPU."""
     with tempfile.TemporaryDirectory() as home:
         project = Path(home, "project")
         project.mkdir()
         (project / "w.yaml").write_text(workflow(steps, edit))
-        Path(home, "scenario.json").write_text(json.dumps([{"content": f"<{n}>"} for n in range(steps)]))
+        scenario = [{"content": f"<{n}>"} for n in range(steps)] + [UNUSED_WRITE] * could_write
+        Path(home, "scenario.json").write_text(json.dumps(scenario))
         env = {
             "PATH": os.environ["PATH"],
             "HOME": home,
@@ -59,9 +62,9 @@ def short_run(figure, meter):
     meter.value = run(3)[figure]
 
 
-def each_step(figure, edit, meter):
+def each_step(figure, meter, **options):
     run(1)
-    meter.value = (run(203, edit)[figure] - run(3, edit)[figure]) / 200 * 1000
+    meter.value = (run(203, **options)[figure] - run(3, **options)[figure]) / 200 * 1000
 
 
 def work(name, title, unit, trial):
@@ -71,12 +74,18 @@ def work(name, title, unit, trial):
 WORKS = [
     work("run", "A three-step run (the target is under 0.4 s)", "s", partial(short_run, 0)),
     work("memory", "Its peak memory (the target is under 60 MB)", "MB", partial(short_run, 1)),
-    work("step", "Each further step (the target is under 3 ms)", "ms", partial(each_step, 0, True)),
-    work("cpu", "The same, in CPU time", "ms", partial(each_step, 2, True)),
+    work("step", "Each further step (the target is under 3 ms)", "ms", partial(each_step, 0)),
+    work("cpu", "The same, in CPU time", "ms", partial(each_step, 2)),
     work(
-        "guarded",
-        "Each further step with `edit: false`, whose tree is checked",
+        "read-only",
+        "Each further step with `edit: false`, whose agent has no means to write: no check",
         "ms",
-        partial(each_step, 0, False),
+        partial(each_step, 0, edit=False),
+    ),
+    work(
+        "tree-checked",
+        "Each further step with `edit: false`, whose agent could write: git checks the tree",
+        "ms",
+        partial(each_step, 0, edit=False, could_write=True),
     ),
 ]
