@@ -1,9 +1,6 @@
 import json
-import shutil
-import sqlite3
 import subprocess
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -225,20 +222,6 @@ def test_an_exit_condition_ends_the_loop(make):
     )
     Exec(loops.serve(loop))
     assert len(loops.receipts(loop)) == 2 and play(loop).held == "its exit condition holds"
-
-
-def test_format_1_opens_and_a_later_one_is_refused(make):
-    (folder := Path(".taktio/runs.db-loops/job")).mkdir(parents=True)
-    shutil.copy(Path(__file__).with_name("format-1.db"), folder / "state.db")
-    loop = make(4)
-    assert loops.status(loop).items == {"done": 1, "escalated": 1, "pending": 1}
-    assert [receipt.verdict for receipt in loops.receipts(loop)] == ["passed", "failed", "failed"]
-    loops.retry(loop, "1")
-    assert play(loop).done == 3
-    with closing(sqlite3.connect(folder / "state.db")) as db:
-        db.execute("PRAGMA user_version = 2")
-    with pytest.raises(loops.LoopError, match="upgrade"):
-        play(loop)
 
 
 def test_a_store_inside_a_read_only_folder_is_no_change(make):

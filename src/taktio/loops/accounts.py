@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 from contextlib import suppress
@@ -15,9 +16,22 @@ import msgspec
 from taktio.durable import Budget, NotFound, Parked, Store, Wait
 from taktio.loops.commands import clip, log, redact
 from taktio.loops.definition import Caps, ItemCaps, Loop
+from taktio.loops.errors import LoopError
 from taktio.loops.ledger import Ledger, items, open_round, rounds, save, standing_of, text
 from taktio.loops.notices import command_line, post
-from taktio.loops.records import Finding, Item, Outcome, Receipt, Round, Spend, Standing, State, Ticket
+from taktio.loops.records import (
+    VERSION,
+    Finding,
+    Format,
+    Item,
+    Outcome,
+    Receipt,
+    Round,
+    Spend,
+    Standing,
+    State,
+    Ticket,
+)
 from taktio.loops.schedule import next_midnight
 from taktio.workflows.folder import safe_name
 
@@ -52,6 +66,17 @@ def reached(caps: Caps | ItemCaps, spent: Spend) -> str | None:
         (name for name in ("time", "tokens", "cost") if getattr(spent, name) >= (getattr(caps, name) or inf)),
         None,
     )
+
+
+def check_unmoved(db: Connection, ledger: Ledger) -> None:
+    """An attempt's journal holds its workspace's path, so it would go on in the wrong folder."""
+    for item in items(db, "state IN ('pending', 'waiting') AND begun"):
+        if item.ticket and os.path.realpath(item.ticket.store) != ledger.store:
+            raise LoopError(
+                f"the attempt at {item.key!r} began with the store at {item.ticket.store}, and can go on "
+                "only there; move it back, make the old path a link, or start the item afresh: "
+                + command_line(ledger, "retry", item.key)
+            )
 
 
 def recover(db: Connection, ledger: Ledger, now: float) -> None:
@@ -107,10 +132,9 @@ def take(
     if item.ticket is None:
         item.attempts, item.tries, item.crashes, item.charged = item.attempts + 1, item.tries + 1, 0, Spend()
         run_id = f"{loop.name}.{safe_name(item.key, 24)}-{item.serial}.{item.attempts}"
-        where = loop.file, ledger.store, f"{ledger.folder}/work/{item.serial}.{item.attempts}"
-        item.ticket = Ticket(
-            run_id, *where, item.key, _data(db, item), item.attempts, item.label, item.failure, item.note
-        )
+        scratch, data = f"{ledger.folder}/work/{item.serial}.{item.attempts}", _data(db, item)
+        past = item.attempts, item.label, item.failure, item.note
+        item.ticket = Ticket(Format(VERSION), run_id, loop.file, ledger.store, scratch, item.key, data, *past)
     item.state, item.wake = "active", None
     save(db, item, round, standing)
     free = caps.concurrency - len(lent)

@@ -175,15 +175,15 @@ class Work:
             if action.agent:
                 permission = loop.allow.permission or "edit"
                 return await consult(loop, action.agent, view.prompt, view.workspace, view.number, permission)
-            done = await workflows.run(
-                workflow_path(loop, action.workflow or ""),
-                task=view.prompt,
-                project_dir=loop.directory,
-                directory=view.workspace,
-            )
+            file, project = await _step("find workflow", self._find_workflow, action.workflow)
+            done = await workflows.run(file, task=view.prompt, project_dir=project, directory=view.workspace)
         if done.status != "completed":
             raise Failed(f"the workflow failed ({done.reason}): {done.error}")
         return done.reply
+
+    async def _find_workflow(self, name: str) -> tuple[str, str]:
+        """A step, for the next process may reach the loop's folder by another path."""
+        return workflow_path(self.loop, name), self.loop.directory
 
     async def _check(self, gate: Gate) -> str:
         """The evidence for a pass. Any error is a failure."""

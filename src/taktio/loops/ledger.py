@@ -16,13 +16,12 @@ import msgspec
 from taktio.durable.owners import Owners, place_of
 from taktio.loops.definition import Loop
 from taktio.loops.errors import LoopError
-from taktio.loops.records import Item, Round, Standing
+from taktio.loops.records import VERSION, Item, Round, Standing
 from taktio.ops.threads import InThread
 
 T = TypeVar("T")
 StrPath = str | os.PathLike[str]
 
-VERSION = 1
 _APPLICATION_ID = 0x6C6F6F70  # "loop"
 _SCHEMA = f"""
 CREATE TABLE standing (body TEXT NOT NULL);

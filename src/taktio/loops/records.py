@@ -6,6 +6,10 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from taktio.workflows.version import check_version
+
+VERSION = 1  # Of the ledger, and of the steps that an attempt takes.
+
 Verdict = Literal["passed", "failed", "skipped", "denied", "referred", "abandoned"]
 State = Literal["pending", "active", "waiting", "done", "skipped", "escalated", "dismissed"]
 
@@ -44,9 +48,19 @@ class Finding(Struct, frozen=True):
     evidence: str
 
 
-class Ticket(Struct, frozen=True):
-    """The argument of an attempt's durable run."""
+class Format(Struct, frozen=True):
+    """A ticket's first field, so that `taktio resume`, which opens no ledger, refuses a later one too."""
 
+    version: int
+
+    def __post_init__(self) -> None:
+        check_version("this loop's attempt", self.version, VERSION)
+
+
+class Ticket(Struct, frozen=True, omit_defaults=True):
+    """The argument of an attempt's durable run. It omits defaults, so a new field changes no digest."""
+
+    format: Format
     run_id: str
     file: str | None
     store: str

@@ -198,9 +198,9 @@ class Keeper:
         self._tidy_at = now + min(86_400, loop.state.keep)
         await self.ledger.do(forget, now - loop.state.keep)
         unfinished = await self.ledger.do(items, "state IN ('pending', 'waiting') AND begun")
-        in_use = {item.ticket.scratch for item in unfinished if item.ticket}
+        in_use = {os.path.basename(item.ticket.scratch) for item in unfinished if item.ticket}
         for name in os.listdir(work) if work.exists() else ():
-            if f"{work}/{name}" not in in_use:
+            if name not in in_use:
                 await workspace.clear(loop, self.ledger.store, f"{work}/{name}")
         await InThread(self._prune, {item.ticket.run_id for item in unfinished if item.ticket})
 

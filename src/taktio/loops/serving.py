@@ -28,7 +28,7 @@ from taktio.loops.ledger import (
     standing_of,
 )
 from taktio.loops.loading import as_loop
-from taktio.loops.records import Round, Ticket
+from taktio.loops.records import VERSION, Format, Round, Ticket
 from taktio.loops.rounds import Keeper
 from taktio.loops.server import Server
 from taktio.loops.webhook import Listener
@@ -135,6 +135,7 @@ async def _keeping(ledger: Ledger, work: Callable[[Keeper], Awaitable[T]]) -> T:
         with durable.Store(ledger.store) as store:
             keeper = Keeper(ledger, store)
             await ledger.do(accounts.recover, ledger, await ops.Now())
+            await ledger.do(accounts.check_unmoved, ledger)
             await keeper.notice_answers()
             return await work(keeper)
     finally:
@@ -162,7 +163,8 @@ async def _rehearse(ledger: Ledger) -> Round:
     round.new, round.left = len(fresh), len(owed)
     with TemporaryDirectory() as scratch:
         for key, data in owed[: loop.budget.run.items]:
-            work = Work(loop, Ticket("", None, "", scratch, key, msgspec.json.decode(data), 1, None, "", ""))
+            item = msgspec.json.decode(data)
+            work = Work(loop, Ticket(Format(VERSION), "", None, "", scratch, key, item, 1, None, "", ""))
             try:
                 if loop.classify and loop.classify.agent:
                     round.planned[key] = f"as the agent {loop.classify.agent} classifies it"

@@ -1,14 +1,16 @@
 """A failed run is retried as a new one. Their ids are ID, ID.2, ID.3 and so on."""
 
+import os
 import re
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from taktio.durable import Budget, NotFound, Store
+from taktio.durable import Budget, NotFound, Store, Unrecordable
 
 from .folder import read_meta, run_folder
 from .values import Request
+from .version import Unreadable
 
 _STATUSES = {"done": "completed", "parked": "waiting", "ready": "answered"}
 
@@ -25,8 +27,20 @@ class Attempt:
 
 
 def recorded_request(store: Store, run_id: str) -> Request:
-    request: Request = store.resume(run_id).args[0]  # type: ignore[attr-defined]
+    try:
+        request: Request = store.resume(run_id).args[0]  # type: ignore[attr-defined]
+    except Unrecordable as error:
+        raise Unreadable(f"run {run_id!r} is from a later release ({error}); upgrade taktio") from None
     return request
+
+
+def check_unmoved(store: Store, request: Request) -> None:
+    """A run's prompts and steps hold its paths, so it cannot be replayed with others."""
+    if "://" not in store.path and not os.path.isdir(request.project_dir):  # A server's runs work elsewhere.
+        raise ValueError(
+            f"run {request.run_id!r} began in {request.project_dir}, which is gone, and can go on only "
+            "there; move the project back, or make that path a link to it"
+        )
 
 
 def latest_attempt(store: Store | None, request: Request) -> Attempt:
@@ -40,6 +54,8 @@ def latest_attempt(store: Store | None, request: Request) -> Attempt:
 
 def go_on(store: Store, attempt: Attempt, *, reopen: bool, budget: Budget | None) -> Request:
     """The request that takes `attempt` further. A run that was stopped stays so, unless `reopen`."""
+    if attempt.status != "completed":
+        check_unmoved(store, attempt.request)
     if attempt.status == "failed" and _meta(attempt.request).get("status") == "failed":
         return _retry(attempt.request)
     # Any other failure was not the workflow's, but such as a full disk. The journal knows where it struck.

@@ -20,6 +20,7 @@ from msgspec import Struct
 from taktio import Lock, Op, durable, ops
 
 from .format import report_path
+from .version import VERSION, Unreadable, check_version
 
 HOME = ".taktio"
 Event = dict[str, Any]
@@ -122,10 +123,15 @@ def copy_readable(source: str, target: str) -> None:
 
 
 def read_meta(folder: str) -> dict[str, Any]:
+    path = Path(folder, "meta.json")
     try:
-        return msgspec.json.decode(Path(folder, "meta.json").read_bytes(), type=dict[str, Any])
+        meta = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
     except FileNotFoundError:
         return {}
+    except msgspec.DecodeError as error:
+        raise Unreadable(f"{path} is damaged ({error}); restore or remove it") from None
+    check_version(str(path), meta.get("version"))
+    return meta
 
 
 def read_log(folder: str) -> list[Event]:
@@ -150,7 +156,8 @@ def _write(path: str, nearby: str, ends: list[int], events: list[Event], batch: 
             file.write_bytes(text.encode())
     if batch.meta is not None:
         draft = Path(path, "meta.json.new")
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(batch.meta)) + b"\n")
+        meta = {"version": VERSION, **batch.meta}  # Not in the batch, whose digest a replay must match.
+        draft.write_bytes(msgspec.json.format(msgspec.json.encode(meta)) + b"\n")
         draft.replace(f"{path}/meta.json")
     return [
         _continue(f"{path}/log.jsonl", ends[0], msgspec.json.Encoder().encode_lines(events)),

@@ -26,11 +26,13 @@ from .providers import check_choice, is_served
 from .scenario import ASSISTANT, Entry, read_scenario, take
 from .servers import check_server
 from .values import Request, ResumePoint
+from .version import VERSION, Format
 
 TASK_BYTES = 1 << 20
 
 
 class Plan(Struct, frozen=True):
+    format: Format
     run_id: str
     folder: str
     directory: str
@@ -85,6 +87,7 @@ def make_plan(request: Request) -> Plan:
         take(scenario, ASSISTANT)
     run_id = request.run_id or new_run_id(request.task)
     return Plan(
+        Format(VERSION),
         run_id,
         run_folder(settings.project_dir, run_id),
         os.path.abspath(request.directory or settings.project_dir),

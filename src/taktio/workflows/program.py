@@ -14,6 +14,7 @@ from taktio.core.stepper import Stepper
 from taktio.durable import Budget, NotFound, Store
 
 from . import delivery
+from .attempts import check_unmoved
 from .engine import Run, Scope, walk
 from .folder import Folder, copy_nearby, copy_readable, make_home, new_run_id
 from .format import COMPLETE, Problem, WorkflowError
@@ -118,7 +119,9 @@ def _open(request: Request, store: Store | None, plan: Plan | None) -> tuple[Sto
     if store is None and os.path.exists(path):
         store = Store(path)
     try:
-        if store is not None and store.status(request.run_id or ""):
+        if store is not None:
+            if store.status(request.run_id or "").status not in ("done", "failed"):
+                check_unmoved(store, request)
             return store, None
     except NotFound:
         pass

@@ -22,11 +22,13 @@ from .format.problems import choose_from, quote
 from .git import GitError, attempt, git, git_agrees, has_branch, identity
 from .plan import check_task, make_plan
 from .values import Request
+from .version import VERSION, Unreadable, check_version
 
 BRANCH_PREFIX = "taktio/"
 
 
 class _File(msgspec.Struct):
+    version: int
     added: float
     request: Request
 
@@ -36,6 +38,7 @@ class Task(Attempt):
     """A task, as its latest attempt has left it."""
 
     id: str
+    project_dir: str  # Where it is now. The request has where its run began.
 
     @property
     def is_runnable(self) -> bool:
@@ -47,7 +50,7 @@ class Task(Attempt):
 
     @property
     def worktree(self) -> str | None:
-        path = delivery.worktree_path(self.request.project_dir, self.branch)
+        path = delivery.worktree_path(self.project_dir, self.branch)
         return path if os.path.isdir(path) else None
 
 
@@ -67,36 +70,42 @@ async def add(request: Request) -> Task:
     await delivery.check_repository(request.project_dir, branch)
     if branch == await git(request.project_dir, "branch", "--show-current"):
         raise GitError(f"you are on the branch {branch}, and a task needs one of its own; name another")
-    for other in _files(request.project_dir).values():
+    for other in _files(request.project_dir, []).values():
         if other.branch == branch:
             raise GitError(f"the task {other.run_id} has the branch {branch}; merge or delete it first")
     make_home(request.project_dir)
     (folder := task_folder(request.project_dir)).mkdir(exist_ok=True)
-    content = msgspec.json.format(msgspec.json.encode(_File(time.time(), request)))
+    content = msgspec.json.format(msgspec.json.encode(_File(VERSION, time.time(), request)))
     await ops.WriteFile(folder / f"{task_id}.json", content + b"\n")
-    return Task(request, id=task_id)
+    return Task(request, id=task_id, project_dir=request.project_dir)
 
 
-def _files(project_dir: str, problems: list[str] | None = None) -> dict[str, Request]:
+def _files(project_dir: str, problems: list[str]) -> dict[str, Request]:
     found = {}
     for path in task_folder(project_dir).glob("*.json"):
         try:
-            found[path.stem] = msgspec.json.decode(path.read_text("utf-8-sig"), type=_File)
+            fields = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, object])
+            check_version(str(path), fields.get("version"))
+            found[path.stem] = msgspec.convert(fields, _File)
         except FileNotFoundError:
             continue
+        except Unreadable as error:
+            problems.append(str(error))
         except (msgspec.DecodeError, UnicodeError) as error:
-            if problems is not None:
-                problems.append(f"{path} is not a task ({error}); correct or remove it")
+            problems.append(f"{path} is not a task ({error}); correct or remove it")
     in_order = sorted(found.items(), key=lambda item: item[1].added)
     return {name: replace(file.request, run_id=name, project_dir=project_dir) for name, file in in_order}
 
 
 def tasks(project_dir: str, store: Store | None, problems: list[str]) -> list[Task]:
     """Oldest first. A file that cannot be read is named in `problems`, and holds up no other."""
-    return [
-        Task(**vars(latest_attempt(store, request)), id=name)
-        for name, request in _files(project_dir, problems).items()
-    ]
+    found = []
+    for name, request in _files(project_dir, problems).items():
+        try:
+            found.append(Task(**vars(latest_attempt(store, request)), id=name, project_dir=project_dir))
+        except Unreadable as error:
+            problems.append(str(error))
+    return found
 
 
 def find(among: list[Task], name: str) -> Task:
@@ -118,13 +127,15 @@ def find(among: list[Task], name: str) -> Task:
 
 async def diff(task: Task) -> bytes:
     """All that the task has changed, committed or not, as a patch."""
-    project = task.request.project_dir
+    project = task.project_dir
     if not await has_branch(project, task.branch):
         return b""
     base = await git(project, "merge-base", "HEAD", f"refs/heads/{task.branch}")
     command = ["git", "diff", "--no-color", "--no-ext-diff"]
     if task.worktree is None:
         return (await attempt([*command, base, f"refs/heads/{task.branch}", "--"], project)).stdout
+    if not await git_agrees(task.worktree, "rev-parse", "HEAD"):  # Or its work would pass for none.
+        raise GitError(f"git has lost track of the worktree; run `git worktree repair {task.worktree}`")
     patch = (await attempt([*command, base, "--"], task.worktree)).stdout
     new = await attempt(["git", "ls-files", "--others", "--exclude-standard", "-z"], task.worktree)
     for name in filter(None, os.fsdecode(new.stdout).split("\0")):
@@ -134,7 +145,7 @@ async def diff(task: Task) -> bytes:
 
 async def merge(task: Task) -> None:
     """Merge a completed task into the user's branch, and forget it. A conflict changes nothing."""
-    project = task.request.project_dir
+    project = task.project_dir
     if task.status != "completed":
         raise ValueError(f"the task {task.id} is {task.status}, and only a completed one can be merged")
     if await git_agrees(project, "rev-parse", "--verify", "--quiet", "MERGE_HEAD"):
@@ -149,7 +160,7 @@ async def merge(task: Task) -> None:
 
 async def delete(task: Task, store: Store | None) -> str | None:
     """Returns the commit of the branch, if that was deleted too. One that the user named is kept."""
-    project = task.request.project_dir
+    project = task.project_dir
     if task.status == "running":
         raise ValueError(f"the task {task.id} is running; end it with `taktio stop {task.run_id}`")
     if store is not None:

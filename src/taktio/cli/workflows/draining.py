@@ -17,6 +17,7 @@ from taktio.durable import AlreadyRunning, Diverged, Store
 from taktio.workflows import queue
 from taktio.workflows.folder import make_home
 from taktio.workflows.format import load_settings
+from taktio.workflows.version import Unreadable
 
 _POLL_SECONDS = 1.0
 
@@ -93,7 +94,7 @@ class _Drain:
         try:
             try:
                 ending = await self._view.follow(advance(self._store, request, self._budget), label=label)
-            except (ValueError, Diverged, OSError) as error:
+            except (ValueError, Diverged, Unreadable, OSError) as error:
                 self._refused.add(task.id)
                 ending = Ending(request, halt=error)
             report(self._view, self._store, ending, time.monotonic() - since, label)

@@ -1,8 +1,8 @@
 """A workflow with nothing left to look up.
 
 Fragments are merged, parameters bound, facets read and called workflows held inline, so a run that
-stores this value never reads the files again. `msgspec.json.encode(workflow)` stores it, and
-`msgspec.json.decode(data, type=Workflow)` gives an equal one back. Field names are a stored format.
+stores this value never reads the files again. The journal names each class by its module and each field
+by its name, so both are a stored format: docs/store-format.md says how to change one.
 The dicts inside are shared between steps: do not change them.
 """
 

@@ -1,0 +1,66 @@
+"""What a release has stored opens in every later one. If a test here fails, see docs/store-format.md."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from taktio import Exec, loops
+from taktio.durable import Store, StoreError
+from tests.loops.fixture import ARCHIVE, TOP
+from tests.workflows.archives import STORE, git, project_at, sql, swap, taktio
+
+LEDGER = f"{STORE}-loops/job/state.db"
+
+
+@pytest.fixture(autouse=True)
+def project():
+    with project_at(TOP, ARCHIVE) as folder:
+        yield folder
+
+
+def approve(*run_ids):
+    with Store(STORE) as store:
+        for run_id in run_ids:
+            store.approve(run_id)
+
+
+def test_a_loop_with_waiting_items_goes_on_to_its_end():
+    status, before = loops.status("job.yaml"), loops.receipts("job.yaml")
+    assert status.items == {"done": 1, "escalated": 1, "waiting": 2, "pending": 1}
+    assert [concern.key for concern in status.concerns] == ["b", "c", "d"]
+    assert (status.last_round.new, status.unsent) == (5, 0)
+    assert [(each.key, each.verdict) for each in before] == [
+        ("a", "passed"),
+        ("b", "failed"),
+        ("b", "failed"),
+    ]
+    approve("job.c-3.1", "job.d-4.1")
+    loops.dismiss("job.yaml", "b")
+    done = taktio("loop", "run", "job.yaml", "--json")
+    assert done.returncode == 0 and json.loads(done.stdout)["done"] == 3, done.stderr
+    assert Path("published").read_text() == "CD" and git("show", "taktio/job.c-3.1:c.txt") == "C"
+    assert loops.status("job.yaml").items == {"done": 4, "dismissed": 1}
+    after = loops.receipts("job.yaml")
+    assert after[:3] == before and [(each.key, each.attempt) for each in after[3:]] == [(k, 1) for k in "cde"]
+
+
+def test_a_later_ledger_or_attempt_is_refused():
+    sql(LEDGER, "PRAGMA user_version = 2")
+    with pytest.raises(loops.LoopError, match="format 2, newer than 1; upgrade"):
+        Exec(loops.run("job.yaml"))
+    swap("arguments", "1", b"version\1", b"version\2")
+    with Store(STORE) as store, pytest.raises(StoreError, match="format 2, newer than 1; upgrade"):
+        store.resume("job.c-3.1")
+
+
+def test_in_a_moved_project_an_attempt_needs_its_old_path(project):
+    approve("job.c-3.1")
+    moved = project.rename(project.with_name("moved"))
+    with pytest.raises(loops.LoopError, match="move it back"):
+        Exec(loops.run("job.yaml"))
+    assert not project.exists()
+    project.symlink_to(moved)
+    assert Exec(loops.run("job.yaml")).done == 2
+    approve("job.d-4.1")
+    assert Exec(loops.run("job.yaml")).done == 1 and Path("published").read_text() == "CD"
