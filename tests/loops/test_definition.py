@@ -58,3 +58,8 @@ def test_a_loop_may_tighten_its_contracts_budget_and_not_loosen_it(make):
     loose = make(contract=contract, budget={"item": {"attempts": 9, "time": "9h"}}).budget
     assert (loose.item.attempts, loose.item.time, loose.run.time) == (3, 1800, 1800)
     assert make(contract=contract, budget={"item": {"attempts": 1}}).budget.item.attempts == 1
+
+
+def test_a_misspelt_word_for_a_trigger_is_named(make):
+    with pytest.raises(loops.LoopError, match=r"triggers: .* found 'Queue'\. Did you mean 'queue'\?"):
+        make(triggers="Queue")

@@ -20,7 +20,7 @@ from taktio.loops.definition import Gate, Loop
 from taktio.loops.errors import LoopError
 from taktio.loops.scalars import File, Seconds, read_scalar
 from taktio.workflows.format.document import Node, read_document, read_yaml
-from taktio.workflows.format.problems import WorkflowError, choose_from
+from taktio.workflows.format.problems import WorkflowError, choose_from, did_you_mean, quote
 
 VERSION = 1
 DAILY_COST = 100.0  # Nobody watches a loop, so it has a cap even if nobody wrote one.
@@ -115,7 +115,10 @@ def _one(value: Any, name: str) -> Any:
         return {key: _spelled_out(each, key) for key, each in value.items() if each is not None}
     if callable(value) and name in _TAKE_FUNCTIONS:
         return {"python": value}
-    if isinstance(value, str) and value in _WORDS.get(name, ()):
+    if isinstance(value, str) and (words := _WORDS.get(name)):
+        if value not in words:
+            cause = f"expected a mapping, or the word {' or '.join(words)}; found {quote(value)}"
+            raise _Fault(name, f"{cause}. {did_you_mean(value, words)}".rstrip())
         return {value: True}
     return {_KEYS[name]: value} if name in _KEYS and isinstance(value, (str, Path, Provider)) else value
 
