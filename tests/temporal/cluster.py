@@ -62,7 +62,8 @@ def _launch(argv, log, **options):
 
 
 class Server:
-    def __init__(self, folder):
+    def __init__(self, folder, *options):
+        self.options = options
         self.folder = Path(folder)
         self.program = shutil.which("temporal") or shutil.which("temporal", path=ROOT / ".cache/temporal/bin")
         assert self.program, "there is no `temporal` on PATH; `make test-temporal` installs one"
@@ -71,7 +72,7 @@ class Server:
         self.start()
 
     def start(self):
-        argv = [self.program, "server", "start-dev", "--headless", "--ip", "127.0.0.1"]
+        argv = [self.program, "server", "start-dev", "--headless", "--ip", "127.0.0.1", *self.options]
         argv += ["--port", str(self.port), "--db-filename", str(self.folder / "temporal.db")]
         self.process = _launch(argv, self.folder / "server.log", env=environment(self.folder))
         until(self._is_up)

@@ -15,12 +15,17 @@ def no_profile(monkeypatch, tmp_path):
         monkeypatch.delenv(name, raising=False)
 
 
+@pytest.fixture(autouse=True)
+def short_workflow_tasks(request, monkeypatch):
+    """It is how long a killed worker can hold up a run."""
+    if request.path.name.startswith("server_"):
+        monkeypatch.setattr("taktio.temporal.remote.TASK_AT_MOST", timedelta(seconds=5))
+
+
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     server = Server(tmp_path_factory.mktemp("temporal"))
-    with pytest.MonkeyPatch.context() as patch:  # It is how long a killed worker can hold up a run.
-        patch.setattr("taktio.temporal.remote.TASK_AT_MOST", timedelta(seconds=5))
-        yield server
+    yield server
     server.kill()
 
 

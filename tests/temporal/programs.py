@@ -53,6 +53,14 @@ async def racing(folder):
     await Approval("Go on?")
 
 
+async def changing_tack(folder):
+    async with taktio.TaskGroup() as group:
+        first = group.create_task(long_tool(folder))
+        await step(once_started, folder)
+        first.cancel()
+        await step(where)
+
+
 async def slow(seconds):
     async def work():
         await ops.Sleep(seconds)
@@ -97,6 +105,10 @@ async def one_big(folder, size):
 async def many_big(folder):
     while True:
         await step(big, folder, 1_900_000)
+
+
+async def many_big_at_once(folder):
+    await taktio.gather(*[step(big, folder, 1_900_000) for _ in range(40)])
 
 
 async def returning(size):

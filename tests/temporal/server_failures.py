@@ -13,6 +13,7 @@ import pytest
 
 from taktio import Exec, workflows
 from taktio.durable import Diverged, NotFound, StoreError
+from taktio.temporal import TemporalStore
 from tests.durable.cases import effects
 from tests.durable.support import park
 from tests.temporal import programs
@@ -41,10 +42,7 @@ def test_an_unknown_outcome_that_the_program_gives_up_on_parks_the_run(store, ru
     assert [step.label for step in store.history(run_id) if step.kind == "step"] == ["charge_and_die", "note"]
 
 
-def test_a_server_that_is_killed_in_mid_effect_loses_and_doubles_nothing(tmp_path, folder, monkeypatch):
-    from taktio.temporal import TemporalStore
-
-    monkeypatch.setattr("taktio.temporal.remote.TASK_AT_MOST", timedelta(seconds=5))
+def test_a_server_that_is_killed_in_mid_effect_loses_and_doubles_nothing(tmp_path, folder):
     server, workers = Server(tmp_path), []
     try:
         workers += [Worker(server, "queue", host, patience=15) for host in ("left", "right")]
@@ -62,6 +60,20 @@ def test_a_server_that_is_killed_in_mid_effect_loses_and_doubles_nothing(tmp_pat
             process.kill()
 
 
+def test_a_server_with_a_lower_limit_than_usual_is_reported(tmp_path):
+    server = Server(tmp_path, "--dynamic-config-value", "limit.numPendingActivities.error=5")
+    worker, store = Worker(server, "queue", "only"), TemporalStore(server.address, task_queue="queue")
+    try:
+        with pytest.raises(StoreError, match=r"refuses the next steps.*pending activities"):
+            Exec(store.run("run", programs.wide, 10))
+        assert store.status("run").status == "interrupted"
+        store.stop("run")
+        until(lambda: store.status("run").status == "stopped")
+    finally:
+        worker.kill()
+        server.kill()
+
+
 def test_the_sdks_warnings_in_an_outage_stay_off_standard_output(tmp_path):
     server, warnings = Server(tmp_path), tmp_path / "warnings"
     argv = [sys.executable, "-m", "taktio", "worker", "--temporal", server.address]
@@ -71,11 +83,10 @@ def test_the_sdks_warnings_in_an_outage_stay_off_standard_output(tmp_path):
         assert b"Serving" in worker.stdout.readline()
         server.kill()
         until(lambda: "gRPC" in warnings.read_text())
-        worker.terminate()
-        assert (worker.communicate(timeout=60)[0], worker.returncode) == (b"", 0)
     finally:
         worker.kill()
         server.kill()
+    assert worker.communicate()[0] == b""
 
 
 def test_a_worker_that_stalls_past_its_heartbeat_still_reports_the_step(

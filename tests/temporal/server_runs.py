@@ -73,6 +73,12 @@ def test_a_time_budget_ends_a_run_and_its_tool(store, run_id, folder):
     assert store.status(run_id).status == "over_budget"
 
 
+def test_a_run_may_halt_as_it_cancels_a_step(store, run_id, folder):
+    with pytest.raises(BudgetExceeded, match="steps=2"):
+        Exec(store.run(run_id, programs.changing_tack, folder, budget=Budget(steps=2)))
+    assert is_dead(tool_of(folder))
+
+
 def test_a_parked_run_takes_a_new_budget(store, run_id, folder):
     park(store.run(run_id, programs.asking, folder, budget=Budget(steps=1)))
     park(store.resume(run_id, budget=Budget(steps=2)))
@@ -116,6 +122,12 @@ def test_a_run_ends_itself_before_its_history_is_full(store, run_id, folder):
         Exec(store.run(run_id, programs.many_big, folder))
     assert store.status(run_id).status == "failed"
     assert 20 < len(effects(folder)) < 26
+
+
+def test_results_that_overfill_a_history_all_at_once_end_the_run_clearly(store, run_id, folder):
+    with pytest.raises((Unrecordable, Stopped), match="split the work into child runs"):
+        Exec(store.run(run_id, programs.many_big_at_once, folder))
+    assert len(effects(folder)) <= 40
 
 
 def test_a_run_ends_itself_before_it_can_take_no_more_signals(own_store, hire, run_id, folder):

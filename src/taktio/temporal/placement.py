@@ -108,9 +108,9 @@ class Placement:
         if number in self._sent:
             home, ticket = self._sent[number]
             with suppress(ActivityError):  # The step's own activity will tell of a lost worker.
-                await self._send(CANCEL, home, ticket, f"cancel-{ticket.key}-{ticket.number}")
+                await self._send(CANCEL, home, ticket, None)  # It may be sent twice, and ids must differ.
 
-    async def _send(self, activity: str, home: Home, ticket: Ticket, id: str) -> bytes:
+    async def _send(self, activity: str, home: Home, ticket: Ticket, id: str | None) -> bytes:
         patience = timedelta(seconds=home.heartbeat_timeout)
         return await workflow.execute_activity(  # type: ignore[no-any-return]
             activity,

@@ -20,6 +20,7 @@ from temporalio.api.workflowservice.v1 import (
 )
 from temporalio.client import (
     Client,
+    WorkflowExecutionStatus,
     WorkflowFailureError,
     WorkflowHandle,
     WorkflowQueryFailedError,
@@ -35,7 +36,7 @@ from taktio.durable.records import FINAL, Status
 from taktio.temporal import messages
 from taktio.temporal.connection import AWAY, Target
 from taktio.temporal.messages import Start, Summary, pack, unpack
-from taktio.temporal.sighting import Sighting, add_unseen, sight
+from taktio.temporal.sighting import Sighting, add_termination, add_unseen, sight
 
 _CALL_AT_MOST = timedelta(seconds=10)
 # A worker must replay the longest history within this, or it would begin again for ever.
@@ -75,7 +76,9 @@ class Remote:
         if found.workflow_type != messages.WORKFLOW:
             raise absent
         sighting = await sight(found)
-        if sighting.summary.status not in FINAL:
+        if found.status == WorkflowExecutionStatus.TERMINATED:
+            await add_termination(self.client, sighting)
+        elif sighting.summary.status not in FINAL:
             if found.raw_description.HasField("pending_workflow_task"):
                 await add_unseen(self.client, sighting, found.raw_description.pending_workflow_task.attempt)
             await self._drop_stale_waits(sighting)

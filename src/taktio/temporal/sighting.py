@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import replace
 from temporalio.api.enums.v1 import WorkflowTaskFailedCause
+from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryReverseRequest
 from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
 
@@ -16,6 +18,12 @@ from taktio.durable.records import FINAL, Status
 from taktio.durable.tables import Verdict
 from taktio.temporal import messages
 from taktio.temporal.messages import Summary, unpack
+
+_REFUSALS = {
+    cause
+    for name, cause in WorkflowTaskFailedCause.items()
+    if any(word in name for word in ("_BAD_", "_DUPLICATE_", "_LIMIT_EXCEEDED", "_TOO_LARGE"))
+}
 
 
 @dataclass
@@ -56,19 +64,22 @@ async def sight(execution: WorkflowExecution) -> Sighting:
     return Sighting(execution, summary)
 
 
+async def add_termination(client: Client, sighting: Sighting) -> None:
+    """The server ends a run whose history is overfilled before the run itself can see that."""
+    last = (await _latest_events(client, sighting, 1))[0]
+    if why := last.workflow_execution_terminated_event_attributes.reason[:500].rstrip("."):
+        advice = "; split the work into child runs, or keep big results in files" * ("exceeds limit" in why)
+        sighting.summary = replace(sighting.summary, reason=f"terminated in Temporal ({why}){advice}")
+
+
 async def add_unseen(client: Client, sighting: Sighting, attempt: int) -> None:
     """A workflow task is due, so the memo may be behind the history."""
-    request = GetWorkflowExecutionHistoryReverseRequest(
-        namespace=client.namespace, execution=sighting.execution.raw_info.execution
-    )
     summary = replace(sighting.summary, is_refused=False)
     if summary.status == "running" and not summary.waiting and attempt == 1:
         return
     if summary.status == "parked":
         summary = replace(summary, status="ready")
-    service = client.workflow_service
-    history = (await service.get_workflow_execution_history_reverse(request, retry=True)).history
-    for event in history.events:
+    for event in await _latest_events(client, sighting):
         if event.HasField("workflow_task_completed_event_attributes"):
             break
         signal = event.workflow_execution_signaled_event_attributes
@@ -84,6 +95,14 @@ async def add_unseen(client: Client, sighting: Sighting, attempt: int) -> None:
     sighting.summary = summary
 
 
+async def _latest_events(client: Client, sighting: Sighting, most: int = 0) -> Sequence[HistoryEvent]:
+    request = GetWorkflowExecutionHistoryReverseRequest(
+        namespace=client.namespace, execution=sighting.execution.raw_info.execution, maximum_page_size=most
+    )
+    page = await client.workflow_service.get_workflow_execution_history_reverse(request, retry=True)
+    return page.history.events
+
+
 def _trouble(run_id: str, failed: Any) -> Exception | None:
     causes, said = WorkflowTaskFailedCause, failed.failure.message
     if failed.failure.application_failure_info.type == "Diverged":
@@ -96,4 +115,9 @@ def _trouble(run_id: str, failed: Any) -> Exception | None:
         )
     if failed.cause == causes.WORKFLOW_TASK_FAILED_CAUSE_WORKFLOW_WORKER_UNHANDLED_FAILURE:
         return StoreError(f"a worker cannot step run {run_id!r} ({said}); it goes on once that is mended")
+    if failed.cause in _REFUSALS:
+        return StoreError(
+            f"Temporal refuses the next steps of run {run_id!r} ({said}); if one of the server's limits "
+            "is below its default, raise it and the run goes on; or else stop the run"
+        )
     return None
