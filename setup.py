@@ -21,12 +21,14 @@ SOURCE = Path("src")
 
 # An extension type cannot have a subscripted base, and needs none: `class Read(Primitive[bytes])`.
 GENERIC_BASE = re.compile(r"^(class \w+)\((?:Generic\[.*\]|(\w+)\[.*\])\):$", re.MULTILINE)
+# What Cython must not see: a decorator that it refuses, and imports that a .pxd file replaces.
+PYTHON_ONLY = re.compile(r"^(@final|from taktio.core.inline import .*)$", re.MULTILINE)
 
 
 def hot_modules() -> list[Extension]:
     stems = {path.with_suffix("") for pattern in ("*.pxd", "*.pyx") for path in SOURCE.rglob(pattern)}
     modules = []
-    for stem in sorted(stems):
+    for stem in sorted(stems - {SOURCE / "taktio/core/inline"}):
         source = next((s for s in (stem.with_suffix(".pyx"), stem.with_suffix(".py")) if s.exists()), None)
         if source is not None and (stem.name != "native" or sys.platform == "linux"):
             name = ".".join(stem.relative_to(SOURCE).parts)
@@ -48,9 +50,8 @@ def stage(folder: Path) -> None:
         if path.suffix in (".py", ".pxd", ".pyx"):
             text = path.read_text(encoding="utf-8")
             if path.suffix == ".py":
-                text = GENERIC_BASE.sub(lambda m: f"{m[1]}({m[2]}):" if m[2] else f"{m[1]}:", text).replace(
-                    "\n@final\n", "\n\n"
-                )
+                text = GENERIC_BASE.sub(lambda m: f"{m[1]}({m[2]}):" if m[2] else f"{m[1]}:", text)
+                text = PYTHON_ONLY.sub("", text)
             copy = folder / path.relative_to(SOURCE)
             if not copy.exists() or copy.read_text(encoding="utf-8") != text:
                 copy.parent.mkdir(parents=True, exist_ok=True)

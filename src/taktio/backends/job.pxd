@@ -1,7 +1,7 @@
 cimport cython
 
 from taktio.core.backend cimport Completion
-from taktio.core.fiber cimport compiled
+from taktio.core.inline cimport compiled
 from taktio.core.token cimport Token
 from taktio.ops.primitives cimport Accept, Close, Fsync, Nop, Offload, Open, Read, Ready, Recv, Send, Write
 
@@ -11,10 +11,10 @@ cdef Py_ssize_t _STREAM_CHUNK_BYTES
 @cython.final
 @cython.no_gc
 cdef class Job(Completion):
-    cdef public object op, stopping, stop, sock, identity, lane, followers, data, lent
-    cdef public bint started, finished, filelike, terminal, writes, polling
+    cdef public object op, stopping, stop, sock, identity, followers, data, lent
+    cdef public bint started, finished, streamed, filelike, terminal, writes, polling
     cdef public int fd
-    cdef public Py_ssize_t size, moved
+    cdef public Py_ssize_t lane, size, moved
     cdef public long long offset
 
     cdef describe(self, Token token)

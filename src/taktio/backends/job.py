@@ -9,7 +9,7 @@ from collections import OrderedDict
 from typing import Any
 
 from taktio.core.backend import Completion, Outcome
-from taktio.core.fiber import compiled
+from taktio.core.inline import compiled
 from taktio.core.op import unhandled
 from taktio.core.token import Token
 from taktio.ops import leftovers
@@ -39,6 +39,7 @@ class Job(Completion):
         "started",
         "stop",
         "stopping",
+        "streamed",
         "terminal",
         "writes",
     )
@@ -64,7 +65,8 @@ class Job(Completion):
         self.filelike = False  # Always ready, as a file is and a pipe is not.
         self.terminal = False
         self.writes = False
-        self.lane: int | None = None  # Which end of which stream, if its order there matters.
+        self.streamed = False  # Whether its order on its descriptor matters.
+        self.lane = 0  # If so, which end of which stream it is at.
         self.followers: OrderedDict[Job, None] | None = None
         self.data: Any = None  # What there is to write.
         self.lent: Any = None  # Memory that the kernel is using.
@@ -122,6 +124,7 @@ class Job(Completion):
             if self.fd < 0:
                 raise closed_error()
         self.writes = writes
+        self.streamed = True
         self.lane = 2 * self.fd + writes
 
     def _worth_reading(self, size: int) -> int:

@@ -49,7 +49,7 @@ class SelectorBackend(SystemBackend):
             self.finish(job, None, None)
         elif isinstance(op, Ready):
             self._watch_or_finish(job)
-        elif job.lane is None or job.filelike:
+        elif not job.streamed or job.filelike:
             self.offload(job, self.file_call(job, _MOST_BYTES))
         else:
             self._attempt(job)

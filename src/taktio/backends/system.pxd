@@ -1,6 +1,7 @@
 cimport cython
 
 from taktio.backends.job cimport Job
+from taktio.backends.lanes cimport Lanes
 from taktio.core.backend cimport Backend, Completion
 from taktio.core.token cimport Token
 from taktio.ops.primitives cimport Accept, Close, Offload, Ready
@@ -16,10 +17,9 @@ cdef class SystemBackend(Backend):
     cdef readonly bint closed
     cdef bint _inherited
     cdef list _waiting, _closing, _done
-    cdef dict _lanes, _on_files, _closing_later
+    cdef Lanes _lanes
+    cdef dict _on_files, _closing_later
     cdef object _leftovers_seen
-    cdef double _sweep_at, _sweep_seconds
-    cdef Py_ssize_t _operations_at_sweep
     cdef object __weakref__
 
     cpdef start(self, Job job)
@@ -42,14 +42,5 @@ cdef class SystemBackend(Backend):
     cdef inline _start(self, Job job)
     cdef inline bint _read_without_system(self, Job job) except -1
     cdef inline _stop(self, Job job, reason)
-    @cython.locals(head=Job)
     cdef inline _join_lane(self, Job job)
-    @cython.locals(head=Job)
-    cdef inline _evict_if_orphaned(self, lane, Job newcomer)
-    @cython.locals(job=Job)
-    cdef inline _pass_lane_on(self, Job head)
-    @cython.locals(head=Job)
-    cdef inline _leave_lane(self, Job job)
-    cdef inline double _until_sweep(self) except -1
-    @cython.locals(now=double)
-    cdef inline _sweep(self)
+    cdef inline _evict_if_orphaned(self, Job head, Job newcomer)

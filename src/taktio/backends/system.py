@@ -1,11 +1,9 @@
 """What the backends share, so that they cannot differ in it.
 
-- A stream has two lanes, one for reading and one for writing. A lane gives the system one job at a
-  time, in order, so that sends do not mix and leftover bytes are read first.
+- A stream's jobs take turns, in its `Lanes`.
 - Jobs start in `poll`, just before the kernel is entered. A job cancelled earlier never starts,
   and a descriptor that was closed and reused in between is noticed.
-- Neither io_uring nor epoll says when a descriptor is closed under a wait. `Close` ends such waits
-  at once; after a plain `close()`, a periodic sweep of the lanes finds them.
+- `Close` ends the waits on its descriptor at once. After a plain `close()`, a sweep finds them.
 """
 
 from __future__ import annotations
@@ -14,21 +12,16 @@ import os
 import sys
 import weakref
 from asyncio import CancelledError
-from collections import OrderedDict
 from functools import partial
-from time import monotonic
 from typing import Any
 
 from taktio.backends.job import Job, closed_error
+from taktio.backends.lanes import Lanes
 from taktio.backends.mailbox import Mailbox
 from taktio.core.backend import Backend, BackendError, Completion
 from taktio.core.token import Token
 from taktio.ops import leftovers
 from taktio.ops.primitives import Accept, Close, Offload, Ready
-
-_SWEEP_BUSY_SECONDS = 0.1
-_SWEEP_IDLE_SECONDS = 2.0
-_SWEEP_SECONDS_PER_LANE = 50e-6
 
 _leftovers = leftovers.by_descriptor
 _put_backs = leftovers.put_backs
@@ -48,13 +41,10 @@ class SystemBackend(Backend):
         self._waiting: list[Job] = []
         self._closing: list[Job] = []
         self._done: list[Completion] = []
-        self._lanes: dict[int, Job] = {}
+        self._lanes = Lanes()
         self._on_files: dict[int, dict[Job, None]] = {}  # These may take turns, or a thread's time.
         self._closing_later: dict[int, list[Job]] = {}
         self._leftovers_seen = _put_backs[0]
-        self._sweep_at = 0.0
-        self._sweep_seconds = _SWEEP_BUSY_SECONDS
-        self._operations_at_sweep = 0
         _open_backends.add(self)
 
     def start(self, job: Job) -> None:
@@ -81,9 +71,9 @@ class SystemBackend(Backend):
         job.describe(token)
         token.job = job
         self.operations += 1
-        if job.fd >= 0 and (job.lane is None or job.filelike):
+        if job.fd >= 0 and (not job.streamed or job.filelike):
             self._on_files.setdefault(job.fd, {})[job] = None
-        if job.lane is not None:
+        if job.streamed:
             self._join_lane(job)
         elif isinstance(job.op, Close):
             self._closing.append(job)
@@ -98,15 +88,16 @@ class SystemBackend(Backend):
     def poll(self, timeout: float | None) -> list[Completion]:
         if self.closed:
             raise BackendError("it was inherited across a fork" if self._inherited else "it has been closed")
-        if self._lanes:
-            self._sweep()
+        if self._lanes.busy and not self._lanes.until_sweep():
+            for lane in self._lanes.sweep():
+                self._evict(lane)
         if self._leftovers_seen is not _put_backs[0]:
             self._offer_leftovers()
         self._start_waiting()
         if self._done or self._waiting or self._closing:
             timeout = 0
-        elif self._lanes:
-            until_sweep = self._until_sweep()
+        elif self._lanes.busy:
+            until_sweep = self._lanes.until_sweep()
             if timeout is None or until_sweep < timeout:
                 timeout = until_sweep
         self.wait(timeout)
@@ -119,9 +110,9 @@ class SystemBackend(Backend):
     def patience(self) -> float | None:
         if self._waiting or self._done or self._closing or self.closed or self.backlog():
             return 0
-        if self._lanes and self._leftovers_seen is not _put_backs[0]:
+        if self._lanes.busy and self._leftovers_seen is not _put_backs[0]:
             return 0
-        return self._until_sweep() if self._lanes else None
+        return self._lanes.until_sweep() if self._lanes.busy else None
 
     def wakeup_fd(self) -> int | None:
         return None if self.closed else self.mailbox.write_fd
@@ -139,7 +130,7 @@ class SystemBackend(Backend):
         return isinstance(error, BackendError)
 
     def finish(self, job: Job, value: Any, error: BaseException | None) -> None:
-        if type(value) is bytes and job.lane is not None:
+        if type(value) is bytes and job.streamed:
             if job.stopping is not None and job.orphaned():  # They must not be put back for another file.
                 value, error = None, job.stopping
             elif _leftovers and job.started:
@@ -149,8 +140,10 @@ class SystemBackend(Backend):
         job.error = error
         job.token.job = job.lent = job.stop = None
         self._done.append(job)
-        if job.lane is not None:
-            self._leave_lane(job)
+        if job.streamed:
+            successor = self._lanes.leave(job)
+            if successor is not None:
+                self._waiting.append(successor)
         if self._on_files and job.fd in self._on_files:
             self._leave_file(job)
 
@@ -212,7 +205,7 @@ class SystemBackend(Backend):
 
     def _start(self, job: Job) -> None:
         job.started = True
-        if job.lane is not None:
+        if job.streamed:
             if job.orphaned():
                 self.finish(job, None, closed_error())
                 return
@@ -245,27 +238,14 @@ class SystemBackend(Backend):
 
     def _join_lane(self, job: Job) -> None:
         # Both lanes: a stale writer would otherwise pass for a watcher of the new file.
-        self._evict_if_orphaned(job.lane, job)
-        self._evict_if_orphaned(2 * job.fd + (not job.writes), job)
-        head = self._lanes.setdefault(job.lane, job)  # type: ignore[arg-type]
-        if head is job:
+        self._evict_if_orphaned(self._lanes.head(job.lane), job)
+        self._evict_if_orphaned(self._lanes.head(job.lane ^ 1), job)
+        if self._lanes.join(job):
             self._waiting.append(job)
-        elif head.followers is None:
-            head.followers = OrderedDict({job: None})
-        else:
-            head.followers[job] = None
 
-    def _evict_if_orphaned(self, lane: Any, newcomer: Job) -> None:
-        head = self._lanes.get(lane)
+    def _evict_if_orphaned(self, head: Job | None, newcomer: Job) -> None:
         if head is not None and (head.sock is None or head.sock is not newcomer.sock) and head.orphaned():
-            self._evict(lane)
-
-    def _leave_lane(self, job: Job) -> None:
-        head = self._lanes.get(job.lane)  # type: ignore[arg-type]
-        if head is job:
-            self._pass_lane_on(job)
-        elif head is not None and head.followers:
-            head.followers.pop(job, None)
+            self._evict(head.lane)
 
     def _leave_file(self, job: Job) -> None:
         users = self._on_files[job.fd]
@@ -278,42 +258,13 @@ class SystemBackend(Backend):
         """Restart any read that the system already has, where bytes have been put back meanwhile."""
         self._leftovers_seen = _put_backs[0]
         for fd in list(_leftovers):
-            head = self._lanes.get(2 * fd)
+            head = self._lanes.head(2 * fd)
             if head is not None and head.started and not head.finished and head.stop is None:
                 self.abort(head)
 
-    def _pass_lane_on(self, head: Job) -> None:
-        followers, head.followers = head.followers, None
-        if followers:
-            job = followers.popitem(last=False)[0]
-            job.followers = followers
-            self._lanes[job.lane] = job  # type: ignore[index]
-            self._waiting.append(job)
-        else:
-            del self._lanes[head.lane]  # type: ignore[arg-type]
-
-    def _evict(self, lane: Any) -> None:
-        head = self._lanes.pop(lane, None)
-        if head is not None:
-            for job in [head, *(head.followers or ())]:
-                self._stop(job, closed_error())
-            head.followers = None
-
-    def _until_sweep(self) -> float:
-        return max(0.0, self._sweep_at - monotonic())
-
-    def _sweep(self) -> None:
-        now = monotonic()
-        if now < self._sweep_at:
-            return
-        for lane in [lane for lane, head in self._lanes.items() if head.orphaned()]:
-            self._evict(lane)
-        if self.operations == self._operations_at_sweep:
-            self._sweep_seconds = min(2 * self._sweep_seconds, _SWEEP_IDLE_SECONDS)
-        else:
-            self._sweep_seconds = _SWEEP_BUSY_SECONDS
-        self._operations_at_sweep = self.operations
-        self._sweep_at = now + max(self._sweep_seconds, len(self._lanes) * _SWEEP_SECONDS_PER_LANE)
+    def _evict(self, lane: int) -> None:
+        for job in self._lanes.clear(lane):
+            self._stop(job, closed_error())
 
     def _close_descriptors(self) -> None:
         closing = self._closing

@@ -1,14 +1,15 @@
 cdef class Pause:
     cdef public bint yielded
-    cpdef outcome(self)
+    cdef _result(self)
+
+cdef class Runner:
+    cdef suspend(self, op)
 
 cdef class Ended:
     cdef readonly object value, error
 
-cpdef bint compiled() noexcept
-cpdef bint unshared(Pause pause) noexcept
-cpdef running()
+cpdef Runner running()
 cpdef lookup(variable)
-cpdef waking()
-cpdef wake(host, context, callback, argument)
-cpdef resume(scheduler, coroutine, context, error)
+cpdef Runner waking()
+cpdef wake(Runner host, context, callback, argument)
+cpdef resume(Runner scheduler, coroutine, context, error)

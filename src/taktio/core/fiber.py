@@ -19,12 +19,12 @@ _thread = _Thread()
 
 
 class Pause:
-    """What a coroutine waits on: it yields itself once, and then gives its `outcome()`."""
+    """What a coroutine waits on: it yields itself once, and then gives its `_result()`."""
 
     __slots__ = ("yielded",)
     yielded: bool
 
-    def outcome(self) -> Any:
+    def _result(self) -> Any:
         raise NotImplementedError
 
     def __iter__(self) -> Self:
@@ -32,9 +32,19 @@ class Pause:
 
     def __next__(self) -> Self:
         if self.yielded:
-            raise StopIteration(self.outcome())
+            raise StopIteration(self._result())
         self.yielded = True
         return self
+
+
+class Runner:
+    """Whoever runs coroutines, and so knows what they should wait on."""
+
+    __slots__ = ()
+
+    def suspend(self, op: Any) -> Any:
+        """What `op.__await__` returns."""
+        raise NotImplementedError
 
 
 class Ended:
@@ -45,16 +55,6 @@ class Ended:
     def __init__(self, value: Any, error: BaseException | None) -> None:
         self.value = value
         self.error = error
-
-
-def compiled() -> bool:
-    """Whether objects start with every field None or zero, as an extension type's do."""
-    return False
-
-
-def unshared(pause: Pause) -> bool:
-    """Whether the caller's is the only reference, so that nobody could tell `pause` from a new one."""
-    return False
 
 
 def share_instance(cls: type) -> None:

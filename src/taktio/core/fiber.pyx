@@ -1,7 +1,6 @@
 """The compiled twin of `fiber.py`, which documents each name."""
 
 from cpython.object cimport PyObject
-from cpython.ref cimport Py_REFCNT
 
 cdef extern from "Python.h":
     """
@@ -71,7 +70,7 @@ cdef extern from "Python.h":
 
 
 cdef class Pause:
-    cpdef outcome(self):
+    cdef _result(self):
         raise NotImplementedError
 
     def __iter__(self):
@@ -81,12 +80,17 @@ cdef class Pause:
 cdef object advance(object pause, int *finished):
     finished[0] = (<Pause>pause).yielded
     if finished[0]:
-        return (<Pause>pause).outcome()
+        return (<Pause>pause)._result()
     (<Pause>pause).yielded = True
     return pause
 
 
 taktio_fill_slots(Pause, advance)
+
+
+cdef class Runner:
+    cdef suspend(self, op):
+        raise NotImplementedError
 
 
 cdef class Ended:
@@ -95,20 +99,13 @@ cdef class Ended:
         self.error = error
 
 
-cpdef bint compiled() noexcept:
-    return True
-
-
-cpdef bint unshared(Pause pause) noexcept:
-    return Py_REFCNT(pause) == 1
-
-
 def share_instance(cls):
     taktio_share_instance(cls)
 
 
-cpdef running():
-    return None if taktio_running == NULL else <object>taktio_running
+cpdef Runner running():
+    if taktio_running != NULL:
+        return <Runner>taktio_running
 
 
 def forget():
@@ -120,11 +117,12 @@ cpdef lookup(variable):
     return taktio_lookup(variable)
 
 
-cpdef waking():
-    return None if taktio_waker == NULL else <object>taktio_waker
+cpdef Runner waking():
+    if taktio_waker != NULL:
+        return <Runner>taktio_waker
 
 
-cpdef wake(host, context, callback, argument):
+cpdef wake(Runner host, context, callback, argument):
     global taktio_waker
     cdef PyObject *outer = taktio_waker
     PyContext_Enter(context)
@@ -136,7 +134,7 @@ cpdef wake(host, context, callback, argument):
         PyContext_Exit(context)
 
 
-cpdef resume(scheduler, coroutine, context, error):
+cpdef resume(Runner scheduler, coroutine, context, error):
     global taktio_running
     cdef PyObject *outer = taktio_running
     cdef PyObject *result = NULL

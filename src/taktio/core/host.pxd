@@ -1,8 +1,8 @@
-from taktio.core.fiber cimport running
+from taktio.core.fiber cimport Runner, running
 from taktio.core.token cimport Token
 
 
-cdef class Host:
+cdef class Host(Runner):
     cpdef Token token(self, op)
     cdef suspend(self, op)
     cpdef nudge(self)

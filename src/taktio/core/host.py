@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
-from taktio.core.fiber import running
+from taktio.core.fiber import Runner, running
 from taktio.core.token import Token
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ class Scope(Protocol):
         """End the stretch. True if `error` is this scope's own cancellation, which stops here."""
 
 
-class Host:
+class Host(Runner):
     __slots__ = ()
 
     def token(self, op: Op[Any]) -> Token:
@@ -31,8 +31,7 @@ class Host:
         raise NotImplementedError
 
     def suspend(self, op: Op[Any]) -> Any:
-        """What `op.__await__` returns. A host may have a shorter way to it."""
-        return self.token(op).wait()
+        return self.token(op).wait()  # A host may have a shorter way.
 
     def spawn(self, program: Awaitable[Any], observer: Callable[[Handle[Any]], None]) -> Handle[Any]:
         """Start a child of the running task. `observer` is called in the step that finishes it."""

@@ -1,8 +1,9 @@
-from taktio.core.fiber cimport lookup
+from taktio.core.fiber cimport lookup, running
 from taktio.core.host cimport current_host
 
 
 cdef class Op:
+    cdef _offer_to(self, handlers)
     cdef _unhandled(self)
 
 cdef class Primitive(Op):

@@ -8,7 +8,7 @@ from functools import partial
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from taktio.core.fiber import lookup
+from taktio.core.fiber import lookup, running
 from taktio.core.host import current_host
 
 if TYPE_CHECKING:
@@ -52,13 +52,13 @@ class Op(Generic[T_co]):
     def _unhandled(self) -> Any:
         return self.perform().__await__()
 
+    def _offer_to(self, handlers: Handlers) -> Any:
+        served = handlers.serve(self)
+        return self._unhandled() if served is None else served.__await__()
+
     def __await__(self) -> Generator[Any, Any, T_co]:
         handlers = lookup(_HANDLERS)
-        if handlers is not None:
-            served = handlers.serve(self)
-            if served is not None:
-                return served.__await__()  # type: ignore[no-any-return]
-        return self._unhandled()  # type: ignore[no-any-return]
+        return self._unhandled() if handlers is None else self._offer_to(handlers)  # type: ignore[no-any-return]
 
 
 class Primitive(Op[T_co]):
@@ -67,7 +67,8 @@ class Primitive(Op[T_co]):
     __slots__ = ()
 
     def _unhandled(self) -> Any:
-        return current_host().suspend(self)
+        scheduler = running()
+        return current_host().suspend(self) if scheduler is None else scheduler.suspend(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(type(self), **self._fields()), ()

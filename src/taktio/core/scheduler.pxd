@@ -3,6 +3,7 @@ cimport cython
 from taktio.core.fiber cimport Ended, resume
 from taktio.core.handle cimport Handle
 from taktio.core.host cimport Host
+from taktio.core.inline cimport put
 from taktio.core.token cimport Token
 
 
@@ -16,7 +17,6 @@ cdef class TaskToken(Token):
     cpdef _wake(self)
     cpdef _resume(self)
     cpdef _postpone(self)
-    cdef inline void _attach(self, Scheduler scheduler, Task task) noexcept
 
 cdef class Task(Handle):
     cdef readonly object coroutine, context
@@ -41,8 +41,9 @@ cdef class Scheduler(Host):
     @cython.locals(token=TaskToken)
     cdef inline TaskToken _token_for(self, Task task, op)
     cdef inline _requeue(self, Task task)
-    @cython.locals(token=TaskToken, ended=Ended)
-    cdef _step(self, Task task, error)
+    cdef inline _step(self, Task task, error)
+    @cython.locals(ended=Ended)
+    cdef _stopped(self, Task task, yielded)
     cdef _take_turn(self, Task task, cancellation)
     cdef inline _finish(self, Task task, value, error)
 

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from taktio.core.fiber import Ended, resume
 from taktio.core.handle import Handle
 from taktio.core.host import Host, Scope
+from taktio.core.inline import put
 from taktio.core.op import Op
 from taktio.core.programs import as_coroutine, discard
 from taktio.core.token import Token
@@ -24,6 +25,8 @@ class TaskToken(Token):
     """A token that one of a scheduler's own tasks waits on."""
 
     __slots__ = ("scheduler", "task")
+    scheduler: Scheduler
+    task: Task
 
     def _wake(self) -> None:
         self.scheduler.ready.append(self)
@@ -36,10 +39,6 @@ class TaskToken(Token):
 
     def _postpone(self) -> None:
         self.task.owed = self.task.interrupting
-
-    def _attach(self, scheduler: Scheduler, task: Task) -> None:
-        self.scheduler = scheduler
-        self.task = task
 
 
 class Task(Handle[Any]):
@@ -153,7 +152,7 @@ class Scheduler(Host):
         try:
             for index in range(len(batch)):
                 token = batch[index]
-                batch[index] = None
+                put(batch, index, None)
                 token._resume()
                 if token._recycle():
                     self.spare = token
@@ -178,8 +177,10 @@ class Scheduler(Host):
         token: TaskToken = self.take_spare(TaskToken)
         if token is None:
             token = TaskToken.__new__(TaskToken)
-        token._bind(op)
-        token._attach(self, task)
+            token._bind(op)
+        token.op = op
+        token.scheduler = self
+        token.task = task
         return token
 
     def _requeue(self, task: Task) -> None:
@@ -192,21 +193,24 @@ class Scheduler(Host):
         yielded = resume(self, task.coroutine, task.context, error)
         self.current = outer
         if type(yielded) is TaskToken:
-            token = task.token = yielded
-            if token.owner is None:
-                self.begin(token)
+            task.token = yielded
+            if task.token.owner is None:
+                self.begin(task.token)
         elif yielded is None:  # asyncio.sleep(0)
             self._requeue(task)
-        elif type(yielded) is Ended:
-            ended = yielded
-            self._finish(task, ended.value, ended.error)
-            return
         else:
-            self._step(task, _foreign_await(yielded))
+            self._stopped(task, yielded)
             return
         task.interrupting = 0
         if task.owed:
             task._interrupt(task.token)  # type: ignore[arg-type]
+
+    def _stopped(self, task: Task, yielded: Any) -> None:
+        if type(yielded) is Ended:
+            ended = yielded
+            self._finish(task, ended.value, ended.error)
+        else:
+            self._step(task, _foreign_await(yielded))
 
     def _take_turn(self, task: Task, cancellation: BaseException | None) -> None:
         if task.started:

@@ -1,5 +1,7 @@
 cimport cython
 
+from taktio.core.inline cimport put
+
 
 @cython.final
 cdef class Table:
@@ -8,6 +10,6 @@ cdef class Table:
 
     @cython.locals(slot=Py_ssize_t)
     cdef Py_ssize_t add(self, item) except -1
-    cdef _grow(self)
+    cdef void _grow(self) except *
     cdef void remove(self, Py_ssize_t slot) noexcept
     cdef list items(self)

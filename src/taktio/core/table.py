@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from taktio.core.inline import put
+
 
 class Table:
     """Slots are taken in rotation, and at most half are full, so a free one is always near."""
@@ -20,7 +22,7 @@ class Table:
         slot = self.cursor & self.mask
         while self.slots[slot] is not None:
             slot = (slot + 1) & self.mask
-        self.slots[slot] = item
+        put(self.slots, slot, item)
         self.cursor = slot + 1
         self.live += 1
         return slot
@@ -30,7 +32,7 @@ class Table:
         self.mask = len(self.slots) - 1
 
     def remove(self, slot: int) -> None:
-        self.slots[slot] = None
+        put(self.slots, slot, None)
         self.live -= 1
 
     def items(self) -> list[Any]:

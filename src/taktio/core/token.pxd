@@ -1,4 +1,5 @@
-from taktio.core.fiber cimport Pause, compiled, unshared
+from taktio.core.fiber cimport Pause
+from taktio.core.inline cimport compiled, unshared
 
 
 cdef class Token(Pause):
@@ -13,6 +14,7 @@ cdef class Token(Pause):
     cdef inline bint _recycle(self) noexcept
     cpdef settle(self, value, error)
     cpdef interrupt(self, cancellation)
+    cdef _result(self)
     cpdef outcome(self)
     cdef inline _take_back(self)
     cpdef _wake(self)

@@ -15,7 +15,8 @@ from __future__ import annotations
 from asyncio import CancelledError
 from typing import TYPE_CHECKING, Any
 
-from taktio.core.fiber import Pause, compiled, unshared
+from taktio.core.fiber import Pause
+from taktio.core.inline import compiled, unshared
 
 if TYPE_CHECKING:
     from taktio.core.op import Op
@@ -56,6 +57,7 @@ class Token(Pause):
         if self.error is not None or self.cancellation is not None or not unshared(self):
             return False
         self.op = self.value = self.owner = None  # type: ignore[assignment]
+        self.yielded = self.settled = False
         return True
 
     def settle(self, value: Any, error: BaseException | None) -> None:
@@ -76,18 +78,21 @@ class Token(Pause):
         else:
             self.owner.withdraw(self)
 
+    def _result(self) -> Any:
+        if self.settled and self.error is None and self.cancellation is None:
+            return self.value  # `outcome`, for the commonest case.
+        return self.outcome()
+
     def outcome(self) -> Any:
         if not self.settled:
             raise RuntimeError(
                 f"a program waiting on {self.op!r} was resumed by something other than its loop"
             )
-        error = self.error
-        if error is None:
+        if self.error is None:
             if self.cancellation is not None:
                 self._postpone()
             return self.value
-        if self.cancellation is not None:
-            error = self.cancellation
+        error = self.error if self.cancellation is None else self.cancellation
         self.error = self.cancellation = None  # The traceback is about to refer to this token.
         raise error
 

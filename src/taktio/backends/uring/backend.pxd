@@ -36,6 +36,5 @@ cdef class UringBackend(SystemBackend):
     @cython.locals(more=bint)
     cdef inline _complete(self, Job job, int result)
     cdef inline _complete_shortcut(self, Token token, int result)
-    cdef inline _received(self, buffer, Py_ssize_t count)
     cdef inline _deliver(self, Job job, value, bint more)
     cdef inline _fail(self, Job job, int code)

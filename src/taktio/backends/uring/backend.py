@@ -172,7 +172,7 @@ class UringBackend(SystemBackend):
             job.polling = False
             self.again(job)
         elif isinstance(op, (Recv, Read)):
-            self._deliver(job, self._received(job.lent, result), more)
+            self._deliver(job, self.ring.received(job.lent, result), more)
         elif isinstance(op, (Send, Write)):
             self.wrote(job, result)
         elif isinstance(op, Accept):
@@ -187,18 +187,11 @@ class UringBackend(SystemBackend):
             error = CancelledError() if -result in _STOPPED else OSError(-result, os.strerror(-result))
             self._done.append(Completion(token, error=error))
             return
-        value = None if buffer is None else self._received(buffer, result)
+        value = None if buffer is None else self.ring.received(buffer, result)
         if self._loop is not None and token.owner is self._loop:
             self._loop._succeed(token, value)
         else:
             self._done.append(Completion(token, value))
-
-    def _received(self, buffer: Any, count: int) -> bytes:
-        if buffer is None:
-            return self.ring.chunk or b""
-        if type(buffer) is bytes:
-            return buffer if count == len(buffer) else buffer[:count]
-        return bytes(memoryview(buffer)[:count])
 
     def _deliver(self, job: Job, value: Any, more: bool) -> None:
         if more:
@@ -207,7 +200,7 @@ class UringBackend(SystemBackend):
             self.finish(job, value, None)
 
     def _fail(self, job: Job, code: int) -> None:
-        if code == errno.EAGAIN and job.lane is not None:  # Older kernels honour O_NONBLOCK.
+        if code == errno.EAGAIN and job.streamed:  # Older kernels honour O_NONBLOCK.
             job.polling = True
             self.again(job)
         elif code == errno.ENOBUFS and isinstance(job.op, Recv) and job.lent is None:

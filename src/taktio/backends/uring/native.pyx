@@ -41,6 +41,7 @@ cdef enum:
     BUFFER_BYTES = 16384
     BUFFER_TABLE_BYTES = 65536  # A whole page at any page size.
     POOL_BYTES = BUFFER_TABLE_BYTES + BUFFERS * BUFFER_BYTES
+    MOST_SPARE_BYTES = 8 << 20
     MOST_BYTES = 0x7FFFF000
     MOST_REENTRIES = 64  # Bounds a tick.
     NEEDED_FEATURES = abi.FEAT_SINGLE_MMAP | abi.FEAT_NODROP | abi.FEAT_EXT_ARG | abi.FEAT_NATIVE_WORKERS
@@ -69,6 +70,9 @@ cdef class NativeRing(Ring):
     cdef char *pool
     cdef uint16_t pool_tail
     cdef list early  # Completions taken out to make room for submissions, newest first.
+    cdef bytes chunk  # What the present completion brought in a provided buffer.
+    cdef list spares  # Buffers that were not filled, and so were copied from and never given away.
+    cdef Py_ssize_t spare_bytes
 
     def __cinit__(self):
         self.fd = self.event_fd = -1
@@ -77,6 +81,7 @@ cdef class NativeRing(Ring):
         """With `oldest`, use only what Linux 5.15 has, so that those paths are tested on any kernel."""
         Ring.__init__(self, "native")
         self.early = []
+        self.spares = []
         cdef abi.Params params
         for flags in [0] if oldest else [DEFERRED | abi.SETUP_SUBMIT_ALL, abi.SETUP_SUBMIT_ALL, 0]:
             memset(&params, 0, sizeof(params))
@@ -192,9 +197,32 @@ cdef class NativeRing(Ring):
     cpdef nop(self, Tag tag):
         self.entry(abi.OP_NOP, tag, -1)
 
+    cdef bytes room_for(self, Py_ssize_t size):
+        """A stream seldom fills its buffer. Freeing hundreds each tick has malloc unmap and fault them anew."""
+        cdef bytes spare
+        if self.spares:
+            spare = self.spares.pop()
+            self.spare_bytes -= len(spare)
+            if len(spare) >= size:
+                return spare
+        return PyBytes_FromStringAndSize(NULL, size)
+
+    cpdef bytes received(self, buffer, Py_ssize_t count):
+        if buffer is None:
+            return self.chunk or b""
+        cdef Py_ssize_t size = len(<bytes>buffer)
+        if count == size:
+            return buffer
+        if self.spare_bytes + size <= MOST_SPARE_BYTES:
+            self.spares.append(buffer)
+            self.spare_bytes += size
+        return PyBytes_FromStringAndSize(PyBytes_AS_STRING(buffer), count)
+
     cpdef read(self, Tag tag, int fd, Py_ssize_t size, long long offset):
-        cdef bytes buffer = PyBytes_FromStringAndSize(NULL, size)
-        self.transfer(abi.OP_READ, tag, fd, buffer, 0).off = offset
+        cdef bytes buffer = self.room_for(size) if offset < 0 else PyBytes_FromStringAndSize(NULL, size)
+        cdef abi.Sqe *sqe = self.transfer(abi.OP_READ, tag, fd, buffer, 0)
+        sqe.len = size
+        sqe.off = offset
         return buffer
 
     cpdef write(self, Tag tag, int fd, bytes data, Py_ssize_t start, long long offset):
@@ -202,8 +230,8 @@ cdef class NativeRing(Ring):
         return data
 
     cpdef recv(self, Tag tag, int fd, Py_ssize_t size):
-        cdef bytes buffer = PyBytes_FromStringAndSize(NULL, size)
-        self.transfer(abi.OP_RECV, tag, fd, buffer, 0)
+        cdef bytes buffer = self.room_for(size)
+        self.transfer(abi.OP_RECV, tag, fd, buffer, 0).len = size
         return buffer
 
     cpdef bint recv_many(self, Tag tag, int fd) except -1:

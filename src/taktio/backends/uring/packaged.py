@@ -61,6 +61,9 @@ class LiburingRing(Ring):
         self._queue(tag, liburing.io_uring_prep_recv, fd, buffer)
         return buffer
 
+    def received(self, buffer: Any, count: int) -> bytes:
+        return bytes(memoryview(buffer)[:count])
+
     def send(self, tag: int, fd: int, data: bytes, start: int) -> Any:
         part = data[start : start + _RESEND_BYTES]
         self._queue(tag, liburing.io_uring_prep_send, fd, part, int(socket.MSG_NOSIGNAL))

@@ -6,12 +6,12 @@ cdef class Ring:
     cdef public bint multishot_accept, more
     cdef public Tag tag
     cdef public int result
-    cdef public bytes chunk
 
     cpdef nop(self, Tag tag)
     cpdef read(self, Tag tag, int fd, Py_ssize_t size, long long offset)
     cpdef write(self, Tag tag, int fd, bytes data, Py_ssize_t start, long long offset)
     cpdef recv(self, Tag tag, int fd, Py_ssize_t size)
+    cpdef bytes received(self, buffer, Py_ssize_t count)
     cpdef bint recv_many(self, Tag tag, int fd) except -1
     cpdef send(self, Tag tag, int fd, bytes data, Py_ssize_t start)
     cpdef accept(self, Tag tag, int fd, bint many)

@@ -19,7 +19,6 @@ class Ring:
         self.tag = 0
         self.result = 0
         self.more = False
-        self.chunk: bytes | None = None  # What arrived in a provided buffer.
 
     def nop(self, tag: int) -> None:
         raise NotImplementedError
@@ -34,8 +33,12 @@ class Ring:
     def recv(self, tag: int, fd: int, size: int) -> Any:
         raise NotImplementedError
 
+    def received(self, buffer: Any, count: int) -> bytes:
+        """What the present completion put into the `buffer` that `read` or `recv` gave, which is spent."""
+        raise NotImplementedError
+
     def recv_many(self, tag: int, fd: int) -> bool:
-        """False if provided buffers turn out not to be available, and nothing was queued."""
+        """False if provided buffers turn out not to be available, and nothing was queued. No buffer is lent."""
         raise NotImplementedError
 
     def send(self, tag: int, fd: int, data: bytes, start: int) -> Any:
