@@ -18,6 +18,7 @@ from setuptools.command.build_ext import build_ext
 
 COMPILE = os.environ.get("TAKTIO_COMPILE", "")
 SOURCE = Path("src")
+LINUX_ONLY = ("native", "glibc_spawn")
 
 # An extension type cannot have a subscripted base, and needs none: `class Read(Primitive[bytes])`.
 GENERIC_BASE = re.compile(r"^(class \w+)\((?:Generic\[.*\]|(\w+)\[.*\])\):$", re.MULTILINE)
@@ -30,7 +31,7 @@ def hot_modules() -> list[Extension]:
     modules = []
     for stem in sorted(stems - {SOURCE / "taktio/core/inline"}):
         source = next((s for s in (stem.with_suffix(".pyx"), stem.with_suffix(".py")) if s.exists()), None)
-        if source is not None and (stem.name != "native" or sys.platform == "linux"):
+        if source is not None and (stem.name not in LINUX_ONLY or sys.platform == "linux"):
             name = ".".join(stem.relative_to(SOURCE).parts)
             modules.append(
                 Extension(

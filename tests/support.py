@@ -9,7 +9,7 @@ import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from taktio import Op, ops
+from taktio import Op, backend_info, ops
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,11 @@ def descriptors():
 
 @contextmanager
 def no_leaks():
-    """For use inside a program, once its host is set up."""
+    """For use inside a program."""
+    backend_info()  # A plain task's host is set up at its first use, and keeps a descriptor.
     before = descriptors()
     yield
-    assert descriptors() - before == set()
+    assert not (leaked := descriptors() - before), leaked
 
 
 @contextmanager

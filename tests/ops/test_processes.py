@@ -132,5 +132,5 @@ def test_a_cancellation_that_is_owed_comes_before_a_tool_starts(host, monkeypatc
             await shield(ops.Sleep(0.005))
             await ops.Run(["true"])
 
-    monkeypatch.setattr("subprocess.Popen", lambda *_, **__: pytest.fail("it started"))
+    monkeypatch.setattr("taktio.ops.process.launch", lambda *_, **__: pytest.fail("it started"))
     assert isinstance(host(caught(program())), TimeoutError)

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import os
 import signal
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -19,6 +18,7 @@ from taktio.core.backoff import Backoff
 from taktio.core.groups import shield
 from taktio.core.op import Op
 from taktio.ops import leftovers
+from taktio.ops.launch import launch
 from taktio.ops.primitives import Close, Nop, Ready, StrPath
 
 # Waits for its input to end, which it does when this process dies, however it dies.
@@ -58,29 +58,20 @@ class Process:
     def __init__(self, command: Command, *, stdin: bool = True) -> None:
         self.stdin = self.stdout = self.stderr = self._pidfd = self._lifeline = -1
         self.returncode: int | None = None
-        self._tether: subprocess.Popen[bytes] | None = None
+        self._tether = 0
+        self._reaped = False
         theirs = [-1, -1, -1]
         try:
             if stdin:
                 theirs[0], self.stdin = os.pipe()
             self.stdout, theirs[1] = os.pipe()
             self.stderr, theirs[2] = os.pipe()
-            # With these options Popen uses vfork, whose cost does not grow with the parent's memory.
-            self._child = subprocess.Popen(
-                command.argv,
-                stdin=theirs[0] if stdin else subprocess.DEVNULL,
-                stdout=theirs[1],
-                stderr=theirs[2],
-                cwd=command.cwd,
-                env=command.env,
-                start_new_session=True,
-            )
+            self.pid = launch(command.argv, command.cwd, command.env, (theirs[0], theirs[1], theirs[2]))
         except BaseException:
             self._close_descriptors()
             raise
         finally:
             _close_all(*theirs)
-        self.pid = self._child.pid
         living.add(self.pid)
         try:
             self._pidfd = _open_pidfd(self.pid)
@@ -141,14 +132,7 @@ class Process:
     def _tie(self) -> None:
         theirs, self._lifeline = os.pipe()
         try:
-            self._tether = subprocess.Popen(
-                ["/bin/sh", "-c", _TETHER, str(self.pid)],
-                stdin=theirs,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env={},
-                start_new_session=True,
-            )
+            self._tether = launch(["/bin/sh", "-c", _TETHER, str(self.pid)], None, {}, (theirs, -1, -1))
         finally:
             os.close(theirs)
 
@@ -157,7 +141,7 @@ class Process:
             try:
                 status = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             except (AttributeError, ChildProcessError):  # macOS before Python 3.13; SIGCHLD ignored.
-                self.returncode = self._child.poll()
+                self._reap(os.WNOHANG)
             else:
                 if status is not None:
                     self.returncode = (
@@ -168,11 +152,23 @@ class Process:
     def _release(self) -> None:
         """Reap a child that has exited or been killed, and close what is left."""
         living.discard(self.pid)
-        if self._tether is not None:
-            self._tether.kill()
-            self._tether.wait()
-        self.returncode = self._child.wait()
+        tether, self._tether = self._tether, 0
+        if tether:
+            with suppress(ProcessLookupError, ChildProcessError):
+                os.kill(tether, signal.SIGKILL)
+                os.waitpid(tether, 0)
+        if not self._reaped:
+            self._reap(0)
         self._close_descriptors()
+
+    def _reap(self, options: int) -> None:
+        try:
+            pid, status = os.waitpid(self.pid, options)
+        except ChildProcessError:  # SIGCHLD is ignored, so the kernel has dropped the status.
+            pid, status = self.pid, 0
+        if pid:
+            self._reaped = True
+            self.returncode = os.waitstatus_to_exitcode(status)
 
     def _close_descriptors(self) -> None:
         _close_all(self.stdin, self.stdout, self.stderr, self._pidfd, self._lifeline)

@@ -198,7 +198,7 @@ cdef class NativeRing(Ring):
         self.entry(abi.OP_NOP, tag, -1)
 
     cdef bytes room_for(self, Py_ssize_t size):
-        """A stream seldom fills its buffer. Freeing hundreds each tick has malloc unmap and fault them anew."""
+        """A stream seldom fills its buffer, and freeing hundreds a tick has malloc fault them in anew."""
         cdef bytes spare
         if self.spares:
             spare = self.spares.pop()

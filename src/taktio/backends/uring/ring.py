@@ -38,7 +38,7 @@ class Ring:
         raise NotImplementedError
 
     def recv_many(self, tag: int, fd: int) -> bool:
-        """False if provided buffers turn out not to be available, and nothing was queued. No buffer is lent."""
+        """Lends no buffer. False if the kernel turns out not to provide any, and nothing was queued."""
         raise NotImplementedError
 
     def send(self, tag: int, fd: int, data: bytes, start: int) -> Any:
