@@ -4,7 +4,13 @@ import ast
 import functools
 import importlib.util
 import re
+import subprocess
+import sys
 from pathlib import Path
+
+import pytest
+
+import taktio
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "api.md"
@@ -60,9 +66,8 @@ HOOKS = {"perform", "undo", "ends_stream", "describe", "describe_result", "journ
 def parsed(module):
     path = ROOT / "src" / module.replace(".", "/")
     is_package = path.is_dir()
-    return ast.parse(
-        (path / "__init__.py" if is_package else path.with_suffix(".py")).read_text()
-    ), is_package
+    source = max(path.glob("__init__.py*")) if is_package else path.with_suffix(".py")  # A stub, if any.
+    return ast.parse(source.read_text()), is_package
 
 
 def definition(module, name):
@@ -159,6 +164,32 @@ def test_the_public_surface_is_the_documented_one():
 def test_every_public_name_exists():
     for module in map(importlib.import_module, MODULES):
         assert [name for name in module.__all__ if not hasattr(module, name)] == []
+
+
+def test_type_checkers_are_told_the_names_that_load_on_demand():
+    imports = [node for node in parsed("taktio")[0].body if isinstance(node, ast.ImportFrom)]
+    assert sorted(alias.asname for node in imports for alias in node.names) == taktio.__all__
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_any_public_module_can_be_the_first_imported(module):
+    code = f"import {module}, asyncio; from taktio.ops import Nop\n"
+    code += "async def main(): await Nop()\nasyncio.run(main())"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_any_public_name_can_be_the_first_used():
+    code = """if True:
+        import os, sys, taktio
+        assert not any(module.startswith(("taktio.", "asyncio")) for module in sys.modules)
+        import asyncio
+        for name in taktio.__all__:
+            if not os.fork():
+                getattr(taktio, name)
+                os._exit(0)
+            assert os.wait()[1] == 0, name
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 if __name__ == "__main__":

@@ -1,65 +1,44 @@
-"""Run AI agents' and tools' I/O by completion."""
+"""Run AI agents' and tools' I/O by completion.
 
-from taktio import aio, expr, ops
-from taktio.backends.choice import open_backend
-from taktio.core.backend import Backend, BackendError, Completion, Outcome
-from taktio.core.backoff import Backoff
-from taktio.core.dispatch import Dispatcher, More
-from taktio.core.either import Left, Right
-from taktio.core.expr import Expr
-from taktio.core.groups import TaskGroup, gather, race, shield
-from taktio.core.handle import Handle
-from taktio.core.handlers import handle
-from taktio.core.op import Op
-from taktio.core.stepping import Done, Suspension, advance, step, step_error
-from taktio.core.subscription import subscribe
-from taktio.core.sync import Channel, ChannelClosed, Event, Lock, Semaphore
-from taktio.core.timeout import timeout
-from taktio.core.token import Token
-from taktio.hosts.blocking import Exec, ExecError, ExecErrorExpr, ExecExpr, backend_info
-from taktio.hosts.manual import Loop
-from taktio.hosts.portal import Portal
+Each name is loaded when it is first used, so a program pays only for the parts that it asks for.
+"""
 
-__all__ = [
-    "Backend",
-    "BackendError",
-    "Backoff",
-    "Channel",
-    "ChannelClosed",
-    "Completion",
-    "Dispatcher",
-    "Done",
-    "Event",
-    "Exec",
-    "ExecError",
-    "ExecErrorExpr",
-    "ExecExpr",
-    "Expr",
-    "Handle",
-    "Left",
-    "Lock",
-    "Loop",
-    "More",
-    "Op",
-    "Outcome",
-    "Portal",
-    "Right",
-    "Semaphore",
-    "Suspension",
-    "TaskGroup",
-    "Token",
-    "advance",
-    "aio",
-    "backend_info",
-    "expr",
-    "gather",
-    "handle",
-    "open_backend",
-    "ops",
-    "race",
-    "shield",
-    "step",
-    "step_error",
-    "subscribe",
-    "timeout",
-]
+from importlib import import_module as _import_module
+
+_MODULES = ["aio", "expr", "ops"]
+_NAMES = {
+    "backends.choice": ["BackendInfo", "open_backend"],
+    "core.backend": ["Backend", "BackendError", "Completion", "Outcome"],
+    "core.backoff": ["Backoff"],
+    "core.dispatch": ["Dispatcher", "More"],
+    "core.either": ["Left", "Right"],
+    "core.expr": ["Expr"],
+    "core.groups": ["TaskGroup", "gather", "race", "shield"],
+    "core.handle": ["Handle"],
+    "core.handlers": ["handle"],
+    "core.op": ["Op"],
+    "core.stepping": ["Done", "Suspension", "advance", "step", "step_error"],
+    "core.subscription": ["subscribe"],
+    "core.sync": ["Channel", "ChannelClosed", "Event", "Lock", "Semaphore"],
+    "core.timeout": ["timeout"],
+    "core.token": ["Token"],
+    "hosts.blocking": ["Exec", "ExecError", "ExecErrorExpr", "ExecExpr", "backend_info"],
+    "hosts.manual": ["Loop"],
+    "hosts.portal": ["Portal"],
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names}
+
+__all__ = sorted([*_HOMES, *_MODULES])
+
+
+def __getattr__(name: str) -> object:
+    if name in _MODULES:
+        return _import_module(f"taktio.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'taktio' has no attribute {name!r}")
+    value = globals()[name] = getattr(_import_module(f"taktio.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol
 
 from taktio.core.fiber import Runner, running
@@ -51,7 +52,12 @@ class Host(Runner):
         """Have the loop turned soon: it was given work from outside a tick."""
 
 
-_finders: list[Callable[[], Host]] = []
+def _load_finder() -> Host:
+    import_module("taktio.hosts.finding")  # A program may have imported nothing but operations.
+    return _finders[0]()
+
+
+_finders: list[Callable[[], Host]] = [_load_finder]
 
 
 def find_hosts_with(finder: Callable[[], Host]) -> None:

@@ -144,4 +144,5 @@ def _explain(error: OSError, where: object) -> ConnectError:
     if isinstance(error, ssl.SSLError):
         return TlsError(f"the TLS handshake with {where} failed: {error.reason}; check that it serves https")
     advice = "; raise `ulimit -n`, or lower max_connections" if error.errno == errno.EMFILE else ""
-    return ConnectError(f"could not connect to {where}: {error.strerror or error}{advice}")
+    cause = str(error.strerror or error).partition(": connecting to")[0]  # `where` names the address.
+    return ConnectError(f"could not connect to {where}: {cause}{advice}")
