@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import resource
 import sys
 
 import pytest
@@ -65,6 +66,12 @@ def host(request):
 def run(backend, host):
     """Runs a program to its end, on each backend under each host."""
     return host
+
+
+def pytest_configure():
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # A login shell allows only 1,024 files, or 256.
+    if 0 <= soft < 10_000:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (10_000 if hard < 0 else min(10_000, hard), hard))
 
 
 def pytest_collection_finish():

@@ -69,7 +69,8 @@ def test_cancelling_at_any_moment_of_a_spawn_leaves_no_child(run):
 def test_a_missing_program_or_folder(run):
     async def program():
         with no_leaks():
-            return await gather(caught(ops.Run(["no-such-tool"])), caught(ops.Run(["true"], cwd="/no/such")))
+            unknown = ops.Run(["no-such-tool"], env={"PATH": os.defpath})  # No folder on it is forbidden.
+            return await gather(caught(unknown), caught(ops.Run(["true"], cwd="/no/such")))
 
     assert [(type(error), error.filename) for error in run(program())] == [
         (FileNotFoundError, "no-such-tool"),
