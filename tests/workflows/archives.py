@@ -9,7 +9,7 @@ import shutil
 import sqlite3
 import subprocess
 import sys
-from contextlib import chdir, closing, contextmanager
+from contextlib import ExitStack, chdir, closing, contextmanager
 from pathlib import Path
 from textwrap import dedent
 from unittest.mock import patch
@@ -25,18 +25,18 @@ def project_at(top, archive=None):
     env["PATH"] += os.pathsep + os.path.dirname(shutil.which("git"))
     env |= {f"TAKT_{client}_CLI_PATH": f"{top}/absent" for client in ("CLAUDE", "CODEX")}
     env |= {name: os.environ[name] for name in ("PYTHONPATH", "TAKTIO_BACKEND") if name in os.environ}
-    with open(f"{top}.lock", "w") as lock:
+    with ExitStack() as stack:
+        lock = os.open(os.path.dirname(top), os.O_RDONLY)  # A lock file would be left for another user.
+        stack.callback(os.close, lock)
         fcntl.flock(lock, fcntl.LOCK_EX)  # Tests run in several processes.
         shutil.rmtree(top, ignore_errors=True)
         os.mkdir(top, 0o700)
-        try:
-            project.mkdir()
-            if archive:
-                shutil.unpack_archive(archive, project)
-            with patch.dict(os.environ, env, clear=True), chdir(project):
-                yield project
-        finally:
-            shutil.rmtree(top)
+        stack.callback(shutil.rmtree, top)
+        project.mkdir()
+        if archive:
+            shutil.unpack_archive(archive, project)
+        with patch.dict(os.environ, env, clear=True), chdir(project):
+            yield project
 
 
 def taktio(*words):
