@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from taktio.cli import main
+from taktio.cli.options import options_naming
 from taktio.durable import Unrecordable
 from tests.temporal import programs
 from tests.temporal.cluster import free_port
@@ -24,6 +25,13 @@ def test_an_unreachable_server_is_named_with_what_to_do(address, command, capsys
     assert main([command, "--temporal", address]) == 1
     said = capsys.readouterr().err
     assert f"cannot reach Temporal at {address}" in said and "start-dev" in said and "dummy" not in said
+
+
+def test_a_suggested_command_names_the_same_place(address):
+    usual = temporal.TemporalStore(address)
+    other = temporal.TemporalStore(address, namespace="team", task_queue="gpu")
+    assert options_naming(usual) == ["--temporal", address]
+    assert options_naming(other) == ["--temporal", address, "--namespace", "team", "--task-queue", "gpu"]
 
 
 def test_a_missing_extra_is_named(address, capsys, monkeypatch):

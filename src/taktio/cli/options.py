@@ -93,8 +93,11 @@ def store_options(arguments: Namespace) -> list[str]:
 def options_naming(store: Store) -> list[str]:
     """The options by which another command finds `store`: none, if it is the usual one."""
     if address := getattr(store, "address", None):
-        namespace = getattr(store, "namespace", "default")
-        return ["--temporal", address, *([] if namespace == "default" else ["--namespace", namespace])]
+        options = ["--temporal", address]
+        for name, usual in ("namespace", "default"), ("task_queue", "taktio"):
+            if (value := getattr(store, name)) != usual:
+                options += [f"--{name.replace('_', '-')}", value]
+        return options
     unsaid = Namespace(store=None)
     is_usual = not temporal_address(unsaid) and store.path == os.path.realpath(store_path(unsaid))
     return [] if is_usual else ["--store", store.path]

@@ -230,7 +230,7 @@ class _Tenure:
             run.status = "parked"
             return error, step
         elif isinstance(error, Exception):
-            _advise_on_asyncio(error)
+            advise_on_asyncio(error)
             run.status, run.value, run.culprit = "failed", self._codec.encode(error), replay.culprit(error)
             run.reason = printable(f"{type(error).__name__}: {error}", self._codec.keys)
         else:
@@ -257,7 +257,7 @@ class _Tenure:
         return value
 
 
-def _advise_on_asyncio(error: Exception) -> None:
+def advise_on_asyncio(error: Exception) -> None:
     """The scheduler's advice is to change hosts, which is of no help inside a run."""
     for each in related(error, causes=False):
         message = str(each) if type(each) is RuntimeError else ""

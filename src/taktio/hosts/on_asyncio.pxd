@@ -24,7 +24,7 @@ cdef class AsyncioHost(Host):
     cdef readonly Loop loop
     cdef bint ticking, _due
     cdef public object choice
-    cdef object _timer, _context, _thread
+    cdef object _done, _timer, _context, _thread
     cdef double _timer_at
     cdef int _fd
 

@@ -54,10 +54,6 @@ class FutureToken(Token):
             self._host.loop.begin(self)
             self._host.nudge()
 
-    @staticmethod
-    def result() -> None:
-        """The task asks only to learn of an exception, and `outcome` raises that in the coroutine."""
-
     def done(self) -> bool:
         return self.settled
 
@@ -88,11 +84,11 @@ class FutureToken(Token):
 
     def _resume(self) -> None:
         if self._callback is not None:
-            wake(self._host, self._context, self._callback, self)
+            wake(self._host, self._context, self._callback, self._host._done)
 
     def _call_soon(self) -> None:
         if self._callback is not None and not self._host.event_loop.is_closed():
-            self._host.event_loop.call_soon(self._callback, self, context=self._context)
+            self._host.event_loop.call_soon(self._callback, self._host._done, context=self._context)
         else:
             self.interrupt(asyncio.CancelledError())
 
@@ -133,6 +129,10 @@ class AsyncioHost(Host):
         self.loop = loop
         self.ticking = False
         self.choice: object = None  # The value of CHOSEN that leads here.
+        # What a task is woken with. It asks that only for an exception, which `outcome` raises in the
+        # coroutine anyway, and it has a short way to ask one of asyncio's own futures.
+        self._done: asyncio.Future[None] = asyncio.Future(loop=event_loop)
+        self._done.set_result(None)
         self._due = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = inf

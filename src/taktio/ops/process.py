@@ -74,7 +74,6 @@ class Process:
             _close_all(*theirs)
         living.add(self.pid)
         try:
-            self._pidfd = _open_pidfd(self.pid)
             if command.tether:
                 self._tie()
         except BaseException:
@@ -86,6 +85,8 @@ class Process:
         """Wait for the child to exit. Gives its status, or minus the signal that ended it."""
         backoff = None
         while (returncode := self._peek()) is None:
+            if self._pidfd < 0:  # Not before: a quick tool has exited by the time that anyone waits.
+                self._pidfd = _open_pidfd(self.pid)
             if self._pidfd >= 0:
                 try:
                     await Ready(self._pidfd)

@@ -19,7 +19,7 @@ from taktio.durable.replay import Replay
 from taktio.durable.reports import step_info
 from taktio.durable.secrets import printable
 from taktio.durable.tables import Verdict
-from taktio.durable.tenure import _advise_on_asyncio
+from taktio.durable.tenure import advise_on_asyncio
 from taktio.temporal import messages
 from taktio.temporal.driver import Driver, mark_of, pause
 from taktio.temporal.messages import Progress, Spent, Start, Summary, Turn, encode, pack, unpack
@@ -248,7 +248,7 @@ class HostedRun:
                 value = self._encoded_result(codec, main.result)
             except BaseException as failure:  # Not a cancellation of ours: nothing is awaited.
                 error = failure if isinstance(failure, Exception) else RuntimeError(repr(failure))
-                _advise_on_asyncio(error)
+                advise_on_asyncio(error)
             else:
                 self._publish("done", "")
                 return value
