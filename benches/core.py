@@ -10,6 +10,8 @@ import time
 from functools import partial
 from importlib.util import find_spec
 
+import uvloop
+
 from benches.harness import ROOT, Ratio, Work
 
 PROGRAMS = 256
@@ -27,6 +29,9 @@ def on_loop(module, coroutine):
 def on_taktio(contender, backend="uring", ring="native", **options):
     def trial(meter):
         os.environ.update(TAKTIO_BACKEND=backend, TAKTIO_RING=ring)
+        import taktio
+
+        taktio.Exec(taktio.gather())  # Loading has a row of its own.
         contender(meter, **options)
 
     return trial
@@ -79,6 +84,7 @@ def futures(module, meter, programs=PROGRAMS, total=512_000):
             await future
         return count
 
+    run_all(module, [program(1)])
     with meter.rate(total):
         assert sum(run_all(module, [program(total // programs) for _ in range(programs)])) == total
 
@@ -163,6 +169,30 @@ def echo_protocols(meter, total=51_200):
     sockets = tcp_pairs(PAIRS)
     with meter.rate(total):
         run_all("uvloop", [pair(*ends) for ends in sockets])
+
+
+def remote_echo(meter, host, total=5000):
+    """The loop has to go to sleep, and be woken, for every reply."""
+    from taktio.ops import Recv, Send
+
+    ((near, far),) = tcp_pairs(1)
+    far.setblocking(True)
+
+    async def ask():
+        for _ in range(total):
+            await Send(near, MESSAGE)
+            assert await Recv(near, 4096) == MESSAGE
+
+    async def ask_by_streams():
+        reader, writer = await asyncio.open_connection(sock=near)
+        for _ in range(total):
+            writer.write(MESSAGE)
+            assert await reader.read(4096) == MESSAGE
+        writer.close()
+
+    server = subprocess.Popen(["cat"], stdin=far, stdout=far)
+    with server, near, far, meter.microseconds(total, time.perf_counter):
+        run_all("uvloop", [ask_by_streams()]) if host == "streams" else run_all(host, [ask()])
 
 
 def reads(meter, host="Exec", total=256_000):
@@ -263,7 +293,7 @@ def small_uvloop_runs(meter, count=20_000):
         await asyncio.sleep(0)
         return 1
 
-    loop = __import__("uvloop").new_event_loop()
+    loop = uvloop.new_event_loop()
     with meter.microseconds(count):
         assert sum(loop.run_until_complete(program()) for _ in range(count)) == count
 
@@ -399,6 +429,18 @@ WORKS = [
             "uvloop streams": inverted(partial(echo_streams, "uvloop", pairs=1, total=20_000)),
         },
         [Ratio("Exec", ["uvloop streams"]), Ratio("plain uvloop tasks", ["uvloop streams"])],
+        lower_is_better=True,
+    ),
+    Work(
+        "wake",
+        "One TCP echo at a time, from another process",
+        "µs",
+        {
+            "Exec": on_taktio(remote_echo, host="Exec"),
+            "a plain uvloop task": on_taktio(remote_echo, host="uvloop"),
+            "uvloop streams": partial(remote_echo, host="streams"),
+        },
+        [Ratio("Exec", ["uvloop streams"]), Ratio("a plain uvloop task", ["uvloop streams"])],
         lower_is_better=True,
     ),
     Work(

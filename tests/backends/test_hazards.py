@@ -3,6 +3,7 @@
 import errno
 import gc
 import os
+import select
 import socket
 import threading
 from contextlib import suppress
@@ -10,7 +11,7 @@ from random import Random
 
 import pytest
 
-from taktio import Exec, TaskGroup, backend_info, gather, ops, race, timeout
+from taktio import Exec, Loop, TaskGroup, backend_info, gather, ops, race, timeout
 from tests.support import caught, descriptors, eventually, no_leaks, pipe, socket_pair, turns
 
 
@@ -321,3 +322,16 @@ def test_a_closed_socket_with_a_duplicate_does_not_make_the_loop_spin(run):
             return backend_info().kernel_entries - before
 
     assert run(program()) < 25
+
+
+def test_the_descriptor_is_readable_as_soon_as_the_bytes_have_arrived(backend):
+    """An event loop sleeps on it, so any lag here is added to every reply."""
+    with socket_pair() as (near, far), Loop() as loop:
+        fd, reading = loop.fileno(), loop.submit(ops.Recv(near, 1))
+        while loop.patience() == 0:
+            loop.poll()
+        assert select.select([fd], [], [], 0)[0] == []
+        far.send(b"x")
+        assert select.select([fd], [], [], 0)[0] == [fd]
+        loop.poll()
+        assert reading.result() == b"x"

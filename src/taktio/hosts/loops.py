@@ -27,7 +27,7 @@ class _Loops:
         self._process = os.getpid()
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        """Runs on the owning thread as it exits: the only one that may enter its rings."""
+        """Runs on the owning thread as it exits, while the kernel can still finish its requests."""
         if is_finalizing() or self._process != os.getpid():
             return
         for host in self.asyncio_hosts:

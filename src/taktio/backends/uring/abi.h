@@ -46,7 +46,6 @@ _Static_assert(sizeof(Sqe) == 64 && sizeof(Params) == 120 && sizeof(BufferRing) 
 
 #define load_acquire(pointer) __atomic_load_n(pointer, __ATOMIC_ACQUIRE)
 #define store_release(pointer, value) __atomic_store_n(pointer, value, __ATOMIC_RELEASE)
-#define full_barrier() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 
 /* poll32_events has its halves swapped on big-endian machines. */
 #if __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__

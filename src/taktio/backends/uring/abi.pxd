@@ -18,7 +18,7 @@ cdef extern from "abi.h" nogil:
         uint32_t head, tail, flags, array
 
     ctypedef struct CqOffsets:
-        uint32_t head, tail, cqes, flags
+        uint32_t head, tail, cqes
 
     ctypedef struct Params:
         uint32_t sq_entries, cq_entries, flags, features
@@ -48,7 +48,6 @@ cdef extern from "abi.h" nogil:
 
     uint32_t load_acquire(uint32_t *pointer)
     void store_release(void *pointer, uint32_t value)
-    void full_barrier()
     uint32_t poll_mask(uint32_t events)
     int ring_setup(unsigned entries, Params *params)
     int ring_register(int fd, unsigned opcode, void *argument, unsigned count)
@@ -70,9 +69,8 @@ cdef enum:
 
     SETUP_CQSIZE = 1 << 3
     SETUP_SUBMIT_ALL = 1 << 7
+    SETUP_COOP_TASKRUN = 1 << 8
     SETUP_TASKRUN_FLAG = 1 << 9
-    SETUP_SINGLE_ISSUER = 1 << 12
-    SETUP_DEFER_TASKRUN = 1 << 13
 
     FEAT_SINGLE_MMAP = 1 << 0
     FEAT_NODROP = 1 << 1
@@ -82,13 +80,11 @@ cdef enum:
     ENTER_GETEVENTS = 1 << 0
     ENTER_EXT_ARG = 1 << 3
 
-    REGISTER_EVENTFD = 4
     REGISTER_PROBE = 8
     REGISTER_PBUF_RING = 22
 
     SQ_CQ_OVERFLOW = 1 << 1
     SQ_TASKRUN = 1 << 2
-    CQ_EVENTFD_DISABLED = 1 << 0
 
     SQE_BUFFER_SELECT = 1 << 5
     ACCEPT_MULTISHOT = 1 << 0

@@ -2,10 +2,10 @@
 
 Kernel quirks that shape it:
 
-- With DEFER_TASKRUN (6.1), finished I/O is only posted when we enter, about 20 at a time. The
-  SQ_TASKRUN flag says that more is waiting, so `advance` enters again while it is up.
-- That waiting work does not make the ring's own descriptor readable, but it does signal a registered
-  eventfd. So does every completion that we post ourselves, which is why signals are off while we reap.
+- Under DEFER_TASKRUN, finished I/O does not make the ring's descriptor readable, and on Linux 7.3 a
+  registered eventfd hears of it 15 ms late. An event loop could not sleep on that, so it is not used.
+- Under COOP_TASKRUN (5.19), finished I/O wakes this thread if it sleeps, and otherwise waits for its
+  next system call. The SQ_TASKRUN flag says that some is waiting.
 - Completions that overflow the queue are kept (NODROP), and flushed by entering.
 """
 
@@ -13,7 +13,7 @@ cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_CheckSignals
 from libc.errno cimport EAGAIN, EBUSY, EINTR, EINVAL, ETIME, errno
-from libc.stdint cimport uint16_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memset
 from posix.fcntl cimport AT_FDCWD, O_CLOEXEC
 from posix cimport unistd
@@ -43,9 +43,8 @@ cdef enum:
     POOL_BYTES = BUFFER_TABLE_BYTES + BUFFERS * BUFFER_BYTES
     MOST_SPARE_BYTES = 8 << 20
     MOST_BYTES = 0x7FFFF000
-    MOST_REENTRIES = 64  # Bounds a tick.
     NEEDED_FEATURES = abi.FEAT_SINGLE_MMAP | abi.FEAT_NODROP | abi.FEAT_EXT_ARG | abi.FEAT_NATIVE_WORKERS
-    DEFERRED = abi.SETUP_SINGLE_ISSUER | abi.SETUP_DEFER_TASKRUN | abi.SETUP_TASKRUN_FLAG
+    COOPERATIVE = abi.SETUP_COOP_TASKRUN | abi.SETUP_TASKRUN_FLAG | abi.SETUP_SUBMIT_ALL
 
 
 cdef object last_error():
@@ -55,7 +54,7 @@ cdef object last_error():
 
 @cython.final
 cdef class NativeRing(Ring):
-    cdef int fd, event_fd, reentries
+    cdef int fd
     cdef char *queues
     cdef size_t queues_bytes
     cdef abi.Sqe *sqes
@@ -65,8 +64,8 @@ cdef class NativeRing(Ring):
     cdef uint32_t *sq_flags
     cdef uint32_t *cq_head
     cdef uint32_t *cq_tail
-    cdef uint32_t *cq_flags
     cdef uint32_t queued_tail
+    cdef uint32_t reaped_tail  # Where `advance` stops, or a busy multishot receive would never let it.
     cdef char *pool
     cdef uint16_t pool_tail
     cdef list early  # Completions taken out to make room for submissions, newest first.
@@ -75,7 +74,7 @@ cdef class NativeRing(Ring):
     cdef Py_ssize_t spare_bytes
 
     def __cinit__(self):
-        self.fd = self.event_fd = -1
+        self.fd = -1
 
     def __init__(self, *, oldest=False):
         """With `oldest`, use only what Linux 5.15 has, so that those paths are tested on any kernel."""
@@ -83,7 +82,7 @@ cdef class NativeRing(Ring):
         self.early = []
         self.spares = []
         cdef abi.Params params
-        for flags in [0] if oldest else [DEFERRED | abi.SETUP_SUBMIT_ALL, abi.SETUP_SUBMIT_ALL, 0]:
+        for flags in [0] if oldest else [COOPERATIVE, abi.SETUP_SUBMIT_ALL, 0]:
             memset(&params, 0, sizeof(params))
             params.flags = abi.SETUP_CQSIZE | flags
             params.cq_entries = COMPLETIONS
@@ -112,7 +111,6 @@ cdef class NativeRing(Ring):
         self.sq_flags = <uint32_t *>(self.queues + params.sq_off.flags)
         self.cq_head = <uint32_t *>(self.queues + params.cq_off.head)
         self.cq_tail = <uint32_t *>(self.queues + params.cq_off.tail)
-        self.cq_flags = <uint32_t *>(self.queues + params.cq_off.flags)
         cdef uint32_t slot
         for slot in range(params.sq_entries):
             (<uint32_t *>(self.queues + params.sq_off.array))[slot] = slot
@@ -300,12 +298,6 @@ cdef class NativeRing(Ring):
     cpdef enter(self, timeout):
         cdef abi.Timespec limit
         cdef double seconds = -1 if timeout is None else timeout
-        cdef uint64_t count
-        self.reentries = MOST_REENTRIES
-        if self.event_fd >= 0:
-            abi.store_release(self.cq_flags, abi.CQ_EVENTFD_DISABLED)
-            if seconds == 0:
-                unistd.read(self.event_fd, &count, sizeof(count))
         if seconds == 0 or self.posted() or self.early:
             if self.queued() or self.withheld():
                 self.checked_call(0, NULL)
@@ -313,20 +305,15 @@ cdef class NativeRing(Ring):
             limit.seconds = <long long>seconds
             limit.nanoseconds = min(<long long>((seconds - limit.seconds) * 1e9) + 1, 999999999)
             self.checked_call(1, NULL if seconds < 0 else &limit)
+        self.reaped_tail = abi.load_acquire(self.cq_tail)
         PyErr_CheckSignals()
 
     cpdef bint advance(self) except -1:
         if self.early:
             self.tag, self.result, self.more, self.chunk = self.early.pop()
             return True
-        while not self.posted():
-            if not (self.reentries and self.withheld()):
-                if self.event_fd >= 0:
-                    abi.store_release(self.cq_flags, 0)
-                    abi.full_barrier()  # What arrived while signals were off, `backlog` must see.
-                return False
-            self.reentries -= 1
-            self.checked_call(0, NULL)
+        if <int32_t>(self.reaped_tail - self.cq_head[0]) <= 0:
+            return False
         self.take_completion()
         return True
 
@@ -348,15 +335,7 @@ cdef class NativeRing(Ring):
         return self.queued() or self.posted() or self.withheld() or len(self.early)
 
     def fileno(self):
-        cdef int event_fd
-        if self.event_fd < 0:
-            event_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-            if abi.ring_register(self.fd, abi.REGISTER_EVENTFD, &event_fd, 1) < 0:
-                error = last_error()
-                unistd.close(event_fd)
-                raise error
-            self.event_fd = event_fd
-        return self.event_fd
+        return self.fd
 
     def close(self):
         self.unmap()
@@ -371,10 +350,8 @@ cdef class NativeRing(Ring):
             munmap(self.sqes, SUBMISSIONS * sizeof(abi.Sqe))
         if self.fd >= 0:
             unistd.close(self.fd)
-        if self.event_fd >= 0:
-            unistd.close(self.event_fd)
         if self.pool != NULL:
             munmap(self.pool, POOL_BYTES)
         self.queues = self.pool = NULL
         self.sqes = NULL
-        self.fd = self.event_fd = -1
+        self.fd = -1

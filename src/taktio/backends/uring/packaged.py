@@ -1,7 +1,7 @@
 """A ring on the `liburing` package, for installs that compiled nothing. `ring.py` documents the methods.
 
-The package holds the GIL while it waits, so this waits on the ring's descriptor instead. That rules
-out DEFER_TASKRUN, under which the descriptor stays quiet. It cannot provide buffers either.
+The package holds the GIL while it waits, so this waits on the ring's descriptor instead. It cannot
+provide buffers.
 """
 
 from __future__ import annotations
