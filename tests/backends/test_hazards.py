@@ -335,3 +335,27 @@ def test_the_descriptor_is_readable_as_soon_as_the_bytes_have_arrived(backend):
         assert select.select([fd], [], [], 0)[0] == [fd]
         loop.poll()
         assert reading.result() == b"x"
+
+
+def test_under_exec_a_completion_does_not_cut_a_blocked_write_short():
+    if backend_info().ring != "native":
+        pytest.skip("only the native ring can defer its completions")
+    size = 1 << 20
+
+    def drain(reader, far):
+        left = size - len(os.read(reader, 1))  # So the write has begun.
+        far.send(b"x")
+        while left and (chunk := os.read(reader, 512)):
+            left -= len(chunk)
+
+    async def program():
+        with socket_pair() as (near, far), pipe() as (reader, writer):
+            async with TaskGroup() as group:
+                group.create_task(ops.Recv(near, 1))
+                await turns(3)
+                thread = threading.Thread(target=drain, args=(reader, far), daemon=True)
+                thread.start()
+                assert os.write(writer, bytes(size)) == size
+                thread.join()
+
+    Exec(program())

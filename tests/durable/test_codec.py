@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taktio import ops
+from taktio import Right, ops
 from taktio.agents import Reply, ToolCall
 from taktio.durable import Unrecordable
 from taktio.durable.codec import Codec
@@ -164,3 +164,11 @@ def test_digests_ignore_order_that_hashing_decides_but_not_content():
     assert (
         len({digest(value) for value in [(1,), (2,), ("1",), ({1: 2},), ({1: 3},), (2**70,), (2**71,)]}) == 7
     )
+
+
+def test_the_packages_own_classes_are_found_before_anything_has_used_them():
+    code = (
+        "import sys; from taktio.durable.codec import Codec; assert 'taktio.core.either' not in sys.modules;"
+        f"print(Codec('').decode({Codec('').encode(Right(1))!r}))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code]) == b"Right(value=1)\n"

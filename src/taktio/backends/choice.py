@@ -49,13 +49,18 @@ def resolve(name: object) -> tuple[str, str]:
 
 def open_backend(name: str = "auto") -> Backend:
     """A new built-in backend, for one of your own to wrap. Close it when you are done."""
+    return new_backend(name, watched=True)
+
+
+def new_backend(name: str, *, watched: bool) -> Backend:
+    """Unless it is `watched` through its `fileno()`, nothing but its own `poll` waits for it."""
     name, preference = resolve(name)
     backend: SelectorBackend | UringBackend
     if name == "selectors":
         backend, reason = SelectorBackend(), "selectors was asked for"
     else:
         try:
-            ring, reason = _open_ring(preference)
+            ring, reason = _open_ring(preference, watched)
         except Exception as error:
             reason = f"io_uring is not available: {_explain(error)}"
             if name == "uring":
@@ -76,7 +81,7 @@ def describe(backend: Any) -> BackendInfo:
     return BackendInfo(type(backend).__name__, None, "it was passed in", 0, 0)
 
 
-def _open_ring(preference: str) -> tuple[Ring, str]:
+def _open_ring(preference: str, watched: bool) -> tuple[Ring, str]:
     if sys.platform != "linux":
         raise OSError(f"it needs Linux, and this is {sys.platform}")
     reason = "TAKTIO_RING asked for liburing"
@@ -88,7 +93,7 @@ def _open_ring(preference: str) -> tuple[Ring, str]:
                 raise
             reason = "the native ring was not compiled; install with a C compiler for full speed"
         else:
-            return NativeRing(), "io_uring is available"
+            return NativeRing(watched=watched), "io_uring is available"
     from taktio.backends.uring.packaged import LiburingRing
 
     return LiburingRing(), reason

@@ -142,7 +142,9 @@ class Loop(Scheduler):
             self._fail(f"a completion's error was {type(error).__name__}, not an exception", None)
         elif not completion.more:
             withdrawn = self._retire(token)
-            if error is None or completion.outcome is not Outcome.WOULD_BLOCK:
+            if token.settled and error is None:  # Its waiter has been turned away already.
+                token.op.undo(completion.value)
+            elif error is None or completion.outcome is not Outcome.WOULD_BLOCK:
                 token.settle(completion.value, error)
             elif withdrawn:
                 token.settle(None, CancelledError())

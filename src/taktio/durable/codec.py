@@ -15,6 +15,7 @@ from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from importlib import import_module
 from pathlib import Path, PosixPath, PurePosixPath
 from typing import Any
 from uuid import UUID
@@ -23,9 +24,13 @@ from zoneinfo import ZoneInfo
 import msgspec
 from msgspec.msgpack import Decoder, Encoder, Ext
 
+import taktio
 from taktio.durable.describe import attributes
 from taktio.durable.errors import Unrecordable
 from taktio.durable.secrets import secrets
+
+# `import taktio` gives a program these classes, but does not load them.
+_ON_DEMAND = {f"taktio.{module}" for module in taktio._NAMES}  # type: ignore[attr-defined]
 
 BYTES_MAX = 256 << 20
 DEPTH_MAX = 100
@@ -190,6 +195,8 @@ class Codec:
     def _find(self, name: str) -> type | None:
         if name not in self._classes:
             module, _, path = name.partition(":")
+            if module in _ON_DEMAND:
+                import_module(module)
             found: Any = sys.modules.get(self._main if module == "__main__" else module)
             if found is None:
                 return None

@@ -32,14 +32,15 @@ def Exec(
     check_program(program)
     try:
         _check_nothing_is_running()
-        loop = loop_for(backend)
+        loop = loop_for(backend, watched=False)
     except Exception:
         discard(program)
         raise
     if dispatcher is not None:
         program = dispatched(program, dispatcher)
     if thread.asyncio_hosts:
-        forget_closed_event_loops()
+        for deserted in forget_closed_event_loops():
+            deserted.tick(0)
     roots: list[Handle[T]] = []
     try:
         drive(loop, roots, lambda: roots.append(loop.launch(program, context_with(None), _ignore)))
@@ -77,7 +78,7 @@ def backend_info() -> BackendInfo:
     host = running()
     if host is None and (_get_running_loop() is not None or in_trio()):
         return describe(current_host().io_loop().backend)
-    return describe((host if isinstance(host, Loop) else loop_for("auto")).backend)
+    return describe((host if isinstance(host, Loop) else loop_for("auto", watched=False)).backend)
 
 
 def drive(loop: Loop, roots: Iterable[Handle[Any]], begin: Callable[[], object]) -> None:

@@ -64,12 +64,15 @@ def _asyncio_host(event_loop: Any, chosen: tuple[Loop, int] | None) -> AsyncioHo
     return host  # type: ignore[no-any-return]
 
 
-def forget_closed_event_loops() -> None:
+def forget_closed_event_loops() -> list[Loop]:
+    """Gives their loops, whose next tick tells the kernel of what was cancelled."""
     hosts = thread.asyncio_hosts
-    for host in [host for host in hosts if host.event_loop.is_closed()]:
+    closed = [host for host in hosts if host.event_loop.is_closed()]
+    for host in closed:
         hosts.remove(host)
         host.cancel_leftovers()
         thread.asyncio_host = None
+    return [host.loop for host in closed]
 
 
 def detach(host: Any) -> None:

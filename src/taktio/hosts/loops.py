@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from taktio.backends.choice import open_backend, resolve
+from taktio.backends.choice import new_backend, resolve
 from taktio.core import fiber
 from taktio.core.backend import Backend
 from taktio.core.loop import Loop
@@ -22,7 +22,7 @@ CHOSEN: ContextVar[tuple[Loop, int] | None] = ContextVar("taktio.loop", default=
 
 class _Loops:
     def __init__(self) -> None:
-        self.by_name: dict[tuple[str, str], Loop] = {}
+        self.by_name: dict[tuple[tuple[str, str], bool], Loop] = {}
         self.asyncio_hosts: list[Any] = []
         self._process = os.getpid()
 
@@ -46,14 +46,15 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-def loop_for(backend: BackendChoice) -> Loop:
+def loop_for(backend: BackendChoice, *, watched: bool = True) -> Loop:
+    """Event loops share one, whose descriptor they watch. `Exec` has another, and waits in it."""
     if isinstance(backend, Backend):
         return Loop(backend)
-    key = resolve(backend)
+    key = resolve(backend), watched
     loops = thread.loops.by_name
     loop = loops.get(key)
     if loop is None or loop.failed is not None:
-        loop = loops[key] = Loop(open_backend(backend))
+        loop = loops[key] = Loop(new_backend(backend, watched=watched))
     return loop
 
 

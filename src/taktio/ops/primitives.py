@@ -10,7 +10,7 @@ from typing import Any
 
 from taktio.core.fiber import share_instance
 from taktio.core.op import Primitive
-from taktio.ops import leftovers
+from taktio.ops.leftovers import put_back
 
 StrPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Bytes = bytes | bytearray | memoryview
@@ -86,7 +86,7 @@ class Read(Primitive[bytes]):
 
     def undo(self, result: bytes) -> bool:
         if self.offset is None:
-            leftovers.put_back(self.fd, result)
+            put_back(self.fd, result)
         return True
 
     def ends_stream(self, result: bytes) -> bool:
@@ -116,7 +116,7 @@ class Recv(Primitive[bytes]):
         self.size = checked_count(size, "size", _OFFSET_MAX)
 
     def undo(self, result: bytes) -> bool:
-        leftovers.put_back(self.sock.fileno(), result)
+        put_back(self.sock.fileno(), result)
         return True
 
     def ends_stream(self, result: bytes) -> bool:

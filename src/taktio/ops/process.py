@@ -17,8 +17,8 @@ from typing import Self
 from taktio.core.backoff import Backoff
 from taktio.core.groups import shield
 from taktio.core.op import Op
-from taktio.ops import leftovers
 from taktio.ops.launch import launch
+from taktio.ops.leftovers import by_descriptor as leftovers
 from taktio.ops.primitives import Close, Nop, Ready, StrPath
 
 # Waits for its input to end, which it does when this process dies, however it dies.
@@ -156,8 +156,9 @@ class Process:
         tether, self._tether = self._tether, 0
         if tether:
             with suppress(ProcessLookupError, ChildProcessError):
-                os.kill(tether, signal.SIGKILL)
-                os.waitpid(tether, 0)
+                if not os.waitpid(tether, os.WNOHANG)[0]:  # Once it is reaped, its id may be another's.
+                    os.kill(tether, signal.SIGKILL)
+                    os.waitpid(tether, 0)
         if not self._reaped:
             self._reap(0)
         self._close_descriptors()
@@ -193,7 +194,7 @@ def _open_pidfd(pid: int) -> int:
 def _close_all(*fds: int) -> None:
     for fd in fds:
         if fd >= 0:
-            leftovers.by_descriptor.pop(fd, None)
+            leftovers.pop(fd, None)
             os.close(fd)
 
 

@@ -71,6 +71,8 @@ cdef enum:
     SETUP_SUBMIT_ALL = 1 << 7
     SETUP_COOP_TASKRUN = 1 << 8
     SETUP_TASKRUN_FLAG = 1 << 9
+    SETUP_SINGLE_ISSUER = 1 << 12
+    SETUP_DEFER_TASKRUN = 1 << 13
 
     FEAT_SINGLE_MMAP = 1 << 0
     FEAT_NODROP = 1 << 1

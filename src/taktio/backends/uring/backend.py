@@ -125,7 +125,7 @@ class UringBackend(SystemBackend):
                 self.cancel(occupant.token if isinstance(occupant, Job) else occupant)
             while self._table.live and monotonic() < deadline:
                 self.wait(0.05)
-        except BackendError:
+        except BackendError:  # Only the thread that made a deferring ring may enter it.
             return False
         return not self._table.live
 

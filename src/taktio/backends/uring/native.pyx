@@ -2,10 +2,12 @@
 
 Kernel quirks that shape it:
 
-- Under DEFER_TASKRUN, finished I/O does not make the ring's descriptor readable, and on Linux 7.3 a
-  registered eventfd hears of it 15 ms late. An event loop could not sleep on that, so it is not used.
-- Under COOP_TASKRUN (5.19), finished I/O wakes this thread if it sleeps, and otherwise waits for its
-  next system call. The SQ_TASKRUN flag says that some is waiting.
+- Under DEFER_TASKRUN (6.1), finished I/O waits until we enter, and is posted about 20 at a time. It
+  does not make the ring's descriptor readable, and on Linux 7.3 a registered eventfd hears of it 15 ms
+  late. So it is only for a ring that nobody watches.
+- Under COOP_TASKRUN (5.19), finished I/O wakes this thread if it sleeps, as a signal would, and
+  otherwise waits for its next system call.
+- Either way the SQ_TASKRUN flag says that more is waiting, so `advance` enters again while it is up.
 - Completions that overflow the queue are kept (NODROP), and flushed by entering.
 """
 
@@ -43,7 +45,9 @@ cdef enum:
     POOL_BYTES = BUFFER_TABLE_BYTES + BUFFERS * BUFFER_BYTES
     MOST_SPARE_BYTES = 8 << 20
     MOST_BYTES = 0x7FFFF000
+    MOST_REENTRIES = 64  # Bounds a tick.
     NEEDED_FEATURES = abi.FEAT_SINGLE_MMAP | abi.FEAT_NODROP | abi.FEAT_EXT_ARG | abi.FEAT_NATIVE_WORKERS
+    DEFERRED = abi.SETUP_SINGLE_ISSUER | abi.SETUP_DEFER_TASKRUN
     COOPERATIVE = abi.SETUP_COOP_TASKRUN | abi.SETUP_TASKRUN_FLAG | abi.SETUP_SUBMIT_ALL
 
 
@@ -54,7 +58,7 @@ cdef object last_error():
 
 @cython.final
 cdef class NativeRing(Ring):
-    cdef int fd
+    cdef int fd, reentries
     cdef char *queues
     cdef size_t queues_bytes
     cdef abi.Sqe *sqes
@@ -76,13 +80,14 @@ cdef class NativeRing(Ring):
     def __cinit__(self):
         self.fd = -1
 
-    def __init__(self, *, oldest=False):
+    def __init__(self, *, watched=True, oldest=False):
         """With `oldest`, use only what Linux 5.15 has, so that those paths are tested on any kernel."""
         Ring.__init__(self, "native")
         self.early = []
         self.spares = []
         cdef abi.Params params
-        for flags in [0] if oldest else [COOPERATIVE, abi.SETUP_SUBMIT_ALL, 0]:
+        best = COOPERATIVE if watched else COOPERATIVE | DEFERRED
+        for flags in [0] if oldest else [best, COOPERATIVE, abi.SETUP_SUBMIT_ALL, 0]:
             memset(&params, 0, sizeof(params))
             params.flags = abi.SETUP_CQSIZE | flags
             params.cq_entries = COMPLETIONS
@@ -201,7 +206,7 @@ cdef class NativeRing(Ring):
         if self.spares:
             spare = self.spares.pop()
             self.spare_bytes -= len(spare)
-            if len(spare) >= size:
+            if size <= len(spare) <= 4 * size:
                 return spare
         return PyBytes_FromStringAndSize(NULL, size)
 
@@ -306,14 +311,19 @@ cdef class NativeRing(Ring):
             limit.nanoseconds = min(<long long>((seconds - limit.seconds) * 1e9) + 1, 999999999)
             self.checked_call(1, NULL if seconds < 0 else &limit)
         self.reaped_tail = abi.load_acquire(self.cq_tail)
+        self.reentries = MOST_REENTRIES
         PyErr_CheckSignals()
 
     cpdef bint advance(self) except -1:
         if self.early:
             self.tag, self.result, self.more, self.chunk = self.early.pop()
             return True
-        if <int32_t>(self.reaped_tail - self.cq_head[0]) <= 0:
-            return False
+        while <int32_t>(self.reaped_tail - self.cq_head[0]) <= 0:
+            if not (self.reentries and self.withheld()):
+                return False
+            self.reentries -= 1
+            self.checked_call(0, NULL)
+            self.reaped_tail = abi.load_acquire(self.cq_tail)
         self.take_completion()
         return True
 

@@ -65,7 +65,7 @@ class Ring:
         raise NotImplementedError
 
     def advance(self) -> bool:
-        """Move to the next completion. False when there are no more."""
+        """Move to the next completion. False when there are no more for this tick."""
         raise NotImplementedError
 
     def backlog(self) -> bool:
