@@ -6,6 +6,7 @@ import os
 import select
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from random import Random
 
@@ -358,4 +359,5 @@ def test_under_exec_a_completion_does_not_cut_a_blocked_write_short():
                 assert os.write(writer, bytes(size)) == size
                 thread.join()
 
-    Exec(program())
+    with ThreadPoolExecutor(1) as fresh:  # Other tests' rings still interrupt this thread as they close.
+        fresh.submit(Exec, program()).result()
