@@ -460,7 +460,7 @@ WORKS = [
             "and a first Exec": partial(import_time, "from taktio import Exec, ops; Exec(ops.Nop())"),
             "import asyncio": partial(import_time, "import asyncio"),
         },
-        [Ratio("import taktio", ["import asyncio"], 1), Ratio("and a first Exec", ["import asyncio"])],
+        [Ratio("import taktio", ["import asyncio"], 1), Ratio("and a first Exec", ["import asyncio"], 1)],
         lower_is_better=True,
     ),
 ]
