@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import os
 import socket
 import ssl
 from collections.abc import Callable
@@ -144,5 +145,7 @@ def _explain(error: OSError, where: object) -> ConnectError:
     if isinstance(error, ssl.SSLError):
         return TlsError(f"the TLS handshake with {where} failed: {error.reason}; check that it serves https")
     advice = "; raise `ulimit -n`, or lower max_connections" if error.errno == errno.EMFILE else ""
-    cause = str(error.strerror or error).partition(": connecting to")[0]  # `where` names the address.
+    # `Connect`'s own words would name the address again. A resolver's codes are not errnos.
+    is_errno = error.errno and not isinstance(error, socket.gaierror)
+    cause = os.strerror(error.errno or 0) if is_errno else error.strerror or error
     return ConnectError(f"could not connect to {where}: {cause}{advice}")
