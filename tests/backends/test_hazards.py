@@ -361,3 +361,18 @@ def test_under_exec_a_completion_does_not_cut_a_blocked_write_short():
 
     with ThreadPoolExecutor(1) as fresh:  # Other tests' rings still interrupt this thread as they close.
         fresh.submit(Exec, program()).result()
+
+
+def test_bytes_that_come_after_their_reader_was_turned_away_go_to_the_next(backend):
+    """As when an event loop moves to another thread, and its host fails the reads that it cannot withdraw."""
+    with socket_pair() as (near, far), Loop() as loop:
+        reading = loop.submit(ops.Recv(near, 10))
+        loop.poll()
+        (token,) = loop._loop.outstanding()
+        token.settle(None, RuntimeError("moved"))
+        far.send(b"kept")
+        far.shutdown(socket.SHUT_WR)
+        while loop._loop.outstanding():
+            loop.poll(1)
+        assert isinstance(reading.exception(), RuntimeError)
+        assert Exec(ops.Recv(near, 10)) == b"kept"
