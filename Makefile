@@ -6,7 +6,7 @@ CORE_TESTS := tests/core tests/ops tests/backends tests/hosts tests/testing
 SOURCES := $(shell find src -name '*.py' -o -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench soak sanitize test-plain test-install crash test-streams test-llm test-agent-commands \
+.PHONY: demo test test-slow lint bench soak sanitize test-plain test-install crash test-streams test-llm test-agent-commands \
 	loop-soak test-temporal test-temporal-long clean
 
 demo: $(VENV)/compiled
@@ -14,7 +14,11 @@ demo: $(VENV)/compiled
 	$(BIN)/python examples/agent.py $(AGENT)
 
 test: $(VENV)/test $(VENV)/compiled
-	$(BIN)/pytest -q -n 3 --dist worksteal
+	$(BIN)/pytest -q -n 3 --dist worksteal -m 'not slow'
+
+# Tests marked `slow`, which every test in a slow_*.py file is.
+test-slow: $(VENV)/test $(VENV)/slow $(VENV)/compiled
+	$(BIN)/pytest -q -n 3 --dist worksteal --timeout=300 -m slow -o 'python_files=test_*.py slow_*.py'
 
 lint: $(VENV)/test $(VENV)/lint
 	$(BIN)/ruff check
@@ -80,7 +84,7 @@ $(VENV)/base: pyproject.toml
 	TAKTIO_COMPILE=never $(BIN)/pip install --quiet --no-compile --group build --editable .
 	touch $@
 
-$(VENV)/test $(VENV)/lint $(VENV)/bench: $(VENV)/base
+$(VENV)/test $(VENV)/slow $(VENV)/lint $(VENV)/bench: $(VENV)/base
 	$(BIN)/pip install --quiet --no-compile --group $(@F)
 	touch $@
 

@@ -74,5 +74,10 @@ def pytest_configure():
         resource.setrlimit(resource.RLIMIT_NOFILE, (10_000 if hard < 0 else min(10_000, hard), hard))
 
 
+def pytest_itemcollected(item):
+    if item.path.name.startswith("slow_"):
+        item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_finish():
     gc.freeze()  # Otherwise each collection walks every SDK that the tests import.
