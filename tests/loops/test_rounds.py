@@ -384,3 +384,14 @@ def test_what_would_silently_do_nothing_is_refused_at_the_start(make):
 def test_python_finds_the_store_that_the_command_would(make, monkeypatch):
     monkeypatch.setenv("TAKTIO_STORE", "~/shared.db")
     assert play(make()).done == 1 and play(make(), store=Path.home() / "shared.db").done == 0
+
+
+@pytest.mark.parametrize(
+    ("isolation", "always", "done"), [("worktree", False, 1), ("worktree", True, 0), ("none", False, 0)]
+)
+def test_an_attempt_with_no_branch_deletes_no_remote_branch(make, repository, isolation, always, done):
+    script = "git init -q --bare ~/origin; git remote add origin ~/origin; git push -q origin HEAD:notes"
+    subprocess.run(script, shell=True, check=True)
+    publish = {"command": 'git push origin "$TAKTIO_BRANCH:refs/heads/notes"', "always": always}
+    assert play(make(workspace={"isolation": isolation}, publish=publish)).done == done
+    assert b"notes" in subprocess.check_output(["git", "ls-remote", "origin"])

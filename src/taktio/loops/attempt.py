@@ -34,6 +34,9 @@ from taktio.workflows.git import git
 # A definition may hold functions, so it cannot be an argument that `taktio resume` reads back.
 IN_FORCE: ContextVar[Loop | None] = ContextVar("taktio.loops.in_force", default=None)
 
+# Never empty: `git push origin "$TAKTIO_BRANCH:main"` would then delete main. No ref can have this name.
+NO_BRANCH = "no..branch"
+
 _CHECK = (
     "Someone else did this work, and you decide whether it meets the objective. Take no claim on trust: "
     "look at the workspace. Pass it only on evidence, and say what you saw."
@@ -136,7 +139,9 @@ class Work:
             branch = f"taktio/{self.ticket.run_id}"
             await _step("branch", git, loop.directory, "update-ref", f"refs/heads/{branch}", changes.commit)
             outcome.branch = branch
-        if route.publish:
+        if route.publish and loop.publishes_changes and not (changes.commit or route.publish.always):
+            self.note("publish", True, "nothing was changed, so nothing was published")
+        elif route.publish:
             if not await self._approved(route.publish):
                 return "denied"
             self.note("publish", True, str(await self._act("publish", route.publish) or ""))
@@ -234,7 +239,7 @@ class Work:
             env[f"TAKTIO_{name.upper()}_FILE"] = path = f"{ticket.scratch}/{name}"
             Path(path).write_bytes(content)
         env |= {"TAKTIO_KEY": ticket.key, "TAKTIO_ATTEMPT": str(ticket.number)}
-        env |= {"TAKTIO_BRANCH": self.outcome.branch or ""}
+        env |= {"TAKTIO_BRANCH": self.outcome.branch or NO_BRANCH}
         return await commands.execute(self.loop, argv, view.workspace, env, item + b"\n", seconds)
 
 

@@ -37,6 +37,8 @@ def _of_routes(loop: Loop) -> Iterator[Fault]:
         yield "classify", "a class leads nowhere; add `routes`"
     for label in (None, *loop.routes):
         route, at = loop.route(label), f"routes.{label}." if label else ""
+        if route.action and route.action.always:
+            yield f"{at}action.always", "this applies only to `publish`; remove it"
         if route.action and not route.gates:
             yield f"{at}gates", "an action cannot pass its own work; add a gate, as `- command: make test`"
         if route.action and route.action.agent in {gate.agent for gate in route.gates or () if gate.agent}:

@@ -124,6 +124,7 @@ class Action(Part, frozen=True, kw_only=True):
     prompt: Text | None = None
     approval: Text | None = None
     idempotent: Flag | None = None
+    always: Flag | None = None
     timeout: Seconds | None = None
 
     def __post_init__(self) -> None:
@@ -294,6 +295,11 @@ class Loop(Part, frozen=True, kw_only=True):
     @property
     def directory(self) -> str:
         return self.workspace.directory or self.folder
+
+    @property
+    def publishes_changes(self) -> bool:
+        """Whether an attempt's work is a commit. Otherwise it is the output, or what was done in place."""
+        return self.workspace.isolation == "worktree" and self.allow.permission != "readonly"
 
     def route(self, label: str | None) -> Route:
         """What becomes of an item of this class, with the gates and the publishing that apply to it."""
