@@ -4,6 +4,7 @@ A module is hot if a .pxd file stands beside it. TAKTIO_COMPILE=always makes a f
 TAKTIO_COMPILE=never skips the attempt.
 """
 
+import ast
 import contextlib
 import os
 import platform
@@ -45,12 +46,29 @@ def hot_modules() -> list[Extension]:
     return modules
 
 
+def with_signatures(text: str, declarations: str) -> str:
+    """Start each class's docstring with its signature, which is where `inspect` finds an extension type's."""
+    lines, compiled = text.split("\n"), re.findall(r"^cdef class (\w+)", declarations, re.MULTILINE)
+    for node in ast.parse(text).body:
+        if isinstance(node, ast.ClassDef) and node.name in compiled and ast.get_docstring(node):
+            inits = [each.args for each in node.body if getattr(each, "name", "") == "__init__"]
+            arguments = inits[-1] if inits else ast.parse("lambda self: None", mode="eval").body.args
+            for argument in ast.walk(arguments):
+                argument.annotation = None
+            listed = ast.unparse(arguments).partition(", ")[2]
+            first = node.body[0].lineno - 1
+            lines[first] = lines[first].replace('"""', f'"""{node.name}({listed})\\n--\\n\\n', 1)
+    return "\n".join(lines)
+
+
 def stage(folder: Path) -> None:
     """Copy the sources for Cython, line for line, touching only those that changed."""
     for path in SOURCE.rglob("*"):
         if path.suffix in (".py", ".pxd", ".pyx"):
             text = path.read_text(encoding="utf-8")
             if path.suffix == ".py":
+                if path.with_suffix(".pxd").exists():
+                    text = with_signatures(text, path.with_suffix(".pxd").read_text(encoding="utf-8"))
                 text = GENERIC_BASE.sub(lambda m: f"{m[1]}({m[2]}):" if m[2] else f"{m[1]}:", text)
                 text = PYTHON_ONLY.sub("", text)
             copy = folder / path.relative_to(SOURCE)
@@ -87,6 +105,8 @@ class BuildHotModules(build_ext):
             "auto_pickle": False,
             "binding": False,
             "boundscheck": False,
+            "embedsignature": True,
+            "embedsignature.format": "clinic",
             "wraparound": False,
         }
         for module in self.extensions:

@@ -181,7 +181,7 @@ def test_any_public_module_can_be_the_first_imported(module):
 def test_any_public_name_can_be_the_first_used():
     code = """if True:
         import os, sys, taktio
-        assert not any(module.startswith(("taktio.", "asyncio")) for module in sys.modules)
+        assert [name for name in sys.modules if name.startswith(("taktio.", "asyncio"))] == ["taktio.core"]
         import asyncio
         for name in taktio.__all__:
             if not os.fork():

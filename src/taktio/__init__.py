@@ -5,22 +5,23 @@ Each name is loaded when it is first used, so a program pays only for the parts 
 
 from importlib import import_module as _import_module
 
+from taktio.core import host_finders as _host_finders
+
 _MODULES = ["aio", "expr", "ops"]
 _NAMES = {
     "backends.choice": ["BackendInfo", "open_backend"],
     "core.backend": ["Backend", "BackendError", "Completion", "Outcome"],
-    "core.backoff": ["Backoff"],
-    "core.dispatch": ["Dispatcher", "More"],
+    "core.dispatch": ["Backoff", "Dispatcher", "More"],
     "core.either": ["Left", "Right"],
     "core.expr": ["Expr"],
     "core.groups": ["TaskGroup", "gather", "race", "shield"],
-    "core.handle": ["Handle"],
     "core.handlers": ["handle"],
     "core.op": ["Op"],
+    "core.scheduler": ["Handle"],
     "core.stepping": ["Done", "Suspension", "advance", "step", "step_error"],
     "core.subscription": ["subscribe"],
     "core.sync": ["Channel", "ChannelClosed", "Event", "Lock", "Semaphore"],
-    "core.timeout": ["timeout"],
+    "core.timers": ["timeout"],
     "core.token": ["Token"],
     "hosts.blocking": ["Exec", "ExecError", "ExecErrorExpr", "ExecExpr", "backend_info"],
     "hosts.manual": ["Loop"],
@@ -29,6 +30,9 @@ _NAMES = {
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 
 __all__ = sorted([*_HOMES, *_MODULES])
+
+# An asyncio or trio task may await an operation before anything has loaded a host.
+_host_finders.append(lambda: _import_module("taktio.hosts.on_asyncio").find_host())
 
 
 def __getattr__(name: str) -> object:

@@ -9,7 +9,7 @@ from taktio.core.backend import Backend as Backend
 from taktio.core.backend import BackendError as BackendError
 from taktio.core.backend import Completion as Completion
 from taktio.core.backend import Outcome as Outcome
-from taktio.core.backoff import Backoff as Backoff
+from taktio.core.dispatch import Backoff as Backoff
 from taktio.core.dispatch import Dispatcher as Dispatcher
 from taktio.core.dispatch import More as More
 from taktio.core.either import Left as Left
@@ -19,9 +19,9 @@ from taktio.core.groups import TaskGroup as TaskGroup
 from taktio.core.groups import gather as gather
 from taktio.core.groups import race as race
 from taktio.core.groups import shield as shield
-from taktio.core.handle import Handle as Handle
 from taktio.core.handlers import handle as handle
 from taktio.core.op import Op as Op
+from taktio.core.scheduler import Handle as Handle
 from taktio.core.stepping import Done as Done
 from taktio.core.stepping import Suspension as Suspension
 from taktio.core.stepping import advance as advance
@@ -33,7 +33,7 @@ from taktio.core.sync import ChannelClosed as ChannelClosed
 from taktio.core.sync import Event as Event
 from taktio.core.sync import Lock as Lock
 from taktio.core.sync import Semaphore as Semaphore
-from taktio.core.timeout import timeout as timeout
+from taktio.core.timers import timeout as timeout
 from taktio.core.token import Token as Token
 from taktio.hosts.blocking import Exec as Exec
 from taktio.hosts.blocking import ExecError as ExecError

@@ -12,10 +12,9 @@ from taktio.core.either import Left, Right, attempt
 from taktio.core.expr import Expr, check_expr
 from taktio.core.fiber import running
 from taktio.core.groups import gather
-from taktio.core.host import current_host
+from taktio.core.op import current_host
 from taktio.core.programs import check_program, discard
-from taktio.hosts.finding import detach
-from taktio.hosts.loops import CHOSEN, BackendChoice, loop_for
+from taktio.hosts.loops import CHOSEN, BackendChoice, detach, loop_for
 
 __all__ = ["Exec", "ExecError", "ExecErrorExpr", "ExecExpr"]
 

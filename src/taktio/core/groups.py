@@ -11,10 +11,9 @@ from itertools import repeat
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from taktio.core.handle import Handle, current_branch
-from taktio.core.host import Scope, current_host
-from taktio.core.op import Op
+from taktio.core.op import Op, Scope, current_host
 from taktio.core.programs import check_program, discard
+from taktio.core.scheduler import Handle, current_branch
 from taktio.core.token import Token
 
 T = TypeVar("T")

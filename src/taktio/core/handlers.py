@@ -88,11 +88,6 @@ def _itself(program: Awaitable[T]) -> Awaitable[T]:
     return program
 
 
-def is_handled(op: Op[Any]) -> bool:
-    handlers = HANDLERS.get()
-    return handlers is not None and handlers.find(type(op)) is not None
-
-
 def context_with(handlers: Handlers | None) -> Context:
     """A copy of the current context with another chain in force."""
     context = copy_context()

@@ -1,15 +1,26 @@
 cimport cython
 
 from taktio.core.backend cimport Backend, Completion
+from taktio.core.inline cimport put
 from taktio.core.scheduler cimport Scheduler, TaskToken
-from taktio.core.table cimport Table
 from taktio.core.timers cimport Now, Sleep, Timers
 from taktio.core.token cimport Token
 
 
 cdef Py_ssize_t _NOWHERE, _TIMED
 
-cdef class Loop(Scheduler):
+@cython.final
+cdef class Table:
+    cdef list slots
+    cdef Py_ssize_t cursor, live, mask
+
+    @cython.locals(slot=Py_ssize_t)
+    cdef Py_ssize_t add(self, item) except -1
+    cdef void _grow(self) except *
+    cdef void remove(self, Py_ssize_t slot) noexcept
+    cdef list items(self)
+
+cdef class Proactor(Scheduler):
     cdef readonly Backend backend
     cdef readonly object failed
     cdef Table _in_flight

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from asyncio import CancelledError
 from math import inf
+from typing import Any
 
 from taktio.core.backend import Backend, BackendError, Completion, Outcome
+from taktio.core.inline import put
 from taktio.core.scheduler import Scheduler, TaskToken
-from taktio.core.table import Table
 from taktio.core.timers import Now, Sleep, Timers
 from taktio.core.token import Token
 
@@ -20,7 +21,44 @@ LONGEST_WAIT_SECONDS = 86400.0  # Longer ones overflow some system calls.
 _NOWHERE, _TIMED = -1, -2  # Values of `Token.index` for a token that no backend has.
 
 
-class Loop(Scheduler):
+class Table:
+    """Things in flight. `add` and `remove` neither hash nor allocate.
+
+    Slots are taken in rotation, and at most half are full, so a free one is always near.
+    """
+
+    __slots__ = ("cursor", "live", "mask", "slots")
+
+    def __init__(self) -> None:
+        self.slots: list[Any] = [None] * 64
+        self.mask = 63
+        self.cursor = 0
+        self.live = 0
+
+    def add(self, item: object) -> int:
+        if 2 * self.live > self.mask:
+            self._grow()
+        slot = self.cursor & self.mask
+        while self.slots[slot] is not None:
+            slot = (slot + 1) & self.mask
+        put(self.slots, slot, item)
+        self.cursor = slot + 1
+        self.live += 1
+        return slot
+
+    def _grow(self) -> None:
+        self.slots.extend([None] * len(self.slots))
+        self.mask = len(self.slots) - 1
+
+    def remove(self, slot: int) -> None:
+        put(self.slots, slot, None)
+        self.live -= 1
+
+    def items(self) -> list[Any]:
+        return [item for item in self.slots if item is not None]
+
+
+class Proactor(Scheduler):
     __slots__ = ("_in_flight", "_timers", "_withdrawn", "backend", "failed")
 
     def __init__(self, backend: Backend) -> None:
@@ -31,7 +69,7 @@ class Loop(Scheduler):
         self._withdrawn: set[Token] = set()
         self._timers = Timers()
 
-    def io_loop(self) -> Loop:
+    def io_loop(self) -> Proactor:
         return self
 
     def begin(self, token: Token) -> None:

@@ -1,6 +1,15 @@
-from taktio.core.fiber cimport lookup, running
-from taktio.core.host cimport current_host
+from taktio.core.fiber cimport Runner, lookup, running
+from taktio.core.token cimport Token
 
+
+cdef class Host(Runner):
+    cpdef Token token(self, op)
+    cdef suspend(self, op)
+    cpdef request_tick(self)
+
+cdef list _FINDERS
+
+cpdef Host current_host()
 
 cdef class Op:
     cdef _offer_to(self, handlers)

@@ -1,23 +1,82 @@
-"""Operations: descriptions of work, which programs await."""
+"""Operations, which programs await, and the host that gives each await a token to wait on."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Generator
+from asyncio import CancelledError
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Generator
 from contextvars import ContextVar
 from functools import partial
 from types import GenericAlias
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
-from taktio.core.fiber import lookup, running
-from taktio.core.host import current_host
+from taktio.core import host_finders
+from taktio.core.fiber import Runner, lookup, running
+from taktio.core.token import Token
 
 if TYPE_CHECKING:
     from taktio.core.handlers import Handlers
+    from taktio.core.loop import Proactor
+    from taktio.core.scheduler import Handle
 
 T_co = TypeVar("T_co", covariant=True)
 
 HANDLERS: ContextVar[Handlers | None] = ContextVar("taktio.handlers", default=None)
-_HANDLERS = HANDLERS  # A C variable once compiled.
+_HANDLERS, _FINDERS = HANDLERS, host_finders  # C variables once compiled.
+
+
+class Scope(Protocol):
+    """A stretch of one task that can be cancelled without cancelling the whole task."""
+
+    def cancel(self) -> None: ...
+
+    def leave(self, error: BaseException | None) -> bool:
+        """End the stretch. True if `error` is this scope's own cancellation, which stops here."""
+
+
+class Host(Runner):
+    """What the core needs from whoever runs a program: taktio's own scheduler, asyncio or trio."""
+
+    __slots__ = ()
+
+    def token(self, op: Op[Any]) -> Token:
+        """A token for the running task to wait on. Waiting submits it, unless it has an owner."""
+        raise NotImplementedError
+
+    def suspend(self, op: Op[Any]) -> Any:
+        return self.token(op).wait()  # A host may have a shorter way.
+
+    def spawn(self, program: Awaitable[Any], observer: Callable[[Handle[Any]], None]) -> Handle[Any]:
+        """Start a child of the running task. `observer` is called in the step that finishes it."""
+        raise NotImplementedError
+
+    def scope(self) -> Scope:
+        raise NotImplementedError
+
+    def cancel_again(self, cancellation: BaseException) -> None:
+        """Something else is being raised in place of `cancellation`, so raise it at the next await."""
+        raise NotImplementedError
+
+    def io_loop(self) -> Proactor:
+        raise NotImplementedError
+
+    def request_tick(self) -> None:
+        """Have the loop turned soon: it was given work from outside a tick."""
+
+
+def current_host() -> Host:
+    """The host of the running task: taktio's own scheduler, or one that a registered finder gives."""
+    host = running()
+    if host is None:
+        for find in _FINDERS:
+            host = find()
+            if host is not None:
+                break
+        else:
+            raise RuntimeError(
+                "an operation was awaited outside any loop; run the program with taktio.Exec(program)"
+            )
+    return host  # type: ignore[no-any-return]
 
 
 class Op(Generic[T_co]):
@@ -97,9 +156,52 @@ def _brief(field: object) -> str:
     return f"<{len(field)} bytes>" if isinstance(field, bytes) else repr(field)
 
 
+def is_handled(op: Op[Any]) -> bool:
+    handlers = HANDLERS.get()
+    return handlers is not None and handlers.find(type(op)) is not None
+
+
 def unhandled(op: object) -> NotImplementedError:
     name = type(op).__name__
     return NotImplementedError(
         f"nothing handles the operation {name}; serve it with taktio.handle(program, {{{name}: ...}}) "
         f"or Exec(program, dispatcher=...), or give {name} a perform() method"
     )
+
+
+class Waiters(Op[None]):
+    """Tasks parked by awaiting this, first come first served. Handlers never see the wait.
+
+    `give_back` is called for a task that was woken, and then cancelled before it could run.
+    """
+
+    __slots__ = ("_give_back", "_tokens")
+
+    def __init__(self, give_back: Callable[[], None] | None = None) -> None:
+        self._tokens: OrderedDict[Token, None] = OrderedDict()
+        self._give_back = give_back
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def __await__(self) -> Generator[Any, Any, None]:
+        token = current_host().token(self)
+        token.owner = self
+        self._tokens[token] = None
+        return token.wait()  # type: ignore[no-any-return]
+
+    def wake_one(self) -> None:
+        self._tokens.popitem(last=False)[0].settle(None, None)
+
+    def wake_all(self, error: Callable[[], BaseException] | None = None) -> None:
+        while self._tokens:
+            self._tokens.popitem(last=False)[0].settle(None, error and error())
+
+    def withdraw(self, token: Token) -> None:
+        del self._tokens[token]
+        token.settle(None, CancelledError())
+
+    def undo(self, result: None) -> bool:
+        if self._give_back is not None:
+            self._give_back()
+        return True

@@ -1,11 +1,22 @@
 cimport cython
 
-from taktio.core.fiber cimport Ended, resume
-from taktio.core.handle cimport Handle
-from taktio.core.host cimport Host
+from taktio.core.fiber cimport Ended, resume, running
 from taktio.core.inline cimport put
+from taktio.core.op cimport Host
 from taktio.core.token cimport Token
 
+
+@cython.trashcan(True)
+cdef class Handle:
+    cdef readonly Handle parent
+    cdef object _observer, _value, _error, _joiners
+    cdef readonly Py_ssize_t _children, _index
+    cdef bint _done
+    cdef object __weakref__
+
+    cdef Py_ssize_t _count_child(self)
+    cpdef _move_to(self, Handle parent)
+    cpdef finish(self, value, error)
 
 cdef class Scheduler
 cdef class Task
@@ -31,6 +42,7 @@ cdef class Scheduler(Host):
     cdef readonly Task current
     cdef Token spare
     cdef readonly Py_ssize_t tasks
+    cdef public Py_ssize_t streak
 
     cpdef begin(self, Token token)
     cpdef Token token(self, op)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import deque
 from typing import Generic, Self, TypeVar
 
-from taktio.core.parking import Waiters
+from taktio.core.op import Waiters
 
 T = TypeVar("T")
 

@@ -1,6 +1,7 @@
 cimport cython
 
-from taktio.core.op cimport Primitive
+from taktio.core.op cimport Host, Primitive, current_host
+from taktio.core.scheduler cimport Scheduler
 from taktio.core.token cimport Token
 
 
@@ -24,3 +25,14 @@ cdef class Timers:
     @cython.locals(token=Token)
     cdef double earliest(self) except? -1
     cdef Token pop_due(self, double now)
+
+cdef class Alarm(Token):
+    cdef Scheduler _loop
+    cdef object _callback
+
+    cpdef _wake(self)
+    cpdef _resume(self)
+
+cdef class timeout:
+    cdef Sleep _sleep
+    cdef object _scope, _timer, _failure

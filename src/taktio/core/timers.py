@@ -1,12 +1,15 @@
-"""The operations on time, and the heap that orders them. The clock itself is the backend's."""
+"""The operations on time, the heap that orders them, and time limits. The clock itself is the backend's."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from heapq import heapify, heappop, heappush
 from math import inf
-from typing import Any, final
+from types import TracebackType
+from typing import Any, Self, final
 
-from taktio.core.op import Primitive
+from taktio.core.op import Host, Primitive, Scope, current_host, is_handled
+from taktio.core.scheduler import Handle, Scheduler
 from taktio.core.token import Token
 
 
@@ -83,3 +86,97 @@ class Timers:
             return None
         self.live -= 1
         return heappop(self.heap)[2]
+
+
+class Alarm(Token):
+    """A timer that calls a function: far cheaper than a task that sleeps."""
+
+    __slots__ = ("_callback", "_loop")
+
+    def __init__(self, host: Host, sleep: Sleep, callback: Callable[[BaseException | None], None]) -> None:
+        self._bind(sleep)
+        self._callback: Any = callback
+        self._loop: Scheduler = host.io_loop()
+        self._loop.begin(self)
+        host.request_tick()
+
+    def cancel(self) -> None:
+        self._callback = None
+        self._loop.withdraw(self)
+
+    def _wake(self) -> None:
+        if self._callback is not None:
+            self._loop.ready.append(self)
+
+    def _resume(self) -> None:
+        if self._callback is not None:
+            self._callback(self.error)
+
+
+class timeout:
+    """`async with timeout(seconds)` cancels its block after that long, and raises `TimeoutError`.
+
+    None means no limit. The limit is an `ops.Sleep`, so handlers see it, and so does a journal.
+    """
+
+    __slots__ = ("_failure", "_scope", "_sleep", "_timer")
+
+    def __init__(self, seconds: float | None) -> None:
+        self._sleep = None if seconds is None else Sleep(seconds)
+        self._scope: Scope | None = None
+        self._timer: Any = None
+        self._failure: BaseException | None = None
+
+    async def __aenter__(self) -> None:
+        if self._scope is not None:
+            raise RuntimeError("this timeout is already in use; make a new one for each block")
+        if self._sleep is not None:
+            host = current_host()
+            self._scope = host.scope()
+            if is_handled(self._sleep):
+                self._timer = host.spawn(self._sleep, self._slept)
+            else:
+                self._timer = Alarm(host, self._sleep, self._expire)
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._scope is None or self._sleep is None:
+            return
+        scope, timer = self._scope, self._timer
+        self._scope = self._timer = None
+        timer.cancel()
+        if scope.leave(error):
+            raise self._failure or TimeoutError(f"timed out after {self._sleep.seconds:g} s") from error
+
+    def _slept(self, timer: Handle[None]) -> None:
+        if timer is self._timer and not timer.cancelled():
+            self._expire(timer.exception())
+
+    def _expire(self, failure: BaseException | None) -> None:
+        if self._scope is not None:
+            self._failure = failure
+            self._scope.cancel()
+
+
+class ticks:
+    """Iterate every `seconds`, without drift. Gives the beat's number; beats that were missed are skipped."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = duration(seconds, "the interval")
+        if not self._seconds:
+            raise ValueError("the interval must be more than zero seconds")
+        self._start: float | None = None
+        self._beat = 0
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> int:
+        now = await Now(monotonic=True)
+        if self._start is None:
+            self._start = now
+        beat = max(self._beat, int((now - self._start) / self._seconds)) + 1
+        await Sleep(max(0.0, self._start + beat * self._seconds - now))
+        self._beat = beat
+        return beat

@@ -15,8 +15,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from taktio import ops
-from taktio.core.op import Op, Primitive
+from taktio import Op, ops
+from taktio.core.lowlevel import Primitive
 from taktio.durable.errors import Unrecordable
 
 # Kinds that only read a clock, draw a number or wait. They have no effect, and count against no budget.

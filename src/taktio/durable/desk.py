@@ -14,8 +14,7 @@ from sqlite3 import Connection
 from typing import Any
 
 from taktio import Event, ops, shield
-from taktio.core.host import Host, current_host
-from taktio.core.parking import Waiters
+from taktio.core.lowlevel import Host, Waiters, current_host
 from taktio.durable import tables
 from taktio.durable.database import Database
 from taktio.durable.errands import Errand, Soon
@@ -73,7 +72,7 @@ class Desk:
         with suppress(FileNotFoundError):
             os.unlink(self._bell)
         self._host.io_loop().withdraw(self._listening)
-        self._host.nudge()
+        self._host.request_tick()
         try:
             await shield(self._silent.wait())
         finally:
@@ -88,7 +87,7 @@ class Desk:
         if self._writing is None:
             if jobs or len(self._listeners) > 1:  # Other runs may be about to hand in theirs.
                 self._gathering.ask()
-                self._host.nudge()
+                self._host.request_tick()
             else:
                 self._write()
         await batch.done

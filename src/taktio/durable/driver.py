@@ -18,10 +18,7 @@ from math import inf
 from typing import Any
 
 from taktio import Handle, ops
-from taktio.core.host import current_host
-from taktio.core.parking import Waiters
-from taktio.core.scheduler import TaskToken
-from taktio.core.timeout import Alarm
+from taktio.core.lowlevel import Alarm, TaskToken, Waiters, current_host
 from taktio.durable import tables
 from taktio.durable.budget import Ledger
 from taktio.durable.describe import PASSIVE

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from taktio.core.host import Host
-from taktio.core.loop import Loop
-from taktio.core.op import Op
-from taktio.core.token import Token
+from taktio import Op, Token
+from taktio.core.lowlevel import Host, Proactor
 
 
 class Errand(Token):
@@ -21,7 +19,7 @@ class Errand(Token):
         self._then: Any = then
         self._loop = host.io_loop()
         self._loop.begin(self)
-        host.nudge()
+        host.request_tick()
 
     def cancel(self) -> None:
         """Withdraw the operation, and tell nobody how it ends."""
@@ -42,7 +40,7 @@ class Soon(Token):
 
     __slots__ = ("_asked", "_function", "_loop")
 
-    def __init__(self, loop: Loop, function: Callable[[], None]) -> None:
+    def __init__(self, loop: Proactor, function: Callable[[], None]) -> None:
         self._bind(Op())
         self._loop = loop
         self._function = function

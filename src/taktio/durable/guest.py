@@ -16,13 +16,8 @@ from math import inf
 from selectors import DefaultSelector
 from typing import Any, TypeVar
 
-from taktio import Handle, Op, ops
-from taktio.core.fiber import running, wake
-from taktio.core.handle import HOSTED_BRANCH
-from taktio.core.host import current_host
-from taktio.core.loop import Loop
-from taktio.core.timeout import Alarm
-from taktio.core.token import Token
+from taktio import Handle, Op, Token, ops
+from taktio.core.lowlevel import HOSTED_BRANCH, Alarm, Proactor, current_host, running, wake
 from taktio.durable.errands import Errand, Soon
 from taktio.hosts.on_asyncio import AsyncioHost
 
@@ -42,7 +37,7 @@ class _Selector(DefaultSelector):
 class _EventLoop(asyncio.SelectorEventLoop):
     """Asks for a turn whenever it is given work."""
 
-    def __init__(self, loop: Loop, turn: Callable[[], None]) -> None:
+    def __init__(self, loop: Proactor, turn: Callable[[], None]) -> None:
         self.selector: Any = _Selector()
         self._turn = Soon(loop, turn)
         super().__init__(self.selector)
@@ -67,7 +62,7 @@ class _EventLoop(asyncio.SelectorEventLoop):
 
 
 class Guest(AsyncioHost):
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Proactor) -> None:
         super().__init__(_EventLoop(loop, self._take_turn), loop)
         self.detach()  # It is not for the event loop to turn ours.
         self.steps = 0
@@ -76,7 +71,7 @@ class Guest(AsyncioHost):
         self._alarm: Alarm | None = None
         self._alarm_at = inf
 
-    def nudge(self) -> None:
+    def request_tick(self) -> None:
         pass
 
     def start(self, program: Awaitable[Any], observer: Callable[[Handle[Any]], None]) -> Handle[Any]:
@@ -121,7 +116,7 @@ class Guest(AsyncioHost):
         self._take_turn()
 
 
-class _Guests(dict[Loop, Guest]):
+class _Guests(dict[Proactor, Guest]):
     def __init__(self) -> None:
         self._pid = os.getpid()
 
@@ -149,7 +144,7 @@ os.register_at_fork(after_in_child=_thread.__init__)  # type: ignore[misc]
 def guest() -> Guest | None:
     """None unless the running program's host has no event loop, and can wait for one's descriptor."""
     loop, guests = running(), _thread.guests
-    if not isinstance(loop, Loop) or asyncio._get_running_loop() is not None:
+    if not isinstance(loop, Proactor) or asyncio._get_running_loop() is not None:
         return None
     if loop not in guests:  # It lasts, so that a client made in one step works in the next.
         if loop.backend.fileno() is None:

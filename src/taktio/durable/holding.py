@@ -10,9 +10,7 @@ from sqlite3 import Connection
 import msgspec
 
 from taktio import ops
-from taktio.core.host import Host
-from taktio.core.scheduler import TaskToken
-from taktio.core.timeout import Alarm
+from taktio.core.lowlevel import Alarm, Host, TaskToken
 from taktio.durable import tables
 from taktio.durable.desk import Job
 from taktio.durable.replay import Entry

@@ -11,10 +11,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from taktio import Handle, Op
-from taktio.core.handlers import Handlers
-from taktio.core.op import HANDLERS, Submission
-from taktio.core.scheduler import TaskToken
-from taktio.core.stepper import Stepper
+from taktio.core.lowlevel import HANDLERS, Handlers, Stepper, Submission, TaskToken
 
 _INTERRUPTIONS = KeyboardInterrupt, SystemExit
 

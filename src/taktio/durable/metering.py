@@ -13,8 +13,8 @@ from contextvars import ContextVar
 from inspect import isawaitable
 from typing import Any, Protocol, TypeVar
 
-from taktio.core.handlers import Handlers
-from taktio.core.op import HANDLERS, Op
+from taktio import Op
+from taktio.core.lowlevel import HANDLERS, Handlers
 from taktio.durable.describe import PASSIVE, describe, kind_of, spent_by
 from taktio.durable.keys import KEY
 

@@ -8,11 +8,8 @@ from random import SystemRandom
 from types import FunctionType
 from typing import Any, TypeVar, overload
 
-from taktio.core.fiber import running
-from taktio.core.handlers import context_with
-from taktio.core.op import Op
-from taktio.core.programs import discard
-from taktio.core.timers import duration
+from taktio import Op
+from taktio.core.lowlevel import context_with, discard, duration, running
 from taktio.durable.describe import name_of
 from taktio.durable.guest import Visit, guest
 from taktio.durable.records import Answer

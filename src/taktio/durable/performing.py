@@ -6,7 +6,7 @@ from asyncio import CancelledError
 from typing import TYPE_CHECKING, Any
 
 from taktio import ops
-from taktio.core.scheduler import TaskToken
+from taktio.core.lowlevel import TaskToken
 from taktio.durable.describe import PASSIVE
 from taktio.durable.errors import BudgetExceeded, StoreError
 from taktio.durable.keys import KEY

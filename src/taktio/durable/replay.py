@@ -16,7 +16,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from taktio.core.scheduler import TaskToken
+from taktio.core.lowlevel import TaskToken
 from taktio.durable.codec import Codec
 from taktio.durable.describe import describe, name_of
 from taktio.durable.errors import OutcomeUnknown, Unrecordable, diverged, related

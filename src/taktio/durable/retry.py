@@ -13,8 +13,7 @@ from random import SystemRandom
 from typing import Any, TypeVar
 
 from taktio import Op, ops
-from taktio.core.programs import discard
-from taktio.core.timers import duration
+from taktio.core.lowlevel import discard, duration
 from taktio.durable.errors import OutcomeUnknown, RunHalted
 
 T = TypeVar("T")

@@ -13,8 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from taktio import Op
-from taktio.core.programs import discard
-from taktio.core.timers import duration
+from taktio.core.lowlevel import discard, duration
 from taktio.durable import entrypoints, reports, tables
 from taktio.durable.budget import Budget
 from taktio.durable.codec import Codec

@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from taktio import Op, ops, shield
-from taktio.core.host import current_host
-from taktio.core.op import Submission
+from taktio.core.lowlevel import Submission, current_host
 from taktio.durable import reports, tables
 from taktio.durable.budget import Budget, Ledger
 from taktio.durable.codec import Codec

@@ -11,14 +11,13 @@ from taktio.core.dispatch import Dispatching, dispatched
 from taktio.core.either import Left, Right, attempt
 from taktio.core.expr import Expr, check_expr
 from taktio.core.fiber import running
-from taktio.core.handle import Handle
 from taktio.core.handlers import context_with
-from taktio.core.host import current_host
-from taktio.core.loop import Loop
+from taktio.core.loop import Proactor
+from taktio.core.op import current_host
 from taktio.core.programs import check_program, discard
-from taktio.hosts.finding import forget_closed_event_loops, in_trio
+from taktio.core.scheduler import Handle
 from taktio.hosts.interrupts import INSISTENCE, Interrupts
-from taktio.hosts.loops import BackendChoice, abandon, loop_for, thread
+from taktio.hosts.loops import BackendChoice, abandon, forget_closed_event_loops, in_trio, loop_for, thread
 
 T = TypeVar("T")
 
@@ -78,10 +77,10 @@ def backend_info() -> BackendInfo:
     host = running()
     if host is None and (_get_running_loop() is not None or in_trio()):
         return describe(current_host().io_loop().backend)
-    return describe((host if isinstance(host, Loop) else loop_for("auto", watched=False)).backend)
+    return describe((host if isinstance(host, Proactor) else loop_for("auto", watched=False)).backend)
 
 
-def drive(loop: Loop, roots: Iterable[Handle[Any]], begin: Callable[[], object]) -> None:
+def drive(loop: Proactor, roots: Iterable[Handle[Any]], begin: Callable[[], object]) -> None:
     """Call `begin`, then tick until no task is left. Whatever cuts that short unwinds them all first."""
     stop: BaseException | None = None
     stops = heard = 0

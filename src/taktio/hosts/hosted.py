@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from taktio.core.backend import BackendError
-from taktio.core.handle import HOSTED_BRANCH, Handle
-from taktio.core.loop import Loop
+from taktio.core.loop import Proactor
 from taktio.core.programs import check_program
+from taktio.core.scheduler import HOSTED_BRANCH, Handle
 
 
 class HostedTask(Handle[Any]):
@@ -28,7 +28,7 @@ class HostedTask(Handle[Any]):
             return None, error
 
 
-def descriptor_of(loop: Loop) -> int:
+def descriptor_of(loop: Proactor) -> int:
     fd = loop.backend.fileno()
     if fd is None:
         raise BackendError(

@@ -12,7 +12,7 @@ import sys
 from types import FrameType
 
 from taktio.core.fiber import running
-from taktio.core.loop import Loop
+from taktio.core.loop import Proactor
 
 INSISTENCE = 3  # At this many, stop waiting for programs to unwind.
 _PROTECTED = ("taktio.core", "taktio.ops", "taktio.backends", "taktio.hosts", "taktio.durable")
@@ -21,7 +21,7 @@ _PROTECTED = ("taktio.core", "taktio.ops", "taktio.backends", "taktio.hosts", "t
 class Interrupts:
     __slots__ = ("_installed", "_wakeup_fd", "_woken_by", "count")
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Proactor) -> None:
         self.count = 0
         self._installed = False
         self._woken_by = loop.backend.wakeup_fd()

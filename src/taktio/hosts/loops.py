@@ -12,17 +12,17 @@ from typing import Any
 from taktio.backends.choice import new_backend, resolve
 from taktio.core import fiber
 from taktio.core.backend import Backend
-from taktio.core.loop import Loop
+from taktio.core.loop import Proactor
 
 BackendChoice = str | Backend
 
 # The loop that `aio.Exec` chose for its program, where that is not the default one, and on which thread.
-CHOSEN: ContextVar[tuple[Loop, int] | None] = ContextVar("taktio.loop", default=None)
+CHOSEN: ContextVar[tuple[Proactor, int] | None] = ContextVar("taktio.loop", default=None)
 
 
 class _Loops:
     def __init__(self) -> None:
-        self.by_name: dict[tuple[tuple[str, str], bool], Loop] = {}
+        self.by_name: dict[tuple[tuple[str, str], bool], Proactor] = {}
         self.asyncio_hosts: list[Any] = []
         self._process = os.getpid()
 
@@ -46,23 +46,52 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-def loop_for(backend: BackendChoice, *, watched: bool = True) -> Loop:
+def loop_for(backend: BackendChoice, *, watched: bool = True) -> Proactor:
     """Event loops share one, whose descriptor they watch. `Exec` has another, and waits in it."""
     if isinstance(backend, Backend):
-        return Loop(backend)
+        return Proactor(backend)
     key = resolve(backend), watched
     loops = thread.loops.by_name
     loop = loops.get(key)
     if loop is None or loop.failed is not None:
-        loop = loops[key] = Loop(new_backend(backend, watched=watched))
+        loop = loops[key] = Proactor(new_backend(backend, watched=watched))
     return loop
 
 
-def abandon(loop: Loop) -> None:
+def abandon(loop: Proactor) -> None:
     """Stop sharing a loop that was left with programs on it."""
     loops = thread.loops.by_name
     for key in [key for key in loops if loops[key] is loop]:
         del loops[key]
+
+
+def forget_closed_event_loops() -> list[Proactor]:
+    """Gives their loops, whose next tick tells the kernel of what was cancelled."""
+    hosts = thread.asyncio_hosts
+    closed = [host for host in hosts if host.event_loop.is_closed()]
+    for host in closed:
+        hosts.remove(host)
+        host.cancel_leftovers()
+        thread.asyncio_host = None
+    return [host.loop for host in closed]
+
+
+def detach(host: Any) -> None:
+    """Let go of a host whose backend was passed in, and is its owner's again."""
+    host.detach()
+    if host in thread.asyncio_hosts:
+        thread.asyncio_hosts.remove(host)
+
+
+def in_trio() -> bool:
+    trio = sys.modules.get("trio")
+    if trio is None:
+        return False
+    try:
+        trio.lowlevel.current_task()
+    except (AttributeError, RuntimeError):  # Another thread is still importing it, or it is not running here.
+        return False
+    return True
 
 
 def _after_fork() -> None:

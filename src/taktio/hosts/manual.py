@@ -7,13 +7,12 @@ from contextvars import copy_context
 from typing import Any, Self, TypeVar
 
 from taktio.backends.choice import open_backend
-from taktio.core import loop as core
 from taktio.core.backend import Backend
-from taktio.core.handle import Handle
+from taktio.core.loop import LONGEST_WAIT_SECONDS, Proactor
 from taktio.core.op import Op
 from taktio.core.programs import check_program, discard
-from taktio.core.route import Route
-from taktio.core.subscription import check_subscription, goes_to_backend
+from taktio.core.scheduler import Handle
+from taktio.core.subscription import Route, check_subscription, goes_to_backend
 from taktio.hosts.blocking import drive
 from taktio.hosts.loops import BackendChoice
 
@@ -28,7 +27,7 @@ class Loop:
 
     def __init__(self, backend: BackendChoice = "auto") -> None:
         self._owns_backend = not isinstance(backend, Backend)
-        self._loop = core.Loop(backend if isinstance(backend, Backend) else open_backend(backend))
+        self._loop = Proactor(backend if isinstance(backend, Backend) else open_backend(backend))
         self._running: dict[Handle[Any], None] = {}
         self._finished: list[Handle[Any]] = []
         self._routes: list[Route] = []
@@ -72,7 +71,7 @@ class Loop:
         if not self._finished:
             self._check_open()
             if timeout is not None:
-                timeout = min(max(0, timeout), core.LONGEST_WAIT_SECONDS)
+                timeout = min(max(0, timeout), LONGEST_WAIT_SECONDS)
             self._loop.tick(0 if self._loop.stalled() else timeout)
             if self.failed is not None:
                 self._drive()

@@ -1,8 +1,8 @@
 cimport cython
 
-from taktio.core.fiber cimport wake
-from taktio.core.host cimport Host
-from taktio.core.loop cimport Loop
+from taktio.core.fiber cimport lookup, wake, waking
+from taktio.core.op cimport Host
+from taktio.core.loop cimport Proactor
 from taktio.core.token cimport Token
 
 
@@ -21,7 +21,7 @@ cdef class FutureToken(Token):
 
 cdef class AsyncioHost(Host):
     cdef readonly object event_loop
-    cdef readonly Loop loop
+    cdef readonly Proactor loop
     cdef bint ticking, _due
     cdef public object choice
     cdef object _done, _timer, _context, _thread
@@ -31,7 +31,12 @@ cdef class AsyncioHost(Host):
     @cython.locals(token=FutureToken)
     cpdef Token token(self, op)
     cdef suspend(self, op)
-    cpdef nudge(self)
+    cpdef request_tick(self)
     cpdef bint attached(self)
     cdef inline _tick(self)
     cdef inline _plan(self, patience)
+
+cdef object CHOSEN, thread
+
+@cython.locals(host=AsyncioHost)
+cpdef find_host()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+from asyncio import _get_running_loop
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 from math import inf
@@ -15,15 +16,15 @@ from threading import get_ident
 from time import monotonic
 from typing import Any
 
-from taktio.core.fiber import wake
-from taktio.core.handle import Handle
-from taktio.core.host import Host, Scope
-from taktio.core.loop import Loop
-from taktio.core.op import Op
+from taktio.core import host_finders
+from taktio.core.fiber import lookup, wake, waking
+from taktio.core.loop import Proactor
+from taktio.core.op import Host, Op, Scope
 from taktio.core.programs import discard
-from taktio.core.scheduler import CountedScope
+from taktio.core.scheduler import CountedScope, Handle
 from taktio.core.token import Token
 from taktio.hosts.hosted import HostedTask, descriptor_of
+from taktio.hosts.loops import CHOSEN, forget_closed_event_loops, in_trio, loop_for, thread
 
 _TIMER_RESOLUTION_SECONDS = 0.001  # uvloop rounds to it, and would otherwise wake us early.
 _MOVED = (
@@ -52,7 +53,7 @@ class FutureToken(Token):
         self._context = context
         if self.owner is None:
             self._host.loop.begin(self)
-            self._host.nudge()
+            self._host.request_tick()
 
     def done(self) -> bool:
         return self.settled
@@ -66,7 +67,7 @@ class FutureToken(Token):
         # interrupt the very clean-up that the first began.
         if self.cancellation is None or msg is None:
             self.interrupt(asyncio.CancelledError() if msg is None else asyncio.CancelledError(msg))
-            self._host.nudge()
+            self._host.request_tick()
         else:
             self.cancellation.args = (msg,)  # By which anyio's scope will know it for its own.
         return True
@@ -124,7 +125,7 @@ class AsyncioTask(HostedTask):
 
 
 class AsyncioHost(Host):
-    def __init__(self, event_loop: asyncio.AbstractEventLoop, loop: Loop) -> None:
+    def __init__(self, event_loop: asyncio.AbstractEventLoop, loop: Proactor) -> None:
         self.event_loop = event_loop
         self.loop = loop
         self.ticking = False
@@ -167,10 +168,10 @@ class AsyncioHost(Host):
             level = max(1, task.cancelling() - requests + 1)
             self.event_loop.call_soon(_cancel_again, task, level, cancellation.args)
 
-    def io_loop(self) -> Loop:
+    def io_loop(self) -> Proactor:
         return self.loop
 
-    def nudge(self) -> None:
+    def request_tick(self) -> None:
         if not (self._due or self.ticking):
             self._due = True
             self.event_loop.call_soon(self._soon, context=self._context)
@@ -239,10 +240,53 @@ class AsyncioHost(Host):
         if self.loop.failed is not None:
             self.detach()
         if patience == 0:
-            self.nudge()
+            self.request_tick()
         elif patience is not None and monotonic() + patience < self._timer_at - _TIMER_RESOLUTION_SECONDS:
             if self._timer is not None:
                 self._timer.cancel()
             self._timer_at = monotonic() + patience
             delay = max(patience, _TIMER_RESOLUTION_SECONDS)
             self._timer = self.event_loop.call_later(delay, self._timed_out, context=self._context)
+
+
+def find_host() -> Host | None:
+    """Finds, or sets up, the host of a plain asyncio or trio task."""
+    host = waking()
+    chosen = lookup(CHOSEN)
+    if host is not None and host.choice is chosen:  # The usual case, and free of the getpid() below.
+        return host  # type: ignore[no-any-return]
+    event_loop = _get_running_loop()
+    if event_loop is not None:
+        host = thread.asyncio_host
+        if chosen is None and host is not None and host.event_loop is event_loop and host.attached():
+            return host  # type: ignore[no-any-return]
+        return _asyncio_host(event_loop, chosen)
+    if in_trio():
+        from taktio.hosts.on_trio import host_for
+
+        return host_for(_own(chosen))
+    return None
+
+
+def _own(chosen: tuple[Proactor, int] | None) -> Proactor | None:
+    """Contexts are copied to other threads, which must keep to their own loops."""
+    return chosen[0] if chosen is not None and chosen[1] == get_ident() else None
+
+
+def _asyncio_host(event_loop: Any, chosen: tuple[Proactor, int] | None) -> AsyncioHost:
+    loop = _own(chosen) or loop_for("auto")
+    hosts = thread.asyncio_hosts
+    for host in hosts:
+        if host.event_loop is event_loop and host.loop is loop and (host.attached() or loop.failed):
+            break
+    else:
+        forget_closed_event_loops()
+        host = AsyncioHost(event_loop, loop)
+        hosts.append(host)
+    host.choice = chosen
+    if chosen is None:
+        thread.asyncio_host = host
+    return host  # type: ignore[no-any-return]
+
+
+host_finders.insert(0, find_host)

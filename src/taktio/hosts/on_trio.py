@@ -17,16 +17,15 @@ import outcome
 import trio
 from trio import lowlevel
 
-from taktio.core.handle import Handle
-from taktio.core.host import Host, Scope
-from taktio.core.loop import Loop
-from taktio.core.op import Op
+from taktio.core.loop import Proactor
+from taktio.core.op import Host, Op, Scope
 from taktio.core.programs import discard
+from taktio.core.scheduler import Handle
 from taktio.core.token import Token
 from taktio.hosts.hosted import HostedTask, descriptor_of
 from taktio.hosts.loops import loop_for
 
-_hosts: lowlevel.RunVar[dict[Loop | None, TrioHost]] = lowlevel.RunVar("taktio.hosts")
+_hosts: lowlevel.RunVar[dict[Proactor | None, TrioHost]] = lowlevel.RunVar("taktio.hosts")
 _waiting: dict[lowlevel.Task, TrioToken] = {}
 _owed: dict[lowlevel.Task, dict[TrioScope, None]] = {}  # Cancellations not yet raised.
 
@@ -45,7 +44,7 @@ class TrioToken(Token):
         _waiting[task] = self
         if self.owner is None:
             self.host.loop.begin(self)
-            self.host.nudge()
+            self.host.request_tick()
         for scope in _owed.get(task, ()):
             self.interrupt(scope.error)
         try:
@@ -63,13 +62,13 @@ class TrioToken(Token):
 
     def _abort(self, raise_cancel: Any) -> lowlevel.Abort:
         self.interrupt(outcome.capture(raise_cancel).error)
-        self.host.nudge()
+        self.host.request_tick()
         return lowlevel.Abort.FAILED  # The last completion reschedules the task.
 
     def _wake(self) -> None:
         if self._task is not None:
             self.host.loop.ready.append(self)
-            self.host.nudge()
+            self.host.request_tick()
 
     def _resume(self) -> None:
         if self._task is not None:
@@ -122,7 +121,7 @@ class TrioScope:
             self._scope.cancel()
         elif token.cancellation is not self.error:
             token.interrupt(self.error)
-            token.host.nudge()
+            token.host.request_tick()
 
 
 class TrioTask(HostedTask):
@@ -151,7 +150,7 @@ class TrioTask(HostedTask):
 
 
 class TrioHost(Host):
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Proactor) -> None:
         self.loop = loop
         self._fd = descriptor_of(loop)
         self._nap = trio.CancelScope()
@@ -173,16 +172,16 @@ class TrioHost(Host):
         if (scope := getattr(cancellation, "scope", None)) is not None:
             scope.cancel()
 
-    def io_loop(self) -> Loop:
+    def io_loop(self) -> Proactor:
         return self.loop
 
-    def nudge(self) -> None:
+    def request_tick(self) -> None:
         self._nap.cancel()
 
     def detach(self) -> None:
         self._attached = False
         _hosts.get().pop(self.loop, None)
-        self.nudge()
+        self.request_tick()
 
     async def _turn(self) -> None:
         while self._attached:
@@ -194,7 +193,7 @@ class TrioHost(Host):
                 await lowlevel.wait_readable(self._fd)
 
 
-def host_for(loop: Loop | None) -> TrioHost:
+def host_for(loop: Proactor | None) -> TrioHost:
     """The host for `loop` in this run of trio; None is the default loop."""
     try:
         hosts = _hosts.get()

@@ -13,8 +13,7 @@ from time import monotonic
 from typing import Self
 from weakref import WeakSet
 
-from taktio.core.parking import Waiters
-from taktio.core.timers import duration
+from taktio.core.lowlevel import Waiters, duration
 from taktio.http import proxies
 from taktio.http.connection import Connection
 from taktio.http.dialing import Dialer

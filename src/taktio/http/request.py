@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 import taktio
-from taktio.core.timers import duration
+from taktio.core.lowlevel import duration
 from taktio.http import urls
 from taktio.http.body import BodyReader
 from taktio.http.errors import InvalidRequest, Phase, TimedOut

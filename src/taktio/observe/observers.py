@@ -13,8 +13,7 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from taktio import Op, handle
-from taktio.core.handlers import is_handled
-from taktio.core.op import Primitive
+from taktio.core.lowlevel import Primitive, is_handled
 from taktio.observe.describing import (
     Attributes,
     describe,

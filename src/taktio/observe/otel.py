@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable
 from typing import Any, TypeVar
 
-from taktio.core.programs import check_program, discard
+from taktio.core.lowlevel import check_program, discard
 from taktio.observe.describing import ERROR, Attributes, is_cancellation
 from taktio.observe.observers import name_of, observed
 

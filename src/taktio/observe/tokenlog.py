@@ -15,11 +15,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from taktio import Handle, shield
-from taktio.core.fiber import running
-from taktio.core.handle import current_branch
-from taktio.core.op import Submission
-from taktio.core.programs import check_program
-from taktio.core.stepper import Stepper
+from taktio.core.lowlevel import Stepper, Submission, check_program, current_branch, running
 from taktio.observe.describing import Attributes, is_cancellation
 from taktio.observe.observers import name_of, observed
 from taktio.ops.threads import InThread

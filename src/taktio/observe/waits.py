@@ -19,6 +19,7 @@ from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any, NamedTuple, TextIO
 
 from taktio import Channel, Event, Lock, Op, Semaphore, TaskGroup, Token, gather, race, shield
+from taktio.core.lowlevel import Waiters
 from taktio.observe.describing import describe
 
 _PLUMBING = {"taktio", "trio", "anyio", "outcome", "uvloop"}
@@ -113,7 +114,11 @@ def _wait_of(root: Any) -> _Wait:
 def _label(subject: object) -> str:
     if isinstance(subject, _SYNCHRONISERS):
         return type(subject).__name__
-    if not isinstance(subject, Op) or type(subject).__module__ in (gather.__module__, "taktio.core.parking"):
+    if (
+        not isinstance(subject, Op)
+        or isinstance(subject, Waiters)
+        or type(subject).__module__ == gather.__module__
+    ):
         return ""
     about = describe(subject)
     label = " ".join([about["name"], *(str(about[name]) for name in _SHOWN if name in about)])

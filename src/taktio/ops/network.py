@@ -7,7 +7,7 @@ import os
 import socket
 from typing import Any
 
-from taktio.core.backoff import Backoff
+from taktio.core.dispatch import Backoff
 from taktio.core.op import Op
 from taktio.ops.primitives import Nop, Ready, checked_socket
 from taktio.ops.threads import InThread, forget

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Self
 
-from taktio.core.backoff import Backoff
+from taktio.core.dispatch import Backoff
 from taktio.core.groups import shield
 from taktio.core.op import Op
 from taktio.ops.launch import launch

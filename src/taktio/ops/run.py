@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from taktio.core.groups import gather
 from taktio.core.op import Op
-from taktio.core.timeout import timeout as time_limit
 from taktio.core.timers import duration
+from taktio.core.timers import timeout as time_limit
 from taktio.ops.primitives import Bytes, Nop, Read, StrPath, Write, checked_bytes, checked_count
 from taktio.ops.process import Command, Process
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from temporalio import workflow
 
-from taktio.core.scheduler import TaskToken
+from taktio.core.lowlevel import TaskToken
 from taktio.durable import OutcomeUnknown, Wait
 from taktio.durable.codec import Codec
 from taktio.durable.describe import digest

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from taktio import Op
-from taktio.core.op import Submission
+from taktio.core.lowlevel import Submission
 from taktio.durable import Budget, RunInfo, Stopped
 from taktio.durable.codec import Codec
 from taktio.durable.metering import FRAMES

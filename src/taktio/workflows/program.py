@@ -9,8 +9,7 @@ from msgspec.structs import replace
 
 from taktio import durable, handle, ops
 from taktio.agents import Provider
-from taktio.core.host import current_host
-from taktio.core.stepper import Stepper
+from taktio.core.lowlevel import Stepper, current_host
 from taktio.durable import Budget, NotFound, Store
 
 from . import delivery

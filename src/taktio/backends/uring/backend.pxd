@@ -4,8 +4,8 @@ from taktio.backends.job cimport Job
 from taktio.backends.system cimport SystemBackend
 from taktio.backends.uring.ring cimport Ring, Tag
 from taktio.core.backend cimport Completion
-from taktio.core.loop cimport Loop
-from taktio.core.table cimport Table
+from taktio.core.loop cimport Proactor
+from taktio.core.loop cimport Table
 from taktio.core.token cimport Token
 from taktio.ops.primitives cimport Accept, Fsync, Nop, Open, Read, Ready, Recv, Send, Write
 
@@ -17,7 +17,7 @@ cdef class UringBackend(SystemBackend):
     cdef readonly Ring ring
     cdef Table _table
     cdef Tag _serial
-    cdef Loop _loop
+    cdef Proactor _loop
     cdef bint _expecting_mail
 
     cpdef bint backlog(self) except -1

@@ -21,8 +21,7 @@ from taktio.backends.job import Job
 from taktio.backends.system import SystemBackend
 from taktio.backends.uring.ring import Ring
 from taktio.core.backend import BackendError, Completion
-from taktio.core.loop import Loop
-from taktio.core.table import Table
+from taktio.core.loop import Proactor, Table
 from taktio.core.token import Token
 from taktio.ops.files import open_call
 from taktio.ops.primitives import Accept, Fsync, Nop, Open, Read, Ready, Recv, Send, Write
@@ -44,7 +43,7 @@ class UringBackend(SystemBackend):
         self.ring = ring
         self._table = Table()
         self._serial = 0
-        self._loop: Loop | None = None  # While it is polling.
+        self._loop: Proactor | None = None  # While it is polling.
         SystemBackend.__init__(self)
         self._expecting_mail = False
 

@@ -1,0 +1,33 @@
+"""What the layers above the hosts may use of the core, beyond the names of `taktio` itself."""
+
+from taktio.core.fiber import running, wake
+from taktio.core.handlers import Handlers, context_with
+from taktio.core.loop import Proactor
+from taktio.core.op import HANDLERS, Host, Primitive, Submission, Waiters, current_host, is_handled
+from taktio.core.programs import check_program, discard
+from taktio.core.scheduler import HOSTED_BRANCH, TaskToken, current_branch
+from taktio.core.stepping import Stepper
+from taktio.core.timers import Alarm, duration
+
+__all__ = [
+    "HANDLERS",
+    "HOSTED_BRANCH",
+    "Alarm",
+    "Handlers",
+    "Host",
+    "Primitive",
+    "Proactor",
+    "Stepper",
+    "Submission",
+    "TaskToken",
+    "Waiters",
+    "check_program",
+    "context_with",
+    "current_branch",
+    "current_host",
+    "discard",
+    "duration",
+    "is_handled",
+    "running",
+    "wake",
+]
