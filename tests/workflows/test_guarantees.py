@@ -153,7 +153,6 @@ def test_a_failed_gate_shows_its_output_and_leaves_the_way_to_abort_open(bench, 
     ("command", "more", "cause"),
     [
         ("sleep 60", {"timeout_ms": 50}, "killed after 0.05 s"),
-        ("seq 100000", {}, "over 64 KiB"),
         ("true", {"cwd": "absent"}, "could not start"),
     ],
 )

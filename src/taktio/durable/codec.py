@@ -32,6 +32,11 @@ from taktio.durable.secrets import secrets
 # `import taktio` gives a program these classes, but does not load them.
 _ON_DEMAND = {f"taktio.{module}" for module in taktio._NAMES}  # type: ignore[attr-defined]
 
+_MOVED = {
+    "taktio.workflows.format.problems": "taktio._project.problems",
+    "taktio.workflows.git": "taktio._project.repository",
+}
+
 BYTES_MAX = 256 << 20
 DEPTH_MAX = 100
 SCRIPT = "__taktio_main__"  # The start of the name of a script that was loaded to resume a run.
@@ -194,7 +199,8 @@ class Codec:
 
     def _find(self, name: str) -> type | None:
         if name not in self._classes:
-            module, _, path = name.partition(":")
+            module, _, path = name.replace("gates:GateResult", "gates:CommandResult").partition(":")
+            module = _MOVED.get(module, module)
             if module in _ON_DEMAND:
                 import_module(module)
             found: Any = sys.modules.get(self._main if module == "__main__" else module)

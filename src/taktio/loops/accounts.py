@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from taktio._project import safe_name
 from taktio.durable import Budget, NotFound, Parked, Store, Wait
 from taktio.loops.commands import clip, log, redact
 from taktio.loops.definition import Caps, ItemCaps, Loop
@@ -33,7 +34,6 @@ from taktio.loops.records import (
     Ticket,
 )
 from taktio.loops.schedule import next_midnight
-from taktio.workflows.folder import safe_name
 
 _CRASHES_MAX = 5
 # What differs between two tellings of one failure: times, durations, addresses and temporary names.

@@ -18,6 +18,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from taktio import durable, timeout, workflows
+from taktio._project import git, read_text
 from taktio.agents import schema as schemas
 from taktio.durable.errors import related
 from taktio.loops import briefing, commands, workspace
@@ -28,8 +29,6 @@ from taktio.loops.loading import load
 from taktio.loops.records import Attempt, Finding, Outcome, Ticket, Verdict
 from taktio.loops.rows import as_text, dig
 from taktio.loops.scalars import Argv
-from taktio.workflows.format.document import read_text
-from taktio.workflows.git import git
 
 # A definition may hold functions, so it cannot be an argument that `taktio resume` reads back.
 IN_FORCE: ContextVar[Loop | None] = ContextVar("taktio.loops.in_force", default=None)

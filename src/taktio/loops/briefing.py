@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
+from taktio._project import read_text
 from taktio.loops.commands import execute, item_variables
 from taktio.loops.consistency import required_files
 from taktio.loops.definition import Loop
 from taktio.loops.records import Ticket
-from taktio.workflows.format.document import read_text
 
 
 async def background(loop: Loop, ticket: Ticket, directory: str) -> str:

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
+from taktio._project import choose_from
 from taktio.agents import Provider
 from taktio.loops.contract import Contract
 from taktio.loops.definition import Loop
-from taktio.workflows.format.problems import choose_from
 
 _TRIGGERS = {
     "scheduled": ("cron", "every"),

@@ -12,9 +12,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from taktio._project import WorkflowError, read_text
 from taktio.loops.errors import LoopError
-from taktio.workflows.format.document import read_text
-from taktio.workflows.format.problems import WorkflowError
 
 Text = Annotated[str, Meta(min_length=1)]
 Texts = tuple[Text, ...]

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from taktio import durable, handle
+from taktio._project import choose_from, read_text, repository_root
 from taktio.agents import Agent, Ask, Permission, Provider
 from taktio.agents.permission import MODES
 from taktio.loops.briefing import skill_files
@@ -16,9 +17,6 @@ from taktio.loops.commands import clip
 from taktio.loops.definition import Loop
 from taktio.loops.errors import Failed, LoopError
 from taktio.workflows import format as formats
-from taktio.workflows.format.document import read_text
-from taktio.workflows.format.problems import choose_from
-from taktio.workflows.git import repository_root
 from taktio.workflows.plan import agent_steps
 from taktio.workflows.providers import Configured, Options, check_choice, options_of
 from taktio.workflows.scenario import Entry, ScenarioProvider, read_scenario

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from taktio._project import Node, WorkflowError, choose_from, did_you_mean, quote, read_document, read_yaml
 from taktio.agents import Provider
 from taktio.agents.schema import check_schema
 from taktio.loops.consistency import faults
@@ -19,8 +20,6 @@ from taktio.loops.contract import complaint, read_contract
 from taktio.loops.definition import Gate, Loop
 from taktio.loops.errors import LoopError
 from taktio.loops.scalars import File, Seconds, read_scalar
-from taktio.workflows.format.document import Node, read_document, read_yaml
-from taktio.workflows.format.problems import WorkflowError, choose_from, did_you_mean, quote
 
 VERSION = 1
 DAILY_COST = 100.0  # Nobody watches a loop, so it has a cap even if nobody wrote one.

@@ -11,6 +11,16 @@ from pathlib import Path
 from msgspec import Struct
 
 from taktio import ops
+from taktio._project import (
+    COMMITTED,
+    GitError,
+    attempt,
+    changes_since,
+    git,
+    identity,
+    mark_tree,
+    repository_root,
+)
 from taktio.durable.owners import Owners, place_of
 from taktio.loops.commands import clip
 from taktio.loops.definition import Allow, Intake, Loop
@@ -18,8 +28,6 @@ from taktio.loops.errors import Failed
 from taktio.loops.intake import UNFINISHED
 from taktio.loops.records import Ticket
 from taktio.loops.rows import as_text, dig
-from taktio.workflows.git import GitError, attempt, git, identity, repository_root
-from taktio.workflows.tree import COMMITTED, changes_since, mark_tree
 
 
 class Bench(Struct, frozen=True):

@@ -3,18 +3,27 @@
 Each function is a step that may be run again after a crash: it looks at what is there before it acts.
 """
 
-import fcntl
 import os
-import shutil
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import TypeVar
 
 import msgspec
 
-from taktio import ops
+from taktio import _project
+from taktio._project import (
+    HOME,
+    GitError,
+    git,
+    git_agrees,
+    has_branch,
+    identity,
+    make_home,
+    output,
+    repository_root,
+    safe_name,
+)
 
-from .folder import HOME, digest, make_home, safe_name
-from .git import GitError, attempt, git, git_agrees, has_branch, identity, output, repository_root
+from .folder import digest
 from .values import PullRequest
 
 T = TypeVar("T")
@@ -57,33 +66,17 @@ async def add_worktree(project_dir: str, branch: str) -> tuple[str, str]:
     path = worktree_path(project_dir, branch)
     ready = Path(f"{path}.ready")
     if not (ready.exists() and os.path.isdir(path)):
-        new = [path, branch] if await has_branch(project_dir, branch) else ["--no-track", "-b", branch, path]
-        with await _worktree_lock(project_dir):
-            await _forget_worktree(project_dir, path)  # A crash may have left half of one.
-            await git(project_dir, "worktree", "add", "--quiet", *new)
+        make_home(project_dir)
+        await _project.add_worktree(project_dir, path, branch=branch)
         ready.touch()
     directory = os.path.normpath(os.path.join(path, await git(project_dir, "rev-parse", "--show-prefix")))
-    os.makedirs(directory, exist_ok=True)
     return directory, await git(project_dir, "branch", "--show-current")
 
 
 async def remove_worktree(project_dir: str, branch: str) -> None:
     path = worktree_path(project_dir, branch)
     Path(f"{path}.ready").unlink(missing_ok=True)
-    with await _worktree_lock(project_dir):
-        await _forget_worktree(project_dir, path)
-
-
-async def _worktree_lock(project_dir: str) -> BinaryIO:
-    """git trips over a worktree that another git is halfway through making. Closing the file unlocks it."""
-    file = (make_home(project_dir) / "worktrees.lock").open("ab")
-    await ops.Call(fcntl.flock, file, fcntl.LOCK_EX)
-    return file
-
-
-async def _forget_worktree(project_dir: str, path: str) -> None:
-    await attempt(["git", "worktree", "remove", "--force", "--force", path], project_dir)
-    await ops.Call(shutil.rmtree, path, True)
+    await _project.remove_worktree(project_dir, path)
 
 
 async def head(directory: str) -> str | None:

@@ -18,11 +18,11 @@ import msgspec
 from msgspec import Struct
 
 from taktio import Lock, Op, durable, ops
+from taktio._project import HOME, make_home, safe_name
 
 from .format import report_path
 from .version import VERSION, Unreadable, check_version
 
-HOME = ".taktio"
 Event = dict[str, Any]
 
 
@@ -76,11 +76,6 @@ class Folder:
                 )
 
 
-def safe_name(text: str, length: int = 40) -> str:
-    """Any text, as a part of a file's or a branch's name."""
-    return "-".join(re.findall(r"[^\W_]+", text[:400].lower()))[:length].rstrip("-")
-
-
 def digest(text: str) -> str:
     return sha256(text.encode()).hexdigest()[:8]
 
@@ -93,15 +88,6 @@ def run_folder(project_dir: str, run_id: str) -> str:
 def new_run_id(task: str) -> str:
     parts = time.strftime("%Y%m%d-%H%M%S"), safe_name(task, 24), os.urandom(2).hex()
     return "-".join(filter(None, parts))
-
-
-def make_home(directory: str) -> Path:
-    """The `.taktio` folder, which git is told to ignore."""
-    home = Path(directory, HOME)
-    if not (home / ".gitignore").exists():
-        home.mkdir(exist_ok=True)
-        (home / ".gitignore").write_text("*\n")
-    return home
 
 
 def copy_nearby(folder: str, directory: str) -> str:

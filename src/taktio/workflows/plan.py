@@ -8,8 +8,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from taktio import Op, ops
+from taktio._project import make_home, quote, refusal
 
-from .folder import copy_readable, make_home, new_run_id, read_meta, run_folder
+from .folder import copy_readable, new_run_id, read_meta, run_folder
 from .format import (
     AgentStep,
     Place,
@@ -21,7 +22,6 @@ from .format import (
     load,
     load_settings,
 )
-from .format.problems import quote, refusal
 from .providers import check_choice, is_served
 from .scenario import ASSISTANT, Entry, read_scenario, take
 from .servers import check_server

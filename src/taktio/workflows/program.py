@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from taktio import durable, handle, ops
+from taktio._project import GitError, make_home
 from taktio.agents import Provider
 from taktio.core.lowlevel import Stepper, current_host
 from taktio.durable import Budget, NotFound, Store
@@ -15,9 +16,8 @@ from taktio.durable import Budget, NotFound, Store
 from . import delivery
 from .attempts import check_unmoved
 from .engine import Run, Scope, walk
-from .folder import Folder, copy_nearby, copy_readable, make_home, new_run_id
+from .folder import Folder, copy_nearby, copy_readable, new_run_id
 from .format import COMPLETE, Problem, WorkflowError
-from .git import GitError
 from .plan import LoadPlan, Plan, check_task, make_plan, prepare
 from .runtime import prepare_runtime
 from .values import Abort, Frame, Reason, Request, Result, ResumePoint

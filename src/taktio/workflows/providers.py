@@ -11,11 +11,11 @@ import msgspec
 from msgspec import Struct
 
 from taktio import agents
+from taktio._project import choose_from, quote, refusal
 from taktio.agents import Ask, Prices, Provider, Reply
 from taktio.agents.errors import NotInstalled
 
 from .format import AgentChoice, Place
-from .format.problems import choose_from, quote, refusal
 from .format.targets import family
 
 HTTP = ("openai", "anthropic")

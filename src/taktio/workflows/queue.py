@@ -13,13 +13,23 @@ import msgspec
 from msgspec.structs import replace
 
 from taktio import ops
+from taktio._project import (
+    HOME,
+    GitError,
+    attempt,
+    choose_from,
+    git,
+    git_agrees,
+    has_branch,
+    identity,
+    make_home,
+    quote,
+)
 from taktio.durable import NotFound, Store
 
 from . import delivery
 from .attempts import Attempt, latest_attempt
-from .folder import HOME, make_home, new_run_id
-from .format.problems import choose_from, quote
-from .git import GitError, attempt, git, git_agrees, has_branch, identity
+from .folder import new_run_id
 from .plan import check_task, make_plan
 from .values import Request
 from .version import VERSION, Unreadable, check_version

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from .git import GitError, git
+from taktio._project import GitError, git
 
 _SCOPE_FILES = 300
 

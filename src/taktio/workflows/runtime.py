@@ -7,9 +7,8 @@ from pathlib import Path
 import msgspec
 
 from taktio import ops
+from taktio._project import HOME
 from taktio.agents.keys import child_environment
-
-from .folder import HOME
 
 _PRESETS = {
     "node": {"npm_config_cache": "npm"},

@@ -12,10 +12,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from taktio import Event, ops
+from taktio._project import Place, mock_logs, read_text, refusal
 from taktio.agents import Ask, InvalidOutput, PermanentError, Provider, RateLimited, Reply
-
-from .format.document import read_text
-from .format.problems import Place, refusal
 
 ASSISTANT = "interactive"  # The persona of the conversation before a run.
 _SHAPE = 'Write a JSON array such as [{"persona": "coder", "content": "done"}].'
@@ -70,10 +68,6 @@ def take(entries: list[Entry], caller: str) -> Entry:
     return Entry(f"Mock reply for {caller}.")
 
 
-def log_paths() -> tuple[str | None, str | None]:
-    return os.environ.get("TAKT_MOCK_CALL_LOG"), os.environ.get("TAKT_MOCK_PROMPT_LOG")
-
-
 class ScenarioProvider(Provider):
     """Plays one entry. It uses no thread, so that sub-steps reach their judges in file order."""
 
@@ -86,7 +80,7 @@ class ScenarioProvider(Provider):
 
     async def reply(self, ask: Ask[Any]) -> Reply[Any]:
         entry = self.entry
-        calls, prompts = log_paths()
+        calls, prompts = mock_logs()
         who = {"provider": "mock", "personaName": ask.name, "model": self.model}
         _log(calls, {"event": "start", **who})
         _log(prompts, {**who, "systemPrompt": ask.system, "prompt": ask.messages[-1].content})

@@ -4,10 +4,10 @@ import os
 import re
 from typing import Any
 
+from taktio._project import quote, refusal
 from taktio.agents import MCPServer
 
 from .format import McpServer, Place
-from .format.problems import quote, refusal
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 

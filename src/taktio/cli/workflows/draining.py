@@ -7,6 +7,7 @@ from argparse import Namespace
 from msgspec.structs import replace
 
 from taktio import Event, Exec, TaskGroup, observe, ops, race
+from taktio._project import make_home
 from taktio.cli import exits
 from taktio.cli.exits import CommandError
 from taktio.cli.options import open_store
@@ -15,7 +16,6 @@ from taktio.cli.workflows.running import Ending, advance, budget_of, report
 from taktio.cli.workflows.view import View
 from taktio.durable import AlreadyRunning, Diverged, Store
 from taktio.workflows import queue
-from taktio.workflows.folder import make_home
 from taktio.workflows.format import load_settings
 from taktio.workflows.version import Unreadable
 

@@ -6,6 +6,7 @@ from argparse import Namespace
 from contextlib import nullcontext
 
 from taktio import Exec
+from taktio._project import GitError
 from taktio.cli import exits
 from taktio.cli.exits import CommandError
 from taktio.cli.options import has_store, open_store
@@ -16,7 +17,6 @@ from taktio.durable import Store
 from taktio.workflows import queue
 from taktio.workflows.attempts import go_on
 from taktio.workflows.delivery import title_of
-from taktio.workflows.git import GitError
 
 
 def list_tasks(arguments: Namespace) -> int:

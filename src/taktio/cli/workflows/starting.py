@@ -8,6 +8,7 @@ from argparse import Namespace
 from msgspec.structs import replace
 
 from taktio import Exec
+from taktio._project import GitError
 from taktio.cli import exits
 from taktio.cli.exits import CommandError
 from taktio.cli.options import open_store
@@ -17,7 +18,6 @@ from taktio.cli.workflows.asking import at_terminal, choose
 from taktio.workflows import delivery, queue
 from taktio.workflows.folder import new_run_id
 from taktio.workflows.format import load, load_settings
-from taktio.workflows.git import GitError
 from taktio.workflows.plan import TASK_BYTES, check_task, make_plan
 from taktio.workflows.values import PullRequest, Request
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from taktio import handle, ops
+from taktio._project import quote
 from taktio.agents import (
     Agent,
     Ask,
@@ -27,7 +28,6 @@ from taktio.agents import (
 from taktio.durable import OutcomeUnknown
 
 from ..format import AgentChoice, AgentStep, choose_agent, json_object_in
-from ..format.problems import quote
 from ..providers import Configured, options_of
 from ..runtime import Prepared
 from ..scenario import ScenarioProvider, take

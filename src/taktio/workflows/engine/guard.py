@@ -1,8 +1,7 @@
 """Holding `edit: false` against the working tree."""
 
-from taktio import durable
+from taktio import _project, durable
 
-from .. import tree
 from ..format import AgentStep, choose_agent
 from ..providers import HTTP
 from ..values import Abort
@@ -14,11 +13,11 @@ async def mark_tree(scope: Scope, *steps: AgentStep) -> str | None:
     run = scope.run
     if scope.shares_tree or not any(_could_write(run, step) for step in steps):
         return None
-    return await durable.step(tree.mark_tree, run.directory, run.folder.path, idempotent=True)
+    return await durable.step(_project.mark_tree, run.directory, run.folder.path, idempotent=True)
 
 
 async def check_tree(run: Run, who: str, mark: str | None) -> None:
-    if mark and (changed := await durable.step(tree.changes_since, run.directory, mark, idempotent=True)):
+    if mark and (changed := await durable.step(_project.changes_since, run.directory, mark, idempotent=True)):
         raise Abort(
             "edit_forbidden",
             f"{who} has `edit: false`, and these changed while it ran: "

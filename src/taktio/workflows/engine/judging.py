@@ -6,6 +6,7 @@ from dataclasses import replace
 import msgspec
 from msgspec import Struct
 
+from taktio._project import quote
 from taktio.agents import InvalidOutput, ModelError
 
 from ..format import (
@@ -23,7 +24,6 @@ from ..format import (
     match_without_judge,
     read_verdict,
 )
-from ..format.problems import quote
 from ..values import Abort
 from .calls import READING_TOOLS, Answer, Call, call_agent, call_for
 from .state import Run, Scope

@@ -6,10 +6,10 @@ from dataclasses import replace
 from msgspec import Struct, structs
 
 from taktio import Semaphore, gather
+from taktio._project import quote
 from taktio.agents import PermanentError
 
 from ..format import ABORT, AgentStep, CallStep, Condition, Match, ParallelStep, Rule, participants
-from ..format.problems import quote
 from ..plan import agent_steps
 from ..values import Abort, Outcome
 from .gates import first_failure

@@ -1,8 +1,8 @@
 """Where a run waits for a person. It holds no process meanwhile, and the answer may come from another."""
 
+from taktio._project import quote
 from taktio.durable import Approval
 
-from ..format.problems import quote
 from ..values import Abort
 from .state import Run
 

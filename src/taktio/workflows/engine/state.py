@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from taktio import durable
+from taktio._project import safe_name
 from taktio.agents import Message, Provider
 
-from ..folder import Folder, digest, read_reports, safe_name
+from ..folder import Folder, digest, read_reports
 from ..format import State, Values, Workflow, placed
 from ..format.placeholders import EXCERPT_CHARS
 from ..plan import Plan

@@ -5,9 +5,10 @@ from itertools import takewhile
 from typing import TypeVar
 
 from taktio import ops
+from taktio._project import quote, safe_name
 from taktio.observe import section
 
-from ..folder import digest, safe_name
+from ..folder import digest
 from ..format import (
     ABORT,
     COMPLETE,
@@ -20,7 +21,6 @@ from ..format import (
     fired_monitor,
     match_result,
 )
-from ..format.problems import quote
 from ..values import Abort, Frame
 from .gates import first_failure
 from .judging import JudgeFailed

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from taktio._project import quote
 from taktio.agents import InvalidOutput, Message, ModelError, PermanentError
 
 from ..format import (
@@ -23,7 +24,6 @@ from ..format import (
     with_facets,
     work_prompt,
 )
-from ..format.problems import quote
 from ..scenario import Blocked
 from ..values import Abort
 from .calls import READING_TOOLS, Answer, Call, as_step, call_agent, call_for

@@ -10,11 +10,12 @@ This package serves taktio's engine and command, and its names are not public. T
 Only loading, `report_path` and the authoring functions touch files. The rest is pure, and safe to replay.
 """
 
+from taktio._project import Place, Problem, WorkflowError, read_yaml
+
 from .authoring import Listing, eject_files, init_files, list_workflows, write_new
 from .conditions import Condition, ConditionError, parse_condition
 from .config import load_settings
 from .doctor import Diagnosis, diagnose
-from .document import read_yaml
 from .evaluation import State, holds
 from .graph import mermaid
 from .loader import load
@@ -37,7 +38,6 @@ from .model import (
     Workflow,
 )
 from .placeholders import Values, expand, placed
-from .problems import Place, Problem, WorkflowError
 from .prompts import participants, templates, with_facets, work_prompt
 from .reports import report_path
 from .routing import (

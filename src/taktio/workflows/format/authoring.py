@@ -7,11 +7,11 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from .document import read_document, read_text
+from taktio._project import Place, WorkflowError, choose_from, read_document, read_text, refusal
+
 from .facets import KINDS
 from .loader import Loader, is_disabled
 from .lookup import BUNDLED, MARKDOWN, YAML, Lookup
-from .problems import Place, WorkflowError, choose_from, refusal
 from .settings import Settings
 
 

@@ -11,8 +11,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from taktio._project import quote
+
 from . import limits
-from .problems import quote
 
 
 class ConditionError(ValueError):

@@ -8,13 +8,12 @@ from typing import cast
 
 from msgspec.structs import replace
 
+from taktio._project import Node, Place, parse_document, user_folder
 from taktio.agents import Permission
 
-from .document import Node, parse_document
 from .fragments import merge
 from .lookup import Lookup, absolute
 from .model import Target
-from .problems import Place
 from .profiles import RUNTIME, Profiles
 from .settings import GateOverrides, Permissions, Routes, Settings
 from .shapes import FLAG, NAMES, TEXT, Count, Either, ListOf, MapOf, Record, Shape
@@ -75,7 +74,7 @@ def load_settings(
     """The settings of a project. `provider` and `model` are the flags, and `env` replaces `os.environ`."""
     env = os.environ if env is None else env
     project = Path(os.path.abspath(project_dir))
-    user = absolute(env.get("TAKT_CONFIG_DIR") or os.path.join(env.get("HOME", "~"), ".takt"), Path.cwd())
+    user = user_folder(env)
     sources = Sources()
     user_config, project_config = (
         _read(folder / "config.yaml", _CONFIG, sources) for folder in (user, project / ".takt")

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
+from taktio._project import Place, Problem, WorkflowError, choose_from, quote
+
 from .conditions import Comparison, Condition, Contains, Exists, Ref
 from .loader import load
 from .model import ABORT, COMPLETE, AgentStep, CallStep, ParallelStep, Step, Workflow
 from .placeholders import placed
-from .problems import Place, Problem, WorkflowError, choose_from, quote
 from .rules import outcomes_of
 from .settings import Settings
 

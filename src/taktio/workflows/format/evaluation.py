@@ -6,6 +6,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from taktio._project import choose_from, quote
+
 from .conditions import (
     Aggregate,
     Clause,
@@ -18,7 +20,6 @@ from .conditions import (
     Operand,
     Ref,
 )
-from .problems import choose_from, quote
 
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _KINDS = {

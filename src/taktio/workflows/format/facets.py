@@ -4,12 +4,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-from . import limits
-from .document import Node
+from taktio._project import NESTING, Node, Place, choose_from, did_you_mean, quote, refusal
+
 from .lookup import MARKDOWN, Lookup, absolute, first_file, is_path
 from .model import Facet, Persona
 from .placeholders import placed
-from .problems import Place, choose_from, did_you_mean, quote, refusal
 from .prompts import SEPARATOR
 from .reports import check_report_name
 from .sources import Sources
@@ -145,8 +144,6 @@ class Facets:
             raise refusal(
                 place, f"facets include or extend each other in a cycle: {cycle}", "Remove one link."
             )
-        if len(chain) >= limits.NESTING:
-            raise refusal(
-                place, f"facets are nested over the limit of {limits.NESTING} deep", "Flatten them."
-            )
+        if len(chain) >= NESTING:
+            raise refusal(place, f"facets are nested over the limit of {NESTING} deep", "Flatten them.")
         return path

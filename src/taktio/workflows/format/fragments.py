@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from taktio._project import NESTING, Node, choose_from, quote
+
 from . import limits
-from .document import Node
 from .lookup import YAML, Lookup
 from .params import bind, substitute
-from .problems import choose_from, quote
 from .sources import Sources
 from .syntax import PARAMS
 
@@ -72,8 +72,8 @@ class Fragments:
             cycle = " -> ".join(file.stem for file in (*chain, path))
             raise uses.error(f"fragments use each other in a cycle: {cycle}", "Remove one `uses`.")
         self._uses += 1
-        if len(chain) >= limits.NESTING or self._uses > limits.FRAGMENT_USES:
-            cause = f"fragments are over the limit of {limits.NESTING} deep or {limits.FRAGMENT_USES} uses"
+        if len(chain) >= NESTING or self._uses > limits.FRAGMENT_USES:
+            cause = f"fragments are over the limit of {NESTING} deep or {limits.FRAGMENT_USES} uses"
             raise uses.error(cause, "Use fewer.")
         return path
 

@@ -1,8 +1,5 @@
 """The most that a load accepts. docs/workflow-format.md states each of them."""
 
-FILE_BYTES = 1 << 20
-NESTING = 64  # of YAML and JSON values, fragments, and facet includes
-FILE_VALUES = 50_000  # in one YAML file, once aliases are expanded
 LOAD_VALUES = 500_000  # in all the files of a load, counted at each use
 LOAD_TEXT = 32 << 20  # characters of facets in a load, counted at each use
 LOAD_STEPS = 2_000

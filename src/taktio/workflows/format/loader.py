@@ -6,15 +6,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from taktio._project import Node, Place, did_you_mean, quote, refusal
+
 from . import limits
 from .config import load_settings
-from .document import Node
 from .fragments import Fragments, sub_steps
 from .lookup import BUNDLED, MARKDOWN, YAML, Lookup, absolute, first_file, is_path
 from .model import ABORT, COMPLETE, SharedRule, Target, Workflow
 from .params import bind, substitute
 from .placeholders import placed
-from .problems import Place, did_you_mean, quote, refusal
 from .reports import check_report_name
 from .resources import Resources
 from .rules import known_step

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from .problems import did_you_mean
+from taktio._project import did_you_mean
 
 BUNDLED = Path(__file__).resolve().parent.parent / "bundled"
 YAML = (".yaml", ".yml")

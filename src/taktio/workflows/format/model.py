@@ -11,10 +11,10 @@ from typing import Any, Final, Literal
 
 from msgspec import Struct
 
+from taktio._project import Place, Problem
 from taktio.agents import Permission
 
 from .conditions import Condition
-from .problems import Place, Problem
 
 COMPLETE: Final = "COMPLETE"
 ABORT: Final = "ABORT"

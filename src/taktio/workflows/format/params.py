@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from taktio._project import Node, choose_from, quote
+
 from . import limits
-from .document import Node
-from .problems import choose_from, quote
 from .sources import Sources
 
 # What a parameter must be declared as, to stand under each key.

@@ -3,12 +3,11 @@
 from pathlib import Path
 from typing import cast
 
+from taktio._project import Node, choose_from
 from taktio.agents import Permission
 
-from .document import Node
 from .lookup import Lookup, absolute
 from .model import Target
-from .problems import choose_from
 from .settings import Routes
 from .shapes import ANYTHING, NAMES, TEXT, ListOf, MapOf, Record
 from .sources import Sources

@@ -4,9 +4,10 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
+from taktio._project import choose_from, quote
+
 from .model import AgentStep, CallStep, Facet, ParallelStep, Workflow
 from .placeholders import Values, expand, placed
-from .problems import choose_from, quote
 
 SEPARATOR = "\n\n---\n\n"
 

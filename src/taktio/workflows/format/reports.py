@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from .problems import Place, quote, refusal
+from taktio._project import Place, quote, refusal
 
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f\\]|^~|^[A-Za-z]:")
 

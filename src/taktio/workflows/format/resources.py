@@ -4,12 +4,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
-from . import limits
-from .document import Node
+from taktio._project import NESTING, Node, Place, choose_from, quote, refusal
+
 from .facets import Facets
 from .lookup import YAML, Lookup
 from .model import McpServer, PoolEntry
-from .problems import Place, choose_from, quote, refusal
 from .settings import Settings
 from .sources import Sources
 from .syntax import POOL_FILE
@@ -134,10 +133,8 @@ def _parse_schema(text: str, file: str) -> dict[str, Any]:
 
 
 def _references(value: Any, file: str, depth: int) -> Iterator[str]:
-    if depth > limits.NESTING:
-        raise refusal(
-            Place(file), f"the schema is nested over the limit of {limits.NESTING} deep", "Flatten it."
-        )
+    if depth > NESTING:
+        raise refusal(Place(file), f"the schema is nested over the limit of {NESTING} deep", "Flatten it.")
     if isinstance(value, dict):
         yield from (ref for key in ("$ref", "$dynamicRef") if isinstance(ref := value.get(key), str))
         value = list(value.values())

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Sequence
 
+from taktio._project import Node, Problem, choose_from, quote, refusal
+
 from .conditions import ConditionError, parse_condition
-from .document import Node
 from .model import ABORT, COMPLETE, AgentStep, CallStep, ParallelStep, Rule
-from .problems import Problem, choose_from, quote, refusal
 from .shapes import Warn
 
 _GRAMMAR = 'Write a label, when(structured.STEP.KEY == "x"), all("label") or any("label").'

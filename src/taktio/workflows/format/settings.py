@@ -5,11 +5,11 @@ from typing import Any
 
 from msgspec import field
 
+from taktio._project import Problem, quote, refusal
 from taktio.agents.permission import MODES, Permission
 
 from .lookup import BUNDLED, Lookup
 from .model import AgentStep, Gate, Record, Target
-from .problems import Problem, quote, refusal
 from .targets import combine, family
 
 _EDITING_TOOLS = frozenset({"bash", "edit", "write", "multiedit", "notebookedit", "patch", "apply_patch"})

@@ -7,8 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from .document import Node
-from .problems import Problem, choose_from, did_you_mean, quote
+from taktio._project import Node, Problem, choose_from, did_you_mean, quote
 
 Warn = Callable[[Problem], None]
 

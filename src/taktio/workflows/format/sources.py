@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from taktio._project import Node, Problem, read_document, read_text
+
 from . import limits
-from .document import Node, read_document, read_text
-from .problems import Problem
 
 
 class Sources:

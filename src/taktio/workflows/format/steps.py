@@ -5,9 +5,9 @@ from typing import Any, Literal, cast
 
 from msgspec.structs import replace
 
+from taktio._project import Node
 from taktio.agents import Permission
 
-from .document import Node
 from .fragments import sub_steps
 from .model import (
     ABORT,

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .document import Node
+from taktio._project import Node
+
 from .lookup import YAML, Lookup
 from .model import CommandGate, Gate, Options, Target
 from .sources import Sources

@@ -7,7 +7,7 @@ label "no", `model: 4.10` keeps its zero, and `edit: no` is false.
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,12 +15,15 @@ from typing import Any, Self
 
 import yaml
 
-from . import limits
 from .problems import Place, Problem, WorkflowError, did_you_mean, quote, refusal
 
+FILE_BYTES = 1 << 20
+FILE_VALUES = 50_000  # Once aliases are expanded.
+NESTING = 64
+
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
-_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
+FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|map|seq)")
 _SYNTAX_FIX = "Check the indentation, and quote text that holds `: ` or starts with one of {[\"'@*&."
@@ -43,6 +46,15 @@ class Node:
     weight: int = 1  # values at and below this one, with aliases expanded and long text counted as several
     height: int = 0
 
+    @classmethod
+    def of(cls, value: Any, place: Place) -> "Node":
+        """Python's values as nodes, all at `place`. What is no mapping or list stays as it is."""
+        if isinstance(value, Mapping):
+            return cls({key: cls.of(each, place) for key, each in value.items()}, place)
+        if isinstance(value, list | tuple):
+            return cls([cls.of(each, place) for each in value], place)
+        return cls(value, place, quoted=True)
+
     def holding(self, value: "str | list[Node] | dict[str, Node]") -> Self:
         return replace(self, value=value)
 
@@ -55,7 +67,8 @@ class Node:
     def describe(self) -> str:
         if isinstance(self.value, str):
             return quote(self.value)
-        return "nothing" if not self else "a list" if isinstance(self.value, list) else "a mapping"
+        words = {type(None): "nothing", list: "a list", dict: "a mapping"}
+        return words.get(type(self.value)) or f"{self.value!r:.80}"
 
     def mapping(self) -> "dict[str, Node]":
         if self.value is None:
@@ -91,14 +104,14 @@ class Node:
     def flag(self, default: bool = False) -> bool:
         if not self:
             return default
-        if not isinstance(self.value, str) or self.value.strip().lower() not in _FLAGS:
+        if not isinstance(self.value, str) or self.value.strip().lower() not in FLAGS:
             raise self.error(f"expected true or false, found {self.describe()}", "Write one of the two.")
-        return _FLAGS[self.value.strip().lower()]
+        return FLAGS[self.value.strip().lower()]
 
     def integer(self, default: int = 0) -> int:
         if not self:
             return default
-        if not isinstance(self.value, str) or not _INTEGER.fullmatch(self.value.strip()):
+        if not isinstance(self.value, str) or not INTEGER.fullmatch(self.value.strip()):
             raise self.error(f"expected a whole number, found {self.describe()}", "Write digits only.")
         return int(self.value)
 
@@ -112,7 +125,7 @@ class Node:
             return self.value
         if self.value.lower() in ("true", "false"):
             return self.flag()
-        if _INTEGER.fullmatch(self.value):
+        if INTEGER.fullmatch(self.value):
             return int(self.value)
         return float(self.value) if _FLOAT.fullmatch(self.value) else self.value
 
@@ -124,14 +137,14 @@ def read_bytes(path: Path) -> bytes:
         if not stat.S_ISREG(path.stat().st_mode):
             raise refusal(place, "this is not a regular file", "Name a file.")
         with path.open("rb") as file:
-            content = file.read(limits.FILE_BYTES + 1)
+            content = file.read(FILE_BYTES + 1)
     except OSError as error:
         fix = "Check the path and its mode."
         if isinstance(error, FileNotFoundError):
             with suppress(OSError):
                 fix = did_you_mean(path.name, set(os.listdir(path.parent)) - {path.name}, cutoff=0.8) or fix
         raise refusal(place, f"cannot read it ({error.strerror})", fix) from error
-    if len(content) > limits.FILE_BYTES:
+    if len(content) > FILE_BYTES:
         raise refusal(place, "the file is over the limit of 1 MiB", "Split it into smaller files.")
     return content
 
@@ -149,7 +162,7 @@ def read_document(path: Path) -> Node:
 
 
 def read_yaml(path: Path) -> Any:
-    """A YAML file as plain data, within the limits. Raises `WorkflowError` with file and line."""
+    """A YAML file as plain data, within the  Raises `WorkflowError` with file and line."""
     return read_document(path).data()
 
 
@@ -227,15 +240,15 @@ class _Composer:
 
     def _admit(self, place: Place, depth: int, weight: int) -> None:
         self._weight += weight
-        if depth > limits.NESTING:
+        if depth > NESTING:
             raise _too_deep(place)
-        if self._weight > limits.FILE_VALUES:
-            cause = f"with aliases expanded, the file is over the limit of {limits.FILE_VALUES:,} values"
+        if self._weight > FILE_VALUES:
+            cause = f"with aliases expanded, the file is over the limit of {FILE_VALUES:,} values"
             raise refusal(place, cause, "Use fewer aliases, or split the file.")
 
 
 def _too_deep(place: Place) -> WorkflowError:
-    return refusal(place, f"values are nested over the limit of {limits.NESTING} deep", "Flatten them.")
+    return refusal(place, f"values are nested over the limit of {NESTING} deep", "Flatten them.")
 
 
 def _pair_up(items: list[Node]) -> dict[str, Node]:

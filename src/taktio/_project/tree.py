@@ -10,9 +10,8 @@ import msgspec
 
 from taktio import ops
 
-from .folder import HOME
-from .git import GitError, attempt, repository_root
-from .scenario import log_paths
+from .folders import HOME, mock_logs, repository_root
+from .repository import GitError, attempt
 
 _HASHED_BYTES = 1 << 20  # A larger file is known by its size and time.
 _OURS = "ours"
@@ -89,7 +88,7 @@ def _fingerprints(root: str, names: list[str], by_content: bool) -> dict[str, st
 def _own_files() -> set[tuple[int, int]]:
     """What this process writes to: redirected output, logs, a store. No agent changed those."""
     found = set()
-    for file in [*map(int, os.listdir("/dev/fd")), *filter(None, log_paths())]:
+    for file in [*map(int, os.listdir("/dev/fd")), *filter(None, mock_logs())]:
         with suppress(OSError):
             status = os.stat(file)  # type: ignore[arg-type]
             found.add((status.st_dev, status.st_ino))

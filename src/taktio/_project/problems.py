@@ -25,7 +25,7 @@ class Problem(Struct, frozen=True):
     fix: str
 
     def __str__(self) -> str:
-        line = f"{self.place}: {self.cause}. {self.fix}"
+        line = ": ".join(filter(None, (str(self.place), self.cause))) + (f". {self.fix}" if self.fix else "")
         return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
 
 

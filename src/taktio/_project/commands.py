@@ -1,0 +1,90 @@
+"""Running the commands that a project names. Gates of workflows and of loops all go through `run_command`."""
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+
+from msgspec import Struct
+
+from taktio import ops
+from taktio import timeout as time_limit
+from taktio.agents.children import Ends, attend
+from taktio.agents.keys import child_environment
+
+OUTPUT_BYTES = 1 << 20
+_LOG_BYTES = 64 << 10
+
+_TOKEN = re.compile(
+    r"""(?P<document> <<-?[ \t]*['"\\]?(?P<mark>[\w-]+) .*? \n\t*(?P=mark)$ )
+      | (?P<blank> [ \t]+ | \\\n | \#[^\n]* )
+      | ;; | && | \|\| | [;&|()\n]
+      | (?: '[^']*' | "(?:\\.|[^"\\])*" | `[^`]*` | \$\{[^}]*\} | \$\(\(.*?\)\) | \\. | [<>]&
+          | (?!<<-?[ \t]*['"\\]?[A-Za-z_])[^ \t\n;&|()] )+
+      | .""",
+    re.VERBOSE | re.DOTALL | re.MULTILINE,
+)
+_CONTINUES = {"&&", "||", "|"}
+_OPENS = {"if", "elif", "while", "until", "for", "case"}
+_UNFINISHED = {"then", "else", "do", "in", "{", "(", "&", ";;"}
+
+
+class CommandResult(Struct, frozen=True):
+    """`failure` says why a command did not succeed. Long output keeps its start and its end."""
+
+    failure: str | None
+    output: str = ""
+    errors: str = ""
+
+
+async def run_command(
+    argv: Sequence[str],
+    directory: str,
+    env: Mapping[str, str],
+    *,
+    timeout: float | None,
+    input: bytes = b"",
+    output_bytes: int = OUTPUT_BYTES,
+) -> CommandResult:
+    """Run `argv` in exactly `env`. Only its exit status and its time decide, however much it prints."""
+    stdout, stderr = Ends(output_bytes // 2), Ends(_LOG_BYTES // 2)
+    try:
+        async with time_limit(timeout), await ops.Spawn(argv, cwd=directory, env=env, tether=True) as process:
+            status = await attend(process, stdout, stderr, input)
+        failure = f"exit code {status}" if status else None
+    except TimeoutError:
+        failure = f"it was killed after {timeout:g} s, its timeout"
+    except OSError as error:
+        failure = f"it could not start ({error})"
+    return CommandResult(failure, str(stdout), str(stderr))
+
+
+async def run_gate(
+    script: str, directory: str, variables: Mapping[str, str], *, timeout: float | None
+) -> CommandResult:
+    """Run a gate's script with both streams in `output`, and with `variables` but no provider's key."""
+    argv, env = strict_shell(f"exec 2>&1; {script}"), {**child_environment(), **variables}
+    return await run_command(argv, directory, env, timeout=timeout, output_bytes=_LOG_BYTES)
+
+
+def strict_shell(script: str) -> tuple[str, ...]:
+    """The arguments that run `script` so that it fails as soon as one of its commands does.
+
+    `sh -e` alone goes on after `cd gone && make test` and after `! grep TODO`, so those are made to count.
+    It also stops before a command can look at `$?`, so a command whose status is read next does not count.
+    """
+    commands: list[list[re.Match[str]]] = [[]]
+    for token in _TOKEN.finditer(script):
+        if token[0] not in ("\n", ";"):
+            commands[-1] += [] if token["blank"] else [token]
+        elif commands[-1] and commands[-1][-1][0] not in _CONTINUES:
+            commands.append([])
+    parts, start = list[str](), 0
+    for command, following in pairwise(commands):
+        words = [token[0] for token in command]
+        if not following or _OPENS.intersection(words) or words[-1] in _UNFINISHED or command[-1]["document"]:
+            continue
+        is_read = any("$?" in token[0] for token in following)
+        if is_read or "&&" in words or words[0] == "!":
+            parts += script[start : command[-1].end()], " && :" if is_read else " || (exit $?)"
+            start = command[-1].end()
+    return "/bin/sh", "-ec", "".join([*parts, script[start:]])

@@ -1,0 +1,141 @@
+"""Running git and gh, and keeping worktrees.
+
+Text from users and models reaches them as arguments or input, never as script.
+"""
+
+import fcntl
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from taktio import ops
+from taktio.agents.keys import child_environment
+
+_SECONDS = 600
+_NEVER_PROMPT = {"GIT_TERMINAL_PROMPT": "0", "GH_PROMPT_DISABLED": "1", "GIT_OPTIONAL_LOCKS": "0"}
+# A hook sets these, and they would point a worktree's commands back at the user's checkout.
+_OF_A_HOOK = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+
+
+class GitError(Exception):
+    """git or gh is missing, or has failed."""
+
+
+async def attempt(argv: list[str], directory: str, text: str | None = None) -> ops.RunResult:
+    # Not `ops.Run`: a run's tools are killed with it, and a git that is killed leaves its locks behind.
+    return await ops.Call(_run, argv, directory, (text or "").encode())
+
+
+def _run(argv: list[str], directory: str, given: bytes) -> ops.RunResult:
+    # Hooks and filters run the repository's code, which an agent may have written.
+    env = {
+        name: value for name, value in child_environment().items() if name not in _OF_A_HOOK
+    } | _NEVER_PROMPT
+    try:
+        done = subprocess.run(
+            argv, cwd=directory, env=env, input=given, capture_output=True, timeout=_SECONDS
+        )
+    except FileNotFoundError:
+        missing = f"`{argv[0]}` is not on PATH; install it" if os.path.isdir(directory) else None
+        raise GitError(missing or f"the folder {directory} is gone") from None
+    except subprocess.TimeoutExpired:
+        raise GitError(f"`{argv[0]}` did not finish in {_SECONDS} s") from None
+    return ops.RunResult(done.returncode, done.stdout, done.stderr)
+
+
+async def output(argv: list[str], directory: str, text: str | None = None) -> str:
+    return _checked(argv, await attempt(argv, directory, text))
+
+
+def _checked(argv: list[str], done: ops.RunResult) -> str:
+    if done.returncode:
+        command = next(word for word in argv[1:] if word.isalpha() or "-" in word[1:])
+        said = (done.stderr.strip() or done.stdout.strip()).decode(errors="replace")
+        raise GitError(f"`{argv[0]} {command}` failed: {said or f'exit code {done.returncode}'}")
+    return done.stdout.decode(errors="replace").removesuffix("\n")
+
+
+async def git(directory: str, *arguments: str, text: str | None = None) -> str:
+    return await output(["git", *arguments], directory, text)
+
+
+async def git_agrees(directory: str, *arguments: str) -> bool:
+    return (await attempt(["git", *arguments], directory)).returncode == 0
+
+
+async def has_branch(directory: str, branch: str) -> bool:
+    return await git_agrees(directory, "show-ref", "--verify", "--quiet", f"refs/heads/{branch}")
+
+
+async def identity(directory: str) -> list[str]:
+    """Options that let git commit where nobody has said who they are, as on a fresh CI machine."""
+    known = await git_agrees(directory, "var", "GIT_COMMITTER_IDENT")
+    return [] if known else ["-c", "user.name=taktio", "-c", "user.email=taktio@localhost"]
+
+
+async def start_point(directory: str, name: str) -> str | None:
+    """The commit that `name` means here, else the head of that branch on `origin`, as last fetched."""
+    for ref in name, f"refs/remotes/origin/{name}":
+        argv = ["git", "rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}"]
+        if (done := await attempt(argv, directory)).returncode == 0:
+            return done.stdout.decode().strip()
+    return None
+
+
+async def add_worktree(directory: str, path: str, start: str = "HEAD", branch: str | None = None) -> str:
+    """Make a worktree at `path`, in place of what a crash left there. Returns `directory`'s match in it.
+
+    It is on `branch`, which is made at `start` if it is new. With no branch, it is detached at `start`.
+    """
+    if branch is None:
+        how = ["--detach", path, start]
+    else:
+        how = (
+            [path, branch]
+            if await has_branch(directory, branch)
+            else ["--no-track", "-b", branch, path, start]
+        )
+    await ops.Call(_replace_worktree, directory, path, how)
+    inside = os.path.normpath(os.path.join(path, await git(directory, "rev-parse", "--show-prefix")))
+    os.makedirs(inside, exist_ok=True)
+    return inside
+
+
+async def remove_worktree(directory: str, path: str) -> None:
+    """Remove a worktree with all that is in it, or whatever part of one is there."""
+    await ops.Call(_replace_worktree, directory, path, None)
+
+
+def repair_worktree(directory: str, path: str) -> None:
+    """Join a worktree to the repository of `directory` again, after both were moved or copied. It blocks."""
+    # `git worktree repair` follows the old link if it still leads anywhere, and so takes a copy's original.
+    link = Path(path, ".git")
+    if link.is_file():
+        entry = (
+            _git_folder(directory) / "worktrees" / os.path.basename(os.fsdecode(link.read_bytes().strip()))
+        )
+        if entry.is_dir() and not (entry / "gitdir").read_bytes().startswith(bytes(link.resolve())):
+            link.write_bytes(b"gitdir: %b\n" % bytes(entry))
+            (entry / "gitdir").write_bytes(b"%b\n" % bytes(link.resolve()))
+
+
+def _git_folder(directory: str) -> Path:
+    argv = ["git", "rev-parse", "--git-common-dir"]
+    return Path(directory, _checked(argv, _run(argv, directory, b""))).resolve()
+
+
+def _replace_worktree(directory: str, path: str, how: list[str] | None) -> None:
+    """One at a time in a repository, for git trips over a worktree that another git is halfway through.
+
+    It is all one blocking call, so that a cancellation cannot free the lock while git is still at work.
+    """
+    with (_git_folder(directory) / "taktio-worktrees.lock").open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # It belongs to this open file, whoever else opens and closes it.
+        try:
+            _run(["git", "worktree", "remove", "--force", "--force", path], directory, b"")
+            shutil.rmtree(path, ignore_errors=True)
+            if how is not None:
+                _checked(argv := ["git", "worktree", "add", "--quiet", *how], _run(argv, directory, b""))
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # A forked child may have the file open too.

@@ -1,0 +1,70 @@
+from typing import Annotated, Any, ClassVar, Literal
+
+import pytest
+from msgspec import Meta, Struct, field
+
+from taktio._project import WorkflowError, convert, parse_document
+
+
+class Step(Struct):
+    refused: ClassVar = {"old": "Rename it."}
+    ignored: ClassVar = {"idle": "Nothing runs."}
+    name: str
+    edit: bool = False
+    limit: Annotated[int, Meta(ge=1)] | Literal["infinite"] = 1
+    tags: str | list[str] = ""
+    given: Any = field(name="with", default=None)
+
+
+class File(Struct, forbid_unknown_fields=True):
+    steps: list[Step] = []
+    groups: dict[str, dict[str, int]] = {}
+
+
+def read(text, warnings=None):
+    return convert(
+        parse_document(text.encode(), "f"), File, warn=([] if warnings is None else warnings).append
+    )
+
+
+def test_the_type_says_what_a_scalar_is():
+    file = read(
+        "steps: [{name: no, edit: no, limit: '3', tags: [4.10], with: [4.10]}, "
+        "{name: a, limit: infinite, edit: }]"
+    )
+    assert file.steps == [Step("no", False, 3, ["4.10"], [4.1]), Step("a", limit="infinite")]
+
+
+def test_keys_that_do_nothing_are_warned_of():
+    read("steps:\n- name: a\n  edti: 1\n  idle: 1\n  x-mine: 1", warnings := [])
+    assert list(map(str, warnings)) == [
+        "f:3: the unknown key 'edti' is ignored. Did you mean 'edit'?",
+        "f:4: `idle` has no effect in taktio. Nothing runs.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "steps:\n- name: a\n- nmae: b",
+            "f:3: steps[1].name: this field is required. Add `name: ...`. Is it mis",
+        ),
+        (
+            "steps:\n- name: a\n  limit: 0",
+            "f:3: steps[0].limit: expected a whole number >= 1, found '0'. Write",
+        ),
+        ("steps:\n- name: a\n  limit: infinit", "f:3: steps[0].limit: it cannot be 'infinit'. Did you mean"),
+        ("steps:\n- name: {a: b}", "f:2: steps[0].name: expected text, found a mapping. Write one value"),
+        ("steps:\n- name: a\n  tags:\n  - b\n  - [c]", "f:5: steps[0].tags[1]: expected text, found a list"),
+        ("steps:\n- old: 1", "f:2: `old` is not supported here. Rename it."),
+        ("steps: a", "f:1: steps: expected a list, found 'a'. Start each item"),
+        ("\nstep: a", "f:2: step: there is no such field. Did you mean 'steps'?"),
+        ("groups:\n a: {x: 1}\n b:\n  x: 1\n  y: z\n c: {x: z}", "f:5: groups.b.y: expected a whole number"),
+        ("[]", "f:1: expected a mapping, found a list"),
+    ],
+)
+def test_an_error_has_the_line_the_field_and_a_fix(text, message):
+    with pytest.raises(WorkflowError) as raised:
+        read(text)
+    assert str(raised.value).startswith(message)
