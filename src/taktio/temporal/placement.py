@@ -38,7 +38,7 @@ from taktio.temporal.messages import (
 _ONCE = RetryPolicy(maximum_attempts=1)
 _A_STEP_AT_MOST = timedelta(days=3650)  # Temporal wants a figure. Budgets and heartbeats are the real bounds.
 _A_CLAIM_AT_MOST = timedelta(seconds=60)
-_ON_DISK = ("taktio.workflows.", "taktio.loops.", "taktio.agents.workspace")
+_ON_DISK = ("taktio._project.", "taktio.workflows.", "taktio.loops.", "taktio.agents.workspace")
 _WRITERS = ops.Run, ops.WriteFile
 
 
