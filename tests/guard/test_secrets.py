@@ -1,0 +1,55 @@
+"""Which variables are secret, and where their values may go."""
+
+import os
+
+import pytest
+
+from taktio._guard import Secrets, child_environment, protect, protect_value, quote, redact
+
+VALUE = "dummy-0123456789abcdef"
+SECRET = """OPENAI_API_KEY AWS_SECRET_ACCESS_KEY AWS_ACCESS_KEY_ID AWS_SESSION_TOKEN GITHUB_TOKEN PGPASSWORD
+    MYSQL_PWD SECRET_KEY_BASE STRIPE_KEY npm_config__authToken AWS_BEARER_TOKEN_BEDROCK SENTRY_DSN DB_PASS
+    SLACK_WEBHOOK_URL API_KEY_2 GH_PAT AZURE_STORAGE_CONNECTION_STRING""".split()  # noqa: SIM905
+PLAIN = """OLDPWD TOKENIZERS_PARALLELISM MAX_TOKENS KEYBOARD GIT_CONFIG_KEY_0 GIT_AUTHOR_NAME SSH_AUTH_SOCK
+    PASSWORD_STORE_DIR CACHE_KEY ITEM_KEY PYTHON_KEYRING_BACKEND DATABASE_URL COMPASS""".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize("name", SECRET + PLAIN)
+def test_children_and_records_follow_one_rule(name, monkeypatch):
+    monkeypatch.setenv(name, VALUE)
+    is_secret = name in SECRET
+    assert (name not in child_environment()) is is_secret
+    assert redact(f"<{VALUE}>") == (f"<${name}>" if is_secret else f"<{VALUE}>")
+    assert quote(VALUE) == ("[key]" if is_secret else VALUE)
+
+
+def test_an_address_is_secret_if_it_holds_a_password(monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", "postgres://app:dummy-password@db.invalid/app")
+    assert "DATABASE_URL" not in child_environment()
+    assert redact(os.environ["DATABASE_URL"]) == "$DATABASE_URL"
+
+
+def test_the_users_own_commands_lose_only_models_keys_and_protected_variables(monkeypatch):
+    names = {"GH_TOKEN", "OPENAI_API_KEY", "GUARD_TEST_TRUSTED"}
+    for name in names:
+        monkeypatch.setenv(name, VALUE)
+    protect("GUARD_TEST_TRUSTED", None)
+    assert names & child_environment(trusted=True).keys() == {"GH_TOKEN"}
+    assert names & child_environment(["OPENAI_"]).keys() == {"OPENAI_API_KEY"}
+
+
+def test_a_variable_protected_late_is_known_to_a_record_that_is_open_already(monkeypatch):
+    monkeypatch.setenv("GUARD_TEST_LATE", f"{VALUE}\n")
+    secrets = Secrets()
+    assert redact(VALUE, secrets) == VALUE
+    assert secrets.get("GUARD_TEST_LATE") == VALUE.encode()
+    protect_value(VALUE)
+    assert redact(VALUE, secrets) == "$GUARD_TEST_LATE"
+    assert "GUARD_TEST_LATE" not in child_environment()
+
+
+def test_placeholders_stay_and_a_secret_within_another_leaves_nothing(monkeypatch):
+    monkeypatch.setenv("A_TOKEN", VALUE)
+    monkeypatch.setenv("B_TOKEN", f"{VALUE}-and-more")
+    monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
+    assert redact(f"postgres {VALUE}-and-more \udc80") == "postgres $B_TOKEN \\udc80"
