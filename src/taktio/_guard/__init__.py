@@ -1,5 +1,6 @@
-"""What a child process or a record may see, and which failures may be tried again."""
+"""Child processes, what they and records may see, and which failures may be tried again."""
 
+from taktio._guard.children import LINE_BYTES_MAX, Consumer, Ends, Lines, LineTooLong, attend
 from taktio._guard.retry import backoff, is_transient, is_transient_answer, retry_after, wait_asked_by
 from taktio._guard.secrets import (
     Secrets,
@@ -13,7 +14,13 @@ from taktio._guard.secrets import (
 )
 
 __all__ = [
+    "LINE_BYTES_MAX",
+    "Consumer",
+    "Ends",
+    "LineTooLong",
+    "Lines",
     "Secrets",
+    "attend",
     "backoff",
     "child_environment",
     "is_transient",

@@ -8,8 +8,7 @@ from msgspec import Struct
 
 from taktio import ops
 from taktio import timeout as time_limit
-from taktio.agents.children import Ends, attend
-from taktio.agents.keys import child_environment
+from taktio._guard import Ends, attend, child_environment
 
 OUTPUT_BYTES = 1 << 20
 _LOG_BYTES = 64 << 10

@@ -10,9 +10,10 @@ import subprocess
 from pathlib import Path
 
 from taktio import ops
-from taktio.agents.keys import child_environment
+from taktio._guard import child_environment
 
 _SECONDS = 600
+_TO_A_REMOTE = frozenset({"clone", "fetch", "ls-remote", "pull", "push"})
 _NEVER_PROMPT = {"GIT_TERMINAL_PROMPT": "0", "GH_PROMPT_DISABLED": "1", "GIT_OPTIONAL_LOCKS": "0"}
 # A hook sets these, and they would point a worktree's commands back at the user's checkout.
 _OF_A_HOOK = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
@@ -29,9 +30,9 @@ async def attempt(argv: list[str], directory: str, text: str | None = None) -> o
 
 def _run(argv: list[str], directory: str, given: bytes) -> ops.RunResult:
     # Hooks and filters run the repository's code, which an agent may have written.
-    env = {
-        name: value for name, value in child_environment().items() if name not in _OF_A_HOOK
-    } | _NEVER_PROMPT
+    signs_in = argv[0] != "git" or not _TO_A_REMOTE.isdisjoint(argv)
+    inherited = child_environment(("GH_", "GITHUB_") if signs_in else (), trusted=signs_in)
+    env = {name: value for name, value in inherited.items() if name not in _OF_A_HOOK} | _NEVER_PROMPT
     try:
         done = subprocess.run(
             argv, cwd=directory, env=env, input=given, capture_output=True, timeout=_SECONDS

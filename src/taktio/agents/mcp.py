@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import msgspec
 
 from taktio import Op, gather, shield
-from taktio.agents.keys import secrets_sent
+from taktio._guard import secrets_sent
 from taktio.agents.tools import Tool, ToolError
 
 if TYPE_CHECKING:

@@ -23,8 +23,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 
 from taktio import http, ops
-from taktio.agents.children import Ends, Lines, attend
-from taktio.agents.keys import child_environment, quote
+from taktio._guard import Ends, Lines, attend, child_environment, quote
 from taktio.agents.mcp import Listing, MCPServer
 from taktio.agents.tools import ToolError
 

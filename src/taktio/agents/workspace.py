@@ -17,8 +17,7 @@ from msgspec import Meta
 
 from taktio import ops
 from taktio import timeout as time_limit
-from taktio.agents.children import Ends, attend
-from taktio.agents.keys import child_environment
+from taktio._guard import Ends, attend, child_environment
 from taktio.agents.permission import MODES, Permission
 from taktio.agents.tools import Tool, ToolError, tool
 

@@ -25,9 +25,9 @@ import msgspec
 from msgspec.msgpack import Decoder, Encoder, Ext
 
 import taktio
+from taktio._guard import Secrets
 from taktio.durable.describe import attributes
 from taktio.durable.errors import Unrecordable
-from taktio.durable.secrets import secrets
 
 # `import taktio` gives a program these classes, but does not load them.
 _ON_DEMAND = {f"taktio.{module}" for module in taktio._NAMES}  # type: ignore[attr-defined]
@@ -83,7 +83,7 @@ class Codec:
     """`main` is the module that stands for `__main__`. With `plain`, records decode as dictionaries."""
 
     def __init__(self, main: str = "__main__", *, plain: bool = False) -> None:
-        self.keys = secrets()
+        self.keys = Secrets()
         self._main = main if main.startswith(SCRIPT) else "__main__"
         self._plain = plain
         self._classes: dict[str, type] = {}

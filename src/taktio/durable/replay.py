@@ -16,6 +16,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from taktio._guard import redact
 from taktio.core.lowlevel import TaskToken
 from taktio.durable.codec import Codec
 from taktio.durable.describe import describe, name_of
@@ -24,7 +25,6 @@ from taktio.durable.interruption import WatchfulStepper
 from taktio.durable.keys import KEY
 from taktio.durable.metering import FRAMES
 from taktio.durable.retry import SERIES
-from taktio.durable.secrets import printable
 
 _STEPS_PER_PAUSE = 1000
 _ROUNDS_MAX = 200  # For a program that swallows every error and asks again.
@@ -188,7 +188,7 @@ class Replay:
             origin = series.origin = series.origin or number
         if number > len(self._history):
             branch = "" if token.task.parent is None else ".".join(map(str, token.task.path))
-            label = printable(label, self.codec.keys)
+            label = redact(label, self.codec.keys)
             attempt = 1 if series is None or kind == "sleep" else series.attempt
             token.job = Entry(
                 number, branch, kind, label, digest, 1 if idempotent else 0, origin, attempt, self.turn
@@ -196,7 +196,7 @@ class Replay:
             self.fresh.append(token)
             return
         entry = token.job = self._history[number - 1]
-        if entry.label != label and entry.label != (label := printable(label, self.codec.keys)):
+        if entry.label != label and entry.label != (label := redact(label, self.codec.keys)):
             raise diverged(self.run_id, number, entry.label, label)
         if entry.digest != digest:
             raise diverged(self.run_id, number, entry.label, f"{label} with other arguments")

@@ -6,13 +6,13 @@ import time
 from sqlite3 import Connection
 from typing import Any
 
+from taktio._guard import redact
 from taktio.durable import tables
 from taktio.durable.codec import Codec
 from taktio.durable.errors import NotFound
 from taktio.durable.owners import Owners, place_of
 from taktio.durable.records import FINAL, RunInfo, StepInfo, Wait
 from taktio.durable.replay import Entry
-from taktio.durable.secrets import printable
 from taktio.durable.tables import Run, Verdict
 
 _RESULT_CHARACTERS = 2000
@@ -107,7 +107,7 @@ def step_info(codec: Codec, entry: Entry, verdict: Verdict | None) -> StepInfo:
 def _label(codec: Codec, entry: Entry) -> str:
     if entry.kind != "approval":
         return entry.label
-    return printable(f"{entry.label}: {codec.decode(entry.detail or b'')[1][:200]}", {})
+    return redact(f"{entry.label}: {codec.decode(entry.detail or b'')[1][:200]}", {})
 
 
 def _shown(value: Any) -> Any:
@@ -135,4 +135,4 @@ def _text(codec: Codec, entry: Entry) -> str:
         text = "" if value is None else value if isinstance(value, str) else repr(value)
     except (ValueError, LookupError, TypeError) as error:
         text = f"(unreadable: {error})"
-    return printable(text[:_RESULT_CHARACTERS], {})
+    return redact(text[:_RESULT_CHARACTERS], {})

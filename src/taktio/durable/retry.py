@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from inspect import isawaitable
-from math import inf
-from random import SystemRandom
 from typing import Any, TypeVar
 
 from taktio import Op, ops
+from taktio._guard import backoff, is_transient
 from taktio.core.lowlevel import discard, duration
 from taktio.durable.errors import OutcomeUnknown, RunHalted
 
 T = TypeVar("T")
-
-_jitter = SystemRandom()  # It needs no recording: a journal keeps when a sleep ends, not its length.
-_PASSING_STATUSES = frozenset({408, 425, 429, 500, 502, 503, 504, 529})
 
 
 @dataclass(slots=True)
@@ -39,8 +34,8 @@ class Retry:
     """Up to `attempts` tries, with waits that double from `base` to `cap` seconds, less up to half.
 
     `on` is the exception classes to retry. By default they are a model's `TransientError`,
-    `ConnectionError`, `TimeoutError`, an HTTP status such as 429 or 503, and any error whose
-    `retry_after` is set.
+    `ConnectionError`, `TimeoutError`, an HTTP status such as 429 or 503, the same failures from the
+    vendors' SDKs and httpx, and any error whose `retry_after` is set.
     """
 
     attempts: int = 5
@@ -67,7 +62,7 @@ class Retry:
             except Exception as error:
                 if series.attempt >= self.attempts or not self._covers(error):
                     raise
-                seconds = self._wait(series.attempt, error)
+                seconds = backoff(series.attempt, error, base=self.base, cap=self.cap)
             finally:
                 with suppress(ValueError):  # The garbage collector closes a coroutine in some other context.
                     SERIES.reset(restore)
@@ -77,39 +72,4 @@ class Retry:
     def _covers(self, error: Exception) -> bool:
         if isinstance(error, (RunHalted, OutcomeUnknown)):
             return False
-        if self.on is not None:
-            return isinstance(error, self.on)
-        models = sys.modules.get("taktio.agents.errors")
-        if models is not None and isinstance(error, models.ModelError):
-            return isinstance(error, models.TransientError)
-        if (response := _response(error)) is not None:
-            return response.status in _PASSING_STATUSES
-        return isinstance(error, (ConnectionError, TimeoutError)) or _retry_after(error) is not None
-
-    def _wait(self, attempt: int, error: Exception) -> float:
-        backoff = min(self.cap, self.base * 2.0 ** min(attempt - 1, 64))
-        if (told := _retry_after(error)) is not None:
-            return told + _jitter.uniform(0, min(backoff, told) / 4)  # Others were told the same time.
-        return _jitter.uniform(backoff / 2, backoff)
-
-
-def _response(error: Exception) -> Any:
-    http = sys.modules.get("taktio.http.errors")
-    return error.response if http is not None and isinstance(error, http.StatusError) else None  # type: ignore[attr-defined,unused-ignore]
-
-
-def _retry_after(error: Exception) -> float | None:
-    response = _response(error)
-    seconds = getattr(error, "retry_after", None) if response is None else _header_seconds(response.headers)
-    return seconds if isinstance(seconds, (int, float)) and 0 <= seconds < inf else None
-
-
-def _header_seconds(headers: Any) -> float | None:
-    from email.utils import parsedate_to_datetime as parse
-
-    text = headers.get("retry-after", "")
-    with suppress(ValueError):
-        return float(text)
-    with suppress(ValueError, TypeError):  # A date, which only the server's own clock can measure.
-        return max(0.0, (parse(text) - parse(headers.get("date", ""))).total_seconds())
-    return None
+        return is_transient(error) if self.on is None else isinstance(error, self.on)

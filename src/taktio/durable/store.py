@@ -13,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from taktio import Op
+from taktio._guard import redact
 from taktio.core.lowlevel import discard, duration
 from taktio.durable import entrypoints, reports, tables
 from taktio.durable.budget import Budget
@@ -21,7 +22,6 @@ from taktio.durable.database import Database
 from taktio.durable.errors import AlreadyRunning, NotFound
 from taktio.durable.owners import Owners, place_of
 from taktio.durable.records import FINAL, RunInfo, Status, StepInfo, Wait
-from taktio.durable.secrets import printable
 from taktio.durable.tables import Run, Verdict
 from taktio.durable.tenure import DurableRun
 
@@ -240,7 +240,7 @@ class Store:
 def _verdict(verdict: str, by: str | None, note: str, value: Any) -> Verdict:
     """Its step and its time are filled in once the question has been found."""
     codec = Codec()
-    who, note = printable(by or user_name(), codec.keys), printable(note, codec.keys)
+    who, note = redact(by or user_name(), codec.keys), redact(note, codec.keys)
     return Verdict(0, verdict, 0.0, who, note, codec.encode(value))
 
 
@@ -285,7 +285,7 @@ def checked_budget(budget: Budget | None) -> Budget | None:
 
 
 def stop_reason(by: str | None, note: str) -> str:
-    return printable(f"stopped by {by or user_name()}{': ' if note else ''}{note}", Codec().keys)
+    return redact(f"stopped by {by or user_name()}{': ' if note else ''}{note}", Codec().keys)
 
 
 def user_name() -> str:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from taktio import Op, ops, shield
+from taktio._guard import redact
 from taktio.core.lowlevel import Submission, current_host
 from taktio.durable import reports, tables
 from taktio.durable.budget import Budget, Ledger
@@ -36,7 +37,6 @@ from taktio.durable.pen import Pen
 from taktio.durable.records import FINAL, Wait
 from taktio.durable.recovery import pick_up
 from taktio.durable.replay import Entry, Replay, catches
-from taktio.durable.secrets import printable
 from taktio.durable.tables import Request, Run
 from taktio.ops.threads import InThread
 
@@ -231,7 +231,7 @@ class _Tenure:
         elif isinstance(error, Exception):
             advise_on_asyncio(error)
             run.status, run.value, run.culprit = "failed", self._codec.encode(error), replay.culprit(error)
-            run.reason = printable(f"{type(error).__name__}: {error}", self._codec.keys)
+            run.reason = redact(f"{type(error).__name__}: {error}", self._codec.keys)
         else:
             raise error
         return error, None
@@ -239,7 +239,7 @@ class _Tenure:
     def _halt(self, run: Run, error: BaseException) -> None:
         own = getattr(error, "run_id", None) == run.id
         run.status = _STATUSES.get(type(error), "interrupted") if own else "interrupted"
-        run.reason = printable(str(error), self._codec.keys)
+        run.reason = redact(str(error), self._codec.keys)
         if run.status == "over_budget":
             run.value = self._codec.encode(error)
 

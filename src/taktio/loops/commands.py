@@ -10,9 +10,8 @@ from typing import Any
 
 from taktio import durable, ops
 from taktio import timeout as time_limit
-from taktio.agents.children import Ends, attend
-from taktio.agents.keys import child_environment
-from taktio.durable.secrets import printable, secrets
+from taktio._guard import Ends, attend, child_environment, protect
+from taktio._guard import redact as without_secrets
 from taktio.loops.definition import Check, Loop
 from taktio.loops.errors import Failed, LoopError, in_words
 from taktio.loops.rows import as_text
@@ -35,7 +34,7 @@ async def execute(
         async with time_limit(timeout), await ops.Spawn(argv, cwd=cwd, env=env, tether=True) as process:
             status = await attend(process, stdout, stderr, input)
         if status == 0:
-            return printable(str(stdout), _own_secrets(loop))
+            return redact(loop, str(stdout))
         ending = f"exit status {status}"
     except TimeoutError:
         ending = f"killed at its timeout of {timeout:g} s"
@@ -68,8 +67,8 @@ async def holds(loop: Loop, check: Check) -> bool:
 
 def environment(loop: Loop) -> dict[str, str]:
     """This process's, less providers' keys and the loop's secrets, unless `allow.env` names them."""
-    hidden = loop.secret_names()
-    env = {k: v for k, v in child_environment().items() if k not in hidden and not k.startswith("ITEM_")}
+    protect(*loop.secret_names())
+    env = {k: v for k, v in child_environment(trusted=True).items() if not k.startswith("ITEM_")}
     env |= {name: os.environ[name] for name in loop.allow.env if name in os.environ}
     return env | {"TAKTIO_LOOP": loop.name, "TAKTIO_LOOP_DIR": loop.folder}
 
@@ -96,13 +95,8 @@ def secret(name: str) -> str:
 
 
 def redact(loop: Loop, text: str) -> str:
-    return printable(text, secrets() | _own_secrets(loop))
-
-
-def _own_secrets(loop: Loop) -> dict[str, bytes]:
-    """The journal hides keys by their variables' names, so it does not know these."""
-    found = {name: os.fsencode(os.environ.get(name, "").strip()) for name in loop.secret_names()}
-    return {name: value for name, value in found.items() if len(value) >= 8}
+    protect(*loop.secret_names())
+    return without_secrets(text)
 
 
 def clip(text: str, length: int = EVIDENCE_CHARACTERS) -> str:

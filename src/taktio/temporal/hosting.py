@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from temporalio import workflow
 from temporalio.exceptions import ApplicationError
 
+from taktio._guard import redact
 from taktio.durable import Budget, BudgetExceeded, Stopped, Unrecordable, Wait, entrypoints
 from taktio.durable.budget import Ledger
 from taktio.durable.codec import Codec
 from taktio.durable.records import Status
 from taktio.durable.replay import Replay
 from taktio.durable.reports import step_info
-from taktio.durable.secrets import printable
 from taktio.durable.tables import Verdict
 from taktio.durable.tenure import advise_on_asyncio
 from taktio.temporal import messages
@@ -220,7 +220,7 @@ class HostedRun:
             start.digest,
             ledger.budget,
             status,
-            printable(reason[:2000], Codec().keys),
+            redact(reason[:2000], Codec().keys),
             workflow.time(),
             self._seconds,
             Spent(ledger.steps, ledger.tokens, ledger.cost),
@@ -254,9 +254,7 @@ class HostedRun:
                 return value
         elif isinstance(error, (Stopped, BudgetExceeded)):
             status = "stopped" if isinstance(error, Stopped) else "over_budget"
-        reason = printable(
-            str(error) if status != "failed" else f"{type(error).__name__}: {error}", codec.keys
-        )
+        reason = redact(str(error) if status != "failed" else f"{type(error).__name__}: {error}", codec.keys)
         try:
             value = encode(codec, error)
         except Unrecordable:
@@ -275,7 +273,7 @@ class HostedRun:
 def _brief(wait: Wait, most: int) -> Wait:
     text = wait.text if len(wait.text) <= most else f"{wait.text[:most]} [cut short]"
     keys = Codec().keys
-    return replace(wait, id=printable(wait.id[:200], keys), text=printable(text, keys))
+    return replace(wait, id=redact(wait.id[:200], keys), text=redact(text, keys))
 
 
 def _page(items: Iterable[object]) -> bytes:

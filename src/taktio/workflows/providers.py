@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from taktio import agents
+from taktio._guard import protect
 from taktio._project import choose_from, quote, refusal
 from taktio.agents import Ask, Prices, Provider, Reply
 from taktio.agents.errors import NotInstalled
@@ -39,7 +40,9 @@ class Options(Struct, frozen=True):
 
 
 def options_of(choice: AgentChoice) -> Options:
-    return msgspec.convert(choice.options, Options, strict=False)
+    options = msgspec.convert(choice.options, Options, strict=False)
+    protect(options.api_key_env)
+    return options
 
 
 def is_served(provider: str) -> bool:

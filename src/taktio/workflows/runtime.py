@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 
 from taktio import ops
+from taktio._guard import child_environment
 from taktio._project import HOME
-from taktio.agents.keys import child_environment
 
 _PRESETS = {
     "node": {"npm_config_cache": "npm"},
@@ -26,7 +26,11 @@ async def prepare_runtime(entries: list[str], directory: str, folder: str) -> st
             continue
         try:
             done = await ops.Run(
-                ["bash", "--", entry], cwd=directory, env=child_environment() | env, timeout=600, tether=True
+                ["bash", "--", entry],
+                cwd=directory,
+                env=child_environment(trusted=True) | env,
+                timeout=600,
+                tether=True,
             )
         except OSError as error:
             return f"the prepare script {entry} failed: {error}"

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from taktio import ops
+from taktio._guard import Lines
 from taktio.agents.ask import Ask
-from taktio.agents.children import Lines
 from taktio.agents.errors import (
     ContextOverflow,
     InvalidOutput,

@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
+from taktio._guard import Lines
 from taktio.agents.ask import Ask
-from taktio.agents.children import Lines
 from taktio.agents.errors import (
     ContextOverflow,
     ModelError,

@@ -14,10 +14,18 @@ from typing import Any, NamedTuple
 import msgspec
 
 from taktio import ops
+from taktio._guard import (
+    LINE_BYTES_MAX,
+    Consumer,
+    Ends,
+    LineTooLong,
+    attend,
+    child_environment,
+    quote,
+    secrets_among,
+)
 from taktio.agents.ask import Ask
-from taktio.agents.children import LINE_BYTES_MAX, Consumer, Ends, LineTooLong, attend
 from taktio.agents.errors import NotInstalled, PermanentError, TransientError
-from taktio.agents.keys import child_environment, quote, secrets_among
 from taktio.agents.mcp import MCPServer
 from taktio.agents.messages import Prices, Reply, Usage
 from taktio.agents.provider import Provider
@@ -59,7 +67,7 @@ class Program(Provider):
         return status, str(stderr)
 
     def _quote(self, ask: Ask[Any], text: str) -> str:
-        secrets = [*secrets_among(os.environ), *secrets_among(ask.env or {}), *secrets_among(self._env)]
+        secrets = [*secrets_among(ask.env or {}), *secrets_among(self._env)]
         return quote(text, [*secrets, *[secret for each in ask.mcp_servers for secret in each._secrets()]])
 
 

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import math
 import os
 from abc import abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 import msgspec
 
-from taktio import http, ops
+from taktio import http
+from taktio._guard import protect_value, quote, retry_after, secrets_sent
 from taktio.agents.ask import Ask
 from taktio.agents.errors import ContextOverflow, ModelError, PermanentError, TransientError, TruncatedStream
-from taktio.agents.keys import Key, quote, secrets_sent
 from taktio.agents.messages import Prices, Reply, ToolCall
 from taktio.agents.provider import Provider
 from taktio.agents.providers.failures import classify
@@ -78,7 +76,9 @@ class Endpoint(Provider):
         self.model = model
         self.prices = prices
         self._base_url = base_url
-        self._key = Key(api_key, f"{self._prefix}_API_KEY")
+        self._api_key = api_key
+        self._variable = f"{self._prefix}_API_KEY"
+        protect_value(api_key or "")
         self._headers = dict(headers or {})
         self._options = dict(options or {})
         self._pool = pool
@@ -109,7 +109,7 @@ class Endpoint(Provider):
                 except http.StatusError as error:
                     response = error.response
             if response.status != 200:
-                raise await self._rejection(response)
+                raise self._rejection(response)
             reply = self._decoded(response.body)
             await ask.emit(reply.text)  # A server may ignore the request to stream.
             return reply
@@ -132,14 +132,17 @@ class Endpoint(Provider):
                 raise
         raise TruncatedStream(f"{self!r} ended its answer before the reply was finished")
 
+    def _key(self) -> str:
+        return (os.environ.get(self._variable, "") if self._api_key is None else self._api_key).strip()
+
     def _base(self) -> str:
         return (self._base_url or os.environ.get(f"{self._prefix}_BASE_URL") or self._home).strip()
 
     def _request(self, ask: Ask[Any]) -> http.Request:
         base, mark, query = self._base().partition("?")
-        base, key = base.rstrip("/"), self._key.reveal()
+        base, key = base.rstrip("/"), self._key()
         if base == self._home and not key and not self._headers:
-            raise PermanentError(f"{self!r} has no key; set {self._key.variable}, or pass api_key=")
+            raise PermanentError(f"{self!r} has no key; set {self._variable}, or pass api_key=")
         body = self._body(ask, base == self._home)
         if ask.temperature is not None:
             body["temperature"] = ask.temperature
@@ -149,15 +152,16 @@ class Endpoint(Provider):
         # A model call changes nothing, and llama.cpp hangs up after a stream despite promising keep-alive.
         return http.Request("POST", url, headers=headers, json=body, pool=self._pool, idempotent=True)
 
-    async def _rejection(self, response: http.Response) -> ModelError:
+    def _rejection(self, response: http.Response) -> ModelError:
         said: Any = response.text
         with suppress(ValueError, RecursionError):
             said = response.json()
-        failure = self._failure(said.get("error", said) if isinstance(said, dict) else said, response.status)
-        failure.retry_after = await _retry_after(response.headers)
+        failure = self._failure(said.get("error", said) if isinstance(said, dict) else said, response)
+        failure.retry_after = retry_after(response.headers)
         return failure
 
-    def _failure(self, error: Any, status: int | None) -> ModelError:
+    def _failure(self, error: Any, response: http.Response | None) -> ModelError:
+        status, headers = (None, {}) if response is None else (response.status, response.headers)
         match error:
             case {"details": {"error_code": code}} | {"code": code}:
                 pass
@@ -167,15 +171,15 @@ class Endpoint(Provider):
         if status is None and isinstance(code, int):  # As llama.cpp and vLLM report within a stream.
             status = code
         message = str(fields.get("message", error))
-        kind = classify(status, code, fields.get("type"))
+        kind = classify(status, code, fields.get("type"), headers=headers)
         if status == 400 and fields and any(phrase in message for phrase in _OVERFLOW_PHRASES):
             kind = ContextOverflow
-        advice = {401: f"; check {self._key.variable} or api_key=", 404: "; check the model and base_url"}
+        advice = {401: f"; check {self._variable} or api_key=", 404: "; check the model and base_url"}
         answer = f"{self!r} answered {status or 'with an error'}: {message}{advice.get(status or 0, '')}"
         return kind(self._quote(answer), status=status)
 
     def _quote(self, text: str) -> str:
-        return quote(text, [self._key.reveal(), *secrets_sent(self._base(), self._headers)])
+        return quote(text, [self._key(), *secrets_sent(self._base(), self._headers)])
 
 
 def _kind_of(error: http.HttpError, streaming: bool) -> type[ModelError]:
@@ -189,18 +193,6 @@ def system_of(ask: Ask[Any]) -> str | None:
     if ask.schema is None:
         return ask.system
     return f"{ask.system}\n\n{in_words(ask.schema)}" if ask.system else in_words(ask.schema)
-
-
-async def _retry_after(headers: http.Headers) -> float | None:
-    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
-        with suppress(ValueError):
-            if math.isfinite(seconds := float(headers.get(name, "")) * unit):
-                return max(seconds, 0.0)
-    try:
-        moment = parsedate_to_datetime(headers.get("retry-after", "")).timestamp()
-    except (ValueError, OverflowError):
-        return None
-    return max(moment - await ops.Now(), 0.0)
 
 
 _object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode

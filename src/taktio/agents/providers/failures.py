@@ -2,34 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
+from taktio._guard import is_transient_answer
 from taktio.agents.errors import ContextOverflow, ModelError, PermanentError, RateLimited, TransientError
 
-_BY_CODE: dict[str, type[ModelError]] = {
-    # OpenAI. It reports an empty account with 429, and no wait mends that.
-    "context_length_exceeded": ContextOverflow,
-    "insufficient_quota": PermanentError,
-    "rate_limit_exceeded": RateLimited,
-    # llama.cpp.
-    "exceed_context_size_error": ContextOverflow,
-    # Anthropic.
-    "enforced_spend_limit_reached": PermanentError,
-    "rate_limit_error": RateLimited,
-    "request_too_large": ContextOverflow,
-    # Claude Code.
-    "billing_error": PermanentError,
-    "rate_limit": RateLimited,
-}
-_TRANSIENT_CODES = {"api_error", "overloaded", "overloaded_error", "server_error", "timeout_error"}
+_OVERFLOW_CODES = ("context_length_exceeded", "exceed_context_size_error", "request_too_large")
+_RATE_LIMIT_CODES = ("rate_limit", "rate_limit_error", "rate_limit_exceeded")
 
 
-def classify(status: int | None, *codes: object) -> type[ModelError]:
-    """`codes` go from the most specific to the least. An event within a stream has no status."""
-    names = [code for code in codes if isinstance(code, str)]
-    for name in names:
-        if name in _BY_CODE:
-            return _BY_CODE[name]
-    if status is None:
-        return TransientError if _TRANSIENT_CODES.intersection(names) else PermanentError
-    if status == 429:
-        return RateLimited
-    return TransientError if status in (408, 409) or status >= 500 else PermanentError
+def classify(
+    status: int | None, *codes: object, headers: Mapping[str, str] | None = None
+) -> type[ModelError]:
+    """The class of a refusal. An event within a stream has no status."""
+    if any(code in _OVERFLOW_CODES for code in codes):
+        return ContextOverflow
+    if not is_transient_answer(status, headers or {}, codes, model=True):
+        return PermanentError
+    return (
+        RateLimited if status == 429 or any(code in _RATE_LIMIT_CODES for code in codes) else TransientError
+    )
