@@ -10,6 +10,7 @@ import tomllib
 import pytest
 
 from taktio import Exec, ops, race
+from taktio._guard import children
 from taktio.agents import (
     Agent,
     Ask,
@@ -25,7 +26,6 @@ from taktio.agents import (
     TransientError,
     TruncatedStream,
     Usage,
-    children,
 )
 from tests.agents.processes import assert_dies, assert_dies_with_its_parent, line_written
 

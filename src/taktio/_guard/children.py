@@ -6,7 +6,8 @@ import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from taktio import gather, ops, race
+import taktio
+from taktio import ops
 
 LINE_BYTES_MAX = 64 << 20
 _PIPE_BYTES = 1 << 16
@@ -84,7 +85,7 @@ async def attend(process: ops.Process, stdout: Consumer, stderr: Consumer, stdin
             await process.close_stdin()
 
     async def pump() -> None:
-        await gather(drain(process.stdout, stdout, 1), drain(process.stderr, stderr, 0), feed())
+        await taktio.gather(drain(process.stdout, stdout, 1), drain(process.stderr, stderr, 0), feed())
 
     async def watch() -> None:
         nonlocal has_exited
@@ -97,5 +98,5 @@ async def attend(process: ops.Process, stdout: Consumer, stderr: Consumer, stdin
             seen = progress
             await ops.Sleep(_QUIET_SECONDS)
 
-    await race(pump(), watch())
+    await taktio.race(pump(), watch())
     return await process.wait()

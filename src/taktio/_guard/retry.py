@@ -6,11 +6,11 @@ Other libraries' errors are known by their attributes and their classes' names, 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from math import inf, isfinite
 from random import SystemRandom
-from typing import Any
+from typing import Any, Protocol
 
 _jitter = SystemRandom()  # It needs no recording: a journal keeps when a sleep ends, not its length.
 
@@ -31,19 +31,25 @@ _BROKEN_CONNECTIONS = {
 }
 
 
+class AnyHeaders(Protocol):
+    """Any client's headers, which are looked up in lower case."""
+
+    def get(self, name: str, default: str, /) -> str: ...
+
+
 def is_transient_answer(
-    status: int | None, headers: Mapping[str, str], codes: Iterable[object] = (), *, model: bool = False
+    status: int | None, headers: AnyHeaders, codes: Iterable[object] = (), *, model: bool = False
 ) -> bool:
     """Whether a request that a server refused may succeed later.
 
     Args:
         status: None for an error within a stream.
-        headers: The answer's, looked up in lower case.
+        headers: The answer's.
         codes: The `code` and `type` of the error in its body.
         model: It was a model call. That changes nothing, so a 409 and any 5xx are worth another try.
     """
     names = {code for code in codes if isinstance(code, str)}
-    advice = headers.get("x-should-retry")
+    advice = headers.get("x-should-retry", "")
     if advice == "false" or names & _HOPELESS_CODES:
         return False
     if advice == "true":
@@ -70,15 +76,17 @@ def is_transient(error: BaseException) -> bool:
     return isinstance(cause, (ConnectionError, TimeoutError)) or wait_asked_by(error) is not None
 
 
-def retry_after(headers: Mapping[str, str]) -> float | None:
+def retry_after(headers: AnyHeaders) -> float | None:
     """The seconds that an answer's `retry-after-ms` or `Retry-After` asks for, if it has either."""
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
         with suppress(ValueError):
             if isfinite(seconds := float(headers.get(name, "")) * unit):
                 return max(seconds, 0.0)
-    if (moment := _date(headers.get("retry-after"))) is None:
+    if (moment := _date(headers.get("retry-after", ""))) is None:
         return None
-    return max(moment - (_date(headers.get("date")) or time.time()), 0.0)  # By its own clock, if it shows it.
+    return max(
+        moment - (_date(headers.get("date", "")) or time.time()), 0.0
+    )  # By its own clock, if it shows it.
 
 
 def wait_asked_by(error: BaseException) -> float | None:
@@ -129,7 +137,7 @@ def _seconds(value: object) -> float | None:
     return value if isinstance(value, (int, float)) and 0 <= value < inf else None
 
 
-def _date(text: str | None) -> float | None:
+def _date(text: str) -> float | None:
     from email.utils import mktime_tz, parsedate_tz
 
     with suppress(ValueError, OverflowError):

@@ -76,7 +76,7 @@ class Endpoint(Provider):
         self.model = model
         self.prices = prices
         self._base_url = base_url
-        self._api_key = api_key
+        self._given_key = lambda: api_key  # Out of sight of whatever prints attributes.
         self._variable = f"{self._prefix}_API_KEY"
         protect_value(api_key or "")
         self._headers = dict(headers or {})
@@ -133,7 +133,8 @@ class Endpoint(Provider):
         raise TruncatedStream(f"{self!r} ended its answer before the reply was finished")
 
     def _key(self) -> str:
-        return (os.environ.get(self._variable, "") if self._api_key is None else self._api_key).strip()
+        given = self._given_key()
+        return (os.environ.get(self._variable, "") if given is None else given).strip()
 
     def _base(self) -> str:
         return (self._base_url or os.environ.get(f"{self._prefix}_BASE_URL") or self._home).strip()
@@ -161,7 +162,7 @@ class Endpoint(Provider):
         return failure
 
     def _failure(self, error: Any, response: http.Response | None) -> ModelError:
-        status, headers = (None, {}) if response is None else (response.status, response.headers)
+        status, headers = (None, None) if response is None else (response.status, response.headers)
         match error:
             case {"details": {"error_code": code}} | {"code": code}:
                 pass

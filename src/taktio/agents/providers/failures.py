@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
+from taktio import http
 from taktio._guard import is_transient_answer
 from taktio.agents.errors import ContextOverflow, ModelError, PermanentError, RateLimited, TransientError
 
@@ -11,9 +10,7 @@ _OVERFLOW_CODES = ("context_length_exceeded", "exceed_context_size_error", "requ
 _RATE_LIMIT_CODES = ("rate_limit", "rate_limit_error", "rate_limit_exceeded")
 
 
-def classify(
-    status: int | None, *codes: object, headers: Mapping[str, str] | None = None
-) -> type[ModelError]:
+def classify(status: int | None, *codes: object, headers: http.Headers | None = None) -> type[ModelError]:
     """The class of a refusal. An event within a stream has no status."""
     if any(code in _OVERFLOW_CODES for code in codes):
         return ContextOverflow
