@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -76,7 +76,7 @@ class Endpoint(Provider):
         self.model = model
         self.prices = prices
         self._base_url = base_url
-        self._given_key = lambda: api_key  # Out of sight of whatever prints attributes.
+        self._given_key: Callable[[], str | None] = lambda: api_key  # Hidden from what prints attributes.
         self._variable = f"{self._prefix}_API_KEY"
         protect_value(api_key or "")
         self._headers = dict(headers or {})
