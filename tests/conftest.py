@@ -12,6 +12,9 @@ import uvloop
 from hypothesis import HealthCheck, settings
 
 import taktio
+from tests import portable_liburing
+
+portable_liburing.use_where_needed()
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

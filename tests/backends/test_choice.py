@@ -1,10 +1,14 @@
 import errno
+import hashlib
 import platform
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 
-from taktio import Exec, backend_info, ops
+from taktio import BackendError, Exec, Loop, backend_info, open_backend, ops
+from taktio.backends.uring import compatibility
 from taktio.backends.uring.backend import UringBackend
 from taktio.testing import check_backend
 from tests.support import output_of
@@ -35,11 +39,13 @@ SETUP, ENTER = 425, 426
     ],
 )
 def test_auto_falls_back_on_any_error_and_says_why(monkeypatch, ring, call, code):
-    monkeypatch.setenv("TAKTIO_RING", ring)
+    monkeypatch.delenv("TAKTIO_RING", raising=False)
     monkeypatch.delenv("TAKTIO_BACKEND", raising=False)
     script = f"""{FORBID}
 forbid({call}, {code})
-import taktio
+import sys, taktio
+if {ring == "liburing"}:
+    sys.modules["taktio.backends.uring.native"] = None
 assert taktio.Exec(taktio.ops.Run(["echo"])).stdout == b"\\n"
 info = taktio.backend_info()
 print(info.name, info.ring, info.reason)
@@ -51,6 +57,37 @@ except taktio.BackendError as error:
     fallen_back, refusal = output_of(script).splitlines()
     assert fallen_back.startswith("selectors None") and errno.errorcode[code] in fallen_back
     assert errno.errorcode[code] in refusal and "backend='auto'" in refusal
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or platform.system() != "Linux", reason="its only wheel")
+@pytest.mark.parametrize("cause", ["AVX-512", "TAKTIO_LIBURING_SHA256="])
+def test_liburing_is_never_loaded_unless_it_is_known_to_run(monkeypatch, cause):
+    monkeypatch.setenv("TAKTIO_LIBURING_SHA256", "of another build")
+    for name in ("native", "packaged"):  # Importing either now fails.
+        monkeypatch.setitem(sys.modules, f"taktio.backends.uring.{name}", None)
+    digest = hashlib.sha256(compatibility.installed_library().read_bytes()).hexdigest()
+    monkeypatch.setattr(compatibility, "PUBLISHED_SHA256", digest if cause == "AVX-512" else "")
+    monkeypatch.setattr(compatibility, "has_avx512", lambda: cause != "AVX-512")
+    monkeypatch.delenv("TAKTIO_BACKEND", raising=False)
+    monkeypatch.delenv("TAKTIO_RING", raising=False)
+
+    async def program():
+        return backend_info()
+
+    with Loop() as loop:
+        info = loop.submit(program()).result()
+    assert info.name == "selectors" and cause in info.reason and "C compiler" in info.reason
+    with pytest.raises(BackendError, match=cause):
+        open_backend("uring")
+    monkeypatch.setenv("TAKTIO_RING", "liburing")
+    with pytest.raises(BackendError, match=f"{cause}.*unset TAKTIO_RING"):
+        open_backend()
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="/proc")
+def test_avx512_is_never_claimed_where_the_kernel_does_not_list_it():
+    listed = {"avx512f", "avx512bw", "avx512vl"} <= set(Path("/proc/cpuinfo").read_text().split())
+    assert listed or not compatibility.has_avx512()
 
 
 def test_unknown_names_are_refused(monkeypatch):

@@ -63,8 +63,9 @@ def new_backend(name: str, *, watched: bool) -> Backend:
             ring, reason = _open_ring(preference, watched)
         except Exception as error:
             reason = f"io_uring is not available: {_explain(error)}"
-            if name == "uring":
-                raise BackendError(f"{reason}; use backend='auto' or 'selectors'") from error
+            if name == "uring" or (preference and isinstance(error, ImportError)):
+                unset = "unset TAKTIO_RING, and " if preference else ""
+                raise BackendError(f"{reason}; {unset}use backend='auto' or 'selectors'") from error
             backend = SelectorBackend()
         else:
             backend = UringBackend(ring)
@@ -94,6 +95,12 @@ def _open_ring(preference: str, watched: bool) -> tuple[Ring, str]:
             reason = "the native ring was not compiled; install with a C compiler for full speed"
         else:
             return NativeRing(watched=watched), "io_uring is available"
+    from taktio.backends.uring.compatibility import check_liburing
+
+    try:
+        check_liburing()
+    except ImportError as error:
+        raise ImportError(str(error) if preference else f"{error}, and {reason}") from None
     from taktio.backends.uring.packaged import LiburingRing
 
     return LiburingRing(), reason
