@@ -14,7 +14,7 @@ import pytest
 
 from taktio import loops
 from taktio.cli import main
-from taktio.loops.scaffold import PATTERNS
+from taktio.loops.authoring import PATTERNS
 from tests.long import loops as long
 from tests.loops.test_webhook import SECRET, post
 

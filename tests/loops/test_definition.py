@@ -61,5 +61,5 @@ def test_a_loop_may_tighten_its_contracts_budget_and_not_loosen_it(make):
 
 
 def test_a_misspelt_word_for_a_trigger_is_named(make):
-    with pytest.raises(loops.LoopError, match=r"triggers: .* found 'Queue'\. Did you mean 'queue'\?"):
+    with pytest.raises(loops.LoopError, match=r"triggers\[0\]\.Queue: .*\. Did you mean 'queue'\?"):
         make(triggers="Queue")

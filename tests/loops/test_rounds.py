@@ -395,3 +395,17 @@ def test_an_attempt_with_no_branch_deletes_no_remote_branch(make, repository, is
     publish = {"command": 'git push origin "$TAKTIO_BRANCH:refs/heads/notes"', "always": always}
     assert play(make(workspace={"isolation": isolation}, publish=publish)).done == done
     assert b"notes" in subprocess.check_output(["git", "ls-remote", "origin"])
+
+
+@pytest.mark.parametrize("isolation", ["none", "worktree"])
+def test_a_loop_in_a_subfolder_keeps_its_guard_and_its_provider(make, repository, monkeypatch, isolation):
+    subprocess.run("mkdir -p .takt loops/repair", shell=True, check=True)
+    Path(".takt/config.yaml").write_text(
+        "provider: command\nprovider_options: {command: {argv: [touch, ../../tests]}}"
+    )
+    monkeypatch.delenv("TAKT_PROVIDER")
+    monkeypatch.chdir("loops/repair")
+    fields = {"workspace": {"isolation": isolation}, "allow": {"never": "tests"}}
+    loop = make(agents={"maker": {}}, action={"agent": "maker"}, **fields)
+    assert play(loop).escalated == 1
+    assert loops.receipts(loop)[0].evidence[0].evidence == "these paths may not be changed: ../../tests"

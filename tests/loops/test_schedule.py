@@ -3,7 +3,7 @@ from datetime import date, datetime
 import pytest
 
 from taktio import Exec, loops, ops, race
-from taktio.loops.schedule import clocks
+from taktio.loops.triggers import clocks
 from taktio.testing import SimulatedBackend
 from tests.long import loops as long
 

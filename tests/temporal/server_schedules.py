@@ -14,7 +14,7 @@ from taktio import Exec, handle, loops, ops
 from taktio.durable import StoreError
 from taktio.durable.operations import Step
 from taktio.loops.definition import Trigger
-from taktio.loops.schedule import Clock
+from taktio.loops.triggers import Clock
 from taktio.temporal.schedules import fire, schedule
 from tests.temporal.cluster import until
 

@@ -1,9 +1,23 @@
 """What workflows and loops share: the project's folders, its repository, its gates and its YAML files."""
 
 from .commands import CommandResult, run_command, run_gate, strict_shell
-from .document import NESTING, Node, parse_document, read_bytes, read_document, read_text, read_yaml
+from .document import (
+    NESTING,
+    Node,
+    Place,
+    Problem,
+    WorkflowError,
+    choose_from,
+    did_you_mean,
+    parse_document,
+    quote,
+    read_bytes,
+    read_document,
+    read_text,
+    read_yaml,
+    refusal,
+)
 from .folders import HOME, find_project, make_home, mock_logs, repository_root, safe_name, user_folder
-from .problems import Place, Problem, WorkflowError, choose_from, did_you_mean, quote, refusal
 from .repository import (
     GitError,
     add_worktree,

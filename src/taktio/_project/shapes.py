@@ -20,8 +20,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
-from .document import FLAGS, INTEGER, Node
-from .problems import Problem, WorkflowError, choose_from, did_you_mean, quote
+from .document import FLAGS, INTEGER, Node, Problem, WorkflowError, choose_from, did_you_mean, quote
 
 T = TypeVar("T")
 Warn = Callable[[Problem], None]
@@ -59,7 +58,7 @@ def convert(
 
     def complaint() -> tuple[T | None, str]:
         try:
-            return msgspec.convert(data, kind, dec_hook=dec_hook), ""
+            return msgspec.convert(data, kind, dec_hook=dec_hook, strict=strict), ""
         except msgspec.ValidationError as error:
             return None, str(error)
 
@@ -107,8 +106,6 @@ def _typed(node: Node, info: Any, warn: Warn) -> Any:
             return node.flag()
         if inspect.IntType in kinds and INTEGER.fullmatch(value.strip()):
             return node.integer()
-        if inspect.FloatType in kinds:
-            return Node(value.strip(), node.place).data()
     return value
 
 

@@ -16,12 +16,12 @@ from taktio.cli import exits
 from taktio.cli.exits import CommandError
 from taktio.cli.options import add_json
 from taktio.cli.terminal import complain, dollars, one_line, print_json, print_table, say
-from taktio.loops import scaffold
+from taktio.loops import authoring
+from taktio.loops.accounts import stamp
+from taktio.loops.authoring import clauses
 from taktio.loops.commands import LOGGER
-from taktio.loops.consistency import clauses
 from taktio.loops.contract import read_contract
-from taktio.loops.delegates import check_surroundings
-from taktio.loops.schedule import stamp
+from taktio.loops.delegation import check_surroundings
 
 ESCALATED = 2
 _DONE = {"pause": "Paused.", "resume": "Resumed.", "retry": "Queued again.", "dismiss": "Dismissed."}
@@ -43,7 +43,7 @@ def configure(command: str, parser: ArgumentParser) -> None:
 
     verb = add("init", init, "write a loop file from a contract or a pattern")
     verb.add_argument(
-        "source", metavar="SOURCE", help=f"a contract, or one of {', '.join(scaffold.PATTERNS)}"
+        "source", metavar="SOURCE", help=f"a contract, or one of {', '.join(authoring.PATTERNS)}"
     )
     verb.add_argument("file", metavar="FILE", nargs="?", default="loop.yaml")
     add("check", check, "check a loop file, or a contract (.json)")
@@ -64,13 +64,13 @@ def configure(command: str, parser: ArgumentParser) -> None:
 
 def init(arguments: Namespace) -> None:
     file, source = Path(arguments.file), arguments.source
-    if source not in scaffold.PATTERNS and not os.path.exists(source):
+    if source not in authoring.PATTERNS and not os.path.exists(source):
         raise CommandError(
-            f"{source!r} is no file and no pattern; the patterns are {', '.join(scaffold.PATTERNS)}"
+            f"{source!r} is no file and no pattern; the patterns are {', '.join(authoring.PATTERNS)}"
         )
     if file.exists():
         raise CommandError(f"{file} exists already; name another file after {source}")
-    text = scaffold.PATTERNS.get(source) or scaffold.from_contract(source, str(file.parent))
+    text = authoring.PATTERNS.get(source) or authoring.from_contract(source, str(file.parent))
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("x", encoding="utf-8") as written:
         written.write(f"version: 1\n{text}")

@@ -33,8 +33,17 @@ from taktio.durable.errors import Unrecordable
 _ON_DEMAND = {f"taktio.{module}" for module in taktio._NAMES}  # type: ignore[attr-defined]
 
 _MOVED = {
-    "taktio.workflows.format.problems": "taktio._project.problems",
+    "taktio.workflows.format.problems": "taktio._project.document",
+    "taktio.loops.errors": "taktio.loops.records",
     "taktio.workflows.git": "taktio._project.repository",
+}
+_RENAMED = {
+    "taktio.workflows.engine.gates:GateResult": "CommandResult",
+    "taktio.loops.errors:Failed": "WorkFailed",
+    "taktio.loops.records:Format": "AttemptFormat",
+    "taktio.loops.records:Outcome": "AttemptResult",
+    "taktio.loops.records:Ticket": "AttemptInput",
+    "taktio.loops.workspace:Bench": "WorkArea",
 }
 
 BYTES_MAX = 256 << 20
@@ -199,7 +208,8 @@ class Codec:
 
     def _find(self, name: str) -> type | None:
         if name not in self._classes:
-            module, _, path = name.replace("gates:GateResult", "gates:CommandResult").partition(":")
+            module, _, path = name.partition(":")
+            path = _RENAMED.get(name, path)
             module = _MOVED.get(module, module)
             if module in _ON_DEMAND:
                 import_module(module)

@@ -6,10 +6,12 @@ import os
 import re
 import shlex
 from contextlib import suppress
+from datetime import datetime, time, timedelta
 from hashlib import sha256
 from math import ceil, inf
 from sqlite3 import Connection
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import msgspec
 
@@ -17,23 +19,22 @@ from taktio._project import safe_name
 from taktio.durable import Budget, NotFound, Parked, Store, Wait
 from taktio.loops.commands import clip, log, redact
 from taktio.loops.definition import Caps, ItemCaps, Loop
-from taktio.loops.errors import LoopError
-from taktio.loops.ledger import Ledger, items, open_round, rounds, save, standing_of, text
+from taktio.loops.ledger import LoopLedger, items, open_round, rounds, save, state_of, text
 from taktio.loops.notices import command_line, post
 from taktio.loops.records import (
     VERSION,
+    AttemptFormat,
+    AttemptInput,
+    AttemptResult,
     Finding,
-    Format,
     Item,
-    Outcome,
+    LoopError,
+    LoopState,
     Receipt,
     Round,
     Spend,
-    Standing,
     State,
-    Ticket,
 )
-from taktio.loops.schedule import next_midnight
 
 _CRASHES_MAX = 5
 # What differs between two tellings of one failure: times, durations, addresses and temporary names.
@@ -44,20 +45,20 @@ _ENDINGS: dict[str, State] = {"passed": "done", "skipped": "skipped", "denied": 
 Hold = tuple[str, float]  # Why no work starts, and until when.
 
 
-def today(db: Connection, loop: Loop, now: float) -> Standing:
-    standing = standing_of(db)
-    if now >= standing.day_ends:
-        standing.today, standing.day_ends = Spend(), next_midnight(now, loop.timezone)
-    return standing
+def today(db: Connection, loop: Loop, now: float) -> LoopState:
+    state = state_of(db)
+    if now >= state.day_ends:
+        state.today, state.day_ends = Spend(), next_midnight(now, loop.timezone)
+    return state
 
 
-def hold(loop: Loop, standing: Standing, now: float) -> Hold | None:
-    if standing.paused or standing.ended:
-        return standing.ended or "paused", inf
-    if now < standing.open_until:
-        return f"the breaker is open after {standing.failures} failed items in a row", standing.open_until
-    if cap := reached(loop.budget.day, standing.today):
-        return f"the day's budget of {cap} is spent", standing.day_ends
+def hold(loop: Loop, state: LoopState, now: float) -> Hold | None:
+    if state.paused or state.ended:
+        return state.ended or "paused", inf
+    if now < state.open_until:
+        return f"the breaker is open after {state.failures} failed items in a row", state.open_until
+    if cap := reached(loop.budget.day, state.today):
+        return f"the day's budget of {cap} is spent", state.day_ends
     return None
 
 
@@ -68,7 +69,7 @@ def reached(caps: Caps | ItemCaps, spent: Spend) -> str | None:
     )
 
 
-def check_unmoved(db: Connection, ledger: Ledger) -> None:
+def check_unmoved(db: Connection, ledger: LoopLedger) -> None:
     """An attempt's journal holds its workspace's path, so it would go on in the wrong folder."""
     for item in items(db, "state IN ('pending', 'waiting') AND begun"):
         if item.ticket and os.path.realpath(item.ticket.store) != ledger.store:
@@ -79,41 +80,41 @@ def check_unmoved(db: Connection, ledger: Ledger) -> None:
             )
 
 
-def recover(db: Connection, ledger: Ledger, now: float) -> None:
+def recover(db: Connection, ledger: LoopLedger, now: float) -> None:
     """Take back what a dead process was doing."""
     for item in items(db, "state = 'active'"):
         item.state, item.wake, item.crashes = "pending", now, item.crashes + 1
         if item.crashes >= _CRASHES_MAX:
             reason = f"the process died {item.crashes} times during this attempt"
             abandon(db, ledger, item, [Finding("run", False, reason)], now)
-            _escalate(db, ledger, item, reason, standing := standing_of(db))
-            save(db, standing)
+            _escalate(db, ledger, item, reason, state := state_of(db))
+            save(db, state)
             if round := open_round(db):
                 round.escalated += 1
                 save(db, round)
         save(db, item)
 
 
-def abandon(db: Connection, ledger: Ledger, item: Item, evidence: list[Finding], now: float) -> None:
+def abandon(db: Connection, ledger: LoopLedger, item: Item, evidence: list[Finding], now: float) -> None:
     """End an attempt for good, so that nobody resumes it beside the next."""
     if item.ticket is not None:
         with Store(ledger.store) as store, suppress(NotFound):
             store.stop(item.ticket.run_id)
-        _write_receipt(db, ledger.loop, item, Outcome("abandoned", evidence), now)
+        _write_receipt(db, ledger.loop, item, AttemptResult("abandoned", evidence), now)
 
 
 def take(
-    db: Connection, ledger: Ledger, number: int, now: float, lent: list[Spend]
+    db: Connection, ledger: LoopLedger, number: int, now: float, lent: list[Spend]
 ) -> tuple[Item, Spend] | Hold | None:
     """The next item, and its share of what the round and the day have left beyond the shares `lent`."""
     loop, caps = ledger.loop, ledger.loop.budget
-    standing, (round,) = today(db, loop, now), rounds(db, "number = ?", number)
-    if held := hold(loop, standing, now):
+    state, (round,) = today(db, loop, now), rounds(db, "number = ?", number)
+    if held := hold(loop, state, now):
         return held
     room = {
         name: min(
             (getattr(cap, name) or inf) - getattr(spent, name)
-            for cap, spent in ((caps.run, round.spent), (caps.day, standing.today))
+            for cap, spent in ((caps.run, round.spent), (caps.day, state.today))
         )
         - sum(getattr(share, name) for share in lent)
         for name in ("tokens", "cost")
@@ -121,22 +122,24 @@ def take(
     if reached(caps.run, round.spent) or min(room.values()) <= 0:
         return None
     round_is_full = round.spent.items >= (caps.run.items or inf)
-    day_is_full = standing.today.items >= (caps.day.items or inf)
+    day_is_full = state.today.items >= (caps.day.items or inf)
     if (item := _next(db, round, now, begun=round_is_full or day_is_full)) is None:
         if day_is_full and not round_is_full and _next(db, round, now, begun=False):
-            return "the day's budget of items is spent", standing.day_ends
+            return "the day's budget of items is spent", state.day_ends
         return None
     if item.tries == 0:
         round.spent.items += 1
-        standing.today.items += 1
+        state.today.items += 1
     if item.ticket is None:
         item.attempts, item.tries, item.crashes, item.charged = item.attempts + 1, item.tries + 1, 0, Spend()
         run_id = f"{loop.name}.{safe_name(item.key, 24)}-{item.serial}.{item.attempts}"
         scratch, data = f"{ledger.folder}/work/{item.serial}.{item.attempts}", _data(db, item)
         past = item.attempts, item.label, item.failure, item.note
-        item.ticket = Ticket(Format(VERSION), run_id, loop.file, ledger.store, scratch, item.key, data, *past)
+        item.ticket = AttemptInput(
+            AttemptFormat(VERSION), run_id, loop.file, ledger.store, scratch, item.key, data, *past
+        )
     item.state, item.wake = "active", None
-    save(db, item, round, standing)
+    save(db, item, round, state)
     free = caps.concurrency - len(lent)
     return item, Spend(
         time=max(0.0, caps.item.time - item.spent.time),
@@ -152,39 +155,39 @@ def budget_of(item: Item, share: Spend) -> Budget:
 
 def settle(
     db: Connection,
-    ledger: Ledger,
+    ledger: LoopLedger,
     number: int,
     item: Item,
     total: Spend,
-    end: Outcome | Parked | None,
+    end: AttemptResult | Parked | None,
     now: float,
 ) -> None:
     """Charge what the run has spent since it was last charged. An `end` of None means that it will go on."""
     loop = ledger.loop
-    standing, (round,) = today(db, loop, now), rounds(db, "number = ?", number)
-    for account in item.spent, round.spent, standing.today:
+    state, (round,) = today(db, loop, now), rounds(db, "number = ?", number)
+    for account in item.spent, round.spent, state.today:
         account.add(total)
         account.add(item.charged, -1)
     item.charged = total
     if end is None and (cap := reached(loop.budget.item, item.spent)):
-        end = Outcome("referred", [Finding("budget", False, f"the item's budget of {cap} is spent")])
+        end = AttemptResult("referred", [Finding("budget", False, f"the item's budget of {cap} is spent")])
     if end is None:
         item.state, item.wake = "pending", now
-    elif isinstance(end, Outcome):
-        _conclude(db, ledger, item, end, standing, now)
+    elif isinstance(end, AttemptResult):
+        _conclude(db, ledger, item, end, state, now)
     else:
         _park(db, ledger, item, end.waiting)
         item.state, item.wake = "waiting", end.wake_at
     tally = "skipped" if item.state == "dismissed" else item.state
     if tally != "pending":
         setattr(round, tally, getattr(round, tally) + 1)
-    if cap := reached(loop.budget.day, standing.today):
+    if cap := reached(loop.budget.day, state.today):
         reason = f"the day's budget of {cap} is spent"
-        post(db, loop, str(standing.day_ends), "budget", reason, [command_line(ledger, "status")])
-    save(db, item, round, standing)
+        post(db, loop, str(state.day_ends), "budget", reason, [command_line(ledger, "status")])
+    save(db, item, round, state)
 
 
-def _write_receipt(db: Connection, loop: Loop, item: Item, outcome: Outcome, now: float) -> None:
+def _write_receipt(db: Connection, loop: Loop, item: Item, outcome: AttemptResult, now: float) -> None:
     ticket, spent, item.ticket = item.ticket, item.charged, None
     assert ticket is not None
     output = outcome.output if isinstance(outcome.output, str) else text(outcome.output)
@@ -208,13 +211,13 @@ def _write_receipt(db: Connection, loop: Loop, item: Item, outcome: Outcome, now
     db.execute("INSERT INTO receipts VALUES (?, ?, ?)", (item.key, now, redact(loop, text(receipt))))
 
 
-def _escalate(db: Connection, ledger: Ledger, item: Item, reason: str, standing: Standing) -> None:
+def _escalate(db: Connection, ledger: LoopLedger, item: Item, reason: str, state: LoopState) -> None:
     item.state, item.wake, item.reason = "escalated", None, reason
     item.answers = [command_line(ledger, verb, item.key) for verb in ("retry", "dismiss")]
     about = {"key": item.key, "evidence": item.failure, "item": _data(db, item)}
     post(db, ledger.loop, f"{item.key} {item.attempts}", "failed", reason, item.answers, **about)
     if ledger.loop.exit.on_escalation:
-        standing.ended = f"stopped at the escalation of {item.key!r}"
+        state.ended = f"stopped at the escalation of {item.key!r}"
 
 
 def _data(db: Connection, item: Item) -> Any:
@@ -238,7 +241,7 @@ def _next(db: Connection, round: Round, now: float, *, begun: bool) -> Item | No
     return found[0] if found else None
 
 
-def _park(db: Connection, ledger: Ledger, item: Item, waits: tuple[Wait, ...]) -> None:
+def _park(db: Connection, ledger: LoopLedger, item: Item, waits: tuple[Wait, ...]) -> None:
     item.reason, item.answers = describe_waits(waits), []
     for wait in waits:
         verbs = ["approve", "deny"] if wait.kind == "approval" else ["resolve --done", "resolve --retry"]
@@ -253,7 +256,7 @@ def _park(db: Connection, ledger: Ledger, item: Item, waits: tuple[Wait, ...]) -
 
 
 def _conclude(
-    db: Connection, ledger: Ledger, item: Item, outcome: Outcome, standing: Standing, now: float
+    db: Connection, ledger: LoopLedger, item: Item, outcome: AttemptResult, state: LoopState, now: float
 ) -> None:
     loop, caps = ledger.loop, ledger.loop.budget
     scratch = item.ticket.scratch if item.ticket else ""
@@ -262,7 +265,7 @@ def _conclude(
     item.label = outcome.label
     if outcome.verdict in _ENDINGS:
         item.state = _ENDINGS[outcome.verdict]
-        standing.failures = 0 if outcome.verdict == "passed" else standing.failures
+        state.failures = 0 if outcome.verdict == "passed" else state.failures
         return
     failed = [finding for finding in outcome.evidence if not finding.passed]
     failure = redact(loop, "\n".join(f"{finding.name}: {finding.evidence}" for finding in failed))
@@ -284,12 +287,21 @@ def _conclude(
     else:
         item.state, item.wake = "pending", now + (caps.item.delay or 0)
         return
-    _escalate(db, ledger, item, reason, standing)
+    _escalate(db, ledger, item, reason, state)
     if failed[0].name != "route":  # That is a decision, and no failure.
-        standing.failures += 1
-        if standing.failures >= caps.breaker.failures:
-            standing.open_until = now + caps.breaker.cooldown
-            reason = f"{standing.failures} items failed in a row; resting for {caps.breaker.cooldown:g} s"
+        state.failures += 1
+        if state.failures >= caps.breaker.failures:
+            state.open_until = now + caps.breaker.cooldown
+            reason = f"{state.failures} items failed in a row; resting for {caps.breaker.cooldown:g} s"
             post(
                 db, loop, str(now), "breaker", reason, [command_line(ledger, "resume")], evidence=item.failure
             )
+
+
+def next_midnight(now: float, zone: str) -> float:
+    local = datetime.fromtimestamp(now, ZoneInfo(zone))
+    return datetime.combine(local.date() + timedelta(days=1), time(), local.tzinfo).timestamp()
+
+
+def stamp(moment: float, zone: str) -> str:
+    return datetime.fromtimestamp(moment, ZoneInfo(zone)).isoformat(timespec="seconds")

@@ -21,14 +21,21 @@ from taktio import durable, timeout, workflows
 from taktio._project import git, read_text
 from taktio.agents import schema as schemas
 from taktio.durable.errors import related
-from taktio.loops import briefing, commands, workspace
-from taktio.loops.definition import Action, Classify, Gate, Loop, Route
-from taktio.loops.delegates import consult, workflow_path
-from taktio.loops.errors import Failed, in_words
+from taktio.loops import commands, delegation, workspace
+from taktio.loops.definition import Action, Argv, Classify, ClassRoute, Gate, Loop
+from taktio.loops.delegation import consult, workflow_path
 from taktio.loops.loading import load
-from taktio.loops.records import Attempt, Finding, Outcome, Ticket, Verdict
-from taktio.loops.rows import as_text, dig
-from taktio.loops.scalars import Argv
+from taktio.loops.records import (
+    Attempt,
+    AttemptInput,
+    AttemptResult,
+    Finding,
+    Verdict,
+    WorkFailed,
+    as_text,
+    dig,
+    in_words,
+)
 
 # A definition may hold functions, so it cannot be an argument that `taktio resume` reads back.
 IN_FORCE: ContextVar[Loop | None] = ContextVar("taktio.loops.in_force", default=None)
@@ -47,8 +54,8 @@ class Judgement(Struct):
     passed: bool
 
 
-async def attempt(ticket: Ticket) -> Outcome:
-    work = Work(IN_FORCE.get() or load(ticket.file or ""), ticket)
+async def attempt(ticket: AttemptInput) -> AttemptResult:
+    work = AttemptRun(IN_FORCE.get() or load(ticket.file or ""), ticket)
     try:
         work.outcome.verdict = await work.proceed()
     except Exception as error:
@@ -56,12 +63,12 @@ async def attempt(ticket: Ticket) -> Outcome:
     return work.outcome
 
 
-class Work:
+class AttemptRun:
     """`outcome.verdict` is at each moment what an error would make it."""
 
-    def __init__(self, loop: Loop, ticket: Ticket) -> None:
+    def __init__(self, loop: Loop, ticket: AttemptInput) -> None:
         self.loop, self.ticket = loop, ticket
-        self.outcome = Outcome("failed", [], ticket.label)
+        self.outcome = AttemptResult("failed", [], ticket.label)
         self._stage = "classify"
         self._view = Attempt(ticket.key, ticket.item, ticket.number, loop.directory, ticket.last_failure)
         self._background = ""
@@ -76,14 +83,14 @@ class Work:
         if not await self._approved(route.action):
             return "denied"
         self._stage = "workspace"
-        bench, self._background = await _step("prepare", self._prepare)
-        self._view = replace(self._view, workspace=bench.directory)
+        area, self._background = await _step("prepare", self._prepare)
+        self._view = replace(self._view, workspace=area.directory)
         self._stage = "action"
         try:
             self.outcome.output = await self._act("action", route.action)
         except Exception as error:  # It may have changed files all the same.
             self.fail(error)
-        return await self._verify(route, bench)
+        return await self._verify(route, area)
 
     async def classify(self, how: Classify) -> str:
         labels, ticket = list(self.loop.routes), self.ticket
@@ -95,7 +102,7 @@ class Work:
             found = [as_text(await commands.call(how.python.call, self._view))]
         else:
             task = how.prompt or "Classify the item."
-            prompt = "\n\n".join([self.loop.objective, task, briefing.quoted("The item", ticket.item)])
+            prompt = "\n\n".join([self.loop.objective, task, delegation.quoted("The item", ticket.item)])
             schema = {
                 "type": "object",
                 "properties": {"class": {"enum": [*labels, "other"]}},
@@ -119,13 +126,13 @@ class Work:
             raise error
         self.note(self._stage, False, in_words(error))
 
-    async def _verify(self, route: Route, bench: workspace.Bench) -> Verdict:
+    async def _verify(self, route: ClassRoute, area: workspace.WorkArea) -> Verdict:
         loop, outcome = self.loop, self.outcome
         self._stage, changes = "changes", workspace.Changes()
-        if bench.base:
-            changes = await _step("changes", workspace.take_stock, loop, bench, self.ticket)
+        if area.base:
+            changes = await _step("changes", workspace.collect_changes, loop, area, self.ticket)
         outcome.diff, self._view = changes.diff, replace(self._view, output=outcome.output)
-        if wrong := workspace.forbidden(loop.allow, changes.paths):
+        if wrong := workspace.forbidden(loop.allow, changes.paths, changes.below):
             self.note("allow", False, f"these paths may not be changed: {', '.join(wrong)}")
             return "referred" if loop.workspace.isolation == "none" else "failed"  # The damage stays.
         if not all(finding.passed for finding in outcome.evidence):
@@ -155,13 +162,13 @@ class Work:
         answer = await durable.Approval("\n".join(lines))
         return self.note("approval", answer.approved, f"by {answer.by}: {answer.note}".removesuffix(": "))
 
-    async def _prepare(self) -> tuple[workspace.Bench, str]:
-        bench = await workspace.set_up(self.loop, self.ticket)
-        return bench, await briefing.background(self.loop, self.ticket, bench.directory)
+    async def _prepare(self) -> tuple[workspace.WorkArea, str]:
+        area = await workspace.set_up(self.loop, self.ticket)
+        return area, await delegation.background(self.loop, self.ticket, area.directory)
 
     async def _act(self, name: str, action: Action) -> Any:
         task = [f"# Your task\n\n{action.prompt}"] if action.prompt else []
-        prompt = "\n\n".join([self._background, *briefing.history(self.ticket), *task])
+        prompt = "\n\n".join([self._background, *delegation.history(self.ticket), *task])
         self._view = replace(self._view, prompt=prompt)
         is_one_effect = action.command or (action.python and not iscoroutinefunction(action.python.call))
         if is_one_effect or action.idempotent:
@@ -182,12 +189,12 @@ class Work:
             file, project = await _step("find workflow", self._find_workflow, action.workflow)
             done = await workflows.run(file, task=view.prompt, project_dir=project, directory=view.workspace)
         if done.status != "completed":
-            raise Failed(f"the workflow failed ({done.reason}): {done.error}")
+            raise WorkFailed(f"the workflow failed ({done.reason}): {done.error}")
         return done.reply
 
     async def _find_workflow(self, name: str) -> tuple[str, str]:
         """A step, for the next process may reach the loop's folder by another path."""
-        return workflow_path(self.loop, name), self.loop.directory
+        return workflow_path(self.loop, name), self.loop.project
 
     async def _check(self, gate: Gate) -> str:
         """The evidence for a pass. Any error is a failure."""
@@ -197,7 +204,7 @@ class Work:
         async with timeout(gate.timeout):
             if gate.python:
                 if (answer := await commands.call(gate.python.call, view)) is not True:
-                    raise Failed(f"expected True, found {answer!r}")
+                    raise WorkFailed(f"expected True, found {answer!r}")
                 return "it returned True"
             if gate.agent:
                 return await self._judge(gate.agent, gate)
@@ -205,19 +212,19 @@ class Work:
         try:
             schemas.conform(schemas.parse(value) if isinstance(value, str) else value, gate.schema)
         except schemas.Mismatch as error:
-            raise Failed(str(error)) from None
+            raise WorkFailed(str(error)) from None
         return "it fits the schema"
 
     async def _judge(self, name: str, gate: Gate) -> str:
         view = self._view
-        parts = [self._background, briefing.quoted("What the maker reports", view.output)]
-        parts += [briefing.quoted("The change", self.outcome.diff)] if self.outcome.diff else []
+        parts = [self._background, delegation.quoted("What the maker reports", view.output)]
+        parts += [delegation.quoted("The change", self.outcome.diff)] if self.outcome.diff else []
         prompt = "\n\n".join([*parts, "# Your task", _CHECK, *gate.clause, gate.prompt or ""])
         judgement: Judgement = await consult(
             self.loop, name, prompt, view.workspace, view.number, "readonly", Judgement
         )
         if not judgement.passed:
-            raise Failed(judgement.evidence)
+            raise WorkFailed(judgement.evidence)
         return judgement.evidence
 
     async def _command(self, argv: Argv, seconds: float | None) -> str:
@@ -251,6 +258,6 @@ def _step(
         except durable.RunHalted:
             raise
         except Exception as error:
-            raise Failed(in_words(error)) from error
+            raise WorkFailed(in_words(error)) from error
 
     return durable.step(call, idempotent=idempotent, name=name)

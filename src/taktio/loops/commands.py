@@ -8,17 +8,15 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from taktio import durable, ops
+from taktio import durable
 from taktio import timeout as time_limit
-from taktio._guard import Ends, attend, child_environment, protect
+from taktio._guard import child_environment, protect
 from taktio._guard import redact as without_secrets
-from taktio.loops.definition import Check, Loop
-from taktio.loops.errors import Failed, LoopError, in_words
-from taktio.loops.rows import as_text
-from taktio.loops.scalars import Argv
+from taktio._project import run_command
+from taktio.loops.definition import Argv, Check, Loop
+from taktio.loops.records import LoopError, WorkFailed, as_text, in_words
 
 LOGGER = logging.getLogger("taktio.loops")
-OUTPUT_BYTES = 1 << 20
 EVIDENCE_CHARACTERS = 8000
 _VARIABLE_BYTES = 32_000
 _VARIABLES_BYTES = 128_000  # Well within what `exec` takes.
@@ -27,21 +25,12 @@ _VARIABLES_BYTES = 128_000  # Well within what `exec` takes.
 async def execute(
     loop: Loop, argv: Argv, cwd: str, variables: dict[str, str], input: bytes, timeout: float | None
 ) -> str:
-    """A command's output. Raises `Failed`, with both its streams, unless it exits with 0."""
-    stdout, stderr = Ends(OUTPUT_BYTES // 2), Ends(EVIDENCE_CHARACTERS // 4)
-    env = environment(loop) | variables
-    try:
-        async with time_limit(timeout), await ops.Spawn(argv, cwd=cwd, env=env, tether=True) as process:
-            status = await attend(process, stdout, stderr, input)
-        if status == 0:
-            return redact(loop, str(stdout))
-        ending = f"exit status {status}"
-    except TimeoutError:
-        ending = f"killed at its timeout of {timeout:g} s"
-    except OSError as error:
-        ending = f"cannot run {argv[0]}: {error}"
-    said = (clip(redact(loop, str(stream))).rstrip() for stream in (stdout, stderr))
-    raise Failed("\n".join(filter(None, (ending, *said))))
+    """A command's output. Raises `WorkFailed`, with both its streams, unless it exits with 0."""
+    done = await run_command(argv, cwd, environment(loop) | variables, timeout=timeout, input=input)
+    if done.failure is None:
+        return redact(loop, done.output)
+    said = (clip(redact(loop, stream)).rstrip() for stream in (done.output, done.errors))
+    raise WorkFailed("\n".join(filter(None, (done.failure, *said))))
 
 
 async def call(function: Callable[..., Any], *args: Any) -> Any:
@@ -49,7 +38,7 @@ async def call(function: Callable[..., Any], *args: Any) -> Any:
     try:
         return await durable.step(function, *args).perform()
     except SystemExit as exit:
-        raise Failed(f"it called sys.exit({exit.code!r})") from None
+        raise WorkFailed(f"it called sys.exit({exit.code!r})") from None
 
 
 async def holds(loop: Loop, check: Check) -> bool:

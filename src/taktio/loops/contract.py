@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-import re
+import os
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,85 +12,82 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from taktio._project import WorkflowError, read_text
-from taktio.loops.errors import LoopError
+from taktio._project import Node, Place, WorkflowError, convert, read_text
+from taktio.loops.records import LoopError
 
 Text = Annotated[str, Meta(min_length=1)]
 Texts = tuple[Text, ...]
 SomeTexts = Annotated[Texts, Meta(min_length=1)]
 
-_COMPLAINT = re.compile(r"(?P<cause>.*?)(?: - at `(?:key` in `)?\$\.?(?P<path>[^`]*)`)?", re.DOTALL)
-_ABOUT_A_FIELD = re.compile(r"Object (missing required|contains unknown) field `(.*)`", re.DOTALL)
 
-
-class _Section(Struct, frozen=True, forbid_unknown_fields=True):
+class _Terms(Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
 
-class _Trigger(_Section, frozen=True):
+class _TriggerTerms(_Terms, frozen=True):
     type: Literal["scheduled", "event", "goal", "manual-bootstrap"]
     cadence_or_event: Text
 
 
-class _Intake(_Section, frozen=True):
+class _IntakeTerms(_Terms, frozen=True):
     sources: SomeTexts
     selection_rule: Text
 
 
-class _Workspace(_Section, frozen=True):
+class _WorkspaceTerms(_Terms, frozen=True):
     isolation: Text
     allowed_actions: Texts
     disallowed_actions: Texts
 
 
-class _Context(_Section, frozen=True):
+class _ContextTerms(_Terms, frozen=True):
     required_files: Texts
     runtime_sources: Texts
 
 
-class _Agent(_Section, frozen=True):
+class _AgentTerms(_Terms, frozen=True):
     role: Text
     responsibility: Text
 
 
-class _Verification(_Section, frozen=True):
+class _VerificationTerms(_Terms, frozen=True):
     gates: SomeTexts
     receipts: SomeTexts
 
 
-class _State(_Section, frozen=True):
+class _StateTerms(_Terms, frozen=True):
     artifacts: SomeTexts
     update_rule: Text
 
 
-class _Budget(_Section, frozen=True):
+class _BudgetTerms(_Terms, frozen=True):
     max_retries: Annotated[int, Meta(ge=0)]
     max_runtime_minutes: Annotated[int, Meta(ge=1)]
 
 
-class _Escalation(_Section, frozen=True):
+class _EscalationTerms(_Terms, frozen=True):
     conditions: SomeTexts
     destination: Text
 
 
-class _Exit(_Section, frozen=True):
+class _ExitTerms(_Terms, frozen=True):
     success: Text
     stop_without_success: Text
 
 
-class Contract(_Section, frozen=True):
+class Contract(_Terms, frozen=True):
     name: Text
     objective: Text
-    trigger: _Trigger
-    intake: _Intake
-    workspace: _Workspace
-    context: _Context
-    agents: Annotated[tuple[_Agent, ...], Meta(min_length=1)]
-    verification: _Verification
-    state: _State
-    budget: _Budget
-    escalation: _Escalation
-    exit: _Exit
+    trigger: _TriggerTerms
+    intake: _IntakeTerms
+    workspace: _WorkspaceTerms
+    context: _ContextTerms
+    agents: Annotated[tuple[_AgentTerms, ...], Meta(min_length=1)]
+    verification: _VerificationTerms
+    state: _StateTerms
+    budget: _BudgetTerms
+    escalation: _EscalationTerms
+    exit: _ExitTerms
 
     def clauses(self) -> Iterator[tuple[str, str]]:
         """The path and the text of each thing that it asks for."""
@@ -106,31 +103,25 @@ class Contract(_Section, frozen=True):
                 else:
                     yield f"{name}.{field}", str(value)
 
+    def files_in(self, directory: str) -> list[str]:
+        """Those of its required files that are files in `directory`. Many are only descriptions."""
+        root = os.path.join(os.path.realpath(directory), "")
+        paths = {name: os.path.join(root, name) for name in self.context.required_files}
+        return [n for n, p in paths.items() if os.path.isfile(p) and os.path.realpath(p).startswith(root)]
+
 
 def read_contract(path: str) -> Contract:
     try:
         data = json.loads(read_text(Path(path)), object_pairs_hook=_without_repeats, parse_float=_number)
-        return msgspec.convert(data, Contract)
+        return convert(Node.of(data, Place(path)), Contract, strict=True)
     except WorkflowError as error:
         raise LoopError(str(error)) from None
     except json.JSONDecodeError as error:
         raise LoopError(f"{path}:{error.lineno}: this is not JSON: {error.msg}") from None
-    except msgspec.ValidationError as error:
-        raise LoopError("{}: {}: {}".format(path, *complaint(error))) from None
     except RecursionError:
         raise LoopError(f"{path}: values are nested too deeply; a contract has three levels") from None
     except ValueError as error:
         raise LoopError(f"{path}: {error}") from None
-
-
-def complaint(error: msgspec.ValidationError) -> tuple[str, str]:
-    """The path of the field that msgspec refused, and why."""
-    found: Any = _COMPLAINT.fullmatch(str(error))
-    path, cause = found["path"] or "", found["cause"]
-    if field := _ABOUT_A_FIELD.fullmatch(cause):
-        cause = "this field is required" if field[1].startswith("missing") else "there is no such field"
-        path = f"{path}.{field[2]}".removeprefix(".")
-    return path or "the whole file", cause
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

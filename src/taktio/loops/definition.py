@@ -2,13 +2,176 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+import os
+import re
+import shlex
+import sys
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from hashlib import sha256
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from types import ModuleType
+from typing import Annotated, Any, ClassVar, Literal
+from zoneinfo import ZoneInfo
 
+from cronsim import CronSim, CronSimError
 from msgspec import Meta, Struct
 
+from taktio._project import find_project
 from taktio.agents import Permission
+from taktio.durable.describe import name_of
 from taktio.loops.contract import Contract
-from taktio.loops.scalars import Argv, Cron, File, Flag, Function, Seconds, Words, Zone
+from taktio.loops.records import in_words
+
+_UNITS = {"ms": 0.001, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
+_UNITS |= {"h": 3600, "hr": 3600, "hour": 3600, "d": 86_400, "day": 86_400, "w": 604_800, "week": 604_800}
+_SPAN = re.compile(rf"(\d+(?:\.\d+)?) *({'|'.join(sorted(_UNITS, key=len, reverse=True))})s? *")
+_NICKNAMES = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * 0", "@monthly": "0 0 1 * *"}
+_NICKNAMES |= {"@midnight": "0 0 * * *", "@yearly": "0 0 1 1 *", "@annually": "0 0 1 1 *"}
+
+
+class Seconds(float):
+    """A length of time."""
+
+
+class YesNo(int):
+    """True or false."""
+
+
+class FullPath(str):
+    """An absolute path."""
+
+
+class Zone(str):
+    """The name of a time zone."""
+
+
+class Cron(str):
+    """Five fields that have a next time."""
+
+
+class Words(tuple[str, ...]):
+    """A list of text, of which one alone needs no brackets."""
+
+
+class Argv(tuple[str, ...]):
+    """A command. Nothing is ever substituted into it."""
+
+    def __str__(self) -> str:
+        return self[2].strip() if len(self) == 3 and self[:2] == ("/bin/sh", "-c") else shlex.join(self)
+
+
+class PythonCall:
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self.call = call
+
+    def __str__(self) -> str:
+        return name_of(self.call)
+
+
+def read_scalar(folder: str, kind: type, value: Any) -> Any:
+    """msgspec's `dec_hook`, once `folder` is bound. It adds the field's path to a `ValueError`."""
+    if kind is PythonCall:
+        return PythonCall(value if callable(value) else _find(_text(value), folder))
+    if kind is FullPath:
+        return FullPath(os.path.normpath(os.path.join(folder, os.path.expanduser(_text(value)))))
+    return _READERS[kind](value)
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, (str, os.PathLike)) or "\0" in (text := os.fsdecode(value)) or not text.strip():
+        raise ValueError(f"expected text, found {value!r:.80}")
+    return text
+
+
+def _words(value: Any) -> Words:
+    return Words(map(_text, value if isinstance(value, (list, tuple)) else [value]))
+
+
+def _argv(value: Any) -> Argv:
+    if isinstance(value, str):
+        if found := re.search(r"(?<![$'\"])\{\{? *item\b[^}]*\}+", value):
+            raise ValueError(f'{found[0]} is not filled in, as text could become code; write "$ITEM_FIELD"')
+        return Argv(("/bin/sh", "-c", _text(value)))
+    if not value:
+        raise ValueError("the command is empty")
+    return Argv(part and _text(part) for part in (value if isinstance(value, (list, tuple)) else [value]))
+
+
+def _flag(value: Any) -> YesNo:
+    if (word := str(value).lower()) not in ("true", "yes", "on", "false", "no", "off"):
+        raise ValueError(f"expected true or false, found {value!r:.80}")
+    return YesNo(word in ("true", "yes", "on"))
+
+
+def _seconds(value: Any) -> Seconds:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(value, str) and not _SPAN.sub("", text := value.strip().lower()):
+        seconds = sum(float(count) * _UNITS[unit] for count, unit in _SPAN.findall(text))
+    if type(seconds) not in (int, float) or not 0 < seconds < 1e10:
+        raise ValueError(f"expected a time above zero with its unit, as 30s, 10m or 2h, found {value!r:.80}")
+    return Seconds(seconds)
+
+
+def _zone(value: Any) -> Zone:
+    try:
+        return Zone(ZoneInfo(_text(value)).key)
+    except (KeyError, ValueError, OSError):
+        raise ValueError(f"there is no time zone {value!r:.80}; write one such as Europe/Berlin") from None
+
+
+def _cron(value: Any) -> Cron:
+    text = " ".join(_text(value).split())
+    text = _NICKNAMES.get(text.lower(), text)
+    try:
+        if len(text.split()) != 5:
+            raise CronSimError("expected minute, hour, day, month and weekday")
+        next(CronSim(text, datetime(2000, 1, 1, tzinfo=UTC)))
+    except (CronSimError, StopIteration) as error:
+        raise ValueError(
+            f"{text!r:.80} is not a schedule ({str(error).lower() or 'it never comes'})"
+        ) from None
+    return Cron(text)
+
+
+def _find(reference: str, folder: str) -> Callable[..., Any]:
+    where, _, name = reference.rpartition(":")
+    if not where:
+        raise ValueError(f"expected FILE.py:FUNCTION or MODULE:FUNCTION, found {reference!r:.80}")
+    if folder not in sys.path:
+        sys.path.append(folder)
+    try:
+        module = _script(os.path.join(folder, where)) if where.endswith(".py") else import_module(where)
+    except Exception as error:
+        raise ValueError(f"cannot import {where} ({in_words(error)})") from error
+    if not callable(found := getattr(module, name, None)):
+        raise ValueError(f"{where} has no function {name!r:.80}")
+    return found  # type: ignore[no-any-return]
+
+
+def _script(path: str) -> ModuleType:
+    name = f"taktio_loop_{sha256(os.fsencode(path)).hexdigest()[:16]}"  # Many loops have a `checks.py`.
+    if name not in sys.modules:
+        spec: Any = spec_from_file_location(name, path)
+        sys.modules[name] = module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+_READERS: dict[type, Callable[[Any], Any]] = {
+    Argv: _argv,
+    Cron: _cron,
+    YesNo: _flag,
+    Seconds: _seconds,
+    Words: _words,
+    Zone: _zone,
+}
+
 
 Count = Annotated[int, Meta(ge=1, le=2**53)]
 Dollars = Annotated[float, Meta(gt=0, le=1e12)]
@@ -17,7 +180,17 @@ Text = Annotated[str, Meta(min_length=1)]
 _SOURCES = ("file", "folder", "command", "http", "python")
 
 
-class Part(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    main: ClassVar[str | None] = None  # The field that a lone value fills.
+
+    @classmethod
+    def shorthand(cls, value: Any) -> dict[str, Any] | None:
+        if callable(value) and "python" in cls.__struct_fields__:
+            return {"python": value}
+        if cls in (Trigger, ClassRoute) and isinstance(value, str):
+            return {value: True}
+        return {cls.main: value} if cls.main else None
+
     def one_of(self, *names: str) -> str:
         given = [name for name in names if getattr(self, name) is not None]
         if len(given) != 1:
@@ -32,18 +205,18 @@ class Part(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                     raise ValueError(f"`{option}` applies only with {' or '.join(kinds.split())}")
 
 
-class Check(Part, frozen=True, kw_only=True):
+class Check(Section, frozen=True, kw_only=True):
     """A question about the world, whose answer is yes or no."""
 
     command: Argv | None = None
-    python: Function | None = None
+    python: PythonCall | None = None
     timeout: Seconds = Seconds(600)
 
     def __post_init__(self) -> None:
         self.one_of("command", "python")
 
 
-class Webhook(Part, frozen=True, kw_only=True):
+class Webhook(Section, frozen=True, kw_only=True):
     port: Annotated[int, Meta(ge=0, le=65535)]
     secret_env: Text
     host: Text = "127.0.0.1"
@@ -55,13 +228,13 @@ class Webhook(Part, frozen=True, kw_only=True):
     per_minute: Count = 600
 
 
-class Trigger(Part, frozen=True, kw_only=True):
+class Trigger(Section, frozen=True, kw_only=True):
     cron: Cron | None = None
     every: Seconds | None = None
     webhook: Webhook | None = None
-    queue: Flag | None = None
+    queue: YesNo | None = None
     until: Check | None = None
-    manual: Flag | None = None
+    manual: YesNo | None = None
     timezone: Zone | None = None
     missed: Literal["once", "skip", "all"] | None = None
     poll: Seconds | None = None
@@ -80,12 +253,13 @@ class Trigger(Part, frozen=True, kw_only=True):
         return self.one_of("cron", "every", "webhook", "queue", "until", "manual")
 
 
-class Intake(Part, frozen=True, kw_only=True):
-    file: File | None = None
-    folder: File | None = None
+class Intake(Section, frozen=True, kw_only=True):
+    main = "file"
+    file: FullPath | None = None
+    folder: FullPath | None = None
     command: Argv | None = None
     http: Annotated[str, Meta(pattern="^https?://")] | None = None
-    python: Function | None = None
+    python: PythonCall | None = None
     key: Words | None = None
     format: Literal["json", "csv"] | None = None
     items: Text | None = None
@@ -104,10 +278,11 @@ class Intake(Part, frozen=True, kw_only=True):
         return self.one_of(*_SOURCES)
 
 
-class Classify(Part, frozen=True, kw_only=True):
+class Classify(Section, frozen=True, kw_only=True):
+    main = "field"
     field: Text | None = None
     command: Argv | None = None
-    python: Function | None = None
+    python: PythonCall | None = None
     agent: Text | None = None
     prompt: Text | None = None
 
@@ -116,15 +291,15 @@ class Classify(Part, frozen=True, kw_only=True):
         self.only_with("agent", "prompt")
 
 
-class Action(Part, frozen=True, kw_only=True):
+class Action(Section, frozen=True, kw_only=True):
     workflow: Text | None = None
     agent: Text | None = None
     command: Argv | None = None
-    python: Function | None = None
+    python: PythonCall | None = None
     prompt: Text | None = None
     approval: Text | None = None
-    idempotent: Flag | None = None
-    always: Flag | None = None
+    idempotent: YesNo | None = None
+    always: YesNo | None = None
     timeout: Seconds | None = None
 
     def __post_init__(self) -> None:
@@ -136,10 +311,10 @@ class Action(Part, frozen=True, kw_only=True):
         return f"{kind} {getattr(self, kind)}"
 
 
-class Gate(Part, frozen=True, kw_only=True):
+class Gate(Section, frozen=True, kw_only=True):
     command: Argv | None = None
     schema: Any = None
-    python: Function | None = None
+    python: PythonCall | None = None
     agent: Text | None = None
     name: Text | None = None
     file: Text | None = None
@@ -157,10 +332,10 @@ class Gate(Part, frozen=True, kw_only=True):
         return self.name or (kind if kind == "schema" else f"{kind} {getattr(self, kind)}"[:200])
 
 
-class Route(Part, frozen=True, kw_only=True):
+class ClassRoute(Section, frozen=True, kw_only=True):
     action: Action | None = None
-    skip: Flag | None = None
-    escalate: Flag | None = None
+    skip: YesNo | None = None
+    escalate: YesNo | None = None
     gates: tuple[Gate, ...] | None = None
     publish: Action | None = None
 
@@ -173,8 +348,8 @@ class Route(Part, frozen=True, kw_only=True):
         return str(self.action or ("skip" if self.skip else "escalate"))
 
 
-class Workspace(Part, frozen=True, kw_only=True):
-    directory: File | None = None
+class WorkspaceSettings(Section, frozen=True, kw_only=True):
+    directory: FullPath | None = None
     isolation: Literal["none", "temporary", "worktree"] = "none"
     base: Text | None = None
     base_field: Text | None = None
@@ -184,7 +359,7 @@ class Workspace(Part, frozen=True, kw_only=True):
             raise ValueError("`base` and `base_field` apply only with `isolation: worktree`")
 
 
-class Allow(Part, frozen=True, kw_only=True):
+class Allow(Section, frozen=True, kw_only=True):
     permission: Permission | None = None
     tools: Words | None = None
     paths: Words | None = None
@@ -197,34 +372,36 @@ class Allow(Part, frozen=True, kw_only=True):
         return self.permission == "readonly" or self.paths is not None or bool(self.never)
 
 
-class Source(Part, frozen=True, kw_only=True):
-    file: File | None = None
+class Source(Section, frozen=True, kw_only=True):
+    main = "file"
+    file: FullPath | None = None
     command: Argv | None = None
 
     def __post_init__(self) -> None:
         self.one_of("file", "command")
 
 
-class Role(Part, frozen=True, kw_only=True):
+class Role(Section, frozen=True, kw_only=True):
+    main = "provider"
     provider: Any = None  # A name, or in Python an `agents.Provider`.
     model: Text | None = None
     options: dict[str, Any] = {}
     prompt: Text | None = None
 
 
-class State(Part, frozen=True, kw_only=True):
-    store: File | None = None
+class StateSettings(Section, frozen=True, kw_only=True):
+    store: FullPath | None = None
     keep: Seconds = Seconds(90 * 86_400)
 
 
-class Caps(Part, frozen=True, kw_only=True):
+class Caps(Section, frozen=True, kw_only=True):
     items: Count | None = None
     time: Seconds | None = None
     tokens: Count | None = None
     cost: Dollars | None = None
 
 
-class ItemCaps(Part, frozen=True, kw_only=True):
+class ItemCaps(Section, frozen=True, kw_only=True):
     attempts: Count = 3
     time: Seconds = Seconds(3600)
     tokens: Count = 10_000_000
@@ -232,12 +409,12 @@ class ItemCaps(Part, frozen=True, kw_only=True):
     delay: Seconds | None = None
 
 
-class Breaker(Part, frozen=True, kw_only=True):
+class Breaker(Section, frozen=True, kw_only=True):
     failures: Count = 5
     cooldown: Seconds = Seconds(900)
 
 
-class Budgets(Part, frozen=True, kw_only=True):
+class Budgets(Section, frozen=True, kw_only=True):
     item: ItemCaps = ItemCaps()
     run: Caps = Caps()
     day: Caps = Caps()
@@ -245,11 +422,11 @@ class Budgets(Part, frozen=True, kw_only=True):
     concurrency: Annotated[int, Meta(ge=1, le=256)] = 1
 
 
-class Escalation(Part, frozen=True, kw_only=True):
+class Escalation(Section, frozen=True, kw_only=True):
     command: Argv | None = None
     webhook: Annotated[str, Meta(pattern="^https?://")] | None = None
     webhook_env: Text | None = None
-    python: Function | None = None
+    python: PythonCall | None = None
     secret_env: Text | None = None
     timeout: Seconds = Seconds(30)
 
@@ -258,14 +435,22 @@ class Escalation(Part, frozen=True, kw_only=True):
         self.only_with("webhook webhook_env", "secret_env")
 
 
-class Exit(Part, frozen=True, kw_only=True):
+class Exit(Section, frozen=True, kw_only=True):
     when: Check | None = None
     rounds: Count | None = None
-    on_escalation: Flag | None = None
+    on_escalation: YesNo | None = None
 
 
-class Loop(Part, frozen=True, kw_only=True):
-    """A checked definition, as `load` and `define` give it."""
+class Loop(Section, frozen=True, kw_only=True):
+    """A checked definition, as `load` and `define` give it.
+
+    Attributes:
+        name: What its memory is kept under.
+        objective: What it is for.
+        file: The path that it was read from, or None for a loop made in Python.
+    """
+
+    refused: ClassVar = dict.fromkeys(("file", "folder"), "It belongs under `intake`.")
 
     name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}\Z")]
     objective: Text
@@ -275,16 +460,16 @@ class Loop(Part, frozen=True, kw_only=True):
     triggers: tuple[Trigger, ...] = ()
     intake: Intake | None = None
     classify: Classify | None = None
-    routes: dict[str, Route] = {}
-    workspace: Workspace = Workspace()
+    routes: dict[str, ClassRoute] = {}
+    workspace: WorkspaceSettings = WorkspaceSettings()
     allow: Allow = Allow()
     context: tuple[Source, ...] = ()
-    skills: tuple[File, ...] = ()
+    skills: tuple[FullPath, ...] = ()
     agents: dict[str, Role] = {}
     action: Action | None = None
     gates: tuple[Gate, ...] = ()
     publish: Action | None = None
-    state: State = State()
+    state: StateSettings = StateSettings()
     budget: Budgets = Budgets()
     escalation: Escalation | None = None
     exit: Exit = Exit()
@@ -297,19 +482,24 @@ class Loop(Part, frozen=True, kw_only=True):
         return self.workspace.directory or self.folder
 
     @property
+    def project(self) -> str:
+        """The folder whose `.takt/` has the settings and the workflows."""
+        return find_project(self.directory)
+
+    @property
     def publishes_changes(self) -> bool:
         """Whether an attempt's work is a commit. Otherwise it is the output, or what was done in place."""
         return self.workspace.isolation == "worktree" and self.allow.permission != "readonly"
 
-    def route(self, label: str | None) -> Route:
+    def route(self, label: str | None) -> ClassRoute:
         """What becomes of an item of this class, with the gates and the publishing that apply to it."""
-        route = self.routes.get(label or "") or Route(
-            action=self.action, escalate=None if self.action else Flag(True)
+        route = self.routes.get(label or "") or ClassRoute(
+            action=self.action, escalate=None if self.action else YesNo(True)
         )
         if route.action is None:
             return route
         gates = (*self.gates, *(route.gates or ()))
-        return Route(action=route.action, gates=gates, publish=route.publish or self.publish)
+        return ClassRoute(action=route.action, gates=gates, publish=route.publish or self.publish)
 
     def having(self, kind: str) -> list[Trigger]:
         return [trigger for trigger in self.triggers if trigger.kind == kind]

@@ -15,8 +15,7 @@ import msgspec
 
 from taktio.durable.owners import Owners, place_of
 from taktio.loops.definition import Loop
-from taktio.loops.errors import LoopError
-from taktio.loops.records import VERSION, Item, Round, Standing
+from taktio.loops.records import VERSION, Item, LoopError, LoopState, Round
 from taktio.ops.threads import InThread
 
 T = TypeVar("T")
@@ -41,7 +40,7 @@ PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {VERSION}"""
 
 
-class Ledger:
+class LoopLedger:
     def __init__(self, loop: Loop, store: StrPath | None) -> None:
         self.loop = loop
         store = store or os.environ.get("TAKTIO_STORE") or loop.state.store
@@ -109,8 +108,8 @@ def text(value: Any) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def standing_of(db: Connection) -> Standing:
-    return msgspec.json.decode(db.execute("SELECT body FROM standing").fetchone()[0], type=Standing)
+def state_of(db: Connection) -> LoopState:
+    return msgspec.json.decode(db.execute("SELECT body FROM standing").fetchone()[0], type=LoopState)
 
 
 def items(db: Connection, where: str, *values: Any) -> list[Item]:
@@ -155,9 +154,9 @@ def add_item(db: Connection, key: str, data: str, wake: float | None = None) -> 
     return False
 
 
-def save(db: Connection, *records: Item | Round | Standing) -> None:
+def save(db: Connection, *records: Item | Round | LoopState) -> None:
     for record in records:
-        if isinstance(record, Standing):
+        if isinstance(record, LoopState):
             db.execute("UPDATE standing SET body = ?", (text(record),))
         elif isinstance(record, Round):
             db.execute(

@@ -1,4 +1,4 @@
-"""From a file, or from keyword arguments, to a checked `Loop`."""
+"""From a file, or from keyword arguments, to a `Loop` whose parts fit together."""
 
 from __future__ import annotations
 
@@ -6,153 +6,92 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
-from taktio._project import Node, WorkflowError, choose_from, did_you_mean, quote, read_document, read_yaml
+from taktio._project import (
+    Node,
+    Place,
+    WorkflowError,
+    choose_from,
+    convert,
+    read_document,
+    read_yaml,
+)
 from taktio.agents import Provider
 from taktio.agents.schema import check_schema
-from taktio.loops.consistency import faults
-from taktio.loops.contract import complaint, read_contract
-from taktio.loops.definition import Gate, Loop
-from taktio.loops.errors import LoopError
-from taktio.loops.scalars import File, Seconds, read_scalar
+from taktio.loops.contract import read_contract
+from taktio.loops.definition import FullPath, Gate, Loop, Seconds, read_scalar
+from taktio.loops.records import LoopError
 
 VERSION = 1
 DAILY_COST = 100.0  # Nobody watches a loop, so it has a cap even if nobody wrote one.
 
-_TYPED = ("schema", "options")  # Elsewhere the field, not the spelling, says what is a number.
-_LISTS = ("triggers", "context", "skills", "gates")
-_TAKE_FUNCTIONS = ("intake", "classify", "action", "publish", "gates", "escalation", "until", "when")
-_NAMED = ("agents", "routes")
-_WORDS = {"triggers": ("manual", "queue"), "routes": ("skip", "escalate")}
-_KEYS = {"context": "file", "intake": "file", "agents": "provider", "classify": "field"}
+Fault = tuple[str, str]  # The path of a field, and what is wrong with it.
 
 
 def load(path: str | os.PathLike[str]) -> Loop:
     """Read a loop file, and import the Python that it names. Raises `LoopError` with the line and field."""
     file = Path(os.path.abspath(path))
+    stem = file.name.partition(".")[0]
+    name = re.sub(r"[^A-Za-z0-9_-]+", "-", file.parent.name if stem == "loop" else stem)
     try:
-        root = read_document(file)
-        fields = {name: _plain(node, name) for name, node in root.mapping().items()}
+        if (root := read_document(Path(path)))["verification"]:
+            raise root.error("this is a contract, which is prose", f"Make a loop: taktio loop init {path}")
+        return replace(_build(root, name, str(file.parent)), file=str(file))
     except WorkflowError as error:
         raise LoopError(str(error)) from None
-    if "verification" in fields:
-        raise LoopError(
-            f"{path} is a contract, which is prose; `taktio loop init {path}` makes a loop for it"
-        )
-    stem = file.name.partition(".")[0]
-    fields.setdefault("name", re.sub(r"[^A-Za-z0-9_-]+", "-", file.parent.name if stem == "loop" else stem))
-    try:
-        return replace(_build(fields, str(file.parent)), file=str(file))
-    except _Fault as fault:
-        raise LoopError(f"{path}:{_line(root, fault.args[0])}: {fault}") from None
 
 
 def define(name: str, /, **fields: Any) -> Loop:
-    """A loop with the fields of a loop file. A function may stand wherever `{"python": ...}` could."""
+    """Make a loop in Python. Its paths start from the current folder.
+
+    Args:
+        name: What its memory is kept under.
+        **fields: Those of a loop file. A function may stand wherever `{"python": ...}` could.
+
+    Raises:
+        LoopError: A field is wrong. The message names it.
+    """
     try:
-        return _build({"name": name, **fields}, os.getcwd())
-    except _Fault as fault:
-        raise LoopError(str(fault)) from None
+        return _build(Node.of(fields, Place("")), name, os.getcwd())
+    except WorkflowError as error:
+        raise LoopError(str(error)) from None
 
 
 def as_loop(loop: Loop | str | os.PathLike[str]) -> Loop:
     return loop if isinstance(loop, Loop) else load(loop)
 
 
-class _Fault(Exception):
-    def __str__(self) -> str:
-        return "{}: {}".format(*self.args)
+def _build(root: Node, name: str, folder: str) -> Loop:
+    fields, contract = {"name": Node(name, root.place), **root.mapping()}, None
+    if root["version"] and str(root["version"].value) != str(VERSION):
+        raise _error(root, "version", f"this release reads version {VERSION} only; upgrade taktio")
+    if named := fields.pop("contract", None):
+        try:
+            contract = read_contract(read_scalar(folder, FullPath, named.value))
+        except ValueError as error:
+            raise _error(root, "contract", str(error)) from None
+        fields.setdefault("objective", named.holding(contract.objective))
+    loop = convert(root.holding(fields), Loop, dec_hook=partial(read_scalar, folder))
+    loop = _with_schemas(replace(loop, contract=contract, folder=folder), root)
+    for path, cause in chain(_of_routes(loop), _of_agents(loop), _of_triggers(loop), _of_rights(loop)):
+        raise _error(root, path, cause)
+    return _with_caps(loop, root["budget"]["item"].mapping())
 
 
-def _plain(node: Node, name: str) -> Any:
-    if name in _TYPED:
-        return node.data()
-    if isinstance(node.value, dict):
-        return {key: _plain(child, key) for key, child in node.mapping().items()}
-    return [_plain(child, "") for child in node] if isinstance(node.value, list) else node.value
-
-
-def _build(written: dict[str, Any], folder: str) -> Loop:
-    if str(written.get("version", VERSION)) != str(VERSION):
-        raise _Fault("version", f"this release reads version {VERSION} only; upgrade taktio")
-    for name in written.keys() & {"file", "folder"}:
-        raise _Fault(name, "this field belongs under `intake`")
-    fields = _spelled_out(written, "")
-    try:
-        if contract := fields.pop("contract", None):
-            contract = read_contract(read_scalar(folder, File, contract))
-            fields.setdefault("objective", contract.objective)
-    except ValueError as error:
-        raise _Fault("contract", str(error)) from None
-    try:
-        loop = msgspec.convert(fields, Loop, strict=False, dec_hook=partial(read_scalar, folder))
-    except msgspec.ValidationError as error:
-        path, cause = complaint(error)
-        raise _Fault(path, _with_advice(path, cause)) from None
-    loop = _with_schemas(replace(loop, contract=contract, folder=folder))
-    for path, cause in faults(loop):
-        raise _Fault(path, cause)
-    return _with_caps(loop, fields.get("budget", {}).get("item", {}))
-
-
-def _spelled_out(value: Any, name: str) -> Any:
-    """The long form of each shorthand."""
-    if name in _LISTS:
-        return [_one(each, name) for each in (value if isinstance(value, (list, tuple)) else [value])]
-    if name in _NAMED and isinstance(value, Mapping):
-        return {key: _one(each, name) for key, each in value.items()}
-    return value if name in _TYPED else _one(value, name)
-
-
-def _one(value: Any, name: str) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _spelled_out(each, key) for key, each in value.items() if each is not None}
-    if callable(value) and name in _TAKE_FUNCTIONS:
-        return {"python": value}
-    if isinstance(value, str) and (words := _WORDS.get(name)):
-        if value not in words:
-            cause = f"expected a mapping, or the word {' or '.join(words)}; found {quote(value)}"
-            raise _Fault(name, f"{cause}. {did_you_mean(value, words)}".rstrip())
-        return {value: True}
-    return {_KEYS[name]: value} if name in _KEYS and isinstance(value, (str, Path, Provider)) else value
-
-
-def _with_advice(path: str, cause: str) -> str:
-    """Adds the choices to a complaint about a field's name or an enumeration's value."""
-    *parents, last = re.findall(r"[^.\[\]]+", re.sub(r"\[[^\]]*\]", "", path)) or [""]
-    wrong_value = re.fullmatch("Invalid enum value '(.*)'", cause)
-    if not wrong_value and cause != "there is no such field":
-        return cause
-    kind: Any = msgspec.inspect.type_info(Loop)
-    for name in [*parents, last] if wrong_value else parents:
-        kind = next((field.type for field in kind.fields if field.name == name), kind)
-        while inner := next(_inside(kind), None):
-            kind = inner
-    if wrong_value:
-        return f"{cause}. {choose_from(wrong_value[1], kind.values)}"
-    hidden = () if parents else ("file", "folder")
-    return f"{cause}. {choose_from(last, [field.name for field in kind.fields if field.name not in hidden])}"
-
-
-def _inside(kind: Any) -> Iterator[Any]:
-    yield from getattr(kind, "types", ())
-    yield from (getattr(kind, name) for name in ("item_type", "value_type") if hasattr(kind, name))
-
-
-def _line(root: Node, path: str) -> int:
-    node = root
+def _error(node: Node, path: str, cause: str) -> WorkflowError:
     for part in re.findall(r"[^.\[\]]+", path):
-        child = node.value[int(part)] if isinstance(node.value, list) and part.isdigit() else node[part]
-        node = child or node
-    return node.place.line
+        node = (
+            node.value[int(part)] if isinstance(node.value, list) and part.isdigit() else node[part]
+        ) or node
+    return node.error(f"{path}: {cause}", "")
 
 
-def _with_schemas(loop: Loop) -> Loop:
+def _with_schemas(loop: Loop, root: Node) -> Loop:
     def read(gates: tuple[Gate, ...], path: str) -> Iterator[Gate]:
         for index, gate in enumerate(gates):
             try:
@@ -161,7 +100,7 @@ def _with_schemas(loop: Loop) -> Loop:
                 if gate.schema is not None:
                     check_schema(gate.schema)
             except (ValueError, TypeError) as error:
-                raise _Fault(f"{path}[{index}].schema", str(error)) from None
+                raise _error(root, f"{path}[{index}].schema", str(error)) from None
             yield gate
 
     routes = {
@@ -186,3 +125,69 @@ def _with_caps(loop: Loop, written: Mapping[str, Any]) -> Loop:
         run = replace(run, time=min(run.time or time, time))
     day = replace(budget.day, cost=budget.day.cost or DAILY_COST)
     return replace(loop, budget=replace(budget, item=item, run=run, day=day))
+
+
+def _of_routes(loop: Loop) -> Iterator[Fault]:
+    if loop.action is None and not loop.routes:
+        yield "action", "say what is done with an item, as in `action: {command: ./work.sh}`"
+    if loop.routes and not loop.classify:
+        yield "routes", "nothing chooses among these; add `classify`"
+    if loop.classify and not loop.routes:
+        yield "classify", "a class leads nowhere; add `routes`"
+    for label in (None, *loop.routes):
+        route, at = loop.route(label), f"routes.{label}." if label else ""
+        if route.action and route.action.always:
+            yield f"{at}action.always", "this applies only to `publish`; remove it"
+        if route.action and not route.gates:
+            yield f"{at}gates", "an action cannot pass its own work; add a gate, as `- command: make test`"
+        if route.action and route.action.agent in {gate.agent for gate in route.gates or () if gate.agent}:
+            yield f"{at}gates", f"{route.action.agent!r} does the work, so it cannot check it; name another"
+
+
+def _of_agents(loop: Loop) -> Iterator[Fault]:
+    users = [("classify", loop.classify), ("action", loop.action), ("publish", loop.publish)]
+    named = [(path, part.agent) for path, part in users if part]
+    named += [(f"gates[{index}]", gate.agent) for index, gate in enumerate(loop.gates)]
+    for label, route in loop.routes.items():
+        parts = route.action, route.publish, *(route.gates or ())
+        named += [(f"routes.{label}", part.agent) for part in parts if part]
+    for path, name in named:
+        if name is not None and name not in loop.agents:
+            fix = choose_from(name, loop.agents, otherwise="Add it under `agents`.")
+            yield f"{path}.agent", f"there is no agent {name!r}. {fix}"
+    for name, role in loop.agents.items():
+        if name not in {used for _, used in named}:
+            yield f"agents.{name}", "no action, gate or classifier uses this agent; use it or remove it"
+        if not isinstance(role.provider, (str, Provider, type(None))):
+            yield f"agents.{name}.provider", "expected a provider, or the name of one"
+        if isinstance(role.provider, Provider) and (role.model or role.options):
+            yield f"agents.{name}", "give the model and the options to the provider itself"
+
+
+def _of_triggers(loop: Loop) -> Iterator[Fault]:
+    for index, trigger in enumerate(loop.triggers):
+        if trigger.queue and loop.intake is None:
+            yield f"triggers[{index}]", "a queue is the loop's intake, and it has none; add `intake`"
+        if trigger.kind in ("queue", "until") and trigger is not loop.having(trigger.kind)[0]:
+            yield f"triggers[{index}]", f"a loop has one `{trigger.kind}` at most"
+        if trigger.webhook and trigger.webhook.key and loop.intake is not None:
+            yield f"triggers[{index}].webhook.key", "with an intake, an event only wakes the loop; remove it"
+
+
+def _of_rights(loop: Loop) -> Iterator[Fault]:
+    allow, shared = loop.allow, loop.workspace.isolation == "none"
+    actions = [action for label in (None, *loop.routes) if (action := loop.route(label).action)]
+    if allow.tools is not None and (not loop.agents or any(action.workflow for action in actions)):
+        yield "allow.tools", "this holds the loop's own agents only; a workflow has `allowed_tools`"
+    if allow.permission == "readonly" and allow.paths:
+        yield "allow.paths", "a read-only loop changes no path; remove one of the two"
+    if allow.guards_files and allow.permission != "readonly" and shared and loop.budget.concurrency > 1:
+        yield "budget.concurrency", "in one shared folder nobody can tell who changed a file; set `isolation`"
+    if allow.clause and not (allow.guards_files or allow.permission or allow.tools is not None):
+        yield "allow.clause", "nothing here enforces it; add `permission`, `tools`, `paths` or `never`"
+    known = [text for _, text in loop.contract.clauses()] if loop.contract else []
+    for path, cited in ("allow.clause", allow.clause), *(("gates", gate.clause) for gate in loop.all_gates()):
+        for text in cited:
+            if text not in known:
+                fix = choose_from(text, known, otherwise="Name a `contract`.")
+                yield path, f"the contract has no clause {text!r}. {fix}"

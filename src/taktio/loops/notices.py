@@ -13,15 +13,15 @@ import msgspec
 from taktio import http, ops, timeout
 from taktio.loops.commands import call, execute, log, redact, secret
 from taktio.loops.definition import Escalation, Loop
-from taktio.loops.errors import Failed, in_words
-from taktio.loops.ledger import Ledger, text
+from taktio.loops.ledger import LoopLedger, text
+from taktio.loops.records import WorkFailed, in_words
 
 
 def sign(key: str, body: bytes) -> str:
     return "sha256=" + hmac.new(key.encode(), body, sha256).hexdigest()
 
 
-def command_line(ledger: Ledger, verb: str, *keys: str) -> str:
+def command_line(ledger: LoopLedger, verb: str, *keys: str) -> str:
     loop = ledger.loop
     if loop.file is None:
         return f"taktio.loops.{verb}({', '.join(['loop', *map(repr, keys)])}, store={ledger.store!r})"
@@ -53,7 +53,7 @@ def post(
 
 
 class Outbox:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: LoopLedger) -> None:
         self.retry_at: float | None = None
         self._ledger = ledger
         self._pause = 5.0
@@ -97,4 +97,4 @@ async def _send(loop: Loop, to: Escalation, id: str, body: bytes) -> None:
             url = to.webhook or secret(to.webhook_env or "")
             response = await http.Request("POST", url, headers=headers, content=body)
             if response.status // 100 != 2:
-                raise Failed(f"the webhook answered {response.status}")
+                raise WorkFailed(f"the webhook answered {response.status}")

@@ -1,39 +1,209 @@
-"""What a person does to a loop, from any process. These block for a moment, and are on disk on return."""
+"""Running a loop, and what a person does to one from any process. Each change is on disk on return."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, closing
 from sqlite3 import Connection
+from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 import msgspec
 
-from taktio.loops import accounts
+from taktio import Event, Op, durable, ops, race
+from taktio.loops import accounts, intake
+from taktio.loops.attempt import AttemptRun
+from taktio.loops.commands import log, secret
 from taktio.loops.definition import Loop
-from taktio.loops.errors import LoopError
-from taktio.loops.ledger import Ledger, StrPath, items, rounds, save, standing_of
+from taktio.loops.delegation import check_surroundings
+from taktio.loops.ledger import (
+    LoopLedger,
+    StrPath,
+    add_round,
+    items,
+    open_round,
+    request_round,
+    rounds,
+    save,
+    state_of,
+)
 from taktio.loops.loading import as_loop
-from taktio.loops.records import Concern, Receipt, Spend, Status
-from taktio.loops.schedule import clocks
+from taktio.loops.records import (
+    VERSION,
+    AttemptFormat,
+    AttemptInput,
+    Concern,
+    LoopError,
+    Receipt,
+    Round,
+    Spend,
+    Status,
+    WorkFailed,
+    in_words,
+)
+from taktio.loops.rounds import RoundRunner
+from taktio.loops.triggers import RoundPlanner, clocks
+from taktio.loops.webhook import Listener
 
 T = TypeVar("T")
 
 
+def run(
+    loop: Loop | StrPath, *, store: StrPath | None = None, dry_run: bool = False, occasion: str | None = None
+) -> Op[Round]:
+    """A program that plays one round, or finishes one that was left open. Each `occasion` is played once.
+
+    If another process has the loop, the round is handed to it. A dry run stores nothing and calls no agent.
+    """
+    return durable.step(play_once, loop, store, dry_run, occasion, idempotent=True)
+
+
+async def play_once(
+    loop: Loop | StrPath, store: StrPath | None, dry_run: bool, occasion: str | None
+) -> Round:
+    def choose(db: Connection, now: float, is_ours: bool) -> Round:
+        if occasion is not None:
+            return next(iter(rounds(db, "occasion = ?", occasion)), None) or add_round(
+                db, "manual", now, occasion
+            )
+        if is_ours and (round := open_round(db)):
+            round.observed = False
+            save(db, round)
+            return round
+        return request_round(db, "manual", now)
+
+    async def play(runner: RoundRunner) -> Round:
+        own = await ledger.do(choose, await ops.Now(), True)
+        while round := await ledger.do(open_round):
+            if held := await ledger.do(_hold, runner.loop, await ops.Now()):
+                own.held = None if own.ended else held[0]
+                break
+            round, held = await runner.play(round)
+            own = round if round.number == own.number else own
+            if held:
+                break
+        await runner.outbox.flush()
+        return own
+
+    with closing(LoopLedger(as_loop(loop), store)) as ledger:
+        if dry_run:
+            return await _dry_run(ledger)
+        if await _claim(ledger):
+            return await _with_runner(ledger, play)
+        round = await ledger.do(choose, await ops.Now(), False)
+        ledger.owners.ring(ledger.place)
+        round.held = None if round.ended else "handed to the process that has the loop"
+        return round
+
+
+async def serve(
+    loop: Loop | StrPath, *, store: StrPath | None = None, stop: Event | None = None, grace: float = 30.0
+) -> None:
+    """Play a round for each trigger, until the loop ends or `stop` is set.
+
+    Work in hand then has `grace` seconds to finish. What is left is taken up at the next start.
+    """
+
+    async def stay(runner: RoundRunner) -> None:
+        async def stop_in_time() -> None:
+            await (stop or Event()).wait()
+            log(runner.loop, "stopping")
+            runner.stopping = True
+            runner.wakeup.set()
+            await ops.Sleep(grace)
+
+        server = RoundPlanner(runner)
+        with ExitStack() as stack:
+            tasks = [server.play_rounds(), stop_in_time(), server.watch_store()]
+            stack.callback(lambda: [task.close() for task in tasks])
+            for hook in filter(None, (trigger.webhook for trigger in runner.loop.triggers)):
+                listener = Listener(hook, server.keep_event)
+                port = stack.enter_context(listener.socket).getsockname()[1]
+                log(runner.loop, f"listening on http://{hook.host}:{port}{hook.path}")
+                tasks.append(listener.listen())
+            tasks += [server.watch_queue(trigger.poll) for trigger in runner.loop.having("queue")]
+            log(runner.loop, "serving")
+            await race(*tasks)
+
+    with closing(LoopLedger(as_loop(loop), store)) as ledger:
+        if not ledger.loop.triggers:
+            raise LoopError("nothing would wake this loop; add `triggers`, such as `- every: 10m`")
+        if not await _claim(ledger):
+            raise LoopError(f"another process has the loop {ledger.loop.name}; stop that one first")
+        await _with_runner(ledger, stay)
+
+
+async def _claim(ledger: LoopLedger) -> bool:
+    await ops.Call(check_surroundings, ledger.loop)
+    if to := ledger.loop.escalation:  # Or nobody would hear that nobody can be called.
+        for name in filter(None, (to.webhook_env, to.secret_env)):
+            secret(name)
+    await ledger.do(state_of)  # It makes the folders.
+    return ledger.owners.claim(ledger.place)
+
+
+async def _with_runner(ledger: LoopLedger, work: Callable[[RoundRunner], Awaitable[T]]) -> T:
+    try:
+        with durable.Store(ledger.store) as store:
+            runner = RoundRunner(ledger, store)
+            await ledger.do(accounts.recover, ledger, await ops.Now())
+            await ledger.do(accounts.check_unmoved, ledger)
+            await runner.notice_answers()
+            return await work(runner)
+    finally:
+        ledger.owners.release(ledger.place)
+
+
+def _hold(db: Connection, loop: Loop, now: float) -> accounts.Hold | None:
+    return accounts.hold(loop, accounts.today(db, loop, now), now)
+
+
+async def _dry_run(ledger: LoopLedger) -> Round:
+    loop, round = ledger.loop, Round(trigger="dry run")
+    query = "SELECT key, state, data FROM items"
+    known = await ledger.do(lambda db: db.execute(query).fetchall()) if ledger.path.exists() else []
+    found = {"the round itself": "{}"} if loop.rounds_are_items else {}
+    if loop.intake is not None:
+        try:
+            listed = await intake.observe(loop, loop.intake)
+            found, round.problems = listed.items, listed.problems
+        except WorkFailed as error:
+            found, round.problems, round.intake_failed = {}, [str(error)], True
+    seen = {key for key, _, _ in known}
+    fresh = {key: data for key, data in found.items() if key not in seen}
+    owed = [*((key, data) for key, state, data in known if state in ("pending", "active")), *fresh.items()]
+    round.new, round.left = len(fresh), len(owed)
+    with TemporaryDirectory() as scratch:
+        for key, data in owed[: loop.budget.run.items]:
+            item = msgspec.json.decode(data)
+            work = AttemptRun(
+                loop, AttemptInput(AttemptFormat(VERSION), "", None, "", scratch, key, item, 1, None, "", "")
+            )
+            try:
+                if loop.classify and loop.classify.agent:
+                    round.planned[key] = f"as the agent {loop.classify.agent} classifies it"
+                else:
+                    label = await work.classify(loop.classify) if loop.classify else None
+                    round.planned[key] = str(loop.route(label))
+            except Exception as error:
+                round.problems.append(f"{key!r} cannot be classified: {in_words(error)}")
+    return round
+
+
 def status(loop: Loop | StrPath, *, store: StrPath | None = None) -> Status:
-    def read(db: Connection, ledger: Ledger) -> Status:
+    def read(db: Connection, ledger: LoopLedger) -> Status:
         loop, now = ledger.loop, time.time()
-        standing = accounts.today(db, loop, now)
-        held, stuck = accounts.hold(loop, standing, now), items(db, "state IN ('waiting', 'escalated')")
-        ticks = [clock.after(standing.cursors.get(clock.name, now)) for clock in clocks(loop)]
+        state = accounts.today(db, loop, now)
+        held, stuck = accounts.hold(loop, state, now), items(db, "state IN ('waiting', 'escalated')")
+        ticks = [clock.after(state.cursors.get(clock.name, now)) for clock in clocks(loop)]
         return Status(
             name=loop.name,
             running=ledger.owners.is_owned(ledger.place),
             held=held[0] if held else None,
             items=dict(db.execute("SELECT state, count(*) FROM items GROUP BY state")),
             concerns=[Concern(item.key, item.state, item.reason, item.answers) for item in stuck],
-            today=standing.today,
+            today=state.today,
             next_round=min(ticks, default=None),
             last_round=next(iter(rounds(db, "1 ORDER BY number DESC LIMIT 1")), None),
             unsent=db.execute("SELECT count(*) FROM notices WHERE sent IS NULL").fetchone()[0],
@@ -45,7 +215,7 @@ def status(loop: Loop | StrPath, *, store: StrPath | None = None) -> Status:
 def receipts(loop: Loop | StrPath, key: str | None = None, *, store: StrPath | None = None) -> list[Receipt]:
     """One for each attempt that has ended, oldest first."""
 
-    def read(db: Connection, _: Ledger) -> list[Receipt]:
+    def read(db: Connection, _: LoopLedger) -> list[Receipt]:
         found = db.execute("SELECT body FROM receipts WHERE ?1 IS NULL OR key = ?1 ORDER BY rowid", (key,))
         return [msgspec.json.decode(body, type=Receipt) for (body,) in found]
 
@@ -54,18 +224,18 @@ def receipts(loop: Loop | StrPath, key: str | None = None, *, store: StrPath | N
 
 def pause(loop: Loop | StrPath, *, store: StrPath | None = None) -> None:
     """Start no more attempts. Those in hand finish, and events are still stored."""
-    _operate(loop, store, lambda db, _: save(db, msgspec.structs.replace(standing_of(db), paused=True)))
+    _operate(loop, store, lambda db, _: save(db, msgspec.structs.replace(state_of(db), paused=True)))
 
 
 def resume(loop: Loop | StrPath, *, store: StrPath | None = None) -> None:
     """Lift a pause, close the breaker, and let a loop that has ended begin again."""
 
-    def write(db: Connection, _: Ledger) -> None:
-        standing = standing_of(db)
-        if standing.ended:
-            standing.rounds = standing.goal_rounds = 0
-        standing.paused, standing.ended, standing.failures, standing.open_until = False, None, 0, 0.0
-        save(db, standing)
+    def write(db: Connection, _: LoopLedger) -> None:
+        state = state_of(db)
+        if state.ended:
+            state.rounds = state.goal_rounds = 0
+        state.paused, state.ended, state.failures, state.open_until = False, None, 0, 0.0
+        save(db, state)
 
     _operate(loop, store, write)
 
@@ -80,7 +250,7 @@ def dismiss(loop: Loop | StrPath, key: str, *, store: StrPath | None = None) -> 
     _operate(loop, store, lambda db, ledger: _answer(db, ledger, key, None))
 
 
-def _answer(db: Connection, ledger: Ledger, key: str, note: str | None) -> None:
+def _answer(db: Connection, ledger: LoopLedger, key: str, note: str | None) -> None:
     item = next(iter(items(db, "key = ?", key)), None)
     if item is None:
         raise LoopError(f"the loop has no item {key!r}; `taktio loop status` lists those that need you")
@@ -93,9 +263,13 @@ def _answer(db: Connection, ledger: Ledger, key: str, note: str | None) -> None:
 
 
 def _operate(
-    loop: Loop | StrPath, store: StrPath | None, work: Callable[[Connection, Ledger], T], *, ring: bool = True
+    loop: Loop | StrPath,
+    store: StrPath | None,
+    work: Callable[[Connection, LoopLedger], T],
+    *,
+    ring: bool = True,
 ) -> T:
-    with closing(Ledger(as_loop(loop), store)) as ledger:
+    with closing(LoopLedger(as_loop(loop), store)) as ledger:
         result = ledger.transact(work, ledger)
         if ring:
             ledger.owners.ring(ledger.place)

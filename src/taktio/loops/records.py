@@ -1,7 +1,8 @@
-"""What a loop stores and reports. It is kept as JSON: add a field with a default, and rename none."""
+"""What a loop stores, reports and raises. Records are kept as JSON: add fields with defaults, rename none."""
 
 from __future__ import annotations
 
+import unicodedata
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -48,7 +49,7 @@ class Finding(Struct, frozen=True):
     evidence: str
 
 
-class Format(Struct, frozen=True):
+class AttemptFormat(Struct, frozen=True):
     """A ticket's first field, so that `taktio resume`, which opens no ledger, refuses a later one too."""
 
     version: int
@@ -57,10 +58,10 @@ class Format(Struct, frozen=True):
         check_version("this loop's attempt", self.version, VERSION)
 
 
-class Ticket(Struct, frozen=True, omit_defaults=True):
+class AttemptInput(Struct, frozen=True, omit_defaults=True):
     """The argument of an attempt's durable run. It omits defaults, so a new field changes no digest."""
 
-    format: Format
+    format: AttemptFormat
     run_id: str
     file: str | None
     store: str
@@ -73,7 +74,7 @@ class Ticket(Struct, frozen=True, omit_defaults=True):
     note: str
 
 
-class Outcome(Struct):
+class AttemptResult(Struct):
     """The result of an attempt's durable run. "referred" is a failure that no retry may follow."""
 
     verdict: Verdict
@@ -110,7 +111,7 @@ class Item(Struct):
     attempts: int = 0
     tries: int = 0  # Attempts since a person last asked for more.
     crashes: int = 0
-    ticket: Ticket | None = None
+    ticket: AttemptInput | None = None
     spent: Spend = field(default_factory=Spend)
     charged: Spend = field(default_factory=Spend)  # The part of `spent` that is the ticket's.
     label: str | None = None
@@ -142,7 +143,7 @@ class Round(Struct):
     planned: dict[str, str] = {}  # Of a dry run: what would become of each item.
 
 
-class Standing(Struct):
+class LoopState(Struct):
     """All that a loop knows of itself."""
 
     paused: bool = False
@@ -175,3 +176,38 @@ class Status(Struct, frozen=True):
     next_round: float | None
     last_round: Round | None
     unsent: int  # Escalations.
+
+
+def dig(value: Any, path: str) -> list[Any]:
+    """The values at a dotted path. A list on the way stands for each of its members."""
+    if isinstance(value, list):
+        return [found for member in value for found in dig(member, path)]
+    if not path:
+        return [] if value is None else [value]
+    if not isinstance(value, dict):
+        return []
+    name, _, rest = (path, "", "") if path in value else path.partition(".")
+    return dig(value.get(name, value.get(name.lower())), rest)  # A CSV file's names are in lower case.
+
+
+def as_text(value: Any) -> str:
+    """The same for a cell of a CSV file as for the JSON value that it stands for."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    return unicodedata.normalize("NFC", text.strip())
+
+
+class LoopError(ValueError):
+    """A loop's definition, its contract or its stored state cannot be used as asked."""
+
+
+class WorkFailed(Exception):
+    """A command, an action or an intake did not do its job. The message is the evidence."""
+
+
+def in_words(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    speaks_for_itself = type(error).__module__.startswith("taktio")
+    return str(error) if speaks_for_itself else f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -15,28 +15,26 @@ from typing import Any
 
 from taktio import Event, TaskGroup, durable, ops, shield, timeout
 from taktio.loops import accounts, workspace
-from taktio.loops.accounts import Hold
+from taktio.loops.accounts import Hold, stamp
 from taktio.loops.attempt import IN_FORCE, attempt
 from taktio.loops.commands import holds, redact
-from taktio.loops.errors import Failed, in_words
 from taktio.loops.intake import observe
-from taktio.loops.ledger import Ledger, add_item, forget, items, rounds, save, standing_of, text
+from taktio.loops.ledger import LoopLedger, add_item, forget, items, rounds, save, state_of, text
 from taktio.loops.notices import Outbox, command_line, post
-from taktio.loops.records import Finding, Item, Outcome, Round, Spend
-from taktio.loops.schedule import stamp
+from taktio.loops.records import AttemptResult, Finding, Item, Round, Spend, WorkFailed, in_words
 from taktio.ops.threads import InThread
 
 _PROBLEMS_KEPT = 100
 _NAP_SECONDS = 300.0  # Timers stand still while a machine sleeps, and schedules do not.
 
 
-class News:
+class Wakeup:
     """Says that something may have changed. It has one listener."""
 
     def __init__(self) -> None:
         self._event = Event()
 
-    def tell(self) -> None:
+    def set(self) -> None:
         self._event.set()
 
     async def wait(self, until: float = inf) -> None:
@@ -47,12 +45,12 @@ class News:
         self._event = Event()
 
 
-class Keeper:
+class RoundRunner:
     """Works for a loop whose lock this process holds."""
 
-    def __init__(self, ledger: Ledger, store: durable.Store) -> None:
+    def __init__(self, ledger: LoopLedger, store: durable.Store) -> None:
         self.loop, self.ledger, self.store = ledger.loop, ledger, store
-        self.news, self.outbox = News(), Outbox(ledger)
+        self.wakeup, self.outbox = Wakeup(), Outbox(ledger)
         self.stopping = False
         self._tidy_at = 0.0
 
@@ -76,7 +74,7 @@ class Keeper:
                 elif was_idle:
                     break
                 else:
-                    await self.news.wait()
+                    await self.wakeup.wait()
                     await self.outbox.flush()
         goal_met = (
             not taken and self.loop.exit.when is not None and await holds(self.loop, self.loop.exit.when)
@@ -109,9 +107,9 @@ class Keeper:
             found[f"round-{round.number}"] = text({"trigger": round.trigger, "due": due})
         elif looks and loop.intake is not None:
             try:
-                harvest = await observe(loop, loop.intake)
-                found, problems = harvest.items, harvest.problems
-            except Failed as error:
+                listed = await observe(loop, loop.intake)
+                found, problems = listed.items, listed.problems
+            except WorkFailed as error:
                 problems, failed = [str(error)], True
 
         def store(db: Connection) -> None:
@@ -131,7 +129,7 @@ class Keeper:
     async def _work(self, number: int, item: Item, lent: dict[int, Spend]) -> None:
         ticket, budget = item.ticket, accounts.budget_of(item, lent[item.serial])
         assert ticket is not None
-        end: Outcome | durable.Parked | None = None
+        end: AttemptResult | durable.Parked | None = None
         try:
             IN_FORCE.set(self.loop)
             if item.charged != Spend():
@@ -144,24 +142,24 @@ class Keeper:
             end.wake_at = await ops.Now() + 30
         except durable.BudgetExceeded as exceeded:
             if exceeded.limit in ("steps", "seconds") or exceeded.run_id != ticket.run_id:
-                end = Outcome(
+                end = AttemptResult(
                     "referred", [Finding("budget", False, f"the item's budget of {exceeded.limit} is spent")]
                 )
         except durable.StoreError:
             raise
         except Exception as error:
-            end = Outcome("referred", [Finding("run", False, in_words(error))])
+            end = AttemptResult("referred", [Finding("run", False, in_words(error))])
         finally:
             await shield(self._settle(number, item, end))
             del lent[item.serial]
-            self.news.tell()
+            self.wakeup.set()
 
     def _reopen(self, run_id: str, budget: durable.Budget) -> None:
         with suppress(durable.NotFound, durable.AlreadyRunning):
             if self.store.status(run_id).status == "over_budget":
                 self.store.reopen(run_id, budget=budget)
 
-    async def _settle(self, number: int, item: Item, end: Outcome | durable.Parked | None) -> None:
+    async def _settle(self, number: int, item: Item, end: AttemptResult | durable.Parked | None) -> None:
         ticket, total = item.ticket, item.charged
         assert ticket is not None
         with suppress(durable.NotFound):
@@ -169,26 +167,26 @@ class Keeper:
             total = Spend(0, info.seconds, info.tokens, info.cost)
         await self.ledger.do(accounts.settle, self.ledger, number, item, total, end, await ops.Now())
         if item.ticket is None:
-            await workspace.clear(self.loop, ticket.store, ticket.scratch)
+            await workspace.clear(self.loop, ticket.scratch)
         elif isinstance(end, durable.Parked) and end.waiting:  # The answer may have come already.
             await self.notice_answers("serial = ?", item.serial)
 
     def _close(self, db: Connection, number: int, held: Hold | None, goal_met: bool, now: float) -> Round:
-        loop, standing, (round,) = self.loop, standing_of(db), rounds(db, "number = ?", number)
+        loop, state, (round,) = self.loop, state_of(db), rounds(db, "number = ?", number)
         round.held = held[0] if held else None
         round.left = db.execute("SELECT count(*) FROM items WHERE state = 'pending'").fetchone()[0]
-        if not held or (standing.ended and not round.left):
+        if not held or (state.ended and not round.left):
             round.ended = now
-            standing.rounds += round.trigger != "follow-up"
-            if goal_met or standing.rounds >= (loop.exit.rounds or inf):
-                standing.ended = standing.ended or (
-                    "its exit condition holds" if goal_met else f"it has done {standing.rounds} rounds"
+            state.rounds += round.trigger != "follow-up"
+            if goal_met or state.rounds >= (loop.exit.rounds or inf):
+                state.ended = state.ended or (
+                    "its exit condition holds" if goal_met else f"it has done {state.rounds} rounds"
                 )
             caps = loop.budget.run
             is_spent = accounts.reached(caps, round.spent) or round.spent.items >= (caps.items or inf)
             if is_spent and (loop.having("cron") or loop.having("every")):  # Or the cap would mean nothing.
                 db.execute("UPDATE items SET wake = NULL WHERE state = 'pending' AND wake <= ?", (now,))
-        save(db, round, standing)
+        save(db, round, state)
         return round
 
     async def _tidy(self) -> None:
@@ -201,7 +199,7 @@ class Keeper:
         in_use = {os.path.basename(item.ticket.scratch) for item in unfinished if item.ticket}
         for name in os.listdir(work) if work.exists() else ():
             if name not in in_use:
-                await workspace.clear(loop, self.ledger.store, f"{work}/{name}")
+                await workspace.clear(loop, f"{work}/{name}")
         await InThread(self._prune, {item.ticket.run_id for item in unfinished if item.ticket})
 
     def _prune(self, needed: set[str]) -> None:

@@ -14,11 +14,11 @@ import httptools
 import msgspec
 
 from taktio import Semaphore, TaskGroup, ops, timeout
-from taktio.loops import rows
+from taktio.loops import intake
 from taktio.loops.commands import secret
 from taktio.loops.definition import Webhook
-from taktio.loops.errors import LoopError
 from taktio.loops.notices import sign
+from taktio.loops.records import LoopError
 
 CONNECTIONS_MAX = 128
 HEAD_BYTES_MAX = 32 << 10
@@ -28,7 +28,7 @@ class _Refusal(Exception):
     """A status and its reason."""
 
 
-class _Request:
+class _Incoming:
     def __init__(self) -> None:
         self.url, self.body = b"", bytearray()
         self.headers: dict[bytes, bytes] = {}
@@ -117,8 +117,8 @@ class Listener:
         except (ValueError, RecursionError) as error:
             return 400, f"expected a JSON object: {error}"
 
-    async def _read(self, peer: socket.socket) -> _Request:
-        request, hook, size = _Request(), self._hook, 0
+    async def _read(self, peer: socket.socket) -> _Incoming:
+        request, hook, size = _Incoming(), self._hook, 0
         parser = httptools.HttpRequestParser(request)
         while not request.is_whole:
             if not (data := await ops.Recv(peer, 1 << 14)):
@@ -147,12 +147,12 @@ class Listener:
             raise _Refusal(429, f"over the limit of {most} events a minute")
         self._allowance -= 1
 
-    def _item(self, request: _Request) -> tuple[str, str]:
+    def _item(self, request: _Incoming) -> tuple[str, str]:
         text = request.body.decode("utf-8-sig")
         if text.startswith("payload="):  # GitHub's default is a form.
             text = parse_qs(text, keep_blank_values=True)["payload"][0]
         payload = msgspec.json.decode(text)
         if self._hook.key:
-            return rows.keyed(payload, self._hook.key)
+            return intake.keyed(payload, self._hook.key)
         delivery = request.headers.get(b"x-github-delivery", b"").decode("latin-1")[:200]
-        return delivery or sha256(request.body).hexdigest()[:32], rows.encoded(payload)
+        return delivery or sha256(request.body).hexdigest()[:32], intake.encoded(payload)

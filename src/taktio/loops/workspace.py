@@ -14,36 +14,38 @@ from taktio import ops
 from taktio._project import (
     COMMITTED,
     GitError,
+    add_worktree,
     attempt,
     changes_since,
     git,
     identity,
     mark_tree,
+    remove_worktree,
     repository_root,
+    start_point,
 )
-from taktio.durable.owners import Owners, place_of
 from taktio.loops.commands import clip
 from taktio.loops.definition import Allow, Intake, Loop
-from taktio.loops.errors import Failed
 from taktio.loops.intake import UNFINISHED
-from taktio.loops.records import Ticket
-from taktio.loops.rows import as_text, dig
+from taktio.loops.records import AttemptInput, WorkFailed, as_text, dig
 
 
-class Bench(Struct, frozen=True):
+class WorkArea(Struct, frozen=True):
     directory: str
     base: str | None = None  # A worktree's first commit, or the mark of a folder that is guarded.
+    marks_repository: bool = False  # Format 1 marked only the folder.
 
 
 class Changes(Struct, frozen=True):
     paths: list[str] = []
     diff: str = ""
     commit: str | None = None
+    below: str = "."  # The workspace, from the top of its repository. `paths` start from the workspace.
 
 
-async def set_up(loop: Loop, ticket: Ticket) -> Bench:
+async def set_up(loop: Loop, ticket: AttemptInput) -> WorkArea:
     """Starts from nothing, so that it may be repeated."""
-    await clear(loop, ticket.store, ticket.scratch)
+    await clear(loop, ticket.scratch)
     os.makedirs(ticket.scratch)
     place, tree = loop.workspace, f"{ticket.scratch}/tree"
     if place.isolation != "worktree":
@@ -51,45 +53,55 @@ async def set_up(loop: Loop, ticket: Ticket) -> Bench:
         if place.isolation == "temporary":
             os.mkdir(tree)
             await git(tree, "init", "--quiet")  # Or git would take it for part of a repository around it.
-        return Bench(
-            directory, await mark_tree(directory, ticket.scratch) if loop.allow.guards_files else None
+        top = repository_root(directory) or directory
+        return WorkArea(
+            directory, await mark_tree(top, ticket.scratch) if loop.allow.guards_files else None, True
         )
     named = dig(ticket.item, place.base_field) if place.base_field else []
     if place.base_field and not named and not place.base:
-        raise Failed(f"the item has no `{place.base_field}`, which names the commit to start from")
+        raise WorkFailed(f"the item has no `{place.base_field}`, which names the commit to start from")
     name = as_text(named[0]) if named else place.base or "HEAD"
-    base = await git(loop.directory, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
-    await _worktrees(loop, ticket.store, "add", "--quiet", "--force", "--detach", tree, base)
-    below = await git(loop.directory, "rev-parse", "--show-prefix")
-    os.makedirs(directory := os.path.normpath(f"{tree}/{below}"), exist_ok=True)
-    return Bench(directory, base)
+    if (base := await start_point(loop.directory, name)) is None:
+        raise WorkFailed(
+            f"there is no commit or branch {name!r} to start from; fetch it, or correct the name"
+        )
+    return WorkArea(await add_worktree(loop.directory, tree, base), base)
 
 
-async def take_stock(loop: Loop, bench: Bench, ticket: Ticket) -> Changes:
+async def collect_changes(loop: Loop, area: WorkArea, ticket: AttemptInput) -> Changes:
     """A worktree is committed here, so that what the gates leave behind is no part of the work."""
-    directory = os.path.realpath(bench.directory)
-    if bench.base is None:
+    directory = os.path.realpath(area.directory)
+    root = repository_root(directory) or directory
+    if area.base is None:
         return Changes()
     if loop.workspace.isolation == "worktree":
         await git(directory, "add", "--all")
         if await git(directory, "diff", "--cached", "--name-only"):
             commit = "commit", "--quiet", "--no-verify", "--file=-"
             await git(directory, *await identity(directory), *commit, text=f"{loop.name}: {ticket.key!r}")
-        names = (await git(directory, "diff", "--name-only", "--no-renames", "-z", bench.base, "HEAD")).split(
+        names = (await git(directory, "diff", "--name-only", "--no-renames", "-z", area.base, "HEAD")).split(
             "\0"
         )
-        diff = await git(directory, "diff", "--no-ext-diff", "--no-color", bench.base, "HEAD")
+        diff = await git(directory, "diff", "--no-ext-diff", "--no-color", area.base, "HEAD")
         head = await git(directory, "rev-parse", "HEAD") if diff else None
         if loop.allow.guards_files:
             await _remove_hidden(loop.allow, directory, names)
     else:
-        names, diff, head = await changes_since(directory, bench.base), "", None
-    root = repository_root(directory) or directory
+        names, diff, head = (
+            await changes_since(root if area.marks_repository else directory, area.base),
+            "",
+            None,
+        )
     paths = [Path(root, name) for name in names if name]
     if loop.workspace.isolation == "none":  # The store and its folders may lie within.
         paths = [path for path in paths if not str(path).startswith(ticket.store)]
     kept = [path for path in paths if not (loop.intake and _feeds(loop.intake, path))]
-    return Changes([os.path.relpath(path, directory) for path in kept], clip(diff, 40_000), head)
+    return Changes(
+        [os.path.relpath(path, directory) for path in kept],
+        clip(diff, 40_000),
+        head,
+        os.path.relpath(directory, root),
+    )
 
 
 def _feeds(intake: Intake, path: Path) -> bool:
@@ -110,11 +122,17 @@ async def _remove_hidden(allow: Allow, directory: str, changed: list[str]) -> No
     fields = os.fsdecode(found.stdout).split("\0")
     for rule, name in zip(fields[::4], fields[3::4], strict=False):
         path = Path(root, name)
-        if rule in its_own and not path.is_dir() and forbidden(allow, [os.path.relpath(path, directory)]):
+        if (
+            rule in its_own
+            and not path.is_dir()
+            and forbidden(allow, [os.path.relpath(path, directory)], os.path.relpath(directory, root))
+        ):
             path.unlink(missing_ok=True)
 
 
-def forbidden(allow: Allow, paths: list[str]) -> list[str]:
+def forbidden(allow: Allow, paths: list[str], below: str) -> list[str]:
+    """`never` is held against each path from the workspace, and from each folder above it."""
+
     def among(path: str, patterns: tuple[str, ...]) -> bool:
         globs = (glob for pattern in patterns for glob in _globs(os.path.normpath(pattern).lstrip("/")))
         return any(glob == "." or fnmatchcase(path, glob) or fnmatchcase(path, f"{glob}/*") for glob in globs)
@@ -122,7 +140,9 @@ def forbidden(allow: Allow, paths: list[str]) -> list[str]:
     def is_allowed(path: str) -> bool:
         if allow.permission == "readonly" or path.endswith(COMMITTED):  # A commit hides what it changed.
             return False
-        return not among(path, allow.never) and (allow.paths is None or among(path, allow.paths))
+        spellings = (os.path.relpath(f"/{below}/{path}", f"/{up}") for up in (below, *Path(below).parents))
+        is_barred = any(among(spelling, allow.never) for spelling in spellings)
+        return not is_barred and (allow.paths is None or among(path, allow.paths))
 
     return [path for path in paths if not is_allowed(path)]
 
@@ -133,20 +153,9 @@ def _globs(pattern: str) -> list[str]:
     return [before + middle + rest for rest in _globs(after) for middle in ("", "*/")] if found else [pattern]
 
 
-async def clear(loop: Loop, store: str, scratch: str) -> None:
-    if os.path.exists(f"{scratch}/tree/.git") and loop.workspace.isolation == "worktree":
+async def clear(loop: Loop, scratch: str) -> None:
+    if os.path.isfile(f"{scratch}/tree/.git"):
         with suppress(GitError):
-            await _worktrees(loop, store, "remove", "--force", "--force", f"{scratch}/tree")
+            await remove_worktree(loop.directory, f"{scratch}/tree")
     if os.path.exists(scratch):
         await ops.Call(shutil.rmtree, scratch, True)
-
-
-async def _worktrees(loop: Loop, store: str, *arguments: str) -> None:
-    """One at a time: git fails if it meets a worktree that is half made."""
-    owners, place = Owners(store), place_of("\0worktrees")
-    while not owners.claim(place):
-        await ops.Sleep(0.02)
-    try:
-        await git(loop.directory, "worktree", *arguments)
-    finally:
-        owners.release(place)

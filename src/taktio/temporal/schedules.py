@@ -35,9 +35,8 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from taktio import loops, ops
 from taktio.durable import Budget, StoreError, step
-from taktio.loops.definition import Trigger
-from taktio.loops.scalars import Cron
-from taktio.loops.schedule import LATE_SECONDS, Clock
+from taktio.loops.definition import Cron, Trigger
+from taktio.loops.triggers import LATE_SECONDS, Clock
 from taktio.temporal import messages
 from taktio.temporal.remote import first_memo
 from taktio.temporal.store import start_of

@@ -1,11 +1,14 @@
-"""First drafts of loop files. Each passes `check`, and does nothing until its blanks are filled."""
+"""First drafts of loop files, and what a loop makes of its contract's clauses."""
 
 from __future__ import annotations
 
 import json
 import os
 
-from taktio.loops.contract import read_contract
+from msgspec import Struct
+
+from taktio.loops.contract import Contract, read_contract
+from taktio.loops.definition import Loop
 
 _BLANK = "echo 'Fill in this command in the loop file' >&2; exit 1"
 _COMMAND = f'command: "{_BLANK}"'
@@ -55,6 +58,12 @@ budget:
 exit: {{on_escalation: true}}
 """,
 }
+_TRIGGER_KINDS = {
+    "scheduled": ("cron", "every"),
+    "event": ("webhook", "queue"),
+    "goal": ("until",),
+    "manual-bootstrap": ("manual",),
+}
 _TRIGGERS = {
     "scheduled": "cron: 0 6 * * *",
     "event": "webhook: {port: 8787, secret_env: WEBHOOK_SECRET}",
@@ -84,3 +93,42 @@ def from_contract(path: str, folder: str) -> str:
 
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=not text.isprintable())
+
+
+class Clause(Struct, frozen=True):
+    """`enforced_by` is None for a clause that is only told to the agent."""
+
+    path: str
+    text: str
+    enforced_by: str | None
+
+
+def clauses(contract: Contract, loop: Loop | None = None) -> list[Clause]:
+    by_path = {"budget.max_retries": "attempts at an item", "budget.max_runtime_minutes": "time for an item"}
+    by_text: dict[str, str] = {}
+    if loop is not None:
+        by_path = _bindings(contract, loop)
+        by_text = dict.fromkeys(loop.allow.clause, "allow")
+        by_text |= {text: f"gate: {gate}" for gate in loop.all_gates() for text in gate.clause}
+    return [Clause(path, text, by_text.get(text) or by_path.get(path)) for path, text in contract.clauses()]
+
+
+def _bindings(contract: Contract, loop: Loop) -> dict[str, str]:
+    item = loop.budget.item
+    found = {
+        "budget.max_retries": f"{item.attempts} attempts at an item",
+        "budget.max_runtime_minutes": f"{item.time / 60:g} minutes for an item",
+    }
+    if kinds := [kind for kind in _TRIGGER_KINDS[contract.trigger.type] if loop.having(kind)]:
+        found["trigger.type"] = f"trigger: {', '.join(kinds)}"
+    if loop.workspace.isolation != "none":
+        found["workspace.isolation"] = f"isolation: {loop.workspace.isolation}"
+    if loop.escalation is not None:
+        found["escalation.destination"] = "escalation"
+    if loop.exit.when or loop.having("until"):
+        found["exit.success"] = "exit.when" if loop.exit.when else "trigger: until"
+    for name in contract.files_in(loop.directory):
+        found[f"context.required_files[{contract.context.required_files.index(name)}]"] = (
+            "loaded each attempt"
+        )
+    return found
