@@ -5,7 +5,6 @@ import select
 import socket
 import struct
 import threading
-import time
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -24,13 +23,6 @@ def json_reply(value, status=200):
 
 def chunk(data):
     return b"%x\r\n%b\r\n" % (len(data), data)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 @dataclass
@@ -93,7 +85,7 @@ class Server:
         self.listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self.port = self.listener.getsockname()[1]
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
-        self.stopping = threading.Event()
+        self.stopping, self.changed = threading.Event(), threading.Condition()
         self.acceptor = threading.Thread(target=self.accept, daemon=True)
         self.acceptor.start()
 
@@ -101,8 +93,17 @@ class Server:
     def connections(self):
         return len(self.accepted)
 
+    def wait_until(self, condition):
+        with self.changed:
+            assert self.changed.wait_for(condition, 20)
+
+    def note(self, records, record):
+        with self.changed:
+            records.append(record)
+            self.changed.notify_all()
+
     def wait_all_closed(self):
-        wait_until(lambda: self.accepted and len(self.closed) == len(self.accepted))
+        self.wait_until(lambda: self.accepted and len(self.closed) == len(self.accepted))
 
     def stop(self):
         self.stopping.set()
@@ -136,9 +137,9 @@ class Server:
                     seen.headers[name.lower()] = value
                 if self.reads_body:
                     seen.read_body()
-                self.requests.append(seen)
+                self.note(self.requests, seen)
                 self.play(self.script, seen)
-        self.closed.append(sock)
+        self.note(self.closed, sock)
 
     def play(self, step, seen):
         if isinstance(step, bytes):

@@ -1,7 +1,6 @@
 import gzip
 import re
 import threading
-import time
 
 import pytest
 from hypothesis import given
@@ -10,7 +9,7 @@ from hypothesis import strategies as st
 import taktio
 from taktio import Exec, http, ops
 from taktio.http import Event, Request
-from taktio.http.sse import EventParser
+from taktio.http.parsing import EventParser
 from tests.http.servers import CHUNKED, END, SSE, after, chunk, hang_up, json_reply, reply
 
 
@@ -138,7 +137,13 @@ def test_a_reply_that_is_not_a_stream_comes_with_the_error(serve, status):
 @pytest.mark.parametrize("with_block", [True, False])
 def test_stopping_at_the_last_event_keeps_the_connection(host, serve, patient, with_block):
     last = b"stop" if with_block else b"[DONE]"
-    server = serve(SSE + chunk(b"data: %b\n\n" % last), lambda _: time.sleep(0.01), END)
+    lingering = threading.Semaphore(0)
+    server = serve(SSE + chunk(b"data: %b\n\n" % last), lambda _: lingering.acquire() and END)
+
+    async def sleep(op):
+        if op.seconds == 20:  # The wait for the body's end has begun.
+            lingering.release()
+        await op
 
     async def program():
         for _ in range(3):
@@ -149,7 +154,7 @@ def test_stopping_at_the_last_event_keeps_the_connection(host, serve, patient, w
                 async for _ in http.events(Request("POST", server.url)):
                     break
 
-    host(program())
+    host(taktio.handle(program(), {ops.Sleep: sleep}))
     assert (len(server.requests), server.connections) == (3, 1)
 
 
@@ -168,17 +173,20 @@ def test_leaving_an_endless_stream_hangs_up(host, serve):
 
 def test_a_cancelled_read_loses_no_bytes(host, serve):
     numbers = [b"%d," % n for n in range(100)]
-    server = serve(CHUNKED, [[chunk(number), lambda _: time.sleep(0.0005)] for number in numbers], END)
+    timed_out = threading.Semaphore(0)  # Each number races with the next read's cancellation.
+    server = serve(
+        CHUNKED, [[chunk(number), lambda _: timed_out.acquire() and None] for number in numbers], END
+    )
 
     async def program():
         got = b""
         async with http.stream(Request("GET", server.url)) as body:
             while True:
                 try:
-                    async with taktio.timeout(0.0004):
+                    async with taktio.timeout(0.0001):
                         got += await anext(body)
                 except TimeoutError:
-                    pass
+                    timed_out.release()
                 except StopAsyncIteration:
                     return got
 
@@ -189,7 +197,7 @@ def test_closing_a_stream_ends_another_tasks_read(host, serve):
     server = serve(b"HTTP/1.1 200 OK\r\n\r\n")
 
     async def close(body):
-        await ops.Sleep(0.01)
+        await ops.Nop()
         await body.aclose()
 
     async def program():
@@ -208,8 +216,7 @@ def test_closing_a_stream_that_another_task_is_opening_sends_nothing_more(serve,
     body, held = (http.stream(Request("GET", server.url + path, pool=pool)) for path in ("/", "/held"))
 
     async def close():
-        while len(server.requests) < 2:
-            await ops.Sleep(0.002)
+        await ops.Call(server.wait_until, lambda: len(server.requests) == 2)
         body.close()
         held.close()
 

@@ -14,7 +14,7 @@ import trio
 import taktio
 from taktio import Exec, http, ops
 from taktio.http import Pool, Request
-from tests.http.servers import CHUNKED, after, chunk, echo, hang_up, reply, reset, wait_until
+from tests.http.servers import CHUNKED, after, chunk, echo, hang_up, reply, reset
 
 
 def test_many_requests_share_a_small_pool(host, serve):
@@ -83,11 +83,11 @@ def test_a_full_pool_times_out_and_a_dropped_stream_frees_its_slot(serve):
 
 @pytest.mark.parametrize("ending", [hang_up, reset, reply(b"late", status=408)])
 def test_a_connection_that_went_stale_while_idle_is_not_used(serve, ending):
-    idle, done = threading.Event(), threading.Event()
-    server = serve(echo, after(idle), ending, lambda _: done.set())
+    idle, done = threading.Event(), []
+    server = serve(echo, after(idle), ending, lambda seen: server.note(done, seen))
     Exec(Request("POST", server.url, content=b"1"))
     idle.set()
-    wait_until(lambda: done.is_set() or server.closed)
+    server.wait_until(lambda: done or server.closed)
     idle.clear()
     assert Exec(Request("POST", server.url, content=b"2")).body == b"2"
     idle.set()
@@ -204,7 +204,7 @@ def test_the_next_address_is_tried(host, serve, dead_port, first):
     ]
 
     async def connect(op):
-        await (ops.Sleep(60) if first == "stalls" and op.address[1] == dead_port else op)
+        await (taktio.Event().wait() if first == "stalls" and op.address[1] == dead_port else op)
 
     request = Request("GET", f"http://localhost:{server.port}")
     assert (

@@ -4,8 +4,8 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taktio.http.inflate import Inflater
-from taktio.http.reading import Reader, headers_of
+from taktio.http.decoding import Inflater
+from taktio.http.parsing import ResponseParser, headers_of
 from tests.http.servers import chunk
 
 WIRE = (
@@ -24,7 +24,7 @@ def cut(data, points):
 
 @given(st.lists(st.integers(0, 999), max_size=60))
 def test_a_response_reads_the_same_however_it_is_split(points):
-    reader = Reader()
+    reader = ResponseParser()
     for _ in range(2):
         reader.expect(b"GET")
         for piece in cut(WIRE, points):
@@ -41,7 +41,7 @@ def test_a_response_reads_the_same_however_it_is_split(points):
 
 @given(st.integers(0, len(WIRE) - 1), st.binary(max_size=3))
 def test_a_damaged_response_ends_or_sets_an_error_and_never_raises(at, damage):
-    reader = Reader()
+    reader = ResponseParser()
     reader.expect(b"GET")
     reader.feed(WIRE[:at] + damage + WIRE[at + 1 :])
     if not (reader.done or reader.error):

@@ -1,10 +1,10 @@
 import gzip
 import io
+import itertools
 import pickle
 import random
 import subprocess
 import sys
-import time
 import traceback
 import tracemalloc
 import zlib
@@ -15,7 +15,7 @@ import pytest
 import taktio
 from taktio import Exec, http
 from taktio.http import Request
-from tests.http.servers import CHUNKED, END, after, chunk, echo, hang_up, reply, reset
+from tests.http.servers import CHUNKED, after, chunk, echo, hang_up, reply, reset
 
 GZIP = b"Content-Encoding: gzip\r\n"
 KEY = "sk-very-secret"
@@ -189,8 +189,8 @@ def test_a_stalled_server_times_out(host, serve, script, timeout):
     server.wait_all_closed()
 
 
-def test_a_number_limits_the_whole_of_a_trickling_response(serve):
-    server = serve(CHUNKED, [chunk(b"a"), lambda _: time.sleep(0.01)] * 3000, END)
+def test_a_number_limits_the_whole_of_an_endless_response(serve):
+    server = serve(CHUNKED, itertools.repeat(chunk(b"a")))
     with pytest.raises(http.TimedOut):
         Exec(Request("GET", server.url, timeout=0.15))
 

@@ -5,7 +5,7 @@ from datetime import datetime
 import pytest
 
 from taktio import Exec, http
-from taktio.http import Pool, Request, proxies
+from taktio.http import Pool, Request, urls
 from taktio.http.urls import Origin
 from tests.http.servers import echo, hang_up, relay, reply
 
@@ -127,6 +127,6 @@ def test_no_proxy(monkeypatch, host, covering, others):
     monkeypatch.setenv("http_proxy", "127.0.0.1:1")
     for entry in covering.split() + others.split():
         monkeypatch.setenv("NO_PROXY", f"x.test,{entry},")
-        assert (proxies.from_environment(Origin("http", host, 80)) is None) == (entry in covering.split()), (
-            entry
-        )
+        assert (urls.proxy_from_environment(Origin("http", host, 80)) is None) == (
+            entry in covering.split()
+        ), entry

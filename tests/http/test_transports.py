@@ -4,7 +4,6 @@ import asyncio
 import gzip
 import pickle
 import threading
-import time
 
 import anyio
 import httpx
@@ -204,7 +203,7 @@ def test_a_compression_bomb(library, serve, layers):
 @pytest.mark.parametrize("event_loop", ["asyncio", "trio"])
 def test_streaming_cancelling_and_reuse_under_anyio(library, serve, patient, event_loop):
     got_first = threading.Event()
-    finishing = [after(got_first), lambda _: time.sleep(0.01), END]
+    finishing = [after(got_first), END]
     server = serve(CHUNKED + chunk(b"a"), lambda seen: finishing if seen.target == "/ends" else None)
     transport = OURS[library](limits=library.Limits(max_connections=1))
 
@@ -216,8 +215,10 @@ def test_streaming_cancelling_and_reuse_under_anyio(library, serve, patient, eve
                     await response.aread()
             for _ in range(2):
                 async with client.stream("GET", server.url + "/ends") as response:
-                    assert await anext(aiter(response.stream._stream)) == b"a"
+                    pieces = response.aiter_raw()
+                    assert await anext(pieces) == b"a"
                     got_first.set()
+                await pieces.aclose()
 
     anyio.run(main, backend=event_loop)
     assert server.connections == 2

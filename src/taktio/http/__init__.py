@@ -19,8 +19,7 @@ from taktio.http.errors import (
 )
 from taktio.http.pool import Pool
 from taktio.http.request import Request, Timeout
-from taktio.http.response import Headers, Response
-from taktio.http.sse import Event
+from taktio.http.response import Event, Headers, Response
 from taktio.http.streams import BodyStream, EventStream, events, stream
 
 if TYPE_CHECKING:

@@ -4,30 +4,71 @@ from __future__ import annotations
 
 import select
 import socket
+import ssl
 from contextlib import suppress
 
-from taktio.http.proxies import Proxy
-from taktio.http.reading import Reader
-from taktio.http.tls import Tls
-from taktio.http.urls import Origin
+from taktio.http.parsing import ResponseParser
+from taktio.http.urls import Origin, Proxy
 from taktio.ops import Recv, Send, leftovers
 
 # Each waiting read holds a buffer, so it starts small and grows only while the socket keeps filling it.
 _LEAST_READ_BYTES = 1 << 12
 _MOST_READ_BYTES = 1 << 18
+_RECORD_BYTES = 16384
 
 
-class Connection:
-    __slots__ = ("_poller", "_recv", "expires", "layers", "origin", "proxy", "reader", "sock", "spoiled")
+class TlsLayer:
+    """TLS in memory. The socket beneath stays a plain one, which any backend can serve."""
+
+    __slots__ = ("_incoming", "_session", "ended", "outgoing")
+
+    def __init__(self, context: ssl.SSLContext, name: str) -> None:
+        self._incoming, self.outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._session = context.wrap_bio(self._incoming, self.outgoing, server_hostname=name.rstrip("."))
+        self.ended = False  # Whether the peer has said goodbye.
+
+    def handshake(self, data: bytes) -> bool:
+        """Advance the handshake, and say whether it is over. Either way, `outgoing` must be sent."""
+        self._incoming.write(data)
+        try:
+            self._session.do_handshake()
+        except ssl.SSLWantReadError:
+            return False
+        return True
+
+    def encrypt(self, data: bytes) -> bytes:
+        if data:
+            self._session.write(data)
+        return self.outgoing.read()
+
+    def decrypt(self, data: bytes) -> bytes:
+        """All that can be read now: nothing, if `data` does not complete a record."""
+        incoming, read = self._incoming, self._session.read
+        incoming.write(data)
+        records = []
+        try:
+            while incoming.pending:  # Each read takes one whole record, so none is left inside the session.
+                record = read(_RECORD_BYTES)
+                if not record:
+                    self.ended = True
+                    break
+                records.append(record)
+        except ssl.SSLWantReadError:
+            pass
+        return b"".join(records)
+
+
+class HttpConnection:
+    __slots__ = ("_poller", "_recv", "expires", "layers", "must_close", "origin", "parser", "proxy", "sock")
 
     def __init__(self, sock: socket.socket, origin: Origin) -> None:
         self.sock = sock
         self.origin = origin
         self.proxy: Proxy | None = None  # One that takes whole requests. A tunnel needs no further thought.
-        self.layers: list[Tls] = []  # The one nearest the socket comes first.
-        self.reader = Reader()
+        self.layers: list[TlsLayer] = []  # The one nearest the socket comes first.
+        self.parser = ResponseParser()
         self.expires = 0.0
-        self.spoiled = False  # Whether our side of the exchange rules out another.
+        self.must_close = False  # Whether our side of the exchange rules out another.
         self._recv = Recv(sock, _LEAST_READ_BYTES)
         self._poller = select.poll()
         self._poller.register(sock, select.POLLIN)
@@ -74,7 +115,7 @@ class Connection:
 
     def close(self) -> None:
         self.sock.close()
-        self.reader.close()
+        self.parser.close()
 
     def _decrypt(self, data: bytes) -> bytes:
         for layer in self.layers:

@@ -8,19 +8,21 @@ import socket
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from itertools import chain, zip_longest
 
 from taktio import Event, race, timeout
-from taktio.http import proxies
-from taktio.http.connection import Connection
+from taktio.http import urls
+from taktio.http.connection import HttpConnection, TlsLayer
 from taktio.http.errors import ConnectError, HttpError, ProxyError, TlsError
-from taktio.http.proxies import Proxy
-from taktio.http.tls import Tls, system_context
-from taktio.http.urls import Origin
+from taktio.http.urls import Origin, Proxy
 from taktio.ops import Connect, Resolve
 from taktio.ops.network import AddressInfo
 
 _HEAD_START_SECONDS = 0.25  # For each address over the next, as RFC 8305 advises.
+StrPath = str | os.PathLike[str]
+Verify = bool | StrPath | ssl.SSLContext
+Cert = StrPath | tuple[StrPath, StrPath] | tuple[StrPath, StrPath, str]
 
 
 class Dialer:
@@ -30,10 +32,10 @@ class Dialer:
         self.proxy = proxy
         self._trust_env = trust_env
 
-    async def dial(self, origin: Origin) -> Connection:
-        proxy = self.proxy or (proxies.from_environment(origin) if self._trust_env else None)
+    async def dial(self, origin: Origin) -> HttpConnection:
+        proxy = self.proxy or (urls.proxy_from_environment(origin) if self._trust_env else None)
         try:
-            connection = Connection(await _connect(proxy.origin if proxy else origin), origin)
+            connection = HttpConnection(await _connect(proxy.origin if proxy else origin), origin)
             try:
                 await self._prepare(connection, proxy)
             except BaseException:
@@ -47,7 +49,7 @@ class Dialer:
             ) from error
         return connection
 
-    async def _prepare(self, connection: Connection, proxy: Proxy | None) -> None:
+    async def _prepare(self, connection: HttpConnection, proxy: Proxy | None) -> None:
         origin = connection.origin
         if proxy is not None and proxy.origin.scheme == "https":
             await _start_tls(connection, self.proxy_context or self.context(), proxy.origin.host)
@@ -108,26 +110,26 @@ async def _connect_to_any(addresses: list[AddressInfo]) -> socket.socket:
             sock.close()
 
 
-async def _tunnel(connection: Connection, proxy: Proxy) -> None:
-    address, reader = connection.origin.address.encode(), connection.reader
+async def _tunnel(connection: HttpConnection, proxy: Proxy) -> None:
+    address, parser = connection.origin.address.encode(), connection.parser
     await connection.send(b"CONNECT %b HTTP/1.1\r\nHost: %b\r\n%b\r\n" % (address, address, proxy.lines))
-    reader.expect(b"CONNECT")
-    while not reader.done:
-        reader.feed(await connection.receive())
-        if reader.error is not None:
-            raise ProxyError(f"the proxy {proxy.origin} did not open a tunnel: {reader.error}")
-    if not 200 <= reader.status < 300:
-        advice = "; put the right user:password@ in its URL" if reader.status == 407 else ""
+    parser.expect(b"CONNECT")
+    while not parser.done:
+        parser.feed(await connection.receive())
+        if parser.error is not None:
+            raise ProxyError(f"the proxy {proxy.origin} did not open a tunnel: {parser.error}")
+    if not 200 <= parser.status < 300:
+        advice = "; put the right user:password@ in its URL" if parser.status == 407 else ""
         raise ProxyError(
             f"the proxy {proxy.origin} refused a tunnel to {connection.origin} "
-            f"with status {reader.status}{advice}"
+            f"with status {parser.status}{advice}"
         )
 
 
-async def _start_tls(connection: Connection, context: ssl.SSLContext, name: str) -> None:
+async def _start_tls(connection: HttpConnection, context: ssl.SSLContext, name: str) -> None:
     context.set_alpn_protocols(["http/1.1"])  # Each time: an HTTP/2 client may share the context.
-    layer, data = Tls(context, name), b""
-    while not layer.shake(data):
+    layer, data = TlsLayer(context, name), b""
+    while not layer.handshake(data):
         if layer.outgoing.pending:
             await connection.send(layer.outgoing.read())
         if not (data := await connection.receive()):
@@ -149,3 +151,40 @@ def _explain(error: OSError, where: object) -> ConnectError:
     is_errno = error.errno and not isinstance(error, socket.gaierror)
     cause = os.strerror(error.errno or 0) if is_errno else error.strerror or error
     return ConnectError(f"could not connect to {where}: {cause}{advice}")
+
+
+def make_context(verify: Verify, cert: Cert | None) -> ssl.SSLContext:
+    if isinstance(verify, ssl.SSLContext):
+        context = verify
+    elif verify is False:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+    elif verify is True:
+        context = ssl.create_default_context()
+    elif os.path.isdir(verify):
+        context = ssl.create_default_context(capath=verify)
+    else:
+        try:
+            context = ssl.create_default_context(cafile=verify)
+        except OSError as error:  # The ssl module does not say which file.
+            error.add_note(f"verify must name a PEM file of CA certificates, and is {os.fspath(verify)!r}")
+            raise
+    if cert is not None:
+        files = cert if isinstance(cert, tuple) else (cert,)
+        try:
+            context.load_cert_chain(*files)
+        except OSError as error:
+            names = " and ".join(repr(os.fspath(file)) for file in files[:2])
+            error.add_note(f"cert must name a PEM certificate and its private key, and is {names}")
+            raise
+    return context
+
+
+def system_context() -> ssl.SSLContext:
+    return _system_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+
+
+@lru_cache(1)
+def _system_context(*variables_that_openssl_reads: str | None) -> ssl.SSLContext:
+    return ssl.create_default_context()  # Tens of milliseconds, so once, and only for https.

@@ -11,12 +11,12 @@ from collections.abc import Callable
 from threading import get_ident
 
 from taktio import timeout
-from taktio.http.connection import Connection
+from taktio.http.connection import HttpConnection
 from taktio.http.errors import HttpError, NetworkError, Phase, TimedOut, Truncated
-from taktio.http.pool import Pool, Shelf
-from taktio.http.writing import Body, Head, Pieces, framing_line
+from taktio.http.pool import LocalPool, Pool
+from taktio.http.writing import Body, RequestHead, StreamedBody, framing_line
 
-Patience = Callable[[Phase], float | None]  # Seconds for one wait in that phase.
+TimeLimit = Callable[[Phase], float | None]  # Seconds for one wait in that phase.
 
 LINGER_SECONDS = 0.05
 _LINGER_BYTES = 1 << 16
@@ -28,52 +28,52 @@ class Exchange:
         "_busy",
         "_connection",
         "_error",
-        "_shelf",
+        "_pool",
         "head",
-        "patience",
         "phase",
         "ready",
         "request",
         "status",
+        "time_limit",
     )
 
-    def __init__(self, request: Head, patience: Patience) -> None:
+    def __init__(self, request: RequestHead, time_limit: TimeLimit) -> None:
         self.request = request
-        self.patience = patience
+        self.time_limit = time_limit
         self.phase: Phase = "pool"
         self.status = 0
         self.head = b""
         self.ready = b""  # Of the body: received, and not yet read.
-        self._shelf: Shelf | None = None  # While we hold a slot.
-        self._connection: Connection | None = None
+        self._pool: LocalPool | None = None  # While we hold a slot.
+        self._connection: HttpConnection | None = None
         self._error: HttpError | None = None  # For `read` to raise after `ready`.
         self._busy = False  # Whether some task is waiting in one of our methods.
 
     @property
     def complete(self) -> bool:
         """Whether `ready` is all the rest of the body."""
-        return self._shelf is None and self._error is None
+        return self._pool is None and self._error is None
 
-    async def start(self, pool: Pool, body: Body) -> None:
+    async def start(self, owner: Pool, body: Body) -> None:
         """Send the request, and wait for the response's head."""
-        request, shelf = self.request, pool._shelf()
+        request, pool = self.request, owner._local_pool()
         framing = framing_line(request, body)
         self._busy = True
         try:
-            if not shelf.claim_nowait():
-                await self._queue(shelf)
-            self._shelf = shelf
-            connection = self._connection = shelf.take(request.origin)
+            if not pool.claim_nowait():
+                await self._queue(pool)
+            self._pool = pool
+            connection = self._connection = pool.take(request.origin)
             if connection is not None:
                 try:
-                    return await self._ask(connection, framing, body)
+                    return await self._round_trip(connection, framing, body)
                 except (NetworkError, Truncated):
                     # The server may have hung up just as we wrote, or after it acted. We cannot tell which.
                     harmless = request.idempotent and isinstance(body, bytes)
-                    if not harmless or connection.reader.started or self._error is not None:
+                    if not harmless or connection.parser.started or self._error is not None:
                         raise
                     connection.close()
-            await self._ask(await self._dial(shelf), framing, body)
+            await self._round_trip(await self._dial(pool), framing, body)
         except BaseException:
             self._release(keep=False)
             raise
@@ -83,7 +83,7 @@ class Exchange:
     async def read(self) -> bytes:
         """More of the body as it was sent, or b"" at its end."""
         while not self.ready and (connection := self._connection) is not None:
-            await self._receive_body(connection, self.patience("read"))
+            await self._receive_body(connection, self.time_limit("read"))
         if not self.ready and self._error is not None:
             raise self._error
         data, self.ready = self.ready, b""
@@ -92,7 +92,7 @@ class Exchange:
     async def linger(self) -> None:
         """Wait a moment for a body that is about to end, so that its connection can be kept."""
         connection = self._connection
-        if connection is None or self._busy or connection.reader.ends_with_connection():
+        if connection is None or self._busy or connection.parser.ends_with_connection():
             return
         self._busy = True
         try:
@@ -100,7 +100,7 @@ class Exchange:
                 while (
                     self._connection is not None and self._error is None and len(self.ready) < _LINGER_BYTES
                 ):
-                    connection.reader.feed(await connection.receive())
+                    connection.parser.feed(await connection.receive())
                     self._collect(connection)
         except TimeoutError:
             pass
@@ -111,16 +111,16 @@ class Exchange:
 
     def close(self) -> None:
         """Give up the rest of the body. The connection is kept if that has already arrived."""
-        connection = self._connection if self._shelf and self._shelf.thread == get_ident() else None
+        connection = self._connection if self._pool and self._pool.thread == get_ident() else None
         if self._busy:  # That task will release it.
             self._error = _closed()
             if connection is not None:
                 connection.interrupt()
             return
         if connection is not None and (data := connection.receive_nowait()):
-            connection.reader.feed(data)
+            connection.parser.feed(data)
             self._collect(connection)
-        if self._shelf is not None:
+        if self._pool is not None:
             self._fail(_closed())
 
     def timed_out(self, seconds: float | None) -> TimedOut:
@@ -134,55 +134,55 @@ class Exchange:
         return TimedOut(f"timed out after {seconds or 0:g} s {what}", self.phase)
 
     def __del__(self) -> None:
-        if self._shelf is not None:
+        if self._pool is not None:
             self.close()
 
-    async def _queue(self, shelf: Shelf) -> None:
-        seconds = self.patience("pool")
+    async def _queue(self, pool: LocalPool) -> None:
+        seconds = self.time_limit("pool")
         try:
             async with timeout(seconds):
-                await shelf.claim()
+                await pool.claim()
         except TimeoutError:
             raise self.timed_out(seconds) from None
 
-    async def _dial(self, shelf: Shelf) -> Connection:
-        self.phase, seconds = "connect", self.patience("connect")
-        shelf.make_room()
+    async def _dial(self, pool: LocalPool) -> HttpConnection:
+        self.phase, seconds = "connect", self.time_limit("connect")
+        pool.make_room()
         try:
             async with timeout(seconds):
-                self._connection = await shelf.dialer.dial(self.request.origin)
+                self._connection = await pool.dialer.dial(self.request.origin)
         except TimeoutError:
             raise self.timed_out(seconds) from None
         return self._connection
 
-    async def _ask(self, connection: Connection, framing: bytes, body: Body) -> None:
+    async def _round_trip(self, connection: HttpConnection, framing: bytes, body: Body) -> None:
         if self._error is not None:  # Closed while it waited for a connection.
             raise self._error
-        request, reader = self.request, connection.reader
+        request, parser = self.request, connection.parser
         head = request.encode(framing, connection.proxy)
-        reader.expect(request.method)
+        parser.expect(request.method)
         self.phase = "write"
         if isinstance(body, bytes) and not request.chunked:
             sent = await self._send(connection, head + body)
         else:
-            sent = await self._send_pieces(connection, head, Pieces(body, request.length))
-        connection.spoiled = request.closes or not sent
-        self.phase, seconds = "read", self.patience("read")
-        while not reader.status:
+            sent = await self._send_pieces(connection, head, StreamedBody(body, request.length))
+        connection.must_close = request.closes or not sent
+        self.phase, seconds = "read", self.time_limit("read")
+        while not parser.status:
             try:
                 async with timeout(seconds):
                     data = await connection.receive()
             except OSError as error:
                 raise self._failure(error, seconds) from error
-            reader.feed(data)
-            if reader.error is not None and not reader.status:
-                raise reader.error
-        self.status, self.head = reader.status, reader.head
+            parser.feed(data)
+            if parser.error is not None and not parser.status:
+                raise parser.error
+        self.status, self.head = parser.status, parser.head
         self._collect(connection)
 
-    async def _send(self, connection: Connection, data: bytes) -> bool:
+    async def _send(self, connection: HttpConnection, data: bytes) -> bool:
         """False if the server has stopped listening. It may have said why first, as with a 413."""
-        seconds = self.patience("write")
+        seconds = self.time_limit("write")
         try:
             for start in range(0, len(data), _SEND_BYTES):
                 async with timeout(seconds):
@@ -193,13 +193,13 @@ class Exchange:
             return False
         return True
 
-    async def _send_pieces(self, connection: Connection, head: bytes, pieces: Pieces) -> bool:
+    async def _send_pieces(self, connection: HttpConnection, head: bytes, pieces: StreamedBody) -> bool:
         sent = await self._send(connection, head)
         while sent and (piece := await pieces.next()):
             sent = await self._send(connection, piece)
         return sent
 
-    async def _receive_body(self, connection: Connection, seconds: float | None) -> None:
+    async def _receive_body(self, connection: HttpConnection, seconds: float | None) -> None:
         if self._busy:
             raise RuntimeError("another task is already reading this response")
         self._busy = True
@@ -209,7 +209,7 @@ class Exchange:
         except OSError as error:
             self._fail(self._failure(error, seconds))
         else:
-            connection.reader.feed(data)
+            connection.parser.feed(data)
             self._collect(connection)
         finally:
             self._stop_waiting()
@@ -219,33 +219,33 @@ class Exchange:
         if self._error is not None:
             self._release(keep=False)
 
-    def _collect(self, connection: Connection) -> None:
-        reader = connection.reader
-        self.ready += reader.take()
-        if reader.error is not None:
-            self._fail(reader.error)
-        elif reader.done:
-            self._release(keep=reader.reusable and not connection.spoiled and self._error is None)
+    def _collect(self, connection: HttpConnection) -> None:
+        parser = connection.parser
+        self.ready += parser.take()
+        if parser.error is not None:
+            self._fail(parser.error)
+        elif parser.done:
+            self._release(keep=parser.reusable and not connection.must_close and self._error is None)
 
     def _fail(self, error: HttpError) -> None:
         self._error = self._error or error
         self._release(keep=False)
 
     def _release(self, keep: bool) -> None:
-        connection, shelf = self._connection, self._shelf
-        self._connection = self._shelf = None
-        if shelf is None:
+        connection, pool = self._connection, self._pool
+        self._connection = self._pool = None
+        if pool is None:
             return
-        at_home = shelf.thread == get_ident()
+        same_thread = pool.thread == get_ident()
         if connection is not None:
-            if keep and at_home:
-                shelf.put(connection)
+            if keep and same_thread:
+                pool.put(connection)
             else:
                 connection.close()
-        if at_home:
-            shelf.free_slot()
+        if same_thread:
+            pool.free_slot()
         else:
-            shelf.free_slot_from_elsewhere()
+            pool.free_slot_threadsafe()
 
     def _failure(self, error: OSError, seconds: float | None) -> HttpError:
         return self.timed_out(seconds) if isinstance(error, TimeoutError) else self._broken(error)

@@ -5,11 +5,11 @@ import httpx
 from taktio.http.transport import QuickRead, ResponseBody, Transport
 
 
-class _Body(ResponseBody, httpx.AsyncByteStream):
+class _HttpxBody(ResponseBody, httpx.AsyncByteStream):
     library = httpx
 
 
-class _Response(QuickRead, httpx.Response):
+class _HttpxResponse(QuickRead, httpx.Response):
     pass
 
 
@@ -17,5 +17,5 @@ class HttpxTransport(Transport, httpx.AsyncBaseTransport):
     """Runs a client's I/O on taktio: `httpx.AsyncClient(transport=HttpxTransport())`."""
 
     library = httpx
-    body_class = _Body
-    response_class = _Response
+    body_class = _HttpxBody
+    response_class = _HttpxResponse

@@ -1,6 +1,6 @@
 """Connections kept for reuse.
 
-Each thread has its own shelf of them, so nothing here locks. An idle connection has no operation in
+Each thread has its own part of a pool, so nothing here locks. An idle connection has no operation in
 flight and belongs to no loop: it serves the next `Exec` or `asyncio.run` as well as the last.
 """
 
@@ -14,10 +14,9 @@ from typing import Self
 from weakref import WeakSet
 
 from taktio.core.lowlevel import Waiters, duration
-from taktio.http import proxies
-from taktio.http.connection import Connection
-from taktio.http.dialing import Dialer
-from taktio.http.tls import Cert, Verify, make_context
+from taktio.http import urls
+from taktio.http.connection import HttpConnection
+from taktio.http.dialing import Cert, Dialer, Verify, make_context
 from taktio.http.urls import Origin
 
 
@@ -47,13 +46,13 @@ class Pool:
             )
         self._limits = max_connections, max_idle, duration(idle_seconds, "idle_seconds")
         context = None if verify is True and cert is None else make_context(verify, cert)
-        self._dialer = Dialer(context, proxies.parse(proxy, "proxy=") if proxy else None, trust_env)
+        self._dialer = Dialer(context, urls.parse_proxy(proxy, "proxy=") if proxy else None, trust_env)
         self._local = threading.local()
 
     def close(self) -> None:
         """Close the idle connections now, and the others as their requests end. The pool stays usable."""
-        self._shelf().retire()
-        self._local = threading.local()  # Which drops, and so closes, the other threads' shelves.
+        self._local_pool().close()
+        self._local = threading.local()  # Which drops, and so closes, the other threads' parts.
 
     def __enter__(self) -> Self:
         return self
@@ -61,14 +60,14 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _shelf(self) -> Shelf:
-        shelf: Shelf | None = getattr(self._local, "shelf", None)
-        if shelf is None or shelf.thread is None:
-            shelf = self._local.shelf = Shelf(self._dialer, *self._limits)
-        return shelf
+    def _local_pool(self) -> LocalPool:
+        pool: LocalPool | None = getattr(self._local, "pool", None)
+        if pool is None or pool.thread is None:
+            pool = self._local.pool = LocalPool(self._dialer, *self._limits)
+        return pool
 
 
-class Shelf:
+class LocalPool:
     """One thread's part of a pool. A request holds a slot from before it has a connection until after."""
 
     def __init__(self, dialer: Dialer, max_connections: int, max_idle: int, idle_seconds: float) -> None:
@@ -77,16 +76,16 @@ class Shelf:
         self._max_idle = max_idle
         self._idle_seconds = idle_seconds
         self._free = max_connections
-        self._freed_elsewhere: deque[None] = deque()
+        self._freed_by_other_threads: deque[None] = deque()
         # Both are oldest first, so the oldest of all is also the first of its origin.
-        self._idle: OrderedDict[Connection, None] = OrderedDict()
-        self._by_origin: dict[Origin, deque[Connection]] = {}
+        self._idle: OrderedDict[HttpConnection, None] = OrderedDict()
+        self._by_origin: dict[Origin, deque[HttpConnection]] = {}
         self._waiters: Waiters | None = None
-        _shelves.add(self)
+        _local_pools.add(self)
 
     def claim_nowait(self) -> bool:
-        while self._freed_elsewhere:
-            self._freed_elsewhere.pop()
+        while self._freed_by_other_threads:
+            self._freed_by_other_threads.pop()
             self.free_slot()
         if not self._free:
             return False
@@ -106,11 +105,11 @@ class Shelf:
             self._free += 1
             self._waiters = None  # It refers back to us, and would put off `__del__`.
 
-    def free_slot_from_elsewhere(self) -> None:
+    def free_slot_threadsafe(self) -> None:
         """For the garbage collector, which runs on any thread. The next request collects the slot."""
-        self._freed_elsewhere.append(None)
+        self._freed_by_other_threads.append(None)
 
-    def take(self, origin: Origin) -> Connection | None:
+    def take(self, origin: Origin) -> HttpConnection | None:
         """The newest idle connection that is still good."""
         idle, now = self._idle, monotonic()
         while idle and next(iter(idle)).expires <= now:
@@ -124,7 +123,7 @@ class Shelf:
             connection.close()
         return None
 
-    def put(self, connection: Connection) -> None:
+    def put(self, connection: HttpConnection) -> None:
         connection.expires = monotonic() + self._idle_seconds
         self._idle[connection] = None
         connections = self._by_origin.get(connection.origin)
@@ -141,12 +140,12 @@ class Shelf:
         if len(self._by_origin) > 2 * len(self._idle) + 64:  # A busy origin's queue is often empty, and kept.
             self._by_origin = {origin: queue for origin, queue in self._by_origin.items() if queue}
 
-    def retire(self) -> None:
+    def close(self) -> None:
         self._max_idle = 0
         while self._idle:
             self._close_oldest()
 
-    __del__ = retire
+    __del__ = close
 
     def _close_oldest(self) -> None:
         connection = self._idle.popitem(last=False)[0]
@@ -154,16 +153,16 @@ class Shelf:
         connection.close()
 
 
-_shelves: WeakSet[Shelf] = WeakSet()
+_local_pools: WeakSet[LocalPool] = WeakSet()
 
 
 def _after_fork() -> None:
     # The sockets are the parent's. Closing our copies says nothing to the server; any other use would.
-    for shelf in list(_shelves):
-        shelf.thread = None
-        for connection in shelf._idle:
+    for pool in list(_local_pools):
+        pool.thread = None
+        for connection in pool._idle:
             connection.close()
-        shelf._idle.clear()
+        pool._idle.clear()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -11,14 +11,13 @@ import msgspec
 import taktio
 from taktio.core.lowlevel import duration
 from taktio.http import urls
-from taktio.http.body import BodyReader
+from taktio.http.decoding import MOST_BODY_BYTES, BodyReader, is_encoded
 from taktio.http.errors import InvalidRequest, Phase, TimedOut
 from taktio.http.exchange import Exchange
-from taktio.http.inflate import MOST_BODY_BYTES, is_encoded
+from taktio.http.parsing import headers_of
 from taktio.http.pool import DEFAULT, Pool
-from taktio.http.reading import headers_of
 from taktio.http.response import Response
-from taktio.http.writing import Body, Head, Text, make_head
+from taktio.http.writing import Body, RequestHead, Text, make_head
 
 
 class Timeout(msgspec.Struct, frozen=True, kw_only=True):
@@ -95,7 +94,7 @@ class Request(taktio.Op[Response]):
         _ = self._head  # Refuse a bad request where it is built.
 
     @property
-    def _head(self) -> Head:
+    def _head(self) -> RequestHead:
         # Not kept, because a handler may change the URL or the headers before it forwards.
         headers = self.headers if type(self.headers) is tuple else _pairs(self.headers)
         return _head(self.method, self.url, headers, self._is_json, self._idempotent)
@@ -173,7 +172,7 @@ def _uniform(seconds: float | None) -> Timeout:
 @lru_cache(256)  # A client sends the same few heads over and over.
 def _head(
     method: str, url: str, headers: tuple[tuple[Text, Text], ...], is_json: bool, idempotent: bool | None
-) -> Head:
+) -> RequestHead:
     if not isinstance(url, str):
         raise TypeError(f"the URL must be a str, not {type(url).__name__}")
     origin, target, authorization = urls.parse(url)
@@ -190,7 +189,7 @@ def _head(
     return with_defaults(given, [(name, value) for name, value in defaults.items() if value is not None])
 
 
-def with_defaults(head: Head, defaults: list[tuple[str, Text]]) -> Head:
+def with_defaults(head: RequestHead, defaults: list[tuple[str, Text]]) -> RequestHead:
     names = b"\n" + head.lines.lower()
     missing = [(name, value) for name, value in defaults if f"\n{name.lower()}:".encode() not in names]
     added = make_head(head.origin, head.method.decode(), head.target, missing)

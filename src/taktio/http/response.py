@@ -108,3 +108,11 @@ class Response(msgspec.Struct):
 
     def __repr__(self) -> str:
         return f"<Response {self.status}, {len(self.body)} bytes>"
+
+
+class Event(msgspec.Struct, frozen=True, gc=False):
+    """`event` is "message" unless the server named it. `id` is the last that the stream has set, or ""."""
+
+    event: str
+    data: str
+    id: str = ""

@@ -5,15 +5,14 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Self
 
-from taktio.http.body import BodyReader
+from taktio.http.decoding import BodyReader
 from taktio.http.errors import HttpError, StatusError
 from taktio.http.exchange import Exchange
+from taktio.http.parsing import MOST_EVENT_BYTES, EventParser, headers_of
 from taktio.http.pool import DEFAULT
-from taktio.http.reading import headers_of
 from taktio.http.request import Request, with_defaults
-from taktio.http.response import Headers, Response
-from taktio.http.sse import MOST_EVENT_BYTES, Event, EventParser
-from taktio.http.writing import Head
+from taktio.http.response import Event, Headers, Response
+from taktio.http.writing import RequestHead
 
 _MOST_ERROR_BYTES = 1 << 20
 
@@ -24,7 +23,7 @@ class _Stream:
     status: int
     headers: Headers
 
-    def __init__(self, request: Request, head: Head) -> None:
+    def __init__(self, request: Request, head: RequestHead) -> None:
         self._request: Request | None = request
         self._exchange = Exchange(head, request.timeout._each_wait)
         self._body: BodyReader | None = None

@@ -9,13 +9,13 @@ from types import ModuleType
 from typing import Any, Self
 
 from taktio.http import errors, urls
+from taktio.http.decoding import MOST_BODY_BYTES, Inflater, inflater_for, is_encoded
+from taktio.http.dialing import Cert, Verify
 from taktio.http.errors import HttpError, Phase, TimedOut
 from taktio.http.exchange import Exchange
-from taktio.http.inflate import MOST_BODY_BYTES, Inflater, inflater_for, is_encoded
 from taktio.http.pool import Pool
-from taktio.http.proxies import Proxy
 from taktio.http.response import Headers
-from taktio.http.tls import Cert, Verify
+from taktio.http.urls import Proxy
 from taktio.http.writing import make_head
 
 _TIMEOUTS = {
@@ -144,7 +144,7 @@ class Transport:
             head = make_head(
                 origin, request.method, extensions.get("target") or url.raw_path, request.headers.raw
             )
-            exchange = Exchange(head, partial(_patience, extensions))
+            exchange = Exchange(head, partial(_time_limit, extensions))
             await exchange.start(self._pool, body)
         except HttpError as error:
             raise _translated(self.library, error) from error
@@ -166,7 +166,7 @@ class Transport:
         return response
 
 
-def _patience(extensions: dict[str, Any], phase: Phase) -> float | None:
+def _time_limit(extensions: dict[str, Any], phase: Phase) -> float | None:
     # Looked up for each wait: the SDKs change the read timeout once the headers have come.
     timeouts = extensions.get("timeout")
     seconds = timeouts.get(phase) if timeouts else None

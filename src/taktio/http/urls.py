@@ -1,14 +1,16 @@
-"""Taking a URL apart. No error quotes it: its user, password and query may be keys."""
+"""URLs, and which proxy leads to one. No error quotes a URL: its user, password and query may be keys."""
 
 from __future__ import annotations
 
+import os
 import re
 from base64 import b64encode
 from functools import lru_cache
+from ipaddress import ip_address, ip_network
 from typing import NamedTuple
 from urllib.parse import quote, unquote_to_bytes, urlsplit
 
-from taktio.http.errors import InvalidRequest, UnsupportedScheme
+from taktio.http.errors import InvalidRequest, ProxyError, UnsupportedScheme
 
 _PORTS = {"http": 80, "https": 443}
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
@@ -78,3 +80,49 @@ def parse(url: str) -> Url:
 
 def basic(user: bytes, password: bytes) -> bytes:
     return b"Basic " + b64encode(user + b":" + password)
+
+
+class Proxy(NamedTuple):
+    origin: Origin
+    lines: bytes  # Headers for the proxy alone.
+
+    def __repr__(self) -> str:
+        return f"<Proxy {self.origin}>"
+
+
+def parse_proxy(url: str, source: str) -> Proxy:
+    try:
+        origin, _, authorization = parse(url if "://" in url else f"http://{url}")
+    except UnsupportedScheme:
+        raise ProxyError(f"{source} must be an http:// or https:// proxy; SOCKS is not served") from None
+    except InvalidRequest as error:
+        raise ProxyError(f"{source} is not a proxy's URL: {error}") from None
+    return Proxy(origin, b"Proxy-Authorization: %b\r\n" % authorization if authorization else b"")
+
+
+def proxy_from_environment(origin: Origin) -> Proxy | None:
+    for name in (f"{origin.scheme}_proxy", "all_proxy"):
+        if url := _variable(name):
+            exempt = _variable("no_proxy").lower().replace(",", " ").split()
+            return None if any(_covers(entry, origin) for entry in exempt) else parse_proxy(url, name.upper())
+    return None
+
+
+def _variable(name: str) -> str:
+    # Under CGI, whoever sends a Proxy header sets HTTP_PROXY.
+    forgeable = name == "http_proxy" and "REQUEST_METHOD" in os.environ
+    return os.environ.get(name, "" if forgeable else os.environ.get(name.upper(), "")).strip()
+
+
+def _covers(entry: str, origin: Origin) -> bool:
+    """Whether an entry of NO_PROXY does: `*`, a domain with its subdomains, an address or a network."""
+    if entry == "*":
+        return True
+    entry = entry.removeprefix(f"{origin.scheme}://")
+    if entry == origin.address:
+        return True
+    try:
+        return ip_address(origin.host) in ip_network(entry.strip("[]"), strict=False)
+    except ValueError:
+        domain = entry.removesuffix(f":{origin.port}").lstrip("*.")
+        return f".{origin.host}".endswith(f".{domain}")

@@ -10,8 +10,7 @@ from typing import Any
 import msgspec
 
 from taktio.http.errors import InvalidRequest
-from taktio.http.proxies import Proxy
-from taktio.http.urls import Origin
+from taktio.http.urls import Origin, Proxy
 from taktio.ops import Call
 
 Text = str | bytes
@@ -24,7 +23,7 @@ _IDEMPOTENT = frozenset([b"GET", b"HEAD", b"OPTIONS", b"PUT", b"DELETE", b"TRACE
 _FILE_PIECE_BYTES = 1 << 18
 
 
-class Head(msgspec.Struct, gc=False):
+class RequestHead(msgspec.Struct, gc=False):
     """A checked request line and headers. `length` is the declared Content-Length, if there is one."""
 
     origin: Origin
@@ -43,12 +42,14 @@ class Head(msgspec.Struct, gc=False):
         return b"%b %b HTTP/1.1\r\n%b%b\r\n" % (self.method, target, lines, framing)
 
     def __repr__(self) -> str:
-        return f"<Head {self.method.decode()} {self.origin}>"
+        return f"<RequestHead {self.method.decode()} {self.origin}>"
 
 
-def make_head(origin: Origin, method: str, target: bytes, headers: Iterable[tuple[Text, Text]]) -> Head:
+def make_head(
+    origin: Origin, method: str, target: bytes, headers: Iterable[tuple[Text, Text]]
+) -> RequestHead:
     verb = _checked_start(method, target)
-    head = Head(origin, verb, target, b"", verb in _IDEMPOTENT)
+    head = RequestHead(origin, verb, target, b"", verb in _IDEMPOTENT)
     lines = []
     for name, value in headers:
         line, key = _checked_line(name, value)
@@ -94,7 +95,7 @@ def _checked_line(name: Text, value: Text) -> tuple[bytes, bytes | None]:
     return b"%b: %b\r\n" % (name, value), key if frames else None
 
 
-def _note_framing(head: Head, name: bytes, value: bytes) -> None:
+def _note_framing(head: RequestHead, name: bytes, value: bytes) -> None:
     if name == b"connection":
         head.closes = b"close" in value
     elif head.chunked or head.length is not None:
@@ -109,7 +110,7 @@ def _note_framing(head: Head, name: bytes, value: bytes) -> None:
         raise InvalidRequest("Content-Length must be a whole number of bytes")
 
 
-def framing_line(head: Head, body: Body) -> bytes:
+def framing_line(head: RequestHead, body: Body) -> bytes:
     """The header that says where the body ends, unless the caller has given it."""
     if head.chunked:
         return b""
@@ -123,7 +124,7 @@ def framing_line(head: Head, body: Body) -> bytes:
     return b""
 
 
-class Pieces:
+class StreamedBody:
     """A streamed body, framed for the wire. `next` gives b"" after the last piece."""
 
     def __init__(self, body: Any, length: int | None) -> None:

@@ -1,4 +1,4 @@
-"""Bytes to a response, with no I/O.
+"""Bytes to a response, and a body to server-sent events, with no I/O.
 
 httptools checks the head and takes the body's framing apart. It is given no callback for headers:
 the head is kept as one piece instead, which costs the same however many there are.
@@ -7,20 +7,22 @@ the head is kept as one piece instead, which costs the same however many there a
 from __future__ import annotations
 
 import re
+from collections import deque
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 from taktio.http.errors import HttpError, ProtocolError, TooLarge, Truncated
-from taktio.http.response import Headers
+from taktio.http.response import Event, Headers
 
 MOST_HEAD_BYTES = 100 * 1024
 
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
 _FOLD = re.compile(rb"\r?\n[ \t]+")
 _LENGTH = re.compile(rb"(?im)^content-length:[ \t]*(\d+)(?:[ \t]*,[ \t]*\1)*[ \t]*\r?\n")
+MOST_EVENT_BYTES = 16 << 20
 
 
-class Reader:
+class ResponseParser:
     """Reads the responses of one connection, one at a time. `feed` never raises: it sets `error`,
     so that what came before the fault can still be taken from `chunks`.
     """
@@ -134,7 +136,7 @@ class Reader:
         except HttpParserUpgrade:
             pass
         except HttpParserError:
-            head, self._parser = _tidy(head), self._new_parser()
+            head, self._parser = _normalize(head), self._new_parser()
             self._parser.feed_data(head)
         self.head = head = head.lstrip()
         status = self._parser.get_status_code()
@@ -172,10 +174,83 @@ def headers_of(head: bytes) -> Headers:
     return Headers(head.partition(b"\n")[2])
 
 
-def _tidy(head: bytes) -> bytes:
+def _normalize(head: bytes) -> bytes:
     """Mend what the standard lets a client mend: folded lines, and one length given twice."""
     head = _FOLD.sub(b" ", head)
     lengths = set(_LENGTH.findall(head))
     if len(lengths) == 1:
         return _LENGTH.sub(b"", head).rstrip(b"\r\n") + b"\r\nContent-Length: %b\r\n\r\n" % lengths.pop()
     return head
+
+
+class EventParser:
+    """Lines are cut as bytes and decoded whole: no byte of a UTF-8 sequence is a CR or an LF."""
+
+    def __init__(self, limit: int) -> None:
+        self.events: deque[Event] = deque()
+        self.retry: int | None = None
+        self._limit = limit
+        self._partial = bytearray()
+        self._after_cr = False
+        self._first = True
+        self._data: list[bytes] = []
+        self._size = 0
+        self._name = ""
+        self._id = ""
+
+    def feed(self, data: bytes) -> None:
+        if self._after_cr or b"\r" in data:
+            data = self._with_plain_line_ends(data)
+        lines = data.split(b"\n")
+        rest = lines.pop()
+        if lines:
+            if self._partial:
+                lines[0] = bytes(self._partial) + lines[0]
+                self._partial.clear()
+            if self._first:
+                self._first, lines[0] = False, lines[0].removeprefix(b"\xef\xbb\xbf")
+            self._take(lines)
+        if rest:
+            self._partial += rest
+            if self._size + len(self._partial) > self._limit:
+                raise self._too_large()
+
+    def finish(self) -> None:
+        """The standard drops an unfinished event in silence. That would pass a cut answer for a whole one."""
+        partial = self._partial.removeprefix(b"\xef\xbb\xbf").strip()
+        if self._data or self._name or (partial and not partial.startswith(b":")):
+            raise Truncated("the stream ended in the middle of an event")
+
+    def _with_plain_line_ends(self, data: bytes) -> bytes:
+        if self._after_cr:
+            data = data.removeprefix(b"\n")
+        self._after_cr = data.endswith(b"\r")
+        return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+    def _take(self, lines: list[bytes]) -> None:
+        data = self._data
+        for line in lines:
+            if not line:
+                if data:
+                    text = b"\n".join(data).decode("utf-8", "replace")
+                    self.events.append(Event(self._name or "message", text, self._id))
+                    data.clear()
+                self._name, self._size = "", 0
+                continue
+            size = self._size + len(line)
+            if size > self._limit:
+                raise self._too_large()
+            field, _, value = line.partition(b":")
+            value = value.removeprefix(b" ")
+            if field == b"data":
+                data.append(value)
+                self._size = size
+            elif field == b"event":
+                self._name = value.decode("utf-8", "replace")
+            elif field == b"id" and b"\0" not in value:
+                self._id = value.decode("utf-8", "replace")
+            elif field == b"retry" and value.isdigit() and len(value) < 100:  # int() refuses huge ones.
+                self.retry = int(value)
+
+    def _too_large(self) -> TooLarge:
+        return TooLarge(f"an event is over the limit of {self._limit} bytes; raise max_event")

@@ -1,11 +1,12 @@
-"""gzip and deflate, a bounded piece at a time."""
+"""A response's body as its reader wants it: decompressed a bounded piece at a time, and within a limit."""
 
 from __future__ import annotations
 
 import zlib
 
 from taktio.http.errors import DecodingError, TooLarge, Truncated
-from taktio.http.reading import headers_of
+from taktio.http.exchange import Exchange
+from taktio.http.parsing import headers_of
 
 MOST_BODY_BYTES = 64 << 20
 MOST_RATIO = 200  # Real text stays well under it; deflate's own ceiling is about 1,030.
@@ -95,3 +96,49 @@ def inflater_for(head: bytes, allowance: int) -> Inflater | None:
         if coding in ("gzip", "x-gzip", "deflate") and (inflater is None or inflater.layers <= _MOST_LAYERS):
             inflater = Inflater(coding, allowance, inflater)
     return inflater
+
+
+class BodyReader:
+    __slots__ = ("_inflater", "_limit", "exchange")
+
+    def __init__(self, exchange: Exchange, limit: int) -> None:
+        self.exchange = exchange
+        self._limit = limit
+        self._inflater = inflater_for(exchange.head, limit)
+
+    async def read(self) -> bytes:
+        """The next piece, or b"" at the end."""
+        inflater = self._inflater
+        if inflater is None:
+            return await self.exchange.read()
+        try:
+            while not (piece := inflater.take()):
+                if not (data := await self.exchange.read()):
+                    inflater.finish()
+                    break
+                inflater.feed(data)
+        except Exception:
+            self.exchange.close()
+            raise
+        return piece
+
+    async def read_all(self, pieces: list[bytes]) -> bytes:
+        """All the rest. If this fails, `pieces` holds what came first."""
+        exchange, size = self.exchange, 0
+        try:
+            if not exchange.complete:
+                self._check(int(headers_of(exchange.head).get("content-length", 0)))
+            while piece := await self.read():
+                size += len(piece)
+                self._check(size)
+                pieces.append(piece)
+        finally:
+            exchange.close()
+        return b"".join(pieces)
+
+    def _check(self, size: int) -> None:
+        if size > self._limit:
+            raise TooLarge(
+                f"the response's body is over the limit of {self._limit} bytes; "
+                "raise max_body, or read it with http.stream()"
+            )
