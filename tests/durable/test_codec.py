@@ -15,11 +15,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taktio import Right, ops
+from taktio import ops
 from taktio.agents import Reply, ToolCall
 from taktio.durable import Unrecordable
 from taktio.durable.codec import Codec
 from taktio.durable.describe import digest
+from taktio.http import Headers
 
 
 def again(value):
@@ -168,7 +169,7 @@ def test_digests_ignore_order_that_hashing_decides_but_not_content():
 
 def test_the_packages_own_classes_are_found_before_anything_has_used_them():
     code = (
-        "import sys; from taktio.durable.codec import Codec; assert 'taktio.core.either' not in sys.modules;"
-        f"print(Codec('').decode({Codec('').encode(Right(1))!r}))"
+        "import sys; from taktio.durable.codec import Codec; assert 'taktio.http' not in sys.modules;"
+        f"print(Codec('').decode({Codec('').encode(Headers())!r}))"
     )
-    assert subprocess.check_output([sys.executable, "-c", code]) == b"Right(value=1)\n"
+    assert subprocess.check_output([sys.executable, "-c", code]) == f"{Headers()}\n".encode()

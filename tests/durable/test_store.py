@@ -15,7 +15,8 @@ import pytest
 import taktio
 from taktio import Exec, ops
 from taktio.agents import Ask, Message, Provider, Reply
-from taktio.durable import Approval, NotFound, Store, StoreError, Unrecordable, step, tables
+from taktio.durable import Approval, NotFound, Store, StoreError, Unrecordable, step
+from taktio.durable.sqlite import tables
 from tests.durable import fixture
 from tests.durable.cases import Priced, concurrent, effects, note
 from tests.durable.support import fork, park, wait
@@ -52,7 +53,7 @@ def test_a_store_is_private_synchronous_and_versioned(tmp_path):
         assert read(lambda db: [db.execute(f"PRAGMA {name}").fetchone()[0] for name in pragmas]) == [
             "wal",
             2,
-            1,
+            2,
         ]
 
 
@@ -166,7 +167,7 @@ def resumes_with_at_most_one_repeat(store, folder):
 
 
 def test_a_full_disk_is_a_clear_error_and_the_run_resumes(store, folder, monkeypatch):
-    monkeypatch.setattr("taktio.durable.database._PAUSES", (0,))
+    monkeypatch.setattr("taktio.durable.sqlite.database._PAUSES", (0,))
     store._database.read(lambda db: db.execute("PRAGMA max_page_count = 50").fetchall())
     with pytest.raises(StoreError, match="the disk is full; free some space"):
         Exec(store.run("r", bulky, folder))
@@ -181,7 +182,7 @@ def test_writes_that_the_kernel_refuses_damage_nothing(store, folder, monkeypatc
         with pytest.raises(StoreError, match="free space"):
             Exec(store.run("r", bulky, folder))
 
-    monkeypatch.setattr("taktio.durable.database._PAUSES", (0,))
+    monkeypatch.setattr("taktio.durable.sqlite.database._PAUSES", (0,))
     assert wait(fork(cramped)) == 0
     resumes_with_at_most_one_repeat(store, folder)
 
@@ -193,7 +194,7 @@ def sql(path, statement):
 
 def newer(path):
     Store(path).close()
-    sql(path, "PRAGMA user_version = 2")
+    sql(path, "PRAGMA user_version = 3")
 
 
 def truncated(path):
@@ -207,7 +208,7 @@ def truncated(path):
         (lambda path: path.write_text("name,total\n" * 200), "not a taktio store"),
         (lambda path: path.write_text("x"), "not a taktio store"),
         (lambda path: sql(path, "CREATE TABLE runs (theirs)"), "another program's file"),
-        (newer, "newer than this release's 1.*upgrade taktio"),
+        (newer, "newer than this release's 2.*upgrade taktio"),
         (truncated, "damaged"),
     ],
 )

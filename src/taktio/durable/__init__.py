@@ -1,6 +1,7 @@
 """Runs that survive their process: a journal, approvals, budgets and retries."""
 
 from taktio.durable.budget import Budget
+from taktio.durable.describe import matched_by
 from taktio.durable.errors import (
     AlreadyRunning,
     BudgetExceeded,
@@ -40,5 +41,6 @@ __all__ = [
     "Unrecordable",
     "Wait",
     "idempotency_key",
+    "matched_by",
     "step",
 ]

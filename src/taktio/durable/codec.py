@@ -1,6 +1,6 @@
 """Values and exceptions as MessagePack that says their types.
 
-Decoding imports nothing, and calls nothing merely because it is named: a class is looked for among
+Decoding imports only taktio, and calls nothing merely because it is named: a class is looked for among
 those already loaded, must be of the family that was recorded, and is filled in field by field.
 """
 
@@ -15,7 +15,6 @@ from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from importlib import import_module
 from pathlib import Path, PosixPath, PurePosixPath
 from typing import Any
 from uuid import UUID
@@ -24,28 +23,12 @@ from zoneinfo import ZoneInfo
 import msgspec
 from msgspec.msgpack import Decoder, Encoder, Ext
 
-import taktio
 from taktio._guard import Secrets
+from taktio.durable import tags
 from taktio.durable.describe import attributes
 from taktio.durable.errors import Unrecordable
 
-# `import taktio` gives a program these classes, but does not load them.
-_ON_DEMAND = {f"taktio.{module}" for module in taktio._NAMES}  # type: ignore[attr-defined]
-
-_MOVED = {
-    "taktio.workflows.format.problems": "taktio._project.document",
-    "taktio.loops.errors": "taktio.loops.records",
-    "taktio.workflows.git": "taktio._project.repository",
-}
-_RENAMED = {
-    "taktio.workflows.engine.gates:GateResult": "CommandResult",
-    "taktio.loops.errors:Failed": "WorkFailed",
-    "taktio.loops.records:Format": "AttemptFormat",
-    "taktio.loops.records:Outcome": "AttemptResult",
-    "taktio.loops.records:Ticket": "AttemptInput",
-    "taktio.loops.workspace:Bench": "WorkArea",
-}
-
+FORMAT = 2
 BYTES_MAX = 256 << 20
 DEPTH_MAX = 100
 SCRIPT = "__taktio_main__"  # The start of the name of a script that was loaded to resume a run.
@@ -183,13 +166,14 @@ class Codec:
         if self._plain:
             return _Sketch(name, contents)
         cls = self._find(name)
-        if cls is None or _family(cls) != family:
+        restore = getattr(cls, "__restore__", None) if cls and tags.is_own(cls) else None
+        if cls is None or not (restore or _family(cls) == family):
             raise Unrecordable(
                 f"the journal holds a {name} ({family}), and no such class is loaded; "
                 "import its module before the run starts, or put the class back under that name"
             )
         try:
-            return _build(cls, family, contents)
+            return restore(contents) if restore else _build(cls, family, contents)
         except (TypeError, ValueError, AttributeError) as error:
             raise Unrecordable(f"the recorded {name} does not fit the class as it now is: {error}") from None
 
@@ -208,11 +192,9 @@ class Codec:
 
     def _find(self, name: str) -> type | None:
         if name not in self._classes:
+            if ":" not in (tag := tags.modernised(name)):  # A history on Temporal cannot be migrated.
+                return tags.tagged(tag)
             module, _, path = name.partition(":")
-            path = _RENAMED.get(name, path)
-            module = _MOVED.get(module, module)
-            if module in _ON_DEMAND:
-                import_module(module)
             found: Any = sys.modules.get(self._main if module == "__main__" else module)
             if found is None:
                 return None
@@ -222,6 +204,24 @@ class Codec:
                 return None
             self._classes[name] = found
         return self._classes[name]
+
+
+def retagged(data: bytes) -> bytes:
+    """A value of format 1, with tags for taktio's classes. It needs none of them loaded."""
+
+    def extension(code: int, packed: memoryview) -> Ext:
+        parts = decode(packed)
+        if code == _OBJECT:
+            parts[0] = tags.modernised(parts[0])
+        elif code == _ERROR:
+            parts[0] = [tags.modernised(name) for name in parts[0]]
+        return Ext(code, _encode(parts))
+
+    decode: Callable[[Any], Any] = Decoder(ext_hook=extension).decode
+    try:
+        return _encode(decode(data))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return data  # One damaged value must not close the store to every other run.
 
 
 class _Sketch:
@@ -253,6 +253,8 @@ def _message(error: BaseException) -> str:
 
 
 def _stored_name(cls: type) -> str:
+    if tags.is_own(cls):
+        return tags.tag_of(cls)
     module = str(cls.__module__)
     return f"{'__main__' if module.startswith(SCRIPT) else module}:{cls.__qualname__}"
 

@@ -7,9 +7,13 @@ An operation of any other class may say `idempotent`, `label` and `identity` for
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import is_dataclass
 from functools import lru_cache, partial
 from hashlib import blake2b
+from itertools import takewhile
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -18,6 +22,7 @@ import msgspec
 from taktio import Op, ops
 from taktio.core.lowlevel import Primitive
 from taktio.durable.errors import Unrecordable
+from taktio.durable.tags import is_own
 
 # Kinds that only read a clock, draw a number or wait. They have no effect, and count against no budget.
 PASSIVE = frozenset({"sleep", "now", "random", "approval", "raw"})
@@ -43,6 +48,8 @@ _HARMLESS = *_ON_PATHS, ops.Nop, ops.Resolve
 
 _TOKENS_MAX = 1 << 48  # A count that SQLite cannot hold would fail a commit that other runs share.
 
+MATCHED_BY: ContextVar[str | None] = ContextVar("taktio.durable.matched_by", default=None)
+
 Description = tuple[str, str, bytes, bool]  # kind, label, digest, idempotent
 
 
@@ -64,6 +71,40 @@ def describe(op: Op[Any]) -> Description:
     kind = kind_of(type(op))  # type: ignore[arg-type]
     label, identity, idempotent = _DESCRIBERS[kind](op)
     return kind, label, digest(identity), idempotent
+
+
+@contextmanager
+def matched_by(id: str) -> Iterator[None]:
+    """Within this block, a replay matches operations by their kind, their order and `id` alone.
+
+    Their names and arguments, such as the wording of a prompt, may then change while a run is open.
+    """
+    restore = MATCHED_BY.set(id)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # The garbage collector closes a coroutine in some other context.
+            MATCHED_BY.reset(restore)
+
+
+def id_digest(kind: str, id: str) -> bytes:
+    return b"#" + digest([kind, id])
+
+
+def is_id_digest(fingerprint: bytes) -> bool:
+    return len(fingerprint) == 9
+
+
+def holds_own_class(value: Any, depth: int = 8) -> bool:
+    """Whether arguments hold one of taktio's objects, whose fields may differ between releases."""
+    if isinstance(value, partial):
+        value = value.args, value.keywords
+    elif is_own(type(value)):
+        return True
+    elif isinstance(value, msgspec.Struct) or is_dataclass(type(value)):
+        value = attributes(value)
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
+    return depth > 0 and any(holds_own_class(item, depth - 1) for item in items)
 
 
 def digest(identity: Any) -> bytes:
@@ -120,6 +161,14 @@ def _arguments(op: Any) -> Any:
     return (op.function, op.args) if isinstance(op.function, partial) else op.args or None
 
 
+def _ask(op: Any) -> tuple[str, Any, bool]:
+    """Of a transcript, only the start and what follows the last reply: all of it would be quadratic."""
+    new = takewhile(lambda message: message.role != "assistant", reversed(op.messages))
+    said = [(message.role, message.content) for message in (op.messages[0], *new)]
+    identity = op.identity | {"messages": [len(op.messages), said]}
+    return f"Ask {op.name or op.provider.model or op.provider.name}", identity, op.idempotent
+
+
 def _request(op: Any) -> tuple[str, Any, bool]:
     url = urlsplit(str(op.url))  # Its path, query and user name may each hold a secret.
     identity = op.method, op.url, op.content if isinstance(op.content, bytes) else None
@@ -156,7 +205,7 @@ _DESCRIBERS: dict[str, Callable[[Any], tuple[str, Any, bool]]] = {
     "step": lambda op: (op.name or name_of(op.function), _arguments(op), op.idempotent),
     "call": lambda op: (name_of(op.function), _arguments(op), False),
     "run": lambda op: (f"Run {os.path.basename(op.argv[0])}", (op.argv, op.input, op.cwd), False),
-    "ask": lambda op: (f"Ask {op.name or op.provider.model or op.provider.name}", op.identity, op.idempotent),
+    "ask": _ask,
     "tool": lambda op: (f"Tool {op.tool.name}", op.identity, op.idempotent),
     "http": _request,
     "child": lambda op: (f"Child {op.run_id}", None, True),

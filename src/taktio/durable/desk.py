@@ -15,11 +15,11 @@ from typing import Any
 
 from taktio import Event, ops, shield
 from taktio.core.lowlevel import Host, Waiters, current_host
-from taktio.durable import tables
-from taktio.durable.database import Database
 from taktio.durable.errands import Errand, Soon
 from taktio.durable.errors import StoreError
 from taktio.durable.owners import Owners
+from taktio.durable.sqlite import tables
+from taktio.durable.sqlite.database import Database
 from taktio.ops.threads import InThread
 
 Job = Callable[[Connection], Any]
@@ -98,8 +98,7 @@ class Desk:
     def _write(self) -> None:
         if self._writing is None and (batch := self._filling) is not None:
             self._writing, self._filling = batch, None
-            simple = not batch.jobs and len(batch.rows) <= tables.ROWS_MAX
-            write = self._database.write_once if simple else self._database.write
+            write = self._database.write
             Errand(self._host, InThread(write, batch.apply), self._written)
 
     def _written(self, results: Any, error: BaseException | None) -> None:

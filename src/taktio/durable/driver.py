@@ -19,7 +19,6 @@ from typing import Any
 
 from taktio import Handle, ops
 from taktio.core.lowlevel import Alarm, TaskToken, Waiters, current_host
-from taktio.durable import tables
 from taktio.durable.budget import Ledger
 from taktio.durable.describe import PASSIVE
 from taktio.durable.desk import Job
@@ -37,7 +36,8 @@ from taktio.durable.holding import Holding
 from taktio.durable.pen import Pen
 from taktio.durable.performing import perform
 from taktio.durable.replay import Entry, Replay
-from taktio.durable.tables import Run, Verdict
+from taktio.durable.sqlite import tables
+from taktio.durable.sqlite.tables import Run, Verdict
 
 LINGER_SECONDS = 2.0  # A run that waits for a person stays for a timer that is no further off than this.
 _UNSAVED_MAX = 256  # Readings of the clock need no commit of their own, but must not pile up.

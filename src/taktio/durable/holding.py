@@ -11,10 +11,10 @@ import msgspec
 
 from taktio import ops
 from taktio.core.lowlevel import Alarm, Host, TaskToken
-from taktio.durable import tables
 from taktio.durable.desk import Job
 from taktio.durable.replay import Entry
-from taktio.durable.tables import Run, Verdict
+from taktio.durable.sqlite import tables
+from taktio.durable.sqlite.tables import Run, Verdict
 
 
 class Holding:

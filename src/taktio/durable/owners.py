@@ -1,26 +1,13 @@
-"""Who is driving which run, and how to get their attention. It all lives in a folder beside the store.
-
-A run's owner holds a POSIX lock on one byte of `locks`. The kernel frees it the moment the process
-dies, and a forked child does not inherit it. But such a lock belongs to the whole process, and goes
-when any descriptor of the file is closed: hence one descriptor, and a set of our own, for each process.
-
-Each loop that owns runs listens on a FIFO, its bell, so that nothing has to poll for a stop or an answer.
-"""
+"""A store's locks, by number."""
 
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
-import struct
-import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from hashlib import blake2b
 
-_guard = threading.RLock()
-_files: dict[str, tuple[int, set[int]]] = {}
+from taktio.durable.sqlite.locks import FileLock
 
 
 def place_of(run_id: str) -> int:
@@ -31,26 +18,19 @@ class Owners:
     def __init__(self, store: str) -> None:
         self._folder = f"{store}-owners"
 
+    def _lock(self, place: int) -> FileLock:
+        lock = FileLock(f"{self._folder}/locks")
+        lock.byte = place
+        return lock
+
     def claim(self, place: int) -> bool:
-        with self._locks() as (fd, held):
-            if place in held:
-                return False
-            try:
-                fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, place)
-            except (BlockingIOError, PermissionError):
-                return False
-            held.add(place)
-            return True
+        return self._lock(place).acquire()
 
     def release(self, place: int) -> None:
-        with self._locks() as (fd, held):
-            held.discard(place)
-            fcntl.lockf(fd, fcntl.LOCK_UN, 1, place)
+        self._lock(place).release()
 
     def is_owned(self, place: int) -> bool:
-        """Asks without taking the lock, which would turn a real owner away."""
-        with self._locks() as (fd, held):
-            return place in held or _is_locked(fd, place)
+        return self._lock(place).locked()
 
     def hang_bell(self) -> tuple[str, int]:
         path = os.path.join(self._folder, f"{os.getpid()}-{os.urandom(4).hex()}")
@@ -70,31 +50,6 @@ class Owners:
                 if name.endswith(".bell"):
                     _ring(os.path.join(self._folder, name), place)
 
-    @contextmanager
-    def _locks(self) -> Iterator[tuple[int, set[int]]]:
-        with _guard:
-            if self._folder not in _files:
-                with suppress(FileExistsError):
-                    os.mkdir(self._folder, 0o700)
-                _files[self._folder] = os.open(f"{self._folder}/locks", os.O_RDWR | os.O_CREAT, 0o600), set()
-            fd, held = _files[self._folder]
-            try:
-                yield fd, held
-            finally:
-                if not held:
-                    del _files[self._folder]
-                    os.close(fd)
-
-
-def _is_locked(fd: int, place: int) -> bool:
-    # `os.lockf` would test at the file's position, and no file system seeks this far.
-    if sys.platform == "linux":
-        layout, fields, kind = "hhqqi", (fcntl.F_WRLCK, os.SEEK_SET, place, 1, 0), 0
-    else:
-        layout, fields, kind = "qqihh", (place, 1, 0, fcntl.F_WRLCK, os.SEEK_SET), 3
-    answer = fcntl.fcntl(fd, fcntl.F_GETLK, struct.pack(f"{layout}8x", *fields))
-    return bool(struct.unpack(f"{layout}8x", answer)[kind] != fcntl.F_UNLCK)
-
 
 def _ring(path: str, place: int) -> None:
     try:
@@ -109,13 +64,3 @@ def _ring(path: str, place: int) -> None:
             os.write(fd, place.to_bytes(8))
     finally:
         os.close(fd)
-
-
-def _forget() -> None:
-    global _guard
-    _guard = threading.RLock()
-    while _files:
-        os.close(_files.popitem()[1][0])
-
-
-os.register_at_fork(after_in_child=_forget)

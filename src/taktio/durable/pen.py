@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from taktio.durable import tables
 from taktio.durable.desk import Desk, Job
 from taktio.durable.replay import Entry
+from taktio.durable.sqlite import tables
 
 
 class Pen:

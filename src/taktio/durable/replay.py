@@ -19,7 +19,7 @@ from msgspec import Struct
 from taktio._guard import redact
 from taktio.core.lowlevel import TaskToken
 from taktio.durable.codec import Codec
-from taktio.durable.describe import describe, name_of
+from taktio.durable.describe import MATCHED_BY, describe, holds_own_class, id_digest, is_id_digest, name_of
 from taktio.durable.errors import OutcomeUnknown, Unrecordable, diverged, related
 from taktio.durable.interruption import WatchfulStepper
 from taktio.durable.keys import KEY
@@ -78,6 +78,7 @@ class Replay:
         self.fresh: list[TaskToken] = []  # Asked for beyond the history.
         self.withdrawn: list[TaskToken] = []
         self.turn = 0
+        self.format = 2
         self._history: list[Entry] = []
         self._asked = 0
         self._stranded: list[TaskToken] = []  # Asked for on the way out of an interruption.
@@ -183,6 +184,8 @@ class Replay:
     def _number(self, token: TaskToken, kind: str, label: str, digest: bytes, idempotent: bool) -> None:
         number = origin = self._asked = self._asked + 1
         self.open[number] = token
+        if (id := token.task.context.get(MATCHED_BY)) is not None:
+            digest = id_digest(kind, id)
         series = token.task.context.get(SERIES)
         if series is not None and series.op is token.op:
             origin = series.origin = series.origin or number
@@ -196,9 +199,13 @@ class Replay:
             self.fresh.append(token)
             return
         entry = token.job = self._history[number - 1]
+        if is_id_digest(digest) and (entry.digest == digest or (self.format == 1 and entry.kind == kind)):
+            return
         if entry.label != label and entry.label != (label := redact(label, self.codec.keys)):
             raise diverged(self.run_id, number, entry.label, label)
-        if entry.digest != digest:
+        if entry.digest != digest and not (
+            self.format == 1 and (kind == "ask" or holds_own_class(getattr(token.op, "args", ())))
+        ):
             raise diverged(self.run_id, number, entry.label, f"{label} with other arguments")
 
     def _unasked(self, entry: Entry) -> Exception:
@@ -252,6 +259,7 @@ async def _apart(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     FRAMES.set(())
     SERIES.set(None)
     KEY.set(None)
+    MATCHED_BY.set(None)
     program = function(*args)
     if not isawaitable(program):
         raise TypeError(

@@ -7,13 +7,13 @@ from sqlite3 import Connection
 from typing import Any
 
 from taktio._guard import redact
-from taktio.durable import tables
 from taktio.durable.codec import Codec
 from taktio.durable.errors import NotFound
 from taktio.durable.owners import Owners, place_of
 from taktio.durable.records import FINAL, RunInfo, StepInfo, Wait
 from taktio.durable.replay import Entry
-from taktio.durable.tables import Run, Verdict
+from taktio.durable.sqlite import tables
+from taktio.durable.sqlite.tables import Run, Verdict
 
 _RESULT_CHARACTERS = 2000
 

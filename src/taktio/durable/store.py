@@ -15,14 +15,15 @@ from msgspec.structs import replace
 from taktio import Op
 from taktio._guard import redact
 from taktio.core.lowlevel import discard, duration
-from taktio.durable import entrypoints, reports, tables
+from taktio.durable import entrypoints, reports
 from taktio.durable.budget import Budget
 from taktio.durable.codec import Codec
-from taktio.durable.database import Database
 from taktio.durable.errors import AlreadyRunning, NotFound
 from taktio.durable.owners import Owners, place_of
 from taktio.durable.records import FINAL, RunInfo, Status, StepInfo, Wait
-from taktio.durable.tables import Run, Verdict
+from taktio.durable.sqlite import tables
+from taktio.durable.sqlite.database import Database
+from taktio.durable.sqlite.tables import Run, Verdict
 from taktio.durable.tenure import DurableRun
 
 T = TypeVar("T")
@@ -42,7 +43,7 @@ class Store:
         if os.fspath(path) in ("", ":memory:"):
             raise ValueError(f"a store is a file that outlives the process, not {path!r}; give a path")
         self.path = os.path.realpath(os.path.expanduser(path))
-        self._database = Database(self.path, create=create)
+        self._database = Database(self.path, tables.SCHEMA, create=create)
         self._owners = Owners(self.path)
 
     def run(

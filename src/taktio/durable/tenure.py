@@ -13,10 +13,9 @@ import msgspec
 from taktio import Op, ops, shield
 from taktio._guard import redact
 from taktio.core.lowlevel import Submission, current_host
-from taktio.durable import reports, tables
+from taktio.durable import reports
 from taktio.durable.budget import Budget, Ledger
 from taktio.durable.codec import Codec
-from taktio.durable.database import Database
 from taktio.durable.describe import digest
 from taktio.durable.desk import Desk
 from taktio.durable.driver import Driver
@@ -28,7 +27,6 @@ from taktio.durable.errors import (
     NotFound,
     Parked,
     Stopped,
-    StoreError,
     Unrecordable,
     related,
 )
@@ -37,8 +35,9 @@ from taktio.durable.pen import Pen
 from taktio.durable.records import FINAL, Wait
 from taktio.durable.recovery import pick_up
 from taktio.durable.replay import Entry, Replay, catches
-from taktio.durable.tables import Request, Run
-from taktio.ops.threads import InThread
+from taktio.durable.sqlite import tables
+from taktio.durable.sqlite.database import Database
+from taktio.durable.sqlite.tables import Request, Run
 
 T = TypeVar("T")
 
@@ -126,12 +125,12 @@ class _Tenure:
             self._driver.notify()
 
     async def _read(self, query: Callable[[Connection], T]) -> T:
-        return await Submission(InThread(self._database.read, query))  # type: ignore[no-any-return]
+        return await self._database.transact(query, write=False)
 
     async def _as_bystander(self) -> Any:
         run_id = self._op.run_id
         with suppress(NotFound):
-            run = await self._read(lambda db: tables.find(db, run_id))
+            run = await self._read(lambda db: tables.find_for(db, self._request))
             if run.status in FINAL:
                 tables.check_arguments(run, self._request)
                 return self._recorded(run)
@@ -148,6 +147,7 @@ class _Tenure:
         ledger = Ledger(run.caps, run.id)
         history, spares = ([], []) if new else await self._read(partial(_load, run=run, ledger=ledger))
         replay = Replay(run.id, self._op.function, self._op.args, self._codec, interruptible=True)
+        replay.format = self._format = run.format
         driver = self._driver = Driver(run, replay, Pen(desk, run.serial), ledger, wait=self._op.wait)
         if self._has_news:
             driver.notify()
@@ -201,7 +201,7 @@ class _Tenure:
                 raise
             raise self._damaged(error) from error
 
-    def _damaged(self, error: Exception) -> StoreError:
+    def _damaged(self, error: Exception) -> Exception:
         why = (
             f"(run {self._op.run_id!r} is damaged: {error}): restore a backup, or start again under a new id"
         )
@@ -211,6 +211,7 @@ class _Tenure:
         replay = Replay(
             self._op.run_id, self._op.function, self._op.args, self._new_codec(), interruptible=True
         )
+        replay.format = self._format
         replay.catch_up(history)
         return replay
 

@@ -20,7 +20,7 @@ from taktio.durable.codec import Codec
 from taktio.durable.describe import digest
 from taktio.durable.errors import diverged
 from taktio.durable.replay import Entry, Replay, catches
-from taktio.durable.tables import Verdict
+from taktio.durable.sqlite.tables import Verdict
 from taktio.temporal.children import Children
 from taktio.temporal.messages import IN_FLIGHT_MAX, Progress, pack
 from taktio.temporal.placement import Placement, uses_disk

@@ -18,7 +18,7 @@ from taktio.durable.codec import Codec
 from taktio.durable.records import Status
 from taktio.durable.replay import Replay
 from taktio.durable.reports import step_info
-from taktio.durable.tables import Verdict
+from taktio.durable.sqlite.tables import Verdict
 from taktio.durable.tenure import advise_on_asyncio
 from taktio.temporal import messages
 from taktio.temporal.driver import Driver, mark_of, pause

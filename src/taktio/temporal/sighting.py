@@ -15,7 +15,7 @@ from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
 
 from taktio.durable import Diverged, RunInfo, StoreError
 from taktio.durable.records import FINAL, Status
-from taktio.durable.tables import Verdict
+from taktio.durable.sqlite.tables import Verdict
 from taktio.temporal import messages
 from taktio.temporal.messages import Summary, unpack
 

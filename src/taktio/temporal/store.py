@@ -29,8 +29,8 @@ from taktio.durable import (
 from taktio.durable.codec import Codec
 from taktio.durable.describe import digest
 from taktio.durable.records import FINAL, Status
+from taktio.durable.sqlite.tables import Verdict
 from taktio.durable.store import check_function, checked_budget, checked_id, choose_wait, stop_reason
-from taktio.durable.tables import Verdict
 from taktio.temporal import messages
 from taktio.temporal.connection import Target, first_input
 from taktio.temporal.messages import Start, check_size, encode, pack

@@ -17,10 +17,14 @@ import msgspec
 from msgspec import Struct
 
 from taktio.durable.budget import Budget
-from taktio.durable.errors import NotFound, diverged
+from taktio.durable.codec import FORMAT, Codec, retagged
+from taktio.durable.describe import digest
+from taktio.durable.errors import NotFound, StoreError, Unrecordable, diverged
 from taktio.durable.keys import Key
 from taktio.durable.records import FINAL, Answer
 from taktio.durable.replay import Entry
+from taktio.durable.sqlite.database import Schema
+from taktio.durable.sqlite.locks import store_lock
 
 ROWS_MAX = 256  # In one statement.
 NUMBER = "id & 4294967295"
@@ -28,6 +32,62 @@ IN_RUN = "id BETWEEN ?1 << 32 AND (?1 << 32) + 4294967295"
 _COLUMNS = len(Entry.__struct_fields__)
 _FIELDS = ", ".join(Entry.__struct_fields__[1:])
 _UNSETTLED = "turn = NULL, ended = NULL, value = NULL"
+DEFAULT_STORE = ".taktio/runs.db"
+
+_STEP_COLUMNS = """branch TEXT NOT NULL, kind TEXT NOT NULL, label TEXT NOT NULL, digest BLOB NOT NULL,
+    idempotent INTEGER NOT NULL, origin INTEGER NOT NULL, attempt INTEGER NOT NULL, after INTEGER NOT NULL,
+    started REAL NOT NULL, due REAL, detail BLOB, starts INTEGER NOT NULL, steps INTEGER NOT NULL,
+    tokens INTEGER NOT NULL, cost REAL NOT NULL, turn INTEGER, ended REAL, outcome TEXT, value BLOB"""
+_TABLES = f"""
+CREATE TABLE runs (
+    serial INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, salt BLOB NOT NULL, status TEXT NOT NULL,
+    function TEXT NOT NULL, script TEXT, digest BLOB NOT NULL, budget TEXT NOT NULL,
+    created REAL NOT NULL, resumed REAL NOT NULL, updated REAL NOT NULL, seconds REAL NOT NULL DEFAULT 0,
+    reason TEXT NOT NULL DEFAULT '', culprit INTEGER, wake_at REAL, value BLOB,
+    format INTEGER NOT NULL DEFAULT 1);
+CREATE TABLE arguments (serial INTEGER PRIMARY KEY, value BLOB NOT NULL);
+CREATE TABLE steps (id INTEGER PRIMARY KEY, {_STEP_COLUMNS});
+CREATE TABLE shelved (id INTEGER NOT NULL, {_STEP_COLUMNS}, spare INTEGER NOT NULL);
+CREATE INDEX shelved_by_id ON shelved (id);
+CREATE TABLE answers (
+    id INTEGER NOT NULL, starts INTEGER NOT NULL, verdict TEXT NOT NULL, at REAL NOT NULL,
+    who TEXT NOT NULL, note TEXT NOT NULL, value BLOB NOT NULL, PRIMARY KEY (id, starts)) WITHOUT ROWID"""
+
+
+def store_path(project: str | os.PathLike[str] = ".", fallback: str | os.PathLike[str] | None = None) -> str:
+    """Where runs are kept when the caller names no store.
+
+    That is `$TAKTIO_STORE`, or else `fallback`, or else `.taktio/runs.db` in the folder `project`.
+    """
+    path = (
+        os.environ.get("TAKTIO_STORE") or fallback or os.path.normpath(os.path.join(project, DEFAULT_STORE))
+    )
+    return os.path.expanduser(path)
+
+
+def _from_format_1(db: Connection, path: str) -> None:
+    for (run_id,) in db.execute("SELECT id FROM runs WHERE status = 'running'").fetchall():
+        if store_lock(path, run_id).locked():
+            raise StoreError(
+                f"cannot bring the store {path} up to format {FORMAT} while an earlier taktio drives its run "
+                f"{run_id!r}; let that process finish, or end it"
+            )
+    db.execute("ALTER TABLE runs ADD COLUMN format INTEGER NOT NULL DEFAULT 1")
+    db.create_function("retagged", 1, retagged)
+    values = [(table, "value") for table in ("runs", "arguments", "steps", "shelved", "answers")]
+    for table, column in [*values, ("steps", "detail"), ("shelved", "detail")]:
+        old = f"instr({column}, CAST('taktio.' AS BLOB))"
+        db.execute(f"UPDATE {table} SET {column} = retagged({column}) WHERE {old}")
+
+
+SCHEMA = Schema(
+    noun="store",
+    application_id=0x74616B74,  # "takt"
+    version=FORMAT,
+    tables=_TABLES,
+    migrations={1: _from_format_1},
+    traces=("-owners",),
+)
 
 
 class Run(Struct):
@@ -49,6 +109,7 @@ class Run(Struct):
     culprit: int | None = None
     wake_at: float | None = None
     value: bytes | None = None
+    format: int = FORMAT  # That in which it began.
 
     @property
     def caps(self) -> Budget:
@@ -91,6 +152,20 @@ def find(db: Connection, run_id: str) -> Run:
     return Run(*row)
 
 
+def arguments(db: Connection, run: Run) -> bytes | None:
+    row = db.execute("SELECT value FROM arguments WHERE serial = ?", (run.serial,)).fetchone()
+    return None if row is None else bytes(row[0])
+
+
+def find_for(db: Connection, request: Request) -> Run:
+    """A run, with its arguments' digest as their classes now are: one may have gained a field."""
+    run = find(db, request.id)
+    if request.digest not in (None, run.digest) and (data := arguments(db, run)) is not None:
+        with suppress(Unrecordable):
+            run.digest = digest(Codec().decode(data))
+    return run
+
+
 def begin(db: Connection, request: Request, now: float) -> tuple[Run, bool]:
     """Mark a run as running, unless it is over. Gives it, and whether it is new."""
     budget = msgspec.json.encode(request.budget or Budget()).decode()
@@ -103,7 +178,7 @@ def begin(db: Connection, request: Request, now: float) -> tuple[Run, bool]:
         if request.arguments is not None:
             db.execute("INSERT INTO arguments VALUES (?, ?)", (run.serial, request.arguments))
         return run, True
-    run = find(db, request.id)
+    run = find_for(db, request)
     if run.status not in FINAL and request.digest in (None, run.digest):
         if run.status == "running":  # Its owner died, at some time after its last record.
             run.seconds += max(0.0, last_active(db, run) - run.resumed)
