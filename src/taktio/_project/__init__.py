@@ -18,6 +18,8 @@ from .document import (
     refusal,
 )
 from .folders import HOME, find_project, make_home, mock_logs, repository_root, safe_name, user_folder
+from .protection import release, restore, scripts_of, settings_files, snapshot
+from .publishing import gh_json, ignored_paths, open_pull_request, put_back, set_aside, submodule_problem
 from .repository import (
     GitError,
     add_worktree,
@@ -32,7 +34,7 @@ from .repository import (
     start_point,
 )
 from .shapes import convert
-from .tree import COMMITTED, changes_since, mark_tree
+from .tree import COMMITTED, changes_since, files_in, mark_tree, matches
 
 __all__ = [
     "COMMITTED",
@@ -50,29 +52,42 @@ __all__ = [
     "choose_from",
     "convert",
     "did_you_mean",
+    "files_in",
     "find_project",
+    "gh_json",
     "git",
     "git_agrees",
     "has_branch",
     "identity",
+    "ignored_paths",
     "make_home",
     "mark_tree",
+    "matches",
     "mock_logs",
+    "open_pull_request",
     "output",
     "parse_document",
+    "put_back",
     "quote",
     "read_bytes",
     "read_document",
     "read_text",
     "read_yaml",
     "refusal",
+    "release",
     "remove_worktree",
     "repair_worktree",
     "repository_root",
+    "restore",
     "run_command",
     "run_gate",
     "safe_name",
+    "scripts_of",
+    "set_aside",
+    "settings_files",
+    "snapshot",
     "start_point",
     "strict_shell",
+    "submodule_problem",
     "user_folder",
 ]

@@ -2,7 +2,9 @@
 
 import os
 import stat
+from collections.abc import Iterable
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from hashlib import file_digest, sha256
 from pathlib import Path
 
@@ -44,6 +46,28 @@ async def changes_since(directory: str, mark: str) -> list[str]:
     before, after = msgspec.json.decode(Path(mark).read_bytes()), await _state(directory)
     pairs = ((name, before.get(name), after.get(name)) for name in sorted(before.keys() | after.keys()))
     return [name for name, old, new in pairs if old != new and _OURS not in (old, new)]
+
+
+async def files_in(root: str) -> list[str]:
+    """The files below `root` that `changes_since` watches."""
+    if repository_root(root) is None:
+        return await ops.Call(_all_files, root)
+    done = await attempt(["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"], root)
+    return os.fsdecode(done.stdout).split("\0")[:-1]
+
+
+def matches(path: str, patterns: Iterable[str]) -> bool:
+    """Whether `path` is, or lies below, one of these paths or globs, in which `*` also matches `/`."""
+    globs = (glob for pattern in patterns for glob in _globs(os.path.normpath(pattern).lstrip("/")))
+    return any(
+        glob in (".", path) or fnmatchcase(path, glob) or fnmatchcase(path, f"{glob}/*") for glob in globs
+    )
+
+
+def _globs(pattern: str) -> list[str]:
+    """`**/` is any folders or none, and `fnmatch` knows only `*`."""
+    before, found, after = pattern.partition("**/")
+    return [before + middle + rest for rest in _globs(after) for middle in ("", "*/")] if found else [pattern]
 
 
 async def _state(directory: str) -> dict[str, str]:

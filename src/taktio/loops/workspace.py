@@ -20,6 +20,7 @@ from taktio._project import (
     git,
     identity,
     mark_tree,
+    matches,
     remove_worktree,
     repository_root,
     start_point,
@@ -133,24 +134,14 @@ async def _remove_hidden(allow: Allow, directory: str, changed: list[str]) -> No
 def forbidden(allow: Allow, paths: list[str], below: str) -> list[str]:
     """`never` is held against each path from the workspace, and from each folder above it."""
 
-    def among(path: str, patterns: tuple[str, ...]) -> bool:
-        globs = (glob for pattern in patterns for glob in _globs(os.path.normpath(pattern).lstrip("/")))
-        return any(glob == "." or fnmatchcase(path, glob) or fnmatchcase(path, f"{glob}/*") for glob in globs)
-
     def is_allowed(path: str) -> bool:
         if allow.permission == "readonly" or path.endswith(COMMITTED):  # A commit hides what it changed.
             return False
         spellings = (os.path.relpath(f"/{below}/{path}", f"/{up}") for up in (below, *Path(below).parents))
-        is_barred = any(among(spelling, allow.never) for spelling in spellings)
-        return not is_barred and (allow.paths is None or among(path, allow.paths))
+        is_barred = any(matches(spelling, allow.never) for spelling in spellings)
+        return not is_barred and (allow.paths is None or matches(path, allow.paths))
 
     return [path for path in paths if not is_allowed(path)]
-
-
-def _globs(pattern: str) -> list[str]:
-    """`**/` is any folders or none, and `fnmatch` knows only `*`."""
-    before, found, after = pattern.partition("**/")
-    return [before + middle + rest for rest in _globs(after) for middle in ("", "*/")] if found else [pattern]
 
 
 async def clear(loop: Loop, scratch: str) -> None:
