@@ -1,6 +1,7 @@
 import pytest
 
-from taktio import Channel, ChannelClosed, Event, Exec, Lock, Semaphore, TaskGroup, gather, ops, race
+from taktio import Channel, ChannelClosed, Event, Exec, Lock, Semaphore, TaskGroup, gather, ops, race, timeout
+from taktio.core.lowlevel import Stepper
 from taktio.testing import SimulatedBackend
 from tests.support import caught, turns
 
@@ -97,3 +98,79 @@ def test_a_channel_loses_and_doubles_nothing_under_cancellation(seed):
     finished = Event()
     Exec(gather(producers(), consume(), consume()), backend=SimulatedBackend(seed))
     assert sorted(received) == sorted(sent) and len(sent) > 100
+
+
+async def spin(what):
+    channel, lock, event = Channel(1), Lock(), Event()
+    event.set()
+    async with TaskGroup() as group:
+        finished = group.create_task(event.wait())
+    if what == "closed channel":
+        channel.close()
+    try:
+        while True:
+            match what:
+                case "channel":
+                    await channel.send(1)
+                    await channel.receive()
+                case "closed channel":
+                    await caught(channel.receive())
+                case "lock":
+                    async with lock:
+                        pass
+                case "event":
+                    await event.wait()
+                case "handle":
+                    await finished
+                case "gather":
+                    await gather()
+                case "group":
+                    async with TaskGroup():
+                        pass
+    finally:
+        assert not lock.locked()
+
+
+async def limited(program):
+    async with timeout(0.002):
+        await program
+
+
+@pytest.mark.parametrize("what", ["channel", "closed channel", "lock", "event", "handle", "gather", "group"])
+def test_a_loop_over_awaits_that_never_wait_can_be_timed_out(host, what):
+    assert isinstance(host(caught(limited(spin(what)))), TimeoutError)
+
+
+def test_such_a_loop_lets_the_simulators_clock_run():
+    assert isinstance(Exec(caught(limited(spin("lock"))), backend=SimulatedBackend()), TimeoutError)
+
+
+@pytest.mark.parametrize("shape", ["alone", "in pairs"])
+def test_a_stepper_hands_out_the_timeout_of_such_a_loop(shape, monkeypatch):
+    async def produce(channel):
+        while True:
+            await channel.send(1)
+
+    async def consume(channel):
+        async for _ in channel:
+            pass
+
+    monkeypatch.setattr("taktio.core.stepping._SPINS_MAX", 500)
+    program = spin("lock") if shape == "alone" else gather(produce(channel := Channel(1)), consume(channel))
+    stepper = Stepper(caught(limited(program)))
+    while not stepper.finished:
+        for token in stepper.run()[0]:
+            assert isinstance(token.op, ops.Sleep)
+            token.settle(None, None)
+    assert isinstance(stepper.main.result(), TimeoutError)
+
+
+def test_yielding_keeps_a_channels_order(host):
+    async def program():
+        channel = Channel(200)
+        for item in range(200):
+            await channel.send(item)
+        channel.close()
+        return [item async for item in channel]
+
+    assert host(program()) == list(range(200))

@@ -1,10 +1,12 @@
 import os
 import signal
+import sys
 
 import pytest
 
-from taktio import Exec, ops
-from tests.support import python
+from taktio import Exec, Loop, gather, ops, race
+from taktio.hosts.interrupts import _get_handler as _signal_handler
+from tests.support import output_of, python, turns
 
 SCRIPT = """
 import signal, sys, time
@@ -76,3 +78,127 @@ def test_a_child_forked_inside_exec_has_its_signals_back():
 
     before = signal.getsignal(signal.SIGINT)
     assert Exec(program()) == 0
+
+
+class Shutdown(Exception):
+    pass
+
+
+@pytest.fixture
+def raising_on_sigusr1():
+    def install(kind):
+        def handler(*_):
+            raise kind
+
+        signal.signal(signal.SIGUSR1, handler)
+        assert signal.getsignal(signal.SIGUSR1) is handler
+
+    previous = signal.getsignal(signal.SIGUSR1)
+    yield install
+    signal.signal(signal.SIGUSR1, previous)
+
+
+def signal_at_call(count):
+    """Run SIGUSR1's handler as Python would, on entering or leaving the `count`th function of taktio's."""
+
+    def profile(frame, event, _):
+        nonlocal count
+        if event in ("call", "return") and frame.f_globals["__name__"].startswith("taktio."):
+            count -= 1
+            if count < 0:
+                sys.setprofile(None)
+                _signal_handler(signal.SIGUSR1)(signal.SIGUSR1, frame)
+
+    sys.setprofile(profile)
+
+
+@pytest.mark.parametrize("kind", [SystemExit, Shutdown])
+def test_a_handlers_exception_unwinds_every_program_wherever_it_lands(run, raising_on_sigusr1, kind):
+    async def busy():
+        try:
+            while True:
+                await gather(ops.Call(int), ops.Nop())
+        finally:
+            unwound.append(True)
+
+    async def trigger(count):
+        await turns(3)
+        raising_on_sigusr1(kind)  # Set while the program runs, as a service's `main` does.
+        signal_at_call(count)
+
+    for count in range(0, 90, 7):
+        unwound = []
+        try:
+            with pytest.raises(kind):
+                run(gather(busy(), busy(), ops.Sleep(300), trigger(count)))
+        finally:
+            sys.setprofile(None)
+        assert len(unwound) == 2
+
+
+def test_a_loop_that_its_owner_turns_raises_it_from_poll(backend, raising_on_sigusr1):
+    raising_on_sigusr1(Shutdown)
+    with Loop() as loop:
+        handle = loop.submit(gather(ops.Call(os.kill, os.getpid(), signal.SIGUSR1), ops.Sleep(300)))
+        with pytest.raises(Shutdown):
+            while True:
+                loop.poll(None)
+    assert handle.cancelled()
+
+
+def test_wrapping_a_handler_keeps_system_calls_restarting():
+    script = """
+        import ctypes, os, signal, threading
+        from taktio import Exec, ops
+
+        signal.signal(signal.SIGALRM, handler := lambda *_: None)
+        signal.siginterrupt(signal.SIGALRM, False)
+        Exec(ops.Nop())
+        assert signal.getsignal(signal.SIGALRM) is handler
+        reading, writing = os.pipe()
+        signals, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        signal.set_wakeup_fd(wakeup)
+
+        def write_after_some_signals():
+            for _ in range(20):
+                os.read(signals, 1)
+            os.write(writing, b"x")
+
+        threading.Thread(target=write_after_some_signals).start()
+        read, buffer = ctypes.CDLL(None).read, ctypes.create_string_buffer(1)
+        signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+        print(read(reading, buffer, 1))
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    """
+    assert output_of(script) == "1"
+
+
+@pytest.mark.parametrize("where", ["a race's loser", "an abandoned generator", "one of a loop's programs"])
+def test_an_exit_is_not_lost_in_a_program_whose_result_nobody_wants(raising_on_sigusr1, where):
+    async def generator():
+        try:
+            yield
+        finally:
+            signal.raise_signal(signal.SIGUSR1)
+
+    async def struck():
+        try:
+            await turns(3)
+        finally:
+            signal.raise_signal(signal.SIGUSR1)
+
+    async def abandoning():
+        await anext(generator())
+        await ops.Sleep(300)
+
+    raising_on_sigusr1(SystemExit)
+    with pytest.raises(SystemExit), Loop() as loop:
+        if where == "a race's loser":
+            Exec(race(struck(), ops.Nop()))
+        elif where == "an abandoned generator":
+            Exec(abandoning())
+        else:
+            loop.submit(struck())
+            loop.submit(ops.Sleep(300))
+            loop.run()

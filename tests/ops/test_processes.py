@@ -1,12 +1,14 @@
+import errno
 import os
 import signal
+import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
 
 from taktio import Exec, gather, ops, race, shield, timeout
-from tests.support import caught, children, eventually, is_dead, no_leaks, python, turns, until
+from tests.support import caught, children, eventually, is_dead, no_leaks, pipe, python, turns, until
 
 
 def shell(script, **options):
@@ -96,20 +98,25 @@ def test_a_long_lived_process(run):
     assert run(program()) == set()
 
 
-def test_a_tethered_child_dies_with_a_parent_that_is_killed():
+def test_a_tethered_child_dies_with_a_parent_that_is_killed_though_a_fork_lives_on():
     script = """
+        import os, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
         from taktio import Exec, ops
         async def main():
             child = await ops.Spawn(["sh", "-c", "sleep 300 & echo $$ $!; wait"])
+            if not os.fork():
+                os.read(0, 1)
+                os._exit(0)
             print((await ops.Read(child.stdout, 100)).decode(), flush=True)
             await ops.Sleep(300)
         Exec(main())
     """
-    with python(script) as parent:
+    with python(script, stdin=subprocess.PIPE) as parent:
         pids = parent.stdout.readline().split()
         parent.kill()
-    assert len(pids) == 2
-    eventually(lambda: all(is_dead(int(pid)) for pid in pids))
+        assert len(pids) == 2
+        eventually(lambda: all(is_dead(int(pid)) for pid in pids))
 
 
 @pytest.mark.parametrize(
@@ -135,3 +142,44 @@ def test_a_cancellation_that_is_owed_comes_before_a_tool_starts(host, monkeypatc
 
     monkeypatch.setattr("taktio.ops.process.launch", lambda *_, **__: pytest.fail("it started"))
     assert isinstance(host(caught(program())), TimeoutError)
+
+
+@pytest.mark.parametrize(("redirect", "stream"), [("", "output"), (">&2", "error")])
+def test_output_past_the_default_limit_is_an_error(run, monkeypatch, redirect, stream):
+    monkeypatch.setattr("taktio.ops.run._OUTPUT_BYTES_MAX", 1 << 20)
+    before = children()
+    assert len(run(shell(f"head -c {1 << 20} /dev/zero")).stdout) == 1 << 20
+    error = run(caught(shell(f"cat /dev/zero {redirect}")))
+    assert error.errno == errno.EFBIG and f"1 MiB to standard {stream}; pass max_output" in str(error)
+    assert children() <= before
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_does_not_keep_a_childs_input_open(backend):
+    async def program():
+        async with await ops.Spawn(["cat"]) as child:
+            if (worker := os.fork()) == 0:
+                signal.pause()
+            try:
+                await child.close_stdin()
+                return await child.wait()
+            finally:
+                os.kill(worker, signal.SIGKILL)
+                os.waitpid(worker, 0)
+
+    assert Exec(program()) == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_keeps_a_file_that_took_the_number_of_a_closed_pipe():
+    Exec(ops.Run(["cat"], input=b"x"))
+    with pipe() as (reading, writing), pipe() as (_, other):
+        if (worker := os.fork()) == 0:
+            try:
+                os.write(other, b"x")
+                os.write(writing, b"kept")
+            finally:
+                os._exit(0)
+        os.waitpid(worker, 0)
+        os.set_blocking(reading, False)
+        assert os.read(reading, 9) == b"kept"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any, Protocol, TypeVar
 
-from taktio.core.handlers import handle
+from taktio.core.handlers import Handler, handle
 from taktio.core.op import Op
 from taktio.core.programs import discard
 from taktio.core.timers import Sleep
@@ -72,10 +72,14 @@ def attempt_of(dispatcher: Dispatching) -> Callable[[Any], Any]:
 
 def dispatched(program: Awaitable[T], dispatcher: Dispatching) -> Awaitable[T]:
     try:
-        attempt = attempt_of(dispatcher)
+        return handle(program, handlers_for(dispatcher))
     except TypeError:
         discard(program)
         raise
+
+
+def handlers_for(dispatcher: Dispatching) -> dict[type, Handler]:
+    attempt = attempt_of(dispatcher)
 
     async def serve(op: Op[Any]) -> Any:
         backoff = None
@@ -90,4 +94,4 @@ def dispatched(program: Awaitable[T], dispatcher: Dispatching) -> Awaitable[T]:
             return await op
         return result.value if isinstance(result, More) else result
 
-    return handle(program, {Op: serve})
+    return {Op: serve}

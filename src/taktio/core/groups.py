@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 
 from taktio.core.op import Op, Scope, current_host
 from taktio.core.programs import check_program, discard
-from taktio.core.scheduler import Handle, current_branch
+from taktio.core.scheduler import Handle, current_branch, must_yield, next_tick
 from taktio.core.token import Token
 
 T = TypeVar("T")
@@ -133,7 +133,10 @@ class _First(_Children):
             self.winner = child
             self.stop()
         elif not child.cancelled() and (error := child.exception()) is not None:
-            logging.getLogger("taktio").error("a program failed after it lost a race", exc_info=error)
+            if isinstance(error, (KeyboardInterrupt, SystemExit)):
+                self.winner = child
+            else:
+                logging.getLogger("taktio").error("a program failed after it lost a race", exc_info=error)
 
     def has_verdict(self) -> bool:
         return self.winner is not None
@@ -150,6 +153,8 @@ async def gather(*programs: Awaitable[T]) -> list[T]:
     The first failure cancels the others, and is raised once they have unwound.
     """
     if not programs:
+        if must_yield():
+            await next_tick()
         return []
     group = _All()
     children = group.start_all(programs)
@@ -243,6 +248,8 @@ class TaskGroup:
         if error is not None:
             children.stop()
         try:
+            if error is None and not children and not children.errors and must_yield():
+                await next_tick()
             while children:
                 await children
         finally:

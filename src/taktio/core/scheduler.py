@@ -5,12 +5,13 @@ from __future__ import annotations
 from asyncio import CancelledError
 from collections.abc import Awaitable, Callable, Generator
 from contextvars import Context, ContextVar, copy_context
+from itertools import cycle
 from types import GenericAlias
 from typing import Any, Generic, Protocol, TypeVar
 
 from taktio.core.fiber import Ended, resume, running
 from taktio.core.inline import put
-from taktio.core.op import Host, Op, Scope, Waiters
+from taktio.core.op import Host, Op, Scope, Submission, Waiters
 from taktio.core.programs import as_coroutine, discard
 from taktio.core.token import Token
 
@@ -18,6 +19,24 @@ T_co = TypeVar("T_co", covariant=True)
 
 # Set only in children that asyncio or trio runs; taktio's own scheduler knows its current task.
 HOSTED_BRANCH: ContextVar[Handle[Any] | None] = ContextVar("taktio.branch", default=None)
+
+
+_STREAK_MAX = 32
+# asyncio and trio do not say when a step begins.
+_hosted_streak = cycle([False] * (_STREAK_MAX - 1) + [True])
+
+
+def must_yield() -> bool:
+    """Count an await that need not wait. Now and then one must, or no timer and no other task would run."""
+    scheduler = running()
+    return next(_hosted_streak) if scheduler is None else scheduler.must_yield()
+
+
+def next_tick() -> Submission:
+    """A wait for the loop to look at its timers and its backend. Handlers do not see it."""
+    from taktio.core.timers import Sleep  # That module builds on this one.
+
+    return Submission(Sleep(0))
 
 
 class Handle(Generic[T_co]):
@@ -101,6 +120,8 @@ class Handle(Generic[T_co]):
             if self._joiners is None:
                 self._joiners = Waiters()
             yield from self._joiners.__await__()
+        elif must_yield():
+            yield from next_tick().__await__()
         return self.result()
 
 
@@ -208,7 +229,7 @@ class Scheduler(Host):
         self.current: Task | None = None
         self.spare: Token | None = None
         self.tasks = 0
-        self.streak = 0  # Awaits that did not have to wait, since one last yielded for that.
+        self.streak = 0  # How many awaits in the present step did not have to wait.
 
     def begin(self, token: Token) -> None:
         """Take charge of a token that has no owner yet."""
@@ -239,6 +260,10 @@ class Scheduler(Host):
         self.tasks += 1
         self._take_turn(task, None)
         return task
+
+    def must_yield(self) -> bool:
+        self.streak += 1
+        return self.streak >= _STREAK_MAX
 
     def run_ready(self) -> None:
         """Resume those that are ready now. Those that they make ready wait for the next pass."""
@@ -285,6 +310,7 @@ class Scheduler(Host):
 
     def _step(self, task: Task, error: BaseException | None) -> None:
         task.token = None
+        self.streak = 0
         outer, self.current = self.current, task
         yielded = resume(self, task.coroutine, task.context, error)
         self.current = outer

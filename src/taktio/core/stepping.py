@@ -5,6 +5,7 @@ from __future__ import annotations
 from asyncio import CancelledError
 from collections import deque
 from collections.abc import Awaitable
+from contextvars import Context
 from dataclasses import dataclass
 from heapq import heappop, heappush
 from itertools import count
@@ -16,12 +17,15 @@ from taktio.core.either import Left, Right, attempt
 from taktio.core.handlers import Handlers, context_with
 from taktio.core.op import Op, Submission, unhandled
 from taktio.core.programs import check_program
-from taktio.core.scheduler import Handle, Scheduler, TaskToken
+from taktio.core.scheduler import Handle, Scheduler, TaskToken, next_tick
 from taktio.core.timers import Sleep
 from taktio.core.token import Token
 
 T = TypeVar("T")
 
+# Its caller keeps the clock, so only an operation lets a timeout fire, and a journal records each one.
+# So one is handed out only after so many awaits, or passes, that the program is surely spinning.
+_SPINS_MAX = 250_000
 _HAND_OUT = Handlers({Op: Submission}, None)
 
 
@@ -52,12 +56,29 @@ class Stepper(Scheduler, Generic[T]):
 
         A cancelled token still needs settling: with `CancelledError`, or with its real outcome.
         """
+        passes = 0
         while self.ready:
             self.run_ready()
+            passes += 1
+            if passes == _SPINS_MAX and self.ready and self.tasks > 1:
+                self.launch(self._hold_back(), Context(), lambda _: None)
         asked, withdrawn = list(self._asked), [token for token in self._withdrawn if not token.settled]
         self._asked.clear()
         self._withdrawn.clear()
         return asked, withdrawn
+
+    def must_yield(self) -> bool:
+        self.streak += 1
+        return self.streak >= _SPINS_MAX and self.tasks > 1
+
+    async def _hold_back(self) -> None:
+        """Keep branches that only ever wake each other from running, until the caller has had a turn."""
+        held = self.ready[:]
+        self.ready.clear()
+        try:
+            await next_tick()
+        finally:
+            self.ready.extend(held)
 
     def begin(self, token: Token) -> None:
         token.owner = self

@@ -1,6 +1,7 @@
 """Event, lock, semaphore and channel, for the programs of one thread on any host.
 
-Waiters are served in order, and one that is cancelled takes nothing with it.
+Waiters are served in order, and one that is cancelled takes nothing with it. A long run of awaits
+that need not wait yields now and then, so that a loop over them can be timed out.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from collections import deque
 from typing import Generic, Self, TypeVar
 
 from taktio.core.op import Waiters
+from taktio.core.scheduler import must_yield, next_tick
 
 T = TypeVar("T")
 
@@ -30,6 +32,8 @@ class Event:
     async def wait(self) -> None:
         if not self._set:
             await self._waiters
+        elif must_yield():
+            await next_tick()
 
 
 class Semaphore:
@@ -45,10 +49,16 @@ class Semaphore:
         return not self._free
 
     async def acquire(self) -> None:
-        if self._free:
-            self._free -= 1
-        else:
+        if not self._free:
             await self._waiters
+            return
+        self._free -= 1
+        if must_yield():
+            try:
+                await next_tick()  # With the permit in hand, so that nobody can jump the queue.
+            except BaseException:
+                self.release()
+                raise
 
     def release(self) -> None:
         if self._waiters:
@@ -94,6 +104,8 @@ class Channel(Generic[T]):
         """Queue `item`. If this raises, for any reason, it was not queued."""
         if not self._closed:
             await self._spaces.acquire()
+        elif must_yield():
+            await next_tick()
         if self._closed:
             raise _closed()
         self._queue.append(item)
@@ -101,6 +113,8 @@ class Channel(Generic[T]):
 
     async def receive(self) -> T:
         if self._closed and self._items.locked():
+            if must_yield():
+                await next_tick()
             raise _closed()
         await self._items.acquire()
         self._spaces.release()

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
-from asyncio import _get_running_loop
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from taktio.backends.choice import BackendInfo, describe
-from taktio.core.dispatch import Dispatching, dispatched
-from taktio.core.either import Left, Right, attempt
-from taktio.core.expr import Expr, check_expr
+from taktio.backends import choice
 from taktio.core.fiber import running
-from taktio.core.handlers import context_with
+from taktio.core.handlers import Handlers, context_with
 from taktio.core.loop import Proactor
 from taktio.core.op import current_host
 from taktio.core.programs import check_program, discard
 from taktio.core.scheduler import Handle
-from taktio.hosts.interrupts import INSISTENCE, Interrupts
-from taktio.hosts.loops import BackendChoice, abandon, forget_closed_event_loops, in_trio, loop_for, thread
+from taktio.hosts.generators import AsyncGenerators
+from taktio.hosts.interrupts import INTERRUPTS_MAX, Interrupts
+from taktio.hosts.loops import (
+    BackendChoice,
+    abandon,
+    forget_closed_event_loops,
+    in_trio,
+    loop_for,
+    running_event_loop,
+    thread,
+)
+
+if TYPE_CHECKING:  # Each is imported where it is used, so that a plain first `Exec` stays light.
+    from taktio.core.dispatch import Dispatching
+    from taktio.core.either import Left, Right
+    from taktio.core.expr import Expr
 
 T = TypeVar("T")
 
@@ -32,25 +42,33 @@ def Exec(
     try:
         _check_nothing_is_running()
         loop = loop_for(backend, watched=False)
+        context = context_with(None if dispatcher is None else _dispatching(dispatcher))
     except Exception:
         discard(program)
         raise
-    if dispatcher is not None:
-        program = dispatched(program, dispatcher)
     if thread.asyncio_hosts:
-        for deserted in forget_closed_event_loops():
-            deserted.tick(0)
+        for left_behind in forget_closed_event_loops():
+            left_behind.tick(0)
     roots: list[Handle[T]] = []
+    generators = AsyncGenerators(loop, context, Exec)
     try:
-        drive(loop, roots, lambda: roots.append(loop.launch(program, context_with(None), _ignore)))
+        drive(loop, roots, generators, lambda: roots.append(loop.launch(program, context, _ignore)))
     finally:
         if loop.tasks:
             abandon(loop)
     return roots[0].result()
 
 
+def _dispatching(dispatcher: Dispatching) -> Handlers:
+    from taktio.core.dispatch import handlers_for
+
+    return Handlers(handlers_for(dispatcher), None)
+
+
 def ExecExpr(expr: Expr[T], *, dispatcher: Dispatching | None = None, backend: BackendChoice = "auto") -> T:
     """Run an Expr to its end, and return its result."""
+    from taktio.core.expr import check_expr
+
     return Exec(check_expr(expr, "ExecExpr()"), dispatcher=dispatcher, backend=backend)
 
 
@@ -58,6 +76,8 @@ def ExecError(
     program: Awaitable[T], *, dispatcher: Dispatching | None = None, backend: BackendChoice = "auto"
 ) -> Right[T] | Left:
     """Like `Exec`, but gives `Right(result)` or `Left(error)` instead of raising."""
+    from taktio.core.either import attempt
+
     check_program(program)
     try:
         return Exec(attempt(program), dispatcher=dispatcher, backend=backend)
@@ -69,29 +89,36 @@ def ExecErrorExpr(
     expr: Expr[T], *, dispatcher: Dispatching | None = None, backend: BackendChoice = "auto"
 ) -> Right[T] | Left:
     """Like `ExecExpr`, but gives `Right(result)` or `Left(error)` instead of raising."""
+    from taktio.core.expr import check_expr
+
     return ExecError(check_expr(expr, "ExecErrorExpr()"), dispatcher=dispatcher, backend=backend)
 
 
-def backend_info() -> BackendInfo:
+def backend_info() -> choice.BackendInfo:
     """Which backend serves the running program or, outside one, would serve `Exec`; and why."""
     host = running()
-    if host is None and (_get_running_loop() is not None or in_trio()):
-        return describe(current_host().io_loop().backend)
-    return describe((host if isinstance(host, Proactor) else loop_for("auto", watched=False)).backend)
+    if host is None and (running_event_loop() is not None or in_trio()):
+        return choice.describe(current_host().io_loop().backend)
+    return choice.describe((host if isinstance(host, Proactor) else loop_for("auto", watched=False)).backend)
 
 
-def drive(loop: Proactor, roots: Iterable[Handle[Any]], begin: Callable[[], object]) -> None:
+def drive(
+    loop: Proactor, roots: Iterable[Handle[Any]], generators: AsyncGenerators, begin: Callable[[], object]
+) -> None:
     """Call `begin`, then tick until no task is left. Whatever cuts that short unwinds them all first."""
     stop: BaseException | None = None
-    stops = heard = 0
+    stops = 0
     grace = _TICKS_TO_UNWIND
-    with Interrupts(loop) as interrupts:
+    with Interrupts(loop, waits=True) as interrupts, generators:
+        held, dropped = interrupts.held, generators.dropped
         begin()
-        while loop.tasks:
+        while loop.tasks or held or generators.sweep(roots, stopped=stop is not None):
             try:
-                if interrupts.count > heard:
-                    heard = interrupts.count
-                    raise KeyboardInterrupt
+                if held:
+                    raise held.pop(0)
+                if dropped:
+                    generators.close_dropped()
+                    continue
                 if loop.failed is not None:
                     grace -= 1
                     if not grace or loop.stalled():
@@ -101,13 +128,11 @@ def drive(loop: Proactor, roots: Iterable[Handle[Any]], begin: Callable[[], obje
                 loop.tick(None)
             except BaseException as reason:  # Ctrl-C, or whatever another signal's handler raised.
                 stops += 1
-                if stops >= INSISTENCE:
+                if stops >= INTERRUPTS_MAX:
                     raise
                 stop = stop or reason
-                for root in list(roots):
-                    root.cancel()
-        if stop is None and interrupts.count:
-            stop = KeyboardInterrupt()
+                for task in [*roots, *(generators.closing if stops > 1 else ())]:
+                    task.cancel()
     stop = stop or loop.failed
     if stop is not None:
         for root in roots:
@@ -126,7 +151,7 @@ def _check_nothing_is_running() -> None:
             "Exec was called inside a program, whose loop it would block; "
             "await the program directly, or use `await taktio.aio.Exec(program)`"
         )
-    if _get_running_loop() is not None or in_trio():
+    if running_event_loop() is not None or in_trio():
         raise RuntimeError(
             "Exec was called inside a running event loop, which it would block; "
             "use `await taktio.aio.Exec(program)`"

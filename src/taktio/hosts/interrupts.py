@@ -1,78 +1,173 @@
-"""Ctrl-C under a blocking loop.
+"""Exceptions out of signal handlers: Ctrl-C's, or the `SystemExit` of a handler for SIGTERM.
 
-A program's own code is interrupted where it stands, even in a busy loop. taktio's code is not,
-since that could lose a token: there the signal is noted, and the loop cancels its programs.
+A program's own code is interrupted where it stands, even in a busy loop. taktio's code is not, since
+that could lose a token or leave a lock held. There the handler still runs at once, but its exception
+is held, and raised by the host at a point from which every program can unwind.
+
+Python has no hook for that, and a program may set a handler at any time. So once the main thread has
+run a program, its handlers are wrapped, now and whenever one is set. `signal.signal` and
+`signal.getsignal` still give back the handlers themselves. This is the one use of `_signal`.
 """
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]  # `signal` wraps these in enum lookups, at twice a small Exec's cost.
+import _signal  # type: ignore[import-not-found]  # `signal` calls these by name, however it was imported.
+import asyncio
 import os
 import sys
+from collections.abc import Callable
+from contextlib import suppress
+from signal import set_wakeup_fd
+from threading import get_ident, main_thread
 from types import FrameType
+from typing import Any
 
 from taktio.core.fiber import running
 from taktio.core.loop import Proactor
+from taktio.core.scheduler import Handle
+from taktio.hosts.loops import in_trio, running_event_loop, thread
 
-INSISTENCE = 3  # At this many, stop waiting for programs to unwind.
+INTERRUPTS_MAX = 3  # At this many, stop waiting for programs to unwind.
 _PROTECTED = ("taktio.core", "taktio.ops", "taktio.backends", "taktio.hosts", "taktio.durable")
+_EVENT_LOOPS = ("asyncio", "uvloop", "trio")
+
+_set_handler, _get_handler = _signal.signal, _signal.getsignal
+_active: list[Interrupts] = []
+_guarding = False
 
 
 class Interrupts:
-    __slots__ = ("_installed", "_wakeup_fd", "_woken_by", "count")
+    """While a loop is turned inside this block, exceptions that it is unsafe to raise collect in `held`.
 
-    def __init__(self, loop: Proactor) -> None:
+    With `waits`, a signal also ends the loop's wait if it comes just before it, or goes to another thread.
+    """
+
+    __slots__ = ("_outer_fd", "_waits", "_wakeup_fd", "count", "held", "raised")
+
+    def __init__(self, loop: Proactor, *, waits: bool) -> None:
+        self.held: list[BaseException] = []
+        self.raised: BaseException | None = None  # The last that was not held.
         self.count = 0
-        self._installed = False
-        self._woken_by = loop.backend.wakeup_fd()
-        self._wakeup_fd: int | None = None
+        self._waits = waits
+        self._wakeup_fd = loop.backend.wakeup_fd()
+        self._outer_fd: int | None = None
 
     def __enter__(self) -> Interrupts:
-        try:
-            if self._woken_by is not None:
-                # Wakes the wait even for a signal that comes just before it, or goes to another thread.
-                self._wakeup_fd = _signal.set_wakeup_fd(self._woken_by, warn_on_full_buffer=False)
-            if _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:
-                _signal.signal(_signal.SIGINT, self._handle)
-                self._installed = True
+        if guard_handlers():
             _active.append(self)
-        except ValueError:  # Not the main thread, so no signals.
-            pass
+            if self._waits and self._wakeup_fd is not None:
+                self._outer_fd = set_wakeup_fd(self._wakeup_fd, warn_on_full_buffer=False)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        if self not in _active:
-            return
-        _active.remove(self)
-        if self._wakeup_fd is not None:
-            _signal.set_wakeup_fd(self._wakeup_fd)
-        if self._installed and _signal.getsignal(_signal.SIGINT) == self._handle:
-            _signal.signal(_signal.SIGINT, _signal.default_int_handler)
+    def __exit__(self, kind: object = None, *_: object) -> None:
+        if self in _active:
+            if self._outer_fd is not None:
+                set_wakeup_fd(self._outer_fd)
+            _active.remove(self)
+        if self.held and kind is None:
+            raise self.held[0]
 
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        # Outside a program, only raising can end the wait of a backend that has no wake-up descriptor.
-        unsafe = self._woken_by is not None if running() is None else _in_taktio(frame)
-        if not unsafe or self.count + 1 >= INSISTENCE:
-            raise KeyboardInterrupt
+    def hold(self, error: BaseException, frame: FrameType | None) -> bool:
+        if running() is None and (running_event_loop() is None or asyncio.current_task() is None):
+            unsafe = self._wakeup_fd is not None  # Without one, only raising can end the backend's wait.
+        else:
+            unsafe = _is_protected(frame)
+        if not unsafe or self.count + 1 >= INTERRUPTS_MAX:
+            self.raised = error
+            return False
         self.count += 1
+        self.held.append(error)
+        if self._wakeup_fd is not None:
+            with suppress(OSError):  # It is full, and so readable already.
+                os.write(self._wakeup_fd, b"\0")
+        return True
 
 
-_active: list[Interrupts] = []
+def pass_on_interrupt(task: Handle[Any]) -> None:
+    """If a handler's exception ended this task, which no other awaits, have the loop raise it."""
+    if _active and (error := task.exception()) is not None and error is _active[-1].raised:
+        _active[-1].held.append(error)
+
+
+class _GuardedHandler:
+    def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
+        self.handler = handler
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        try:
+            self.handler(number, frame)
+        except BaseException as error:
+            if not (_active[-1].hold(error, frame) if _active else _hold_for_host(error, frame)):
+                raise
+
+
+def _hold_for_host(error: BaseException, frame: FrameType | None) -> bool:
+    if not _is_protected(frame):
+        return False
+    if (event_loop := running_event_loop()) is not None:
+        hosts = [host for host in thread.asyncio_hosts if host.event_loop is event_loop]
+        return any(host.raise_soon(error, in_taktio=_is_protected(frame, ())) for host in hosts)
+    on_trio = sys.modules.get("taktio.hosts.on_trio")
+    return on_trio is not None and in_trio(in_task=False) and on_trio.raise_soon(error)
+
+
+def _is_protected(frame: FrameType | None, packages: tuple[str, ...] = _EVENT_LOOPS) -> bool:
+    """Whether `frame` is ours or one of these packages', or the standard library's working for them."""
+    while frame is not None:
+        module: str = frame.f_globals.get("__name__", "")
+        package = module.partition(".")[0]
+        if package in packages or module.startswith(_PROTECTED):
+            return True
+        if package not in sys.stdlib_module_names or package in _EVENT_LOOPS:
+            return False
+        frame = frame.f_back
+    return False
+
+
+def guard_handlers() -> bool:
+    """Wrap the signal handlers, once. False on any thread but the main one, which alone runs them."""
+    global _guarding
+    if get_ident() != main_thread().ident:
+        return False
+    if not _guarding:
+        _guarding = True
+        _signal.signal, _signal.getsignal = _set_guarded, _get_unguarded
+        for number in range(1, _signal.NSIG):
+            if callable(handler := _get_handler(number)):
+                _wrap_in_place(number, handler)
+    return True
+
+
+def _wrap_in_place(number: int, handler: Any) -> None:
+    """Setting a handler also resets the kernel's record, and with it `signal.siginterrupt`'s choice."""
+    if handler is not _signal.default_int_handler:
+        with suppress(ImportError):  # Python can be built without it.
+            import ctypes
+
+            sigaction, action = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(512)
+            sigaction(number, None, action)
+            _set_guarded(number, handler)
+            sigaction(number, action, None)
+            return
+    _set_guarded(number, handler)
+
+
+def _set_guarded(number: int, handler: Any, /) -> Any:
+    return _unguarded(_set_handler(number, _GuardedHandler(handler) if callable(handler) else handler))
+
+
+def _get_unguarded(number: int, /) -> Any:
+    return _unguarded(_get_handler(number))
+
+
+def _unguarded(handler: Any) -> Any:
+    return handler.handler if isinstance(handler, _GuardedHandler) else handler
 
 
 def _after_fork() -> None:
     while _active:
+        _active[-1].held.clear()
         _active[-1].__exit__()
 
 
 os.register_at_fork(after_in_child=_after_fork)
-
-
-def _in_taktio(frame: FrameType | None) -> bool:
-    """Whether `frame` is ours, or the standard library's working for us."""
-    while frame is not None:
-        module: str = frame.f_globals.get("__name__", "")
-        if module.partition(".")[0] not in sys.stdlib_module_names:
-            return module.startswith(_PROTECTED)
-        frame = frame.f_back
-    return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+from asyncio import AbstractEventLoop, get_running_loop
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -83,12 +84,19 @@ def detach(host: Any) -> None:
         thread.asyncio_hosts.remove(host)
 
 
-def in_trio() -> bool:
+def running_event_loop() -> AbstractEventLoop | None:
+    try:
+        return get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def in_trio(*, in_task: bool = True) -> bool:
     trio = sys.modules.get("trio")
     if trio is None:
         return False
     try:
-        trio.lowlevel.current_task()
+        (trio.lowlevel.current_task if in_task else trio.lowlevel.current_trio_token)()
     except (AttributeError, RuntimeError):  # Another thread is still importing it, or it is not running here.
         return False
     return True

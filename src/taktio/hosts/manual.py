@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager
 from contextvars import copy_context
 from typing import Any, Self, TypeVar
 
@@ -13,7 +14,9 @@ from taktio.core.op import Op
 from taktio.core.programs import check_program, discard
 from taktio.core.scheduler import Handle
 from taktio.core.subscription import Route, check_subscription, goes_to_backend
-from taktio.hosts.blocking import drive
+from taktio.hosts.blocking import Exec, drive
+from taktio.hosts.generators import AsyncGenerators
+from taktio.hosts.interrupts import Interrupts, pass_on_interrupt
 from taktio.hosts.loops import BackendChoice
 
 T = TypeVar("T")
@@ -31,12 +34,13 @@ class Loop:
         self._running: dict[Handle[Any], None] = {}
         self._finished: list[Handle[Any]] = []
         self._routes: list[Route] = []
+        self._generators = AsyncGenerators(self._loop, copy_context(), Exec)
         self._drained = False
 
     @property
     def pending(self) -> int:
         """How many programs and subscriptions are unfinished."""
-        return len(self._running) + len(self._live_routes())
+        return len(self._running) + len(self._generators.closing) + len(self._live_routes())
 
     @property
     def failed(self) -> BaseException | None:
@@ -51,9 +55,10 @@ class Loop:
         except RuntimeError:
             discard(program)
             raise
-        handle = self._loop.launch(program, copy_context(), self._note_finished)
-        if not handle.done():
-            self._running[handle] = None
+        with self._turning():
+            handle = self._loop.launch(program, copy_context(), self._note_finished)
+            if not handle.done():
+                self._running[handle] = None
         return handle
 
     def subscribe(self, op: Op[Any], *, limit: int = 16) -> Route:
@@ -72,7 +77,8 @@ class Loop:
             self._check_open()
             if timeout is not None:
                 timeout = min(max(0, timeout), LONGEST_WAIT_SECONDS)
-            self._loop.tick(0 if self._loop.stalled() else timeout)
+            with self._turning():
+                self._loop.tick(0 if self._loop.stalled() else timeout)
             if self.failed is not None:
                 self._drive()
         return self._take_finished()
@@ -120,13 +126,23 @@ class Loop:
         self.drain()
 
     def _drive(self) -> None:
-        drive(self._loop, self._running, lambda: None)
+        drive(self._loop, self._running, self._generators, lambda: None)
+
+    @contextmanager
+    def _turning(self) -> Iterator[None]:
+        if self._loop.current is not None:  # One of its own programs is submitting another.
+            yield
+            return
+        with Interrupts(self._loop, waits=False), self._generators:
+            yield
+            self._generators.close_dropped()
 
     def _live_routes(self) -> list[Route]:
         self._routes = [route for route in self._routes if not route.done() or route._events]
         return [route for route in self._routes if not route.done()]
 
     def _note_finished(self, handle: Handle[Any]) -> None:
+        pass_on_interrupt(handle)
         if handle in self._running:
             del self._running[handle]
             self._finished.append(handle)

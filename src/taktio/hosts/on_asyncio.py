@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-from asyncio import _get_running_loop
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 from math import inf
@@ -24,7 +23,15 @@ from taktio.core.programs import discard
 from taktio.core.scheduler import CountedScope, Handle
 from taktio.core.token import Token
 from taktio.hosts.hosted import HostedTask, descriptor_of
-from taktio.hosts.loops import CHOSEN, forget_closed_event_loops, in_trio, loop_for, thread
+from taktio.hosts.interrupts import guard_handlers
+from taktio.hosts.loops import (
+    CHOSEN,
+    forget_closed_event_loops,
+    in_trio,
+    loop_for,
+    running_event_loop,
+    thread,
+)
 
 _TIMER_RESOLUTION_SECONDS = 0.001  # uvloop rounds to it, and would otherwise wake us early.
 _MOVED = (
@@ -97,6 +104,10 @@ class FutureToken(Token):
         self._host.cancel_again(self.cancellation, self._cancels)  # type: ignore[arg-type]
 
 
+def _raise(error: BaseException) -> None:
+    raise error
+
+
 def _cancel_again(task: asyncio.Task[Any], level: int, message: tuple[Any, ...]) -> None:
     """Unless the task has meanwhile left the timeout, or other scope, that cancelled it."""
     if task.cancelling() >= level and task.cancel(*message):
@@ -140,6 +151,7 @@ class AsyncioHost(Host):
         self._context = Context()
         self._thread = get_ident()
         self._fd = -1
+        guard_handlers()
         self._fd = os.dup(descriptor_of(loop))  # Ours, so that its number is not reused while it is watched.
         self._context.run(event_loop.add_reader, self._fd, self._readable)
 
@@ -176,6 +188,26 @@ class AsyncioHost(Host):
             self._due = True
             self.event_loop.call_soon(self._soon, context=self._context)
 
+    def raise_soon(self, error: BaseException, *, in_taktio: bool) -> bool:
+        """Take a signal handler's exception, to raise it between callbacks. False: raise it now."""
+        if not asyncio.all_tasks(self.event_loop):  # There is nothing to unwind, and may be no next callback.
+            return False
+        if isinstance(error, (KeyboardInterrupt, SystemExit)):  # asyncio lets these end the event loop.
+            self.event_loop.call_soon_threadsafe(_raise, error)
+        elif in_taktio or self.ticking:
+            self.event_loop.call_soon_threadsafe(self._fail_a_wait, error)
+        else:
+            return False
+        return True
+
+    def _fail_a_wait(self, error: BaseException) -> None:
+        waiting = [token for token in self._tokens() if not token.settled]
+        if not waiting:
+            raise error
+        waiting[0].interrupt(error)
+        waiting[0].settle(None, error)
+        self.request_tick()
+
     def detach(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
@@ -191,7 +223,7 @@ class AsyncioHost(Host):
     def retire(self) -> None:
         """Its thread is exiting. The event loop may live on, and be running elsewhere."""
         try:
-            self.event_loop.call_soon_threadsafe(self._desert)
+            self.event_loop.call_soon_threadsafe(self._fail_moved_waits)
         except RuntimeError:  # It is closed.
             self.detach()
 
@@ -204,7 +236,7 @@ class AsyncioHost(Host):
     def _tokens(self) -> list[FutureToken]:
         return [t for t in self.loop.outstanding() if isinstance(t, FutureToken) and t._host is self]
 
-    def _desert(self) -> None:
+    def _fail_moved_waits(self) -> None:
         self.detach()
         for token in self._tokens():
             token.settle(None, RuntimeError(_MOVED))
@@ -227,7 +259,7 @@ class AsyncioHost(Host):
 
     def _tick(self) -> None:
         if get_ident() != self._thread:
-            self._desert()
+            self._fail_moved_waits()
             return
         self.ticking = True
         try:
@@ -255,7 +287,7 @@ def find_host() -> Host | None:
     chosen = lookup(CHOSEN)
     if host is not None and host.choice is chosen:  # The usual case, and free of the getpid() below.
         return host  # type: ignore[no-any-return]
-    event_loop = _get_running_loop()
+    event_loop = running_event_loop()
     if event_loop is not None:
         host = thread.asyncio_host
         if chosen is None and host is not None and host.event_loop is event_loop and host.attached():

@@ -23,6 +23,7 @@ from taktio.core.programs import discard
 from taktio.core.scheduler import Handle
 from taktio.core.token import Token
 from taktio.hosts.hosted import HostedTask, descriptor_of
+from taktio.hosts.interrupts import guard_handlers
 from taktio.hosts.loops import loop_for
 
 _hosts: lowlevel.RunVar[dict[Proactor | None, TrioHost]] = lowlevel.RunVar("taktio.hosts")
@@ -53,7 +54,7 @@ class TrioToken(Token):
         except CancelledError as error:
             for scope in list(_owed.get(task, ())):
                 if scope.error is error:
-                    scope.paid()
+                    scope.clear()
             raise
         finally:
             del _waiting[task]
@@ -75,8 +76,10 @@ class TrioToken(Token):
             lowlevel.reschedule(self._task)
 
     def _postpone(self) -> None:
-        if isinstance(self.cancellation, KeyboardInterrupt):  # The one kind that trio will not raise again.
-            raise self.cancellation
+        if self.cancellation is not None and not isinstance(
+            self.cancellation, (CancelledError, trio.Cancelled)
+        ):
+            raise self.cancellation  # A signal handler's exception, which nobody will raise again.
 
 
 class TrioScope:
@@ -97,14 +100,14 @@ class TrioScope:
                 self.deliver_soon()  # It may be running, and about to await an operation.
 
     def leave(self, error: BaseException | None) -> bool:
-        self.paid()
+        self.clear()
         traceback = None if error is None else error.__traceback__
         caught = self._scope.__exit__(None if error is None else type(error), error, traceback)
         while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:  # It crossed a nursery.
             error = error.exceptions[0]
         return error is not None and (caught or error is self.error)
 
-    def paid(self) -> None:
+    def clear(self) -> None:
         scopes = _owed.get(self._task, {})
         scopes.pop(self, None)
         if not scopes:
@@ -117,7 +120,7 @@ class TrioScope:
         if self not in _owed.get(self._task, ()):
             return
         if (token := _waiting.get(self._task)) is None:
-            self.paid()
+            self.clear()
             self._scope.cancel()
         elif token.cancellation is not self.error:
             token.interrupt(self.error)
@@ -126,15 +129,15 @@ class TrioScope:
 
 class TrioTask(HostedTask):
     _scope: TrioScope | None = None
-    _unwanted = False
+    _cancelled = False
 
     def cancel(self) -> None:
-        self._unwanted = True
+        self._cancelled = True
         if self._scope is not None:
             self._scope.cancel()
 
     async def run(self) -> None:
-        if self._unwanted:
+        if self._cancelled:
             discard(self.program)
             self.finish(None, CancelledError())
             return
@@ -153,8 +156,9 @@ class TrioHost(Host):
     def __init__(self, loop: Proactor) -> None:
         self.loop = loop
         self._fd = descriptor_of(loop)
-        self._nap = trio.CancelScope()
+        self._idle = trio.CancelScope()
         self._attached = True
+        guard_handlers()
         lowlevel.spawn_system_task(self._turn, name="taktio", context=Context())
 
     def token(self, op: Op[Any]) -> Token:
@@ -176,7 +180,7 @@ class TrioHost(Host):
         return self.loop
 
     def request_tick(self) -> None:
-        self._nap.cancel()
+        self._idle.cancel()
 
     def detach(self) -> None:
         self._attached = False
@@ -187,10 +191,31 @@ class TrioHost(Host):
         while self._attached:
             self.loop.tick(0)
             patience = self.loop.patience()
-            with trio.move_on_after(inf if patience is None else patience) as self._nap:
+            with trio.move_on_after(inf if patience is None else patience) as self._idle:
                 if patience == 0 or self.loop.failed is not None:
                     await trio.sleep_forever()
                 await lowlevel.wait_readable(self._fd)
+
+
+def raise_soon(error: BaseException) -> bool:
+    """Take a signal handler's exception, to raise it in the task that has waited longest for taktio."""
+
+    def deliver() -> None:
+        if not _waiting_here():
+            raise error
+        token = _waiting_here()[0]
+        token.interrupt(error)
+        token.host.request_tick()
+
+    if not _waiting_here():
+        return False
+    lowlevel.current_trio_token().run_sync_soon(deliver)
+    return True
+
+
+def _waiting_here() -> list[TrioToken]:
+    hosts = list(_hosts.get({}).values())
+    return [token for token in list(_waiting.values()) if token.host in hosts]
 
 
 def host_for(loop: Proactor | None) -> TrioHost:

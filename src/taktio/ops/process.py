@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import signal
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Self
@@ -26,6 +27,10 @@ _TETHER = 'read _; kill -s KILL -- "-$0"'
 _PIDFD_OPEN = 434
 
 living: set[int] = set()  # The simulator keeps real time while there are any.
+
+# Our ends of the children's pipes, by descriptor. The file is noted too, since `Close` frees a number unseen.
+_pipe_ends: dict[int, os.stat_result] = {}
+_fork_lock = threading.RLock()  # No other thread may fork between a pipe's making and its noting.
 
 
 class Command:
@@ -56,16 +61,16 @@ class Process:
     """
 
     def __init__(self, command: Command, *, stdin: bool = True) -> None:
-        self.stdin = self.stdout = self.stderr = self._pidfd = self._lifeline = -1
+        self.stdin = self.stdout = self.stderr = self._pidfd = self._tether_fd = -1
         self.returncode: int | None = None
         self._tether = 0
         self._reaped = False
         theirs = [-1, -1, -1]
         try:
             if stdin:
-                theirs[0], self.stdin = os.pipe()
-            self.stdout, theirs[1] = os.pipe()
-            self.stderr, theirs[2] = os.pipe()
+                theirs[0], self.stdin = _pipe()
+            self.stdout, theirs[1] = _pipe()
+            self.stderr, theirs[2] = _pipe()
             self.pid = launch(command.argv, command.cwd, command.env, (theirs[0], theirs[1], theirs[2]))
         except BaseException:
             self._close_descriptors()
@@ -75,7 +80,7 @@ class Process:
         living.add(self.pid)
         try:
             if command.tether:
-                self._tie()
+                self._start_tether()
         except BaseException:
             self.kill()
             self._release()
@@ -111,7 +116,7 @@ class Process:
     async def aclose(self) -> None:
         if self.pid in living:
             self.kill()
-            await shield(self._bury())
+            await shield(self._finish())
 
     async def __aenter__(self) -> Self:
         return self
@@ -119,7 +124,7 @@ class Process:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    async def _bury(self) -> None:
+    async def _finish(self) -> None:
         try:
             await self.wait()
             await self.close_stdin()
@@ -130,8 +135,8 @@ class Process:
         finally:
             self._release()
 
-    def _tie(self) -> None:
-        theirs, self._lifeline = os.pipe()
+    def _start_tether(self) -> None:
+        theirs, self._tether_fd = _pipe()
         try:
             self._tether = launch(["/bin/sh", "-c", _TETHER, str(self.pid)], None, {}, (theirs, -1, -1))
         finally:
@@ -173,8 +178,16 @@ class Process:
             self.returncode = os.waitstatus_to_exitcode(status)
 
     def _close_descriptors(self) -> None:
-        _close_all(self.stdin, self.stdout, self.stderr, self._pidfd, self._lifeline)
-        self.stdin = self.stdout = self.stderr = self._pidfd = self._lifeline = -1
+        _close_all(self.stdin, self.stdout, self.stderr, self._pidfd, self._tether_fd)
+        self.stdin = self.stdout = self.stderr = self._pidfd = self._tether_fd = -1
+
+
+def _pipe() -> tuple[int, int]:
+    with _fork_lock:
+        ends = os.pipe()
+        for fd in ends:
+            _pipe_ends[fd] = os.fstat(fd)
+    return ends
 
 
 def _open_pidfd(pid: int) -> int:
@@ -221,4 +234,21 @@ class Spawn(Command, Op[Process]):
         return True
 
 
-os.register_at_fork(after_in_child=living.clear)
+def _after_fork() -> None:
+    """A fork's copy of a pipe would keep its reader from ever seeing the end, a child or a tether alike.
+
+    Each number stays taken, so that a `Process` which the fork inherited cannot reach some other file.
+    """
+    _fork_lock.release()  # The forking thread keeps its identity.
+    living.clear()
+    while _pipe_ends:
+        fd, noted = _pipe_ends.popitem()
+        with suppress(OSError):  # It has been closed.
+            if os.path.samestat(os.fstat(fd), noted):
+                os.close(fd)  # First, so that there is a number to spare.
+                if (null := os.open(os.devnull, os.O_RDONLY)) != fd:
+                    os.dup2(null, fd, inheritable=False)
+                    os.close(null)
+
+
+os.register_at_fork(before=_fork_lock.acquire, after_in_parent=_fork_lock.release, after_in_child=_after_fork)

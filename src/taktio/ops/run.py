@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ from taktio.ops.primitives import Bytes, Nop, Read, StrPath, Write, checked_byte
 from taktio.ops.process import Command, Process
 
 _PIPE_BYTES = 1 << 16
+_OUTPUT_BYTES_MAX = 64 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,17 +49,17 @@ class Run(Command, Op[RunResult]):
         cwd: StrPath | None = None,
         env: Mapping[str, str] | None = None,
         timeout: float | None = None,
-        max_output: int = 64 << 20,
+        max_output: int | None = None,
         tether: bool = False,
     ) -> None:
         super().__init__(argv, cwd, env, tether)
         self.input = None if input is None else checked_bytes(input)
         self.timeout = None if timeout is None else duration(timeout, "timeout")
-        self.max_output = checked_count(max_output, "max_output", 2**63)
+        self.max_output = None if max_output is None else checked_count(max_output, "max_output", 2**63)
 
     async def perform(self) -> RunResult:
         await Nop()  # A cancellation that is owed must come before the tool starts.
-        stdout, stderr = _Capture(self.max_output), _Capture(self.max_output)
+        stdout, stderr = _Capture(self, "standard output"), _Capture(self, "standard error")
         process = Process(self, stdin=bool(self.input))
         try:
             async with time_limit(self.timeout):
@@ -76,8 +78,10 @@ class Run(Command, Op[RunResult]):
 
 
 class _Capture:
-    def __init__(self, room: int) -> None:
-        self.room = room
+    def __init__(self, run: Run, stream: str) -> None:
+        self.room = _OUTPUT_BYTES_MAX if run.max_output is None else run.max_output
+        self._run = run
+        self._stream = stream
         self._chunks: list[bytes] = []
 
     async def drain(self, fd: int) -> None:
@@ -85,6 +89,14 @@ class _Capture:
             if self.room > 0:
                 self._chunks.append(chunk[: self.room])
             self.room -= len(chunk)
+            if self.room < 0 and self._run.max_output is None:
+                self._chunks.clear()  # The error's traceback would keep them.
+                raise OSError(
+                    errno.EFBIG,
+                    f"{self._run.argv[0]} was killed for writing over {_OUTPUT_BYTES_MAX >> 20} MiB to "
+                    f"{self._stream}; pass max_output to keep that many bytes and drop the rest, "
+                    "or stream it with ops.Spawn",
+                )
 
     def kept(self) -> bytes:
         return b"".join(self._chunks)
