@@ -34,7 +34,7 @@ class _Children(Op[None]):
         self.errors: list[BaseException] = []
         self.incomplete = False  # Whether cancellation kept some child from its result.
         self.stopping = False
-        self.bare: list[tuple[Op[Any], Handle[Any]]] = []  # The children that are single operations.
+        self.bare: dict[Handle[Any], Op[Any]] = {}  # Children that are single operations, in finishing order.
         self._host = current_host()
         self._running: dict[Handle[Any], None] = {}
         self._joiner: Token | None = None
@@ -51,13 +51,15 @@ class _Children(Op[None]):
                 discard(program)
             raise
         children = self._spawn(programs)
-        self.bare = [pair for pair in zip(programs, children, strict=True) if isinstance(pair[0], Op)]  # type: ignore[misc]
+        self.bare = {child: op for child, op in zip(children, programs, strict=True) if isinstance(op, Op)}
         return children
 
     def undo(self, result: None) -> bool:
         """Take back what single operations gave, newest first, when the parent will not get it."""
-        bare, self.bare = self.bare, []
-        results = [(op, child.result()) for op, child in bare if child.done() and not child.exception()]
+        bare, self.bare = self.bare, {}
+        results = [
+            (op, child.result()) for child, op in bare.items() if child.done() and not child.exception()
+        ]
         undone = [op.undo(result) for op, result in reversed(results)]
         return any(undone)
 
@@ -112,6 +114,8 @@ class _Children(Op[None]):
 
     def _finished(self, child: Handle[Any]) -> None:
         del self._running[child]
+        if child in self.bare:
+            self.bare[child] = self.bare.pop(child)
         self.note(child)
         if not self._running and self._joiner is not None:
             joiner, self._joiner = self._joiner, None

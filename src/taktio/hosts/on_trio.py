@@ -190,6 +190,8 @@ class TrioHost(Host):
     async def _turn(self) -> None:
         while self._attached:
             self.loop.tick(0)
+            # trio shuffles each batch, and those just woken must run before their streams' next reads end.
+            await lowlevel.cancel_shielded_checkpoint()
             patience = self.loop.patience()
             with trio.move_on_after(inf if patience is None else patience) as self._idle:
                 if patience == 0 or self.loop.failed is not None:
