@@ -6,7 +6,7 @@ CORE_TESTS := tests/core tests/ops tests/backends tests/hosts tests/testing
 SOURCES := $(shell find src -name '*.py' -o -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint bench soak sanitize test-plain test-install crash test-streams test-llm test-agent-commands \
+.PHONY: demo test test-slow lint bench soak sanitize sanitize-short test-plain test-install test-emulated crash test-streams test-llm test-agent-commands \
 	loop-soak test-temporal test-temporal-long clean
 
 demo: $(VENV)/compiled
@@ -35,11 +35,15 @@ soak: $(VENV)/test $(VENV)/compiled
 	$(BIN)/python -m tests.long.soak
 
 # The suite, on a copy of the package built under AddressSanitizer. Python frees little at exit, so leaks are not counted.
-sanitize: $(VENV)/test
+sanitize: SANITIZED = $(CORE_TESTS) $(MORE_TESTS)
+# For CI: only what lends memory to the kernel, on the ring that is compiled.
+sanitize-short: SANITIZED = tests/backends tests/ops tests/core/test_subscription.py -m 'not slow' $(MORE_TESTS)
+sanitize-short: export TAKTIO_TEST_BACKENDS = native
+sanitize sanitize-short: $(VENV)/test
 	CFLAGS='-fsanitize=address -fno-omit-frame-pointer' TAKTIO_COMPILE=always \
 		$(BIN)/python setup.py -q build --build-base build/asan --build-lib build/asan/lib
 	LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
-		PYTHONPATH=$(CURDIR)/build/asan/lib $(BIN)/pytest -q -n 2 $(CORE_TESTS) $(MORE_TESTS)
+		PYTHONPATH=$(CURDIR)/build/asan/lib $(BIN)/pytest -q -n 2 $(SANITIZED)
 
 # The proactor's tests with nothing compiled, as on a machine with no compiler.
 test-plain: $(VENV)/test
@@ -49,6 +53,10 @@ test-plain: $(VENV)/test
 
 test-install:
 	PYTHON=$(PYTHON) tests/long/install.sh
+
+# The demo, installed with no compiler, on a CPU without AVX-512. Needs qemu-user.
+test-emulated:
+	PYTHON=$(PYTHON) tests/long/emulated.sh
 
 crash: $(VENV)/test $(VENV)/compiled
 	$(BIN)/python tests/long/crash.py

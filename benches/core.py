@@ -29,6 +29,10 @@ def on_loop(module, coroutine):
 def on_taktio(contender, backend="uring", ring="native", **options):
     def trial(meter):
         os.environ.update(TAKTIO_BACKEND=backend, TAKTIO_RING=ring)
+        if ring == "liburing":
+            from tests import portable_liburing
+
+            portable_liburing.use_where_needed()
         import taktio
 
         taktio.Exec(taktio.gather())  # Loading has a row of its own.

@@ -23,6 +23,8 @@ jobs:
       - run: make test demo test-plain
       - run: make lint test-install
         if: matrix.python == '3.11'
+      - run: sudo apt-get update && sudo apt-get install -y qemu-user && make test-emulated sanitize-short
+        if: matrix.python == '3.11'
 
   temporal:
     runs-on: ubuntu-latest

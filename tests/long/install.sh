@@ -14,12 +14,12 @@ check() {  # NAME RING SOURCE
 import sys
 import taktio, taktio.testing, taktio.workflows
 
-assert taktio.backend_info().ring == sys.argv[1], taktio.backend_info()
+assert str(taktio.backend_info().ring) == sys.argv[1], taktio.backend_info()
 taktio.testing.check_backend(taktio.open_backend)
 taktio.workflows.load("default")
 PYTHON
     "$1/bin/taktio" doctor > /dev/null
-    echo "$1: installed, on the $2 ring"
+    echo "$1: installed, ring: $2"
 }
 
 git clone --quiet "$root" tree
@@ -29,4 +29,5 @@ builder/bin/python -m build --outdir dist tree > build.log 2>&1 || { cat build.l
 
 check wheel native dist/*.whl  # Built from the sdist.
 check git-url native "git+file://$root"
-CC=/no/compiler check sdist-without-compiler liburing dist/*.tar.gz
+if grep -qw avx512vl /proc/cpuinfo; then ring=liburing; else ring=None; fi
+CC=/no/compiler check sdist-without-compiler $ring dist/*.tar.gz
