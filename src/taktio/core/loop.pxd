@@ -33,6 +33,7 @@ cdef class Proactor(Scheduler):
     cpdef bint stalled(self)
     cpdef patience(self)
     cpdef tick(self, timeout)
+    cdef collect(self, timeout)
     cdef inline _shorten(self, timeout)
     cdef inline _set_timer(self, Token token, double seconds)
     cdef inline _expire(self, double now)

@@ -112,11 +112,15 @@ class Proactor(Scheduler):
         return self._shorten(self.backend.patience())
 
     def tick(self, timeout: float | None) -> None:
+        self.collect(timeout)
+        self.run_ready()
+
+    def collect(self, timeout: float | None) -> None:
+        """The first half of a tick: submit, wait, and make ready whatever has completed or expired."""
         if self.failed is None:
             self._reap(self._shorten(timeout))
             if self._timers.live:
                 self._expire(self.backend.monotonic())
-        self.run_ready()
 
     def _shorten(self, timeout: float | None) -> float | None:
         if self.ready:

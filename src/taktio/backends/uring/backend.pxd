@@ -2,7 +2,7 @@ cimport cython
 
 from taktio.backends.job cimport Job
 from taktio.backends.system cimport SystemBackend
-from taktio.backends.uring.ring cimport Ring, Tag
+from taktio.backends.uring.ring cimport Requester, Ring, Tag
 from taktio.core.backend cimport Completion
 from taktio.core.loop cimport Proactor
 from taktio.core.loop cimport Table
@@ -27,8 +27,10 @@ cdef class UringBackend(SystemBackend):
     cdef _poll_for(self, loop, timeout)
     cpdef start(self, Job job)
     cpdef abort(self, Job job)
+    @cython.locals(requester=Requester)
     cpdef wait(self, timeout)
     @cython.locals(slot=Tag)
+    cdef Tag enlist(self, occupant) except 0
     cdef inline Tag _occupy(self, Token token, occupant) except 0
     cdef inline void _vacate(self, Tag tag) noexcept
     @cython.locals(ring=Ring, many=bint)

@@ -19,7 +19,7 @@ from typing import Any
 
 from taktio.backends.job import Job
 from taktio.backends.system import SystemBackend
-from taktio.backends.uring.ring import Ring
+from taktio.backends.uring.ring import Requester, Ring
 from taktio.core.backend import BackendError, Completion
 from taktio.core.loop import Proactor, Table
 from taktio.core.token import Token
@@ -105,6 +105,11 @@ class UringBackend(SystemBackend):
                 occupant = self._table.slots[ring.tag & _SLOT_MASK]
                 if type(occupant) is Job:
                     self._complete(occupant, ring.result)
+                elif isinstance(occupant, Requester):
+                    requester = occupant
+                    if not ring.more:
+                        self._vacate(ring.tag)
+                    requester.completed(ring)
                 else:
                     self._complete_shortcut(occupant, ring.result)
             elif ring.tag == _MAIL:
@@ -121,17 +126,24 @@ class UringBackend(SystemBackend):
         deadline = monotonic() + _CLOSING_SECONDS
         try:
             for occupant in self._table.items():
-                self.cancel(occupant.token if isinstance(occupant, Job) else occupant)
+                if isinstance(occupant, Requester):
+                    occupant.withdraw(self.ring)
+                else:
+                    self.cancel(occupant.token if isinstance(occupant, Job) else occupant)
             while self._table.live and monotonic() < deadline:
                 self.wait(0.05)
         except BackendError:  # Only the thread that made a deferring ring may enter it.
             return False
         return not self._table.live
 
-    def _occupy(self, token: Token, occupant: Job | Token) -> int:
+    def enlist(self, occupant: Job | Token | Requester) -> int:
+        """A tag for one entry. Its slot holds `occupant` until that entry's last completion."""
         slot = self._table.add(occupant)
         self._serial = (self._serial & _SERIAL_MASK) + 1
-        token.ticket = self._serial << _SLOT_BITS | slot
+        return self._serial << _SLOT_BITS | slot
+
+    def _occupy(self, token: Token, occupant: Job | Token) -> int:
+        token.ticket = self.enlist(occupant)
         return token.ticket
 
     def _vacate(self, tag: int) -> None:

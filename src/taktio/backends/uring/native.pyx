@@ -34,7 +34,7 @@ cdef extern from "<poll.h>":
     enum: POLLIN, POLLOUT
 
 cdef extern from "<sys/socket.h>":
-    enum: MSG_NOSIGNAL, SOCK_CLOEXEC
+    enum: MSG_DONTWAIT, MSG_NOSIGNAL, SOCK_CLOEXEC
 
 cdef enum:
     SUBMISSIONS = 512
@@ -249,6 +249,12 @@ cdef class NativeRing(Ring):
     cpdef send(self, Tag tag, int fd, bytes data, Py_ssize_t start):
         self.transfer(abi.OP_SEND, tag, fd, data, start).op_flags = MSG_NOSIGNAL
         return data
+
+    cpdef send_now(self, Tag tag, int fd, size_t address, Py_ssize_t size):
+        cdef abi.Sqe *sqe = self.entry(abi.OP_SEND, tag, fd)
+        sqe.addr = address
+        sqe.len = size
+        sqe.op_flags = MSG_NOSIGNAL | MSG_DONTWAIT
 
     cpdef accept(self, Tag tag, int fd, bint many):
         cdef abi.Sqe *sqe = self.entry(abi.OP_ACCEPT, tag, fd)

@@ -14,9 +14,14 @@ cdef class Ring:
     cpdef bytes received(self, buffer, Py_ssize_t count)
     cpdef bint recv_many(self, Tag tag, int fd) except -1
     cpdef send(self, Tag tag, int fd, bytes data, Py_ssize_t start)
+    cpdef send_now(self, Tag tag, int fd, size_t address, Py_ssize_t size)
     cpdef accept(self, Tag tag, int fd, bint many)
     cpdef poll(self, Tag tag, int fd, bint writable)
     cpdef cancel(self, Tag tag, Tag target)
     cpdef enter(self, timeout)
     cpdef bint advance(self) except -1
     cpdef bint backlog(self) except -1
+
+cdef class Requester:
+    cdef completed(self, Ring ring)
+    cpdef withdraw(self, Ring ring)

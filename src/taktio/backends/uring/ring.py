@@ -44,6 +44,10 @@ class Ring:
     def send(self, tag: int, fd: int, data: bytes, start: int) -> Any:
         raise NotImplementedError
 
+    def send_now(self, tag: int, fd: int, address: int, size: int) -> None:
+        """Sends what fits, or gives EAGAIN, as it is submitted. Only the native ring has it."""
+        raise NotImplementedError
+
     def accept(self, tag: int, fd: int, many: bool) -> None:
         raise NotImplementedError
 
@@ -76,4 +80,16 @@ class Ring:
         raise NotImplementedError
 
     def close(self) -> None:
+        raise NotImplementedError
+
+
+class Requester:
+    """Queues its own entries, under tags from `UringBackend.enlist`, and has no token or job."""
+
+    def completed(self, ring: Ring) -> None:
+        """Note the ring's present completion. It runs inside the backend's wait, so calls no user's code."""
+        raise NotImplementedError
+
+    def withdraw(self, ring: Ring) -> None:
+        """Cancel every entry that is in flight."""
         raise NotImplementedError
