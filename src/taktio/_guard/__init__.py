@@ -1,6 +1,6 @@
 """Child processes, what they and records may see, and which failures may be tried again."""
 
-from taktio._guard.children import LINE_BYTES_MAX, Consumer, Ends, Lines, LineTooLong, attend
+from taktio._guard.children import LINE_BYTES_MAX, Consumer, Ends, Lines, LineTooLong, communicate
 from taktio._guard.retry import backoff, is_transient, is_transient_answer, retry_after, wait_asked_by
 from taktio._guard.secrets import (
     Secrets,
@@ -20,9 +20,9 @@ __all__ = [
     "LineTooLong",
     "Lines",
     "Secrets",
-    "attend",
     "backoff",
     "child_environment",
+    "communicate",
     "is_transient",
     "is_transient_answer",
     "protect",

@@ -6,8 +6,7 @@ import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-import taktio
-from taktio import ops
+from taktio import gather, ops, race
 
 LINE_BYTES_MAX = 64 << 20
 _PIPE_BYTES = 1 << 16
@@ -57,7 +56,9 @@ class Ends:
         return (self._kept[: self._size] + gap + self._kept[self._size :]).decode(errors="replace")
 
 
-async def attend(process: ops.Process, stdout: Consumer, stderr: Consumer, stdin: bytes | None = None) -> int:
+async def communicate(
+    process: ops.Process, stdout: Consumer, stderr: Consumer, stdin: bytes | None = None
+) -> int:
     """Feed a child and pass on its output until it exits, then end what it left running. Gives its status."""
     progress = 0  # Odd while `stdout` has a chunk, which it may keep for long.
     has_exited = False
@@ -85,7 +86,7 @@ async def attend(process: ops.Process, stdout: Consumer, stderr: Consumer, stdin
             await process.close_stdin()
 
     async def pump() -> None:
-        await taktio.gather(drain(process.stdout, stdout, 1), drain(process.stderr, stderr, 0), feed())
+        await gather(drain(process.stdout, stdout, 1), drain(process.stderr, stderr, 0), feed())
 
     async def watch() -> None:
         nonlocal has_exited
@@ -98,5 +99,5 @@ async def attend(process: ops.Process, stdout: Consumer, stderr: Consumer, stdin
             seen = progress
             await ops.Sleep(_QUIET_SECONDS)
 
-    await taktio.race(pump(), watch())
+    await race(pump(), watch())
     return await process.wait()

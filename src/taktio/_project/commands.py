@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from taktio import ops
 from taktio import timeout as time_limit
-from taktio._guard import Ends, attend, child_environment
+from taktio._guard import Ends, child_environment, communicate
 
 OUTPUT_BYTES = 1 << 20
 _LOG_BYTES = 64 << 10
@@ -48,7 +48,7 @@ async def run_command(
     stdout, stderr = Ends(output_bytes // 2), Ends(_LOG_BYTES // 2)
     try:
         async with time_limit(timeout), await ops.Spawn(argv, cwd=directory, env=env, tether=True) as process:
-            status = await attend(process, stdout, stderr, input)
+            status = await communicate(process, stdout, stderr, input)
         failure = f"exit code {status}" if status else None
     except TimeoutError:
         failure = f"it was killed after {timeout:g} s, its timeout"

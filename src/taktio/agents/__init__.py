@@ -15,12 +15,11 @@ from taktio.agents.errors import (
 from taktio.agents.mcp import MCPServer
 from taktio.agents.messages import Message, Prices, Reply, ToolCall, ToolResult, Usage
 from taktio.agents.permission import Permission
-from taktio.agents.provider import Provider
+from taktio.agents.providers import Mock, Provider
 from taktio.agents.providers.anthropic import Anthropic
 from taktio.agents.providers.claude import ClaudeCode
 from taktio.agents.providers.codex import Codex
 from taktio.agents.providers.command import Command
-from taktio.agents.providers.mock import Mock
 from taktio.agents.providers.openai import OpenAI
 from taktio.agents.tools import CallTool, Tool, ToolError, tool
 

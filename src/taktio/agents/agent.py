@@ -20,7 +20,7 @@ from taktio.agents.errors import ModelError, TurnLimit
 from taktio.agents.mcp import MCPServer, Toolbox
 from taktio.agents.messages import Message, Reply, StopReason, ToolCall, Usage, add_costs
 from taktio.agents.permission import Permission, checked_permission
-from taktio.agents.provider import Provider, check_provider
+from taktio.agents.providers import Provider, check_provider
 from taktio.agents.tools import CallTool, Tool, tool
 from taktio.agents.workspace import built_in_tools
 from taktio.observe import section

@@ -16,7 +16,7 @@ from taktio.agents import schema as schemas
 from taktio.agents.errors import InvalidOutput, ModelError, TransientError
 from taktio.agents.messages import Message, Reply, add_costs
 from taktio.agents.permission import Permission, checked_permission
-from taktio.agents.provider import Provider, check_provider
+from taktio.agents.providers import Provider, check_provider
 from taktio.agents.tools import Tool
 
 if TYPE_CHECKING:

@@ -8,6 +8,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from taktio import http
+from taktio._guard import is_transient_answer
+
+_OVERFLOW_CODES = ("context_length_exceeded", "exceed_context_size_error", "request_too_large")
+_RATE_LIMIT_CODES = ("rate_limit", "rate_limit_error", "rate_limit_exceeded")
+
 
 class ModelError(Exception):
     """A model call failed. `tokens` and `cost` are what it is known to have spent even so."""
@@ -54,3 +60,14 @@ class InvalidOutput(PermanentError):
 
 class TurnLimit(PermanentError):
     """An agent was still calling tools when its turns ran out."""
+
+
+def classify(status: int | None, *codes: object, headers: http.Headers | None = None) -> type[ModelError]:
+    """The class of a refusal. An event within a stream has no status."""
+    if any(code in _OVERFLOW_CODES for code in codes):
+        return ContextOverflow
+    if not is_transient_answer(status, headers or {}, codes, model=True):
+        return PermanentError
+    return (
+        RateLimited if status == 429 or any(code in _RATE_LIMIT_CODES for code in codes) else TransientError
+    )

@@ -1,6 +1,6 @@
 """MCP servers as tools.
 
-Listing, calling and closing are operations with plain results. A server is started by the first of them
+ToolListing, calling and closing are operations with plain results. A server is started by the first of them
 that is really performed, so a replayed run starts none until it needs one.
 """
 
@@ -104,7 +104,9 @@ class Connection:
             self._session.abandon()
 
 
-class Listing(msgspec.Struct, frozen=True):
+class ToolListing(msgspec.Struct, frozen=True):
+    __tag__ = "agents.Listing"
+
     name: str
     description: str
     parameters: dict[str, Any]
@@ -125,8 +127,8 @@ class _OnServer:
         return f"{type(self).__name__}({self.connection.server.name})"
 
 
-class ListTools(_OnServer, Op[list[Listing]]):
-    async def perform(self) -> list[Listing]:
+class ListTools(_OnServer, Op[list[ToolListing]]):
+    async def perform(self) -> list[ToolListing]:
         return await self.connection.session().list_tools()
 
 
@@ -136,7 +138,7 @@ class Disconnect(_OnServer, Op[None]):
 
 
 class RemoteTool(Tool):
-    def __init__(self, connection: Connection, listing: Listing) -> None:
+    def __init__(self, connection: Connection, listing: ToolListing) -> None:
         server = connection.server
         name = f"{server.name}__{listing.name}"
         if (safe := re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]) != name:

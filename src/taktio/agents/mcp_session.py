@@ -23,8 +23,8 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 
 from taktio import http, ops
-from taktio._guard import Ends, Lines, attend, child_environment, quote
-from taktio.agents.mcp import Listing, MCPServer
+from taktio._guard import Ends, Lines, child_environment, communicate, quote
+from taktio.agents.mcp import MCPServer, ToolListing
 from taktio.agents.tools import ToolError
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ class Session:
         self._settled = asyncio.Event()  # The handshake is over, one way or the other.
         self._closing = asyncio.Event()
 
-    async def list_tools(self) -> list[Listing]:
+    async def list_tools(self) -> list[ToolListing]:
         return await ops.Call(self._request, _list_tools)
 
     async def call_tool(self, name: str, arguments: dict[str, Any]) -> str:
@@ -159,7 +159,7 @@ class Session:
         async def receive() -> None:
             with to_client:
                 try:
-                    await attend(process, Lines(deliver), self._stderr)
+                    await communicate(process, Lines(deliver), self._stderr)
                 finally:
                     self.is_over = True
                     self._closing.set()
@@ -183,15 +183,15 @@ class Session:
                 pumps.cancel_scope.cancel()
 
 
-async def _list_tools(client: Client) -> list[Listing]:
-    listings: list[Listing] = []
+async def _list_tools(client: Client) -> list[ToolListing]:
+    listings: list[ToolListing] = []
     cursor = None
     while len(listings) <= TOOLS_MAX:
         page = await client.list_tools(cursor=cursor)
         for tool in page.tools:
             hints = tool.annotations
             idempotent = hints is not None and bool(hints.read_only_hint or hints.idempotent_hint)
-            listings.append(Listing(tool.name, tool.description or "", tool.input_schema, idempotent))
+            listings.append(ToolListing(tool.name, tool.description or "", tool.input_schema, idempotent))
         if not (cursor := page.next_cursor):
             return listings
     raise ValueError(f"it lists more than {TOOLS_MAX} tools")

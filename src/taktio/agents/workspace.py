@@ -17,7 +17,7 @@ from msgspec import Meta
 
 from taktio import ops
 from taktio import timeout as time_limit
-from taktio._guard import Ends, attend, child_environment
+from taktio._guard import Ends, child_environment, communicate
 from taktio.agents.permission import MODES, Permission
 from taktio.agents.tools import Tool, ToolError, tool
 
@@ -153,7 +153,7 @@ class Workspace:
                 time_limit(timeout),
                 await ops.Spawn(argv, cwd=self._root, env=environment, tether=True) as process,
             ):
-                status = await attend(process, output, output, b"")
+                status = await communicate(process, output, output, b"")
         except TimeoutError:
             raise ToolError(f"{output}\n[killed after {timeout:g} s]".lstrip()) from None
         if status:

@@ -1,1 +1,79 @@
-"""The ways to reach a model."""
+"""What `Ask` needs of a provider, and the simplest one: a script."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable
+from inspect import isawaitable
+from typing import TYPE_CHECKING, Any
+
+from taktio.agents.errors import PermanentError
+from taktio.agents.messages import Prices, Reply, ToolCall
+
+if TYPE_CHECKING:
+    from taktio.agents.ask import Ask
+
+Line = str | ToolCall | Reply[Any] | Exception
+
+
+class Provider(ABC):
+    """A way to reach a model. Subclass it, and write `reply`, to add one."""
+
+    name = "custom"
+    model = ""
+    prices: Prices | None = None
+    runs_tools = False  # Whether it is a whole agent, which acts on the workspace by itself.
+
+    @abstractmethod
+    async def reply(self, ask: Ask[Any]) -> Reply[Any]:
+        """Make one call, or raise a `ModelError`. `Ask` checks the output and works out the cost."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.model!r})"
+
+
+def check_provider(provider: object) -> None:
+    if not isinstance(provider, Provider):
+        raise TypeError(f"expected a provider first, as OpenAI(model), not a {type(provider).__name__}")
+
+
+class Mock(Provider):
+    """Answers each call with the next line of `script`, or with what the function `script` gives for it.
+
+    A line is text, a tool call, a whole reply, or an error to raise. `asks` lists the calls so far.
+    """
+
+    name = "mock"
+
+    def __init__(
+        self,
+        script: Iterable[Line] | Callable[[Ask[Any]], Line | Awaitable[Line]],
+        *,
+        model: str = "mock",
+        prices: Prices | None = None,
+    ) -> None:
+        if isinstance(script, str):
+            raise TypeError('a script is a list of replies; write Mock(["text"])')
+        self.model = model
+        self.prices = prices
+        self.asks: list[Ask[Any]] = []
+        self._lines: deque[Line] = deque(() if callable(script) else script)
+        self._answer = script if callable(script) else self._next_line
+
+    async def reply(self, ask: Ask[Any]) -> Reply[Any]:
+        self.asks.append(ask)
+        answer = self._answer(ask)
+        line = await answer if isawaitable(answer) else answer
+        if isinstance(line, Exception):
+            raise line
+        if isinstance(line, ToolCall):
+            return Reply(tool_calls=(line,), model=self.model, stop_reason="tool_calls")
+        reply = Reply(line, model=self.model) if isinstance(line, str) else line
+        await ask.emit(reply.text)
+        return reply
+
+    def _next_line(self, ask: Ask[Any]) -> Line:
+        if not self._lines:
+            raise PermanentError(f"the mock's script has no line for call {len(self.asks)}; add one")
+        return self._lines.popleft()

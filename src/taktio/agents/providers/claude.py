@@ -16,6 +16,7 @@ from taktio.agents.errors import (
     PermanentError,
     RateLimited,
     TruncatedStream,
+    classify,
 )
 from taktio.agents.messages import Reply, StopReason, Usage
 from taktio.agents.providers.command import (
@@ -26,7 +27,6 @@ from taktio.agents.providers.command import (
     mcp_config,
     prompt_of,
 )
-from taktio.agents.providers.failures import classify
 from taktio.agents.schema import in_words, json_schema
 from taktio.agents.workspace import CLAUDE_NAMES
 
@@ -36,7 +36,7 @@ _FILE_TOOLS = ("Read", "Glob", "Grep", "Edit", "Write", "NotebookEdit")
 _STOPS: dict[str | None, StopReason] = {"max_tokens": "length", "refusal": "refusal"}
 
 
-class _Spent(msgspec.Struct, rename="camel"):
+class _ClaudeUsage(msgspec.Struct, rename="camel"):
     input_tokens: int = 0
     output_tokens: int = 0
     cache_read_input_tokens: int = 0
@@ -47,7 +47,7 @@ class _Spent(msgspec.Struct, rename="camel"):
         return Usage(self.input_tokens + read + written, self.output_tokens, read, written)
 
 
-class _Result(msgspec.Struct):
+class _ClaudeResult(msgspec.Struct):
     subtype: str = "success"
     is_error: bool = False
     result: str = ""
@@ -58,16 +58,16 @@ class _Result(msgspec.Struct):
     terminal_reason: str | None = None
     api_error_status: int | None = None
     total_cost_usd: float = 0.0
-    by_model: dict[str, _Spent] = msgspec.field(default={}, name="modelUsage")  # Subagents' calls included.
+    by_model: dict[str, _ClaudeUsage] = msgspec.field(default={}, name="modelUsage")  # Subagents' too.
 
 
-class _Events:
+class _ClaudeEvents:
     def __init__(self, ask: Ask[Any]) -> None:
         self._ask = ask
         self.model = ""
         self.error_code: str | None = None
         self.resets_at: float | None = None
-        self.result: _Result | None = None
+        self.result: _ClaudeResult | None = None
 
     async def hear(self, line: bytes) -> None:
         match event := event_in(line):
@@ -82,7 +82,7 @@ class _Events:
             case {"type": "rate_limit_event", "rate_limit_info": {"status": "rejected", "resetsAt": at}}:
                 self.resets_at = msgspec.convert(at, float)
             case {"type": "result"}:
-                self.result = msgspec.convert(event, _Result)
+                self.result = msgspec.convert(event, _ClaudeResult)
 
 
 class ClaudeCode(CodingAgent):
@@ -93,7 +93,7 @@ class ClaudeCode(CodingAgent):
     _how_to_get = "install it with `npm install -g @anthropic-ai/claude-code`"
 
     async def reply(self, ask: Ask[Any]) -> Reply[Any]:
-        before, events = Conversation.parse(ask.conversation), _Events(ask)
+        before, events = Conversation.parse(ask.conversation), _ClaudeEvents(ask)
         prompt = prompt_of(ask, resuming=bool(before.session))
         with (scratch := Scratch()):
             argv = self._argv(ask, before.session, scratch)
@@ -140,7 +140,7 @@ class ClaudeCode(CodingAgent):
             argv.append(f"--mcp-config={scratch.file('mcp.json', mcp_config(ask.mcp_servers))}")
         return argv + self._arguments
 
-    async def _failure(self, ask: Ask[Any], result: _Result, events: _Events) -> ModelError:
+    async def _failure(self, ask: Ask[Any], result: _ClaudeResult, events: _ClaudeEvents) -> ModelError:
         kind = classify(result.api_error_status, events.error_code)
         if result.terminal_reason in ("prompt_too_long", "blocking_limit"):
             kind = ContextOverflow

@@ -19,10 +19,10 @@ from taktio.agents.errors import (
     RateLimited,
     TransientError,
     TruncatedStream,
+    classify,
 )
 from taktio.agents.messages import Reply, Usage
 from taktio.agents.providers.command import CodingAgent, Conversation, Scratch, event_in, prompt_of
-from taktio.agents.providers.failures import classify
 from taktio.agents.schema import closed, in_words
 
 _SANDBOXES = {"readonly": "read-only", "edit": "workspace-write", "full": "danger-full-access"}
@@ -38,14 +38,14 @@ _OPENINGS: list[tuple[str, type[ModelError]]] = [
 ]
 
 
-class _Spent(msgspec.Struct):
+class _CodexUsage(msgspec.Struct):
     input_tokens: int = 0
     output_tokens: int = 0
     cached_input_tokens: int = 0
     cache_write_input_tokens: int = 0
 
 
-class _Events:
+class _CodexEvents:
     def __init__(self, ask: Ask[Any]) -> None:
         self._ask = ask
         self.thread = ""
@@ -63,7 +63,7 @@ class _Events:
             case {"type": "turn.failed", "error": {"message": str(message)}}:
                 self.failure = message
             case {"type": "turn.completed", "usage": usage}:
-                self.usage = Usage(*msgspec.structs.astuple(msgspec.convert(usage, _Spent)))
+                self.usage = Usage(*msgspec.structs.astuple(msgspec.convert(usage, _CodexUsage)))
 
 
 class Codex(CodingAgent):
@@ -74,7 +74,7 @@ class Codex(CodingAgent):
     _how_to_get = "install it with `npm install -g @openai/codex`"
 
     async def reply(self, ask: Ask[Any]) -> Reply[Any]:
-        before, events = Conversation.parse(ask.conversation), _Events(ask)
+        before, events = Conversation.parse(ask.conversation), _CodexEvents(ask)
         parts = [ask.system, prompt_of(ask, resuming=bool(before.session))]
         argv = [self._program, "exec", "--json", "--skip-git-repo-check"]
         argv += [f"--sandbox={_SANDBOXES[ask.permission]}", '--config=approval_policy="never"']

@@ -19,8 +19,8 @@ from taktio._guard import (
     Consumer,
     Ends,
     LineTooLong,
-    attend,
     child_environment,
+    communicate,
     quote,
     secrets_among,
 )
@@ -28,7 +28,7 @@ from taktio.agents.ask import Ask
 from taktio.agents.errors import NotInstalled, PermanentError, TransientError
 from taktio.agents.mcp import MCPServer
 from taktio.agents.messages import Prices, Reply, Usage
-from taktio.agents.provider import Provider
+from taktio.agents.providers import Provider
 from taktio.agents.schema import in_words, json_schema
 
 
@@ -61,7 +61,7 @@ class Program(Provider):
         stderr = Ends(4000)
         async with process:
             try:
-                status = await attend(process, stdout, stderr, prompt.encode(errors="replace"))
+                status = await communicate(process, stdout, stderr, prompt.encode(errors="replace"))
             except (LineTooLong, msgspec.ValidationError) as error:
                 raise PermanentError(f"cannot understand {argv[0]}: {error}") from None
         return status, str(stderr)

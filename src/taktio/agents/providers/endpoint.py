@@ -13,10 +13,16 @@ import msgspec
 from taktio import http
 from taktio._guard import protect_value, quote, retry_after, secrets_sent
 from taktio.agents.ask import Ask
-from taktio.agents.errors import ContextOverflow, ModelError, PermanentError, TransientError, TruncatedStream
+from taktio.agents.errors import (
+    ContextOverflow,
+    ModelError,
+    PermanentError,
+    TransientError,
+    TruncatedStream,
+    classify,
+)
 from taktio.agents.messages import Prices, Reply, ToolCall
-from taktio.agents.provider import Provider
-from taktio.agents.providers.failures import classify
+from taktio.agents.providers import Provider
 from taktio.agents.schema import in_words
 
 REPLY_CHARACTERS_MAX = 64 << 20
