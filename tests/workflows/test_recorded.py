@@ -9,7 +9,7 @@ import pytest
 from taktio import Event, Exec, handle, race
 from taktio.durable import Approval, Parked, Store
 from taktio.workflows import Result
-from taktio.workflows.folder import Announce
+from taktio.workflows.folder import EventsLogged
 
 CASES = sorted(path for path in (Path(__file__).parent / "cases").iterdir() if path.is_dir())
 
@@ -70,7 +70,7 @@ def test_a_run_cut_off_after_every_write_repeats_no_call_and_no_line(bench, name
                 cut.set()
                 await Event().wait()
 
-        program = handle(bench.program("workflow.yaml", run_id="r"), {Announce: after_a_write})
+        program = handle(bench.program("workflow.yaml", run_id="r"), {EventsLogged: after_a_write})
         return await race(program, cut.wait())
 
     while not isinstance(result := Exec(advance()), Result):

@@ -12,7 +12,9 @@ from taktio.durable import Store, StoreError
 from taktio.workflows import queue
 from taktio.workflows.plan import Plan
 from tests.workflows.archives import STORE, git, project_at, sql, swap, taktio
-from tests.workflows.fixture import ARCHIVE, TOP
+
+ARCHIVE = Path(__file__).with_name("format-1.zip")
+TOP = "/tmp/taktio-workflows-1"
 
 
 @pytest.fixture

@@ -19,8 +19,8 @@ from taktio.loops.definition import Loop
 from taktio.loops.records import AttemptInput, LoopError, WorkFailed
 from taktio.workflows import format as formats
 from taktio.workflows.plan import agent_steps
-from taktio.workflows.providers import Configured, Options, check_choice, options_of
-from taktio.workflows.scenario import Entry, ScenarioProvider, read_scenario
+from taktio.workflows.providers import ConfiguredProvider, Options, check_choice, options_of
+from taktio.workflows.scenario import ScenarioEntry, ScenarioProvider, read_scenario
 
 
 async def background(loop: Loop, ticket: AttemptInput, directory: str) -> str:
@@ -82,7 +82,7 @@ async def consult(
         )
         given = options_of(choice)
         options = {key: getattr(given, key) for key in ("max_turns", "max_tokens", "temperature", "timeout")}
-        provider = Configured(choice, programs)
+        provider = ConfiguredProvider(choice, programs)
         if script:
             provider = ScenarioProvider(script[min(turn, len(script)) - 1], directory)
     duties = (
@@ -148,7 +148,7 @@ def _check_workflow(loop: Loop, name: str) -> None:
             )
 
 
-def _choose(loop: Loop, name: str) -> tuple[formats.AgentChoice, dict[str, str], list[Entry]]:
+def _choose(loop: Loop, name: str) -> tuple[formats.AgentChoice, dict[str, str], list[ScenarioEntry]]:
     role = loop.agents[name]
     for option in sorted(role.options.keys() - {*Options.__struct_fields__, "api_key"}):
         fix = choose_from(option, Options.__struct_fields__)
@@ -160,4 +160,4 @@ def _choose(loop: Loop, name: str) -> tuple[formats.AgentChoice, dict[str, str],
     if choice.provider != "mock":
         return choice, settings.cli_paths, []
     script = [entry for entry in read_scenario() if entry.persona in (name, None)]
-    return choice, {}, script or [Entry(f"Mock reply for {name}.")]
+    return choice, {}, script or [ScenarioEntry(f"Mock reply for {name}.")]

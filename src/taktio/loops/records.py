@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from taktio.workflows.version import check_version
+from taktio.workflows.records import check_version
 
 VERSION = 1  # Of the ledger, and of the steps that an attempt takes.
 

@@ -2,6 +2,6 @@
 
 from .format import Workflow, WorkflowError, load
 from .program import run
-from .values import Result
+from .records import Result
 
 __all__ = ["Result", "Workflow", "WorkflowError", "load", "run"]

@@ -3,9 +3,9 @@
 from taktio.agents import Agent, PermanentError, Provider
 
 from .engine.calls import READING_TOOLS
-from .engine.state import Thread
+from .engine.state import ChatHistory
 from .format import AgentStep, Place, Settings, Workflow, choose_assistant
-from .providers import Configured, check_choice, options_of
+from .providers import ConfiguredProvider, check_choice, options_of
 from .scenario import ASSISTANT, ScenarioProvider, read_scenario, take
 
 _ROLE = (
@@ -33,7 +33,7 @@ class Assistant:
         self._choice = choose_assistant(settings)
         check_choice(self._choice, Place("the assistant"))
         self._scenario = read_scenario() if self._choice.provider == "mock" else None
-        self._thread = Thread()
+        self._thread = ChatHistory()
         manner = _MANNERS.get(workflow.interactive_mode, _MANNERS["assistant"])
         self._system = f"{_ROLE.format(name=workflow.name)} {manner}"
         first = workflow.step(workflow.initial_step)
@@ -43,7 +43,7 @@ class Assistant:
     async def reply(self, message: str) -> str:
         provider: Provider
         if self._scenario is None:
-            provider = Configured(self._choice, self._programs)
+            provider = ConfiguredProvider(self._choice, self._programs)
         else:
             provider = ScenarioProvider(take(self._scenario, ASSISTANT), self._directory)
         self.calls += 1
@@ -56,7 +56,7 @@ class Assistant:
             max_turns=options_of(self._choice).max_turns,
         )
         result = await agent.run(message, history=self._thread.messages, conversation=self._thread.id)
-        self._thread = Thread(result.messages, result.conversation)
+        self._thread = ChatHistory(result.messages, result.conversation)
         return result.text.strip()
 
     async def write_task(self, last_words: str) -> str:

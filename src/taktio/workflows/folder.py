@@ -21,13 +21,13 @@ from taktio import Lock, Op, durable, ops
 from taktio._project import HOME, make_home, safe_name
 
 from .format import report_path
-from .version import VERSION, Unreadable, check_version
+from .records import VERSION, Unreadable, check_version
 
 Event = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Announce(Op[None]):
+class EventsLogged(Op[None]):
     """Events have been logged. Handle this outside the run to follow it; a replay announces nothing."""
 
     events: list[Event]
@@ -43,7 +43,7 @@ class Batch(Struct, omit_defaults=True):
     meta: dict[str, Any] | None = None
 
 
-class Folder:
+class RunFolder:
     """`path` is in the project. Agents read `nearby`, a copy, when they are confined to somewhere else."""
 
     def __init__(self, path: str, nearby: str) -> None:
@@ -130,7 +130,7 @@ async def write_folder(path: str, nearby: str, ends: list[int], batch: Batch) ->
     now = round(time.time(), 3)
     events = [{"time": now, **event} for event in batch.events]
     ends = await ops.Call(_write, path, nearby, ends, events, batch)
-    await Announce(events)
+    await EventsLogged(events)
     return ends
 
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from taktio import Op, ops
 from taktio._project import make_home, quote, refusal
 
+from .environment import check_server
 from .folder import copy_readable, new_run_id, read_meta, run_folder
 from .format import (
     AgentStep,
@@ -23,22 +24,20 @@ from .format import (
     load_settings,
 )
 from .providers import check_choice, is_served
-from .scenario import ASSISTANT, Entry, read_scenario, take
-from .servers import check_server
-from .values import Request, ResumePoint
-from .version import VERSION, Format
+from .records import VERSION, PlanFormat, ResumePoint, RunRequest
+from .scenario import ASSISTANT, ScenarioEntry, read_scenario, take
 
 TASK_BYTES = 1 << 20
 
 
 class Plan(Struct, frozen=True):
-    format: Format
+    format: PlanFormat
     run_id: str
     folder: str
     directory: str
     workflow: Workflow
     settings: Settings
-    scenario: list[Entry]
+    scenario: list[ScenarioEntry]
     start: ResumePoint | None
 
 
@@ -70,7 +69,7 @@ def check_task(task: str) -> None:
         raise ValueError(f"the task has {size:,} bytes and the limit is 1 MiB; name a file in it instead")
 
 
-def make_plan(request: Request) -> Plan:
+def make_plan(request: RunRequest) -> Plan:
     """Reads only. Raises `WorkflowError`."""
     for given in filter(None, (request.project_dir, request.directory)):
         if not os.path.isdir(given):
@@ -87,7 +86,7 @@ def make_plan(request: Request) -> Plan:
         take(scenario, ASSISTANT)
     run_id = request.run_id or new_run_id(request.task)
     return Plan(
-        Format(VERSION),
+        PlanFormat(VERSION),
         run_id,
         run_folder(settings.project_dir, run_id),
         os.path.abspath(request.directory or settings.project_dir),
@@ -125,13 +124,13 @@ def _resume_point(project_dir: str, run_id: str) -> ResumePoint | None:
 class LoadPlan(Op[Plan]):
     """Whoever has just checked the request serves this, so that the files are read once."""
 
-    request: Request
+    request: RunRequest
 
     async def perform(self) -> Plan:
         return await ops.Call(make_plan, self.request)
 
 
-async def prepare(request: Request) -> Plan | Problem:
+async def prepare(request: RunRequest) -> Plan | Problem:
     """The first step of a run. It returns a problem, for the journal stores values better than errors."""
     try:
         plan = await LoadPlan(request)

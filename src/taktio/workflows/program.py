@@ -14,13 +14,13 @@ from taktio.core.lowlevel import Stepper, current_host
 from taktio.durable import Budget, NotFound, Store
 
 from . import delivery
-from .attempts import check_unmoved
-from .engine import Run, Scope, walk
-from .folder import Folder, copy_nearby, copy_readable, new_run_id
+from .engine import RunState, WorkflowScope, walk
+from .environment import prepare_runtime
+from .folder import RunFolder, copy_nearby, copy_readable, new_run_id
 from .format import COMPLETE, Problem, WorkflowError
 from .plan import LoadPlan, Plan, check_task, make_plan, prepare
-from .runtime import prepare_runtime
-from .values import Abort, Frame, Reason, Request, Result, ResumePoint
+from .queue import check_unmoved
+from .records import Abort, Frame, Reason, Result, ResumePoint, RunRequest
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ T = TypeVar("T")
 BUDGET = Budget(steps=200_000, seconds=7 * 86_400.0, tokens=500_000_000, cost=200.0)
 
 
-class Failed(Exception):
+class WorkflowFailed(Exception):
     """Marks a run as failed in its store. `run` gives callers the `result` instead."""
 
     result: Result
@@ -62,7 +62,7 @@ async def run(
     if branch and directory:
         raise ValueError("`branch` makes a worktree to work in, so pass it or `directory`, and not both")
     given = provider if isinstance(provider, Provider) else None
-    request = Request(
+    request = RunRequest(
         workflow=name_or_path if isinstance(name_or_path, str) else os.path.join(".", name_or_path),
         task=task,
         project_dir=os.fspath(project_dir),
@@ -82,7 +82,7 @@ async def run(
 
 
 async def start(
-    request: Request,
+    request: RunRequest,
     store: Store | None,
     *,
     budget: Budget | None = None,
@@ -97,7 +97,7 @@ async def start(
         directory=request.directory and os.path.abspath(request.directory),
     )
 
-    async def with_provider(request: Request) -> Result:
+    async def with_provider(request: RunRequest) -> Result:
         return await _execute(request, provider)
 
     opened, fresh = await ops.Call(_open, request, store, plan)
@@ -112,7 +112,7 @@ async def start(
             opened.close()
 
 
-def _open(request: Request, store: Store | None, plan: Plan | None) -> tuple[Store, Plan | None]:
+def _open(request: RunRequest, store: Store | None, plan: Plan | None) -> tuple[Store, Plan | None]:
     """With the plan, if the run is new: a broken workflow uses up no id, and leaves nothing behind."""
     path = os.path.expanduser(os.environ.get("TAKTIO_STORE") or f"{request.project_dir}/.taktio/runs.db")
     if store is None and os.path.exists(path):
@@ -132,38 +132,40 @@ def _open(request: Request, store: Store | None, plan: Plan | None) -> tuple[Sto
 async def outcome(program: Awaitable[Result]) -> Result:
     try:
         return await program
-    except Failed as failed:
+    except WorkflowFailed as failed:
         return failed.result
 
 
-async def execute(request: Request) -> Result:
+async def execute(request: RunRequest) -> Result:
     """The function that a store records, and that `taktio resume` imports."""
     return await _execute(request, None)
 
 
-async def _execute(request: Request, provider: Provider | None) -> Result:
+async def _execute(request: RunRequest, provider: Provider | None) -> Result:
     plan = await durable.step(prepare, request, idempotent=True)
     if isinstance(plan, Problem):
         raise WorkflowError(plan)
-    job = _Job(request, plan, provider)
+    job = _WorkflowRun(request, plan, provider)
     try:
         await job.get_ready()
         await job.work()
         await job.deliver()
     except Abort as abort:
-        failed = Failed(abort.message)
+        failed = WorkflowFailed(abort.message)
         failed.result = await job.finish(abort)
         raise failed from abort
     return await job.finish(None)
 
 
-class _Job:
-    def __init__(self, request: Request, plan: Plan, provider: Provider | None) -> None:
+class _WorkflowRun:
+    def __init__(self, request: RunRequest, plan: Plan, provider: Provider | None) -> None:
         start = plan.start or ResumePoint(Frame(plan.workflow.initial_step))
         self._request = request
         self._project = plan.settings.project_dir
         self._frame = start.frame
-        self._run = run = Run(request, plan, Folder(plan.folder, plan.folder), plan.directory, provider)
+        self._run = run = RunState(
+            request, plan, RunFolder(plan.folder, plan.folder), plan.directory, provider
+        )
         run.user_inputs, run.iteration = start.user_inputs, start.steps_taken
         run.max_steps = plan.workflow.max_steps and plan.workflow.max_steps + start.steps_taken
         self._base_branch = ""
@@ -197,7 +199,7 @@ class _Job:
 
     async def work(self) -> None:
         if self._frame.step != COMPLETE:  # As it is in a retry of a run whose push failed.
-            ending = await walk(Scope(self._run, self._run.plan.workflow, self._frame))
+            ending = await walk(WorkflowScope(self._run, self._run.plan.workflow, self._frame))
             self._facts["returned"] = None if ending == COMPLETE else ending
             self._frame.step = COMPLETE
 

@@ -67,7 +67,7 @@ def check_choice(choice: AgentChoice, place: Place) -> None:
         raise refusal(place, f"`{key}.api_key` would be stored with the run", fix)
 
 
-class Configured(Provider):
+class ConfiguredProvider(Provider):
     def __init__(self, choice: AgentChoice, programs: Mapping[str, str]) -> None:
         self.name = family(choice.provider)
         self.model = choice.model or ""

@@ -4,6 +4,7 @@ So nothing here needs a lock: a run has one owner, and a dead owner's run can be
 """
 
 import os
+import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,26 +26,99 @@ from taktio._project import (
     make_home,
     quote,
 )
-from taktio.durable import NotFound, Store
+from taktio.durable import Budget, NotFound, Store, Unrecordable
 
 from . import delivery
-from .attempts import Attempt, latest_attempt
-from .folder import new_run_id
+from .folder import new_run_id, read_meta, run_folder
 from .plan import check_task, make_plan
-from .values import Request
-from .version import VERSION, Unreadable, check_version
+from .records import VERSION, RunRequest, Unreadable, check_version
+
+_STATUSES = {"done": "completed", "parked": "waiting", "ready": "answered"}
+
+
+@dataclass(frozen=True)
+class RunAttempt:
+    request: RunRequest
+    status: str = "pending"
+    error: str | None = None
+
+    @property
+    def run_id(self) -> str:
+        return self.request.run_id or ""
+
+
+def recorded_request(store: Store, run_id: str) -> RunRequest:
+    try:
+        request: RunRequest = store.resume(run_id).args[0]  # type: ignore[attr-defined]
+    except Unrecordable as error:
+        raise Unreadable(f"run {run_id!r} is from a later release ({error}); upgrade taktio") from None
+    return request
+
+
+def check_unmoved(store: Store, request: RunRequest) -> None:
+    """A run's prompts and steps hold its paths, so it cannot be replayed with others."""
+    if "://" not in store.path and not os.path.isdir(request.project_dir):  # A server's runs work elsewhere.
+        raise ValueError(
+            f"run {request.run_id!r} began in {request.project_dir}, which is gone, and can go on only "
+            "there; move the project back, or make that path a link to it"
+        )
+
+
+def latest_attempt(store: Store | None, request: RunRequest) -> RunAttempt:
+    latest = RunAttempt(request)
+    while found := _look_up(store, request):
+        latest, request = found, _retry(found.request)
+        if found.status != "failed":
+            break
+    return latest
+
+
+def go_on(store: Store, attempt: RunAttempt, *, reopen: bool, budget: Budget | None) -> RunRequest:
+    """The request that takes `attempt` further. A run that was stopped stays so, unless `reopen`."""
+    if attempt.status != "completed":
+        check_unmoved(store, attempt.request)
+    if attempt.status == "failed" and _meta(attempt.request).get("status") == "failed":
+        return _retry(attempt.request)
+    # Any other failure was not the workflow's, but such as a full disk. The journal knows where it struck.
+    if attempt.status == "failed" or (attempt.status in ("stopped", "over_budget") and (reopen or budget)):
+        store.reopen(attempt.run_id, budget=budget)
+    return attempt.request
+
+
+def _look_up(store: Store | None, request: RunRequest) -> RunAttempt | None:
+    try:
+        if store is not None:
+            info = store.status(request.run_id or "")
+            status = _STATUSES.get(info.status, info.status)
+            return RunAttempt(recorded_request(store, info.id), status, info.reason or None)
+    except NotFound:
+        pass
+    meta = _meta(request)  # A run that was pruned from the store must not be taken for a new one.
+    is_over = meta.get("status") in ("completed", "failed")
+    return RunAttempt(request, meta["status"], meta.get("error")) if is_over else None
+
+
+def _meta(request: RunRequest) -> dict[str, str]:
+    return read_meta(run_folder(request.project_dir, request.run_id or ""))
+
+
+def _retry(request: RunRequest) -> RunRequest:
+    numbered = re.fullmatch(r"(.*)\.([0-9]+)", request.run_id or "") if request.retry_of else None
+    run_id = f"{numbered[1]}.{int(numbered[2]) + 1}" if numbered else f"{request.run_id}.2"
+    return replace(request, run_id=run_id, retry_of=request.run_id, assistant_calls=0)
+
 
 BRANCH_PREFIX = "taktio/"
 
 
-class _File(msgspec.Struct):
+class _TaskFile(msgspec.Struct):
     version: int
     added: float
-    request: Request
+    request: RunRequest
 
 
 @dataclass(frozen=True, kw_only=True)
-class Task(Attempt):
+class QueuedTask(RunAttempt):
     """A task, as its latest attempt has left it."""
 
     id: str
@@ -68,7 +142,7 @@ def task_folder(project_dir: str) -> Path:
     return Path(project_dir, HOME, "tasks")
 
 
-async def add(request: Request) -> Task:
+async def add(request: RunRequest) -> QueuedTask:
     """Refuses now whatever would keep the task from starting."""
     check_task(request.task)
     task_id = new_run_id(request.task)
@@ -85,18 +159,18 @@ async def add(request: Request) -> Task:
             raise GitError(f"the task {other.run_id} has the branch {branch}; merge or delete it first")
     make_home(request.project_dir)
     (folder := task_folder(request.project_dir)).mkdir(exist_ok=True)
-    content = msgspec.json.format(msgspec.json.encode(_File(VERSION, time.time(), request)))
+    content = msgspec.json.format(msgspec.json.encode(_TaskFile(VERSION, time.time(), request)))
     await ops.WriteFile(folder / f"{task_id}.json", content + b"\n")
-    return Task(request, id=task_id, project_dir=request.project_dir)
+    return QueuedTask(request, id=task_id, project_dir=request.project_dir)
 
 
-def _files(project_dir: str, problems: list[str]) -> dict[str, Request]:
+def _files(project_dir: str, problems: list[str]) -> dict[str, RunRequest]:
     found = {}
     for path in task_folder(project_dir).glob("*.json"):
         try:
             fields = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, object])
             check_version(str(path), fields.get("version"))
-            found[path.stem] = msgspec.convert(fields, _File)
+            found[path.stem] = msgspec.convert(fields, _TaskFile)
         except FileNotFoundError:
             continue
         except Unreadable as error:
@@ -107,18 +181,18 @@ def _files(project_dir: str, problems: list[str]) -> dict[str, Request]:
     return {name: replace(file.request, run_id=name, project_dir=project_dir) for name, file in in_order}
 
 
-def tasks(project_dir: str, store: Store | None, problems: list[str]) -> list[Task]:
+def tasks(project_dir: str, store: Store | None, problems: list[str]) -> list[QueuedTask]:
     """Oldest first. A file that cannot be read is named in `problems`, and holds up no other."""
     found = []
     for name, request in _files(project_dir, problems).items():
         try:
-            found.append(Task(**vars(latest_attempt(store, request)), id=name, project_dir=project_dir))
+            found.append(QueuedTask(**vars(latest_attempt(store, request)), id=name, project_dir=project_dir))
         except Unreadable as error:
             problems.append(str(error))
     return found
 
 
-def find(among: list[Task], name: str) -> Task:
+def find(among: list[QueuedTask], name: str) -> QueuedTask:
     """By its id, its branch, its number in the list, or any part of its id that no other has."""
     if not among:
         raise ValueError('there are no tasks; queue one with `taktio add "what to do"`')
@@ -135,7 +209,7 @@ def find(among: list[Task], name: str) -> Task:
     raise ValueError(f"there is no task {quote(name)}. {choose_from(name, [task.id for task in among])}")
 
 
-async def diff(task: Task) -> bytes:
+async def diff(task: QueuedTask) -> bytes:
     """All that the task has changed, committed or not, as a patch."""
     project = task.project_dir
     if not await has_branch(project, task.branch):
@@ -153,7 +227,7 @@ async def diff(task: Task) -> bytes:
     return patch
 
 
-async def merge(task: Task) -> None:
+async def merge(task: QueuedTask) -> None:
     """Merge a completed task into the user's branch, and forget it. A conflict changes nothing."""
     project = task.project_dir
     if task.status != "completed":
@@ -168,7 +242,7 @@ async def merge(task: Task) -> None:
     await delete(task, None)
 
 
-async def delete(task: Task, store: Store | None) -> str | None:
+async def delete(task: QueuedTask, store: Store | None) -> str | None:
     """Returns the commit of the branch, if that was deleted too. One that the user named is kept."""
     project = task.project_dir
     if task.status == "running":

@@ -29,7 +29,7 @@ class Chunk(Struct, frozen=True):
     delay_ms: Annotated[float, Meta(ge=0)] = 0
 
 
-class Entry(Struct, frozen=True, omit_defaults=True):
+class ScenarioEntry(Struct, frozen=True, omit_defaults=True):
     content: str
     persona: str | None = None
     status: Literal["done", "blocked", "error", "rate_limited"] = "done"
@@ -45,11 +45,11 @@ class Blocked(PermanentError):
     """The agent says that it cannot go on without a person."""
 
 
-def read_scenario() -> list[Entry]:
+def read_scenario() -> list[ScenarioEntry]:
     if not (path := os.environ.get("TAKT_MOCK_SCENARIO")):
         return []
     try:
-        entries = msgspec.json.decode(read_text(Path(path)), type=list[Entry])
+        entries = msgspec.json.decode(read_text(Path(path)), type=list[ScenarioEntry])
     except (msgspec.DecodeError, RecursionError) as error:
         raise refusal(Place(path), f"this is not a mock scenario: {error}", _SHAPE) from None
     for write in (write for entry in entries for write in entry.file_writes):
@@ -59,13 +59,13 @@ def read_scenario() -> list[Entry]:
     return entries
 
 
-def take(entries: list[Entry], caller: str) -> Entry:
+def take(entries: list[ScenarioEntry], caller: str) -> ScenarioEntry:
     """Remove and return the caller's first entry, or else the first that is for anyone."""
     for persona in (caller, None):
         for index, entry in enumerate(entries):
             if entry.persona == persona:
                 return entries.pop(index)
-    return Entry(f"Mock reply for {caller}.")
+    return ScenarioEntry(f"Mock reply for {caller}.")
 
 
 class ScenarioProvider(Provider):
@@ -73,7 +73,7 @@ class ScenarioProvider(Provider):
 
     name = "mock"
 
-    def __init__(self, entry: Entry, directory: str, model: str | None = None) -> None:
+    def __init__(self, entry: ScenarioEntry, directory: str, model: str | None = None) -> None:
         self.entry = entry
         self.directory = directory
         self.model = model or "mock"

@@ -49,7 +49,7 @@ class Walk:
         self.structured[step.name] = self.ask(step.caller).get("structured_output")
         for _ in step.reports:
             self.ask(step.caller)
-        state = fmt.State(self.structured)
+        state = fmt.RuleState(self.structured)
         match = fmt.match_without_judge(step.rules, state, interactive=False)
         options = fmt.candidates(step.rules, interactive=False)
         for stage in fmt.JUDGE_STAGES:

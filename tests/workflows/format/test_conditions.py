@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from taktio.workflows.format import ConditionError, State, holds, parse_condition
+from taktio.workflows.format import ConditionError, RuleState, holds, parse_condition
 
 GRADE = {
     "score": 8,
@@ -17,7 +17,7 @@ GRADE = {
 
 
 def when(text):
-    return holds(parse_condition(f"when({text.replace('$', 'structured.a-1.')})"), State({"a-1": GRADE}))
+    return holds(parse_condition(f"when({text.replace('$', 'structured.a-1.')})"), RuleState({"a-1": GRADE}))
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_bad_conditions_are_refused(text):
     ],
 )
 def test_aggregates(text, outcomes, expected):
-    assert holds(parse_condition(text), State(outcomes=outcomes)) is expected
+    assert holds(parse_condition(text), RuleState(outcomes=outcomes)) is expected
 
 
 PIECES = '( ) , && || == < " \\ . [ ] 1 true contains( exists( item.id structured.g structured.g.items'
@@ -116,4 +116,4 @@ PIECES = '( ) , && || == < " \\ . [ ] 1 true contains( exists( item.id structure
 def test_any_text_gives_an_answer_or_a_condition_error(function, pieces):
     with contextlib.suppress(ConditionError):
         condition = parse_condition(f"{function}({' '.join(pieces)})")
-        assert holds(condition, State({"g": GRADE})) in (True, False)
+        assert holds(condition, RuleState({"g": GRADE})) in (True, False)

@@ -1,11 +1,11 @@
 import pytest
 
 from taktio.workflows import format as fmt
-from taktio.workflows.format import State, Values, expand
+from taktio.workflows.format import RuleState, Values, expand
 
 
 def test_placeholders():
-    state = State({"g": {"ok": True, "n": [2]}})
+    state = RuleState({"g": {"ok": True, "n": [2]}})
     values = Values(task="T", user_inputs=("a", "b"), max_steps=9, reports={"r.md": "R"}, state=state)
     template = "{task} {user_inputs} {iteration}/{max_steps} {report:r.md} {var:x} {structured:g.ok}"
     assert expand(template, values) == "T a\nb 1/9 R unspecified true"
@@ -17,7 +17,7 @@ def test_placeholders():
 @pytest.mark.parametrize("template", ["{structured:g.missing}", "{structured:g.n}", "{effect:a.b}"])
 def test_state_must_be_there_and_scalar(template):
     with pytest.raises(fmt.ConditionError):
-        expand(template, Values(task="", state=State({"g": {"n": []}})))
+        expand(template, Values(task="", state=RuleState({"g": {"n": []}})))
 
 
 def test_what_is_put_in_is_not_expanded_again():

@@ -2,7 +2,7 @@ import pytest
 
 from taktio.workflows import format as fmt
 
-STATE = fmt.State()
+STATE = fmt.RuleState()
 OPTIONS = (fmt.Candidate("a"), fmt.Candidate("b"))
 
 
@@ -38,7 +38,9 @@ def test_candidates_are_distinct_labels():
 def test_the_method_names_what_decided():
     mixed = rules("a", "any(x)", "when(true)")
     found = [
-        fmt.match_label(mixed, fmt.State(outcomes=(outcome,)), label, "ai_judge", interactive=False).method
+        fmt.match_label(
+            mixed, fmt.RuleState(outcomes=(outcome,)), label, "ai_judge", interactive=False
+        ).method
         for label, outcome in (("a", "x"), ("b", "x"), ("b", "y"))
     ]
     assert found == ["ai_judge", "aggregate", "auto_select"]

@@ -81,7 +81,7 @@ def test_every_key_reaches_the_model(everything):
         "k",
         "compact",
     )
-    assert work.reports == (fmt.Report("r.md", "One line.", "Write it.", False),)
+    assert work.reports == (fmt.OutputContract("r.md", "One line.", "Write it.", False),)
     assert work.gates == ("Be brief.", fmt.CommandGate("make", timeout_ms=9))
     assert (work.schema, work.mcp_servers[0].args) == ({"type": "object"}, ("-p", "1"))
     assert (work.completion_retry.min_retry, work.completion_retry.max_retry) == (1, 4)

@@ -13,14 +13,13 @@ from taktio import Exec, observe
 from taktio.cli import exits
 from taktio.cli.options import options_naming
 from taktio.cli.terminal import complain, duration, print_json, tell
-from taktio.cli.workflows.asking import at_terminal, read_line
-from taktio.cli.workflows.view import View, spending
+from taktio.cli.workflows.view import View, at_terminal, read_line, spending
 from taktio.durable import Budget, BudgetExceeded, Parked, Stopped, Store, Wait
 from taktio.workflows import Result, program
-from taktio.workflows.attempts import go_on, latest_attempt, recorded_request
 from taktio.workflows.folder import read_log, run_folder
 from taktio.workflows.plan import Plan
-from taktio.workflows.values import Request
+from taktio.workflows.queue import go_on, latest_attempt, recorded_request
+from taktio.workflows.records import RunRequest
 
 ISSUE_FAILED, RUN_FAILED, GIT_FAILED, PULL_REQUEST_FAILED = 2, 3, 4, 5
 
@@ -29,7 +28,7 @@ ISSUE_FAILED, RUN_FAILED, GIT_FAILED, PULL_REQUEST_FAILED = 2, 3, 4, 5
 class Ending:
     """How a run was left: with a result, or else halted."""
 
-    request: Request
+    request: RunRequest
     result: Result | None = None
     halt: BaseException | None = None
 
@@ -73,7 +72,9 @@ def budget_of(arguments: Namespace) -> Budget | None:
     return None if arguments.max_cost is None else replace(program.BUDGET, cost=arguments.max_cost)
 
 
-async def advance(store: Store, request: Request, budget: Budget | None, plan: Plan | None = None) -> Ending:
+async def advance(
+    store: Store, request: RunRequest, budget: Budget | None, plan: Plan | None = None
+) -> Ending:
     try:
         return Ending(request, await program.start(request, store, budget=budget, plan=plan))
     except (Parked, Stopped, BudgetExceeded) as halt:
@@ -82,7 +83,7 @@ async def advance(store: Store, request: Request, budget: Budget | None, plan: P
 
 def drive(
     store: Store,
-    request: Request,
+    request: RunRequest,
     arguments: Namespace,
     budget: Budget | None = None,
     plan: Plan | None = None,

@@ -14,12 +14,12 @@ from taktio.cli.exits import CommandError
 from taktio.cli.options import open_store
 from taktio.cli.terminal import complain, print_json, say, tell
 from taktio.cli.workflows import running
-from taktio.cli.workflows.asking import at_terminal, choose
+from taktio.cli.workflows.view import at_terminal, choose
 from taktio.workflows import delivery, queue
 from taktio.workflows.folder import new_run_id
 from taktio.workflows.format import load, load_settings
 from taktio.workflows.plan import TASK_BYTES, check_task, make_plan
-from taktio.workflows.values import PullRequest, Request
+from taktio.workflows.records import PullRequest, RunRequest
 
 
 def bare(arguments: Namespace) -> int:
@@ -52,7 +52,7 @@ def _start(arguments: Namespace, workflow: str | None, actions: tuple[str, ...])
     if arguments.pipeline and not (is_given or words):
         raise CommandError("--pipeline needs a task; pass -t TASK or -i ISSUE")
     if workflow is None:
-        from taktio.cli.workflows.talk import choose_workflow
+        from taktio.cli.workflows.chat import choose_workflow
 
         if (workflow := choose_workflow(load_settings())) is None:
             return exits.OK
@@ -64,14 +64,14 @@ def _start(arguments: Namespace, workflow: str | None, actions: tuple[str, ...])
     return _converse(request, words, actions, arguments)
 
 
-def _request(arguments: Namespace, workflow: str) -> Request:
+def _request(arguments: Namespace, workflow: str) -> RunRequest:
     uses_git = not arguments.skip_git
     if not uses_git and (arguments.auto_pr or arguments.branch):
         complain("with --skip-git there is no branch and no pull request")
     if arguments.draft and not arguments.auto_pr:
         raise CommandError("--draft is for the pull request of --auto-pr; add that")
     opens = uses_git and arguments.auto_pr
-    return Request(
+    return RunRequest(
         workflow=workflow,
         task="",
         project_dir=os.getcwd(),
@@ -106,11 +106,11 @@ def _standard_input() -> str:
     return content.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n").strip()
 
 
-def _converse(request: Request, opening: str, actions: tuple[str, ...], arguments: Namespace) -> int:
-    from taktio.cli.workflows.talk import Talk
+def _converse(request: RunRequest, opening: str, actions: tuple[str, ...], arguments: Namespace) -> int:
+    from taktio.cli.workflows.chat import Chat
 
     settings = load_settings(provider=request.provider, model=request.model)
-    talk = Talk(load(request.workflow, settings=settings), settings, opening)
+    talk = Chat(load(request.workflow, settings=settings), settings, opening)
     while (task := talk.task()) is not None:
         action: str | None = actions[0]
         if len(actions) > 1 and at_terminal():
@@ -128,7 +128,7 @@ def _converse(request: Request, opening: str, actions: tuple[str, ...], argument
     return exits.OK
 
 
-def _act(action: str, request: Request, arguments: Namespace) -> int:
+def _act(action: str, request: RunRequest, arguments: Namespace) -> int:
     check_task(request.task)
     if action == "queue":
         return _enqueue(request, arguments)
@@ -141,7 +141,7 @@ def _act(action: str, request: Request, arguments: Namespace) -> int:
         return running.drive(store, request, arguments, budget, plan)
 
 
-def _enqueue(request: Request, arguments: Namespace) -> int:
+def _enqueue(request: RunRequest, arguments: Namespace) -> int:
     try:
         task = Exec(queue.add(request))
     except GitError as error:

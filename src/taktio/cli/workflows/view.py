@@ -1,16 +1,16 @@
-"""Showing runs as they go: a line for each event and, on a terminal, a live line for each run."""
+"""The terminal: a line for each event of a run, a live line for each run, and what a person types."""
 
 import sys
 import time
-from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from taktio import handle
 from taktio.agents import Ask, CallTool, Reply, ToolResult
 from taktio.cli.terminal import dollars, duration, one_line, safe, say, tell
-from taktio.workflows.folder import Announce, Event
+from taktio.workflows.folder import Event, EventsLogged
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -63,7 +63,7 @@ class View:
 
     async def follow(self, program: Awaitable[T], *, label: str = "", since: float | None = None) -> T:
         row = _Row(self, label, time.monotonic() if since is None else since)
-        handlers: dict[Any, Any] = {Announce: row.hear}
+        handlers: dict[Any, Any] = {EventsLogged: row.hear}
         if self._live is not None:
             handlers |= {Ask: row.ask, CallTool: row.use_tool}
         self._rows.append(row)
@@ -122,7 +122,7 @@ class _Row:
         self.doing = f"{op.tool.name} {op.call.arguments[:60]}"
         return await op
 
-    def hear(self, op: Announce) -> None:
+    def hear(self, op: EventsLogged) -> None:
         for event in op.events:
             if "tokens" in event:
                 self.tokens, self.cost = event["tokens"], event["cost"]
@@ -176,3 +176,40 @@ class _Row:
             case {"type": "provider_switch", "provider": provider}:
                 return f"  {provider} is rate limited; trying the next provider", "yellow"
         return None
+
+
+def at_terminal() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def read_line(prompt: str) -> str | None:
+    """None at the end of input. A paste of many lines comes as one."""
+    if not (at_terminal() and sys.stdout.isatty()):
+        print(prompt if at_terminal() else "", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.readline()
+        return line.removeprefix("\ufeff").strip() if line else None
+    with suppress(ImportError):
+        import readline
+
+        readline.parse_and_bind("set enable-bracketed-paste on")
+    try:
+        return input(prompt).strip()
+    except EOFError:
+        tell()
+        return None
+
+
+def choose(question: str, options: Sequence[str], default: str | None = None) -> str | None:
+    """An option by its number, its name or the start of that. None at the end of input."""
+    while (
+        typed := read_line(f"{one_line(question)}{f' [{one_line(default)}]' if default else ''}: ")
+    ) is not None:
+        if not typed:
+            return default
+        if typed.isdecimal() and len(typed) < 9 and 1 <= int(typed) <= len(options):
+            return options[int(typed) - 1]
+        fitting = [name for name in options if name.lower().startswith(typed.lower())]
+        if typed in options or len(fitting) == 1:
+            return typed if typed in options else fitting[0]
+        tell(f"Type one of: {', '.join(options)}")
+    return None

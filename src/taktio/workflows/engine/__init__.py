@@ -4,7 +4,7 @@ It reads no file, clock or variable. All of that is in operations and `durable.s
 at module level and take plain data, so the program can be replayed anywhere.
 """
 
-from .state import Run, Scope
+from .state import RunState, WorkflowScope
 from .walk import walk
 
-__all__ = ["Run", "Scope", "walk"]
+__all__ = ["RunState", "WorkflowScope", "walk"]

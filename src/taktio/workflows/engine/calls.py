@@ -27,12 +27,11 @@ from taktio.agents import (
 )
 from taktio.durable import OutcomeUnknown
 
+from ..environment import ConfiguredServer, PreparedEnvironment
 from ..format import AgentChoice, AgentStep, choose_agent, json_object_in
-from ..providers import Configured, options_of
-from ..runtime import Prepared
+from ..providers import ConfiguredProvider, options_of
 from ..scenario import ScenarioProvider, take
-from ..servers import Server
-from .state import Run, Thread
+from .state import ChatHistory, RunState
 
 T = TypeVar("T", bound=Struct)
 
@@ -49,13 +48,13 @@ _TOOL_UNFINISHED = (
 )
 
 
-class Answer(Struct, frozen=True):
+class AgentAnswer(Struct, frozen=True):
     text: str
     output: Any = None
 
 
 @dataclass(frozen=True)
-class Call:
+class AgentCall:
     """`tools` makes it a read-only call with just those. Otherwise it has the rights of `step`."""
 
     step: AgentStep
@@ -67,14 +66,14 @@ class Call:
     schema: type[Struct] | Mapping[str, Any] | None = None
 
 
-def as_step(step: AgentStep, prompt: str, **options: Any) -> Call:
+def persona_call(step: AgentStep, prompt: str, **options: Any) -> AgentCall:
     """A call in the step's own persona."""
-    return Call(step, step.caller, step.persona.text if step.persona else None, prompt, **options)
+    return AgentCall(step, step.caller, step.persona.text if step.persona else None, prompt, **options)
 
 
-async def call_agent(run: Run, call: Call, thread: Thread | None = None) -> Answer:
+async def call_agent(run: RunState, call: AgentCall, thread: ChatHistory | None = None) -> AgentAnswer:
     """Continues `thread`, if there is one. Raises `ModelError`."""
-    thread = thread or Thread()
+    thread = thread or ChatHistory()
     settings = run.plan.settings
     *earlier, last = [
         choose_agent(settings, call.step, role=call.role, fallback=fallback)
@@ -82,13 +81,13 @@ async def call_agent(run: Run, call: Call, thread: Thread | None = None) -> Answ
     ]
     for choice in earlier:
         try:
-            return await _Attempt(run, call, choice, waits=False).answer(thread)
+            return await _ProviderCall(run, call, choice, waits=False).answer(thread)
         except RateLimited as error:
             run.folder.log("provider_switch", step=call.step.name, provider=choice.provider, error=str(error))
-    return await _Attempt(run, call, last, waits=True).answer(thread)
+    return await _ProviderCall(run, call, last, waits=True).answer(thread)
 
 
-async def call_for(run: Run, call: Call, kind: type[T], thread: Thread | None = None) -> T:
+async def call_for(run: RunState, call: AgentCall, kind: type[T], thread: ChatHistory | None = None) -> T:
     """A call whose answer is an object. Raises `ModelError`."""
     answer = await call_agent(run, dataclasses.replace(call, schema=kind), thread)
     if (found := answer.output or json_object_in(answer.text)) is None:
@@ -102,13 +101,13 @@ async def call_for(run: Run, call: Call, kind: type[T], thread: Thread | None = 
 
 
 @dataclass
-class _Attempt:
-    run: Run
-    call: Call
+class _ProviderCall:
+    run: RunState
+    call: AgentCall
     choice: AgentChoice
     waits: bool  # Whether to sit out a rate limit, for want of another provider.
 
-    async def answer(self, thread: Thread) -> Answer:
+    async def answer(self, thread: ChatHistory) -> AgentAnswer:
         who = (self.choice.provider, self.choice.model)
         if thread.provider != who:
             thread.id = None  # The transcript carries over to another provider, and the session cannot.
@@ -122,9 +121,9 @@ class _Attempt:
         thread.messages, thread.id, thread.provider = result.messages, result.conversation, who
         if self.choice.provider == "mock" and self.run.provider is None:
             thread.messages = thread.messages[-2:]  # A scenario reads no transcript.
-        return Answer(result.text, msgspec.to_builtins(result.output))
+        return AgentAnswer(result.text, msgspec.to_builtins(result.output))
 
-    async def _run_agent(self, thread: Thread) -> Any:
+    async def _run_agent(self, thread: ChatHistory) -> Any:
         await self._begin()
         work = self._agent().run(self.call.prompt, history=thread.messages, conversation=thread.id)
         return await handle(work, {Ask: self._ask, CallTool: _use_tool})
@@ -151,7 +150,7 @@ class _Attempt:
             return ScenarioProvider(
                 take(run.plan.scenario, self.call.caller), run.directory, self.choice.model
             )
-        return Configured(self.choice, run.plan.settings.cli_paths)
+        return ConfiguredProvider(self.choice, run.plan.settings.cli_paths)
 
     def _agent(self) -> Agent[Any]:
         call, choice, provider = self.call, self.choice, self._provider()
@@ -170,14 +169,14 @@ class _Attempt:
             workspace=None if scripted else self.run.directory,
             permission=choice.permission_mode,
             allowed_tools=choice.allowed_tools,
-            mcp_servers=[Server(server, self.run.directory) for server in servers],
+            mcp_servers=[ConfiguredServer(server, self.run.directory) for server in servers],
             schema=None if scripted and isinstance(call.schema, type) else call.schema,
             repairs=0 if scripted or call.role == "judge" else 1,
             max_turns=options.max_turns,
             max_tokens=options.max_tokens,
             temperature=options.temperature,
             timeout=options.timeout,
-            env=Prepared(self.run.environment) if self.run.environment else None,
+            env=PreparedEnvironment(self.run.environment) if self.run.environment else None,
         )
 
     async def _ask(self, ask: Ask[Any]) -> Reply[Any]:

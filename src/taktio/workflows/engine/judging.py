@@ -14,8 +14,8 @@ from ..format import (
     AgentStep,
     Candidate,
     Match,
+    RuleState,
     Selector,
-    State,
     Step,
     candidates,
     choose_agent,
@@ -24,9 +24,9 @@ from ..format import (
     match_without_judge,
     read_verdict,
 )
-from ..values import Abort
-from .calls import READING_TOOLS, Answer, Call, call_agent, call_for
-from .state import Run, Scope
+from ..records import Abort
+from .calls import READING_TOOLS, AgentAnswer, AgentCall, call_agent, call_for
+from .state import RunState, WorkflowScope
 
 _JUDGE = (
     "You classify the outcome of a piece of work. Go by what the evidence states, not by what you would "
@@ -35,7 +35,7 @@ _JUDGE = (
 _SELECTOR = "You choose which of some options a task needs. Choose those that apply and no others."
 
 
-class Verdict(Struct):
+class JudgeVerdict(Struct):
     step: int
     reason: str
 
@@ -59,7 +59,7 @@ class Picks(Struct):
 
 
 async def choose_rule(
-    scope: Scope, step: Step, agent: AgentStep | None, state: State, evidence: str
+    scope: WorkflowScope, step: Step, agent: AgentStep | None, state: RuleState, evidence: str
 ) -> Match:
     """`agent` is the step whose provider judges. Raises `Abort` if no rule holds."""
     interactive, settings = scope.interactive, scope.run.plan.settings
@@ -75,9 +75,9 @@ async def choose_rule(
         try:
             answer = await (_ask_for_tag if stage == "phase3_tag" else call_agent)(scope.run, call)
         except InvalidOutput as error:
-            answer = Answer(error.text)
+            answer = AgentAnswer(error.text)
         except ModelError as error:
-            answer, why = Answer(""), f"the judge failed: {error}"
+            answer, why = AgentAnswer(""), f"the judge failed: {error}"
         option = read_verdict(stage, step.name, options, answer.text, answer.output)
         scope.run.folder.log("judge_stage", step=step.name, stage=stage, label=option and option.label)
         if option:
@@ -89,11 +89,11 @@ async def choose_rule(
     return match
 
 
-async def _ask_for_tag(run: Run, call: Call) -> Answer:
+async def _ask_for_tag(run: RunState, call: AgentCall) -> AgentAnswer:
     """The one stage whose failure takt does not forgive. There, its text may come as `{content}`."""
     try:
         answer = await call_agent(run, call)
-        return answer if answer.output is None else Answer(msgspec.convert(answer.output, _Text).content)
+        return answer if answer.output is None else AgentAnswer(msgspec.convert(answer.output, _Text).content)
     except (ModelError, msgspec.ValidationError) as error:
         cause = f"the judge of the step {quote(call.step.name)} failed to give a tag: {error}"
         raise JudgeFailed("agent_error", cause) from None
@@ -101,15 +101,17 @@ async def _ask_for_tag(run: Run, call: Call) -> Answer:
 
 def _judge_call(
     agent: AgentStep, name: str, stage: str, options: tuple[Candidate, ...], evidence: str
-) -> Call:
+) -> AgentCall:
     listing = "\n".join(
         f"{number}. {option.label}" + (f"\n   {option.appendix.strip()}" if option.appendix else "")
         for number, option in enumerate(options, 1)
     )
     question = f"## Evidence\n{evidence}\n\n## Outcomes\n{listing}\n\nWhich outcome does the evidence show? "
-    call = Call(agent, "conductor", _JUDGE, question, role="judge", tools=())
+    call = AgentCall(agent, "conductor", _JUDGE, question, role="judge", tools=())
     if stage == "structured_output":
-        return replace(call, prompt=f"{question}Give its number as `step`, and a `reason`.", schema=Verdict)
+        return replace(
+            call, prompt=f"{question}Give its number as `step`, and a `reason`.", schema=JudgeVerdict
+        )
     if stage == "phase3_tag":
         return replace(call, prompt=f"{question}Answer with the tag [{name}:N], where N is its number.")
     ending = "Give its number as `matched_index`, and a `reason`. If you cannot write JSON, write [JUDGE:N]."
@@ -117,7 +119,7 @@ def _judge_call(
 
 
 async def select(
-    scope: Scope,
+    scope: WorkflowScope,
     agent: AgentStep,
     caller: str,
     selector: Selector,
@@ -140,7 +142,7 @@ async def select(
         + (f" Choose at most {most}." if most else ""),
     }
     system = selector.persona.text if selector.persona else _SELECTOR
-    call = Call(agent, caller, system, as_sections(sections), role="selector", tools=READING_TOOLS)
+    call = AgentCall(agent, caller, system, as_sections(sections), role="selector", tools=READING_TOOLS)
     picks = await call_for(scope.run, call, Picks)
     if len(set(picks.selected_ids)) < len(picks.selected_ids):
         raise InvalidOutput(f"{caller} picked an id twice: {', '.join(picks.selected_ids)}")

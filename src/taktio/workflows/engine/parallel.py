@@ -11,22 +11,23 @@ from taktio.agents import PermanentError
 
 from ..format import ABORT, AgentStep, CallStep, Condition, Match, ParallelStep, Rule, participants
 from ..plan import agent_steps
-from ..values import Abort, Outcome
-from .gates import first_failure
-from .guard import check_tree, mark_tree
+from ..records import Abort, SubStepOutcome
+from .checks import check_tree, first_failure, mark_tree
 from .judging import choose_rule, select
-from .state import Scope
-from .work import Done, brief, failures_of, run_agent_step, with_picked_facets
+from .state import WorkflowScope
+from .work import StepResult, failures_of, make_prompt, run_agent_step, with_picked_facets
 
 _ERROR_ROUNDS = 3
-RunCall = Callable[[Scope, CallStep], Awaitable[Done]]
+RunCall = Callable[[WorkflowScope, CallStep], Awaitable[StepResult]]
 
 
 class GateFailed(Struct, frozen=True):
     feedback: str
 
 
-async def run_parallel(scope: Scope, step: ParallelStep, run_call: RunCall) -> Done | GateFailed:
+async def run_parallel(
+    scope: WorkflowScope, step: ParallelStep, run_call: RunCall
+) -> StepResult | GateFailed:
     with failures_of(step.name):
         subs = [
             await with_picked_facets(scope, sub) if isinstance(sub, AgentStep) else sub
@@ -41,16 +42,20 @@ async def run_parallel(scope: Scope, step: ParallelStep, run_call: RunCall) -> D
         if feedback:
             match = await _match_or_none(scope, step, outcomes)
             return (
-                Done(reply, match)
+                StepResult(reply, match)
                 if match and match.rule.next == ABORT
                 else GateFailed("\n\n".join(feedback))
             )
-        return Done(reply, await choose_rule(scope, step, _stand_in(step), state, reply))
+        return StepResult(reply, await choose_rule(scope, step, _first_agent(step), state, reply))
 
 
 async def _settle_all(
-    scope: Scope, step: ParallelStep, subs: list[AgentStep | CallStep], feedback: list[str], run_call: RunCall
-) -> list[Outcome | Abort]:
+    scope: WorkflowScope,
+    step: ParallelStep,
+    subs: list[AgentStep | CallStep],
+    feedback: list[str],
+    run_call: RunCall,
+) -> list[SubStepOutcome | Abort]:
     """Nobody can tell which of several reviewers changed a file, so one check of the tree serves them all."""
     at_once = step.concurrency != 1 and len(subs) > 1
     readers = [sub for sub in subs if isinstance(sub, AgentStep) and _only_reads(sub)]
@@ -65,7 +70,9 @@ async def _settle_all(
     return list(settled)
 
 
-async def _match_or_none(scope: Scope, step: ParallelStep, outcomes: list[Outcome]) -> Match | None:
+async def _match_or_none(
+    scope: WorkflowScope, step: ParallelStep, outcomes: list[SubStepOutcome]
+) -> Match | None:
     try:
         return await choose_rule(scope, step, None, scope.state(tuple(each.label for each in outcomes)), "")
     except Abort:
@@ -82,20 +89,20 @@ def _may_edit(sub: AgentStep | CallStep) -> bool:
     return not all(agent.must_not_edit for agent in agents)
 
 
-def _stand_in(step: ParallelStep) -> AgentStep:
+def _first_agent(step: ParallelStep) -> AgentStep:
     """A group has no agent of its own, so its judge and its selector borrow the first one's provider."""
     first = step.steps[0]
     agent = agent_steps(first.workflow)[0] if isinstance(first, CallStep) else first
     return structs.replace(agent, name=step.name)
 
 
-async def _participants(scope: Scope, step: ParallelStep) -> tuple[AgentStep | CallStep, ...]:
+async def _participants(scope: WorkflowScope, step: ParallelStep) -> tuple[AgentStep | CallStep, ...]:
     if not (selection := step.selection):
         return step.steps
     pool = {sub.name: sub.description for sub in step.steps if sub.name in selection.pool}
     picked = await select(
         scope,
-        _stand_in(step),
+        _first_agent(step),
         "dynamic-parallel-selector",
         selection.selector,
         pool,
@@ -112,8 +119,8 @@ async def _participants(scope: Scope, step: ParallelStep) -> tuple[AgentStep | C
 
 
 async def _settle(
-    scope: Scope, sub: AgentStep | CallStep, slots: Semaphore, feedback: list[str], run_call: RunCall
-) -> Outcome | Abort:
+    scope: WorkflowScope, sub: AgentStep | CallStep, slots: Semaphore, feedback: list[str], run_call: RunCall
+) -> SubStepOutcome | Abort:
     """A failure is returned, not raised, so that the other sub-steps finish."""
     frame, folder = scope.frame, scope.run.folder
     if sub.name in frame.finished:  # By the run that this one retries.
@@ -127,7 +134,7 @@ async def _settle(
             folder.log("substep_complete", step=sub.name, error=abort.message)
             is_unrouted = isinstance(sub, CallStep)  # A callee's failure is ABORT, and never "error".
             return Abort("rule_no_match", abort.message) if is_unrouted else abort
-        outcome = Outcome(done.match.rule.condition.text, done.reply)
+        outcome = SubStepOutcome(done.match.rule.condition.text, done.reply)
         folder.log("substep_complete", step=sub.name, condition=outcome.label)
         if failure := await first_failure(scope.run, sub):
             feedback.append(f"In {sub.name}: {failure}")
@@ -136,14 +143,16 @@ async def _settle(
         return outcome
 
 
-async def _run_agent(scope: Scope, sub: AgentStep) -> Done:
+async def _run_agent(scope: WorkflowScope, sub: AgentStep) -> StepResult:
     """One with no rules just does its work. It gets a label that no aggregate can name."""
     rules = sub.rules or (Rule(Condition("", label=""), sub.place),)
-    briefing = await brief(scope, structs.replace(sub, rules=rules))
-    return await run_agent_step(scope, briefing, retries_error=True)
+    prompted = await make_prompt(scope, structs.replace(sub, rules=rules))
+    return await run_agent_step(scope, prompted, retries_error=True)
 
 
-def _outcomes(scope: Scope, step: ParallelStep, settled: list[Outcome | Abort]) -> list[Outcome]:
+def _outcomes(
+    scope: WorkflowScope, step: ParallelStep, settled: list[SubStepOutcome | Abort]
+) -> list[SubStepOutcome]:
     aborts = [each for each in settled if isinstance(each, Abort)]
     errors = [each for each in aborts if each.reason == "agent_error"]
     blocks = [each for each in aborts if each.reason == "blocked"]
@@ -160,4 +169,4 @@ def _outcomes(scope: Scope, step: ParallelStep, settled: list[Outcome | Abort]) 
         raise Abort("agent_error", f"{quote(step.name)} had errors {rounds} rounds running: {errors[0]}")
     if blocks:
         raise blocks[0]
-    return [Outcome("error", each.message) if isinstance(each, Abort) else each for each in settled]
+    return [SubStepOutcome("error", each.message) if isinstance(each, Abort) else each for each in settled]

@@ -1,22 +1,23 @@
-"""What a run knows as it goes."""
+"""What a run knows as it goes, and what it asks of a person."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from taktio import durable
-from taktio._project import safe_name
+from taktio._project import quote, safe_name
 from taktio.agents import Message, Provider
+from taktio.durable import Approval
 
-from ..folder import Folder, digest, read_reports
-from ..format import State, Values, Workflow, placed
-from ..format.placeholders import EXCERPT_CHARS
+from ..delivery import review_scope
+from ..folder import RunFolder, digest, read_reports
+from ..format import RuleState, Values, Workflow, placed
+from ..format.prompts import EXCERPT_CHARS
 from ..plan import Plan
-from ..review_scope import review_scope
-from ..values import Frame, Request
+from ..records import Abort, Frame, RunRequest
 
 
 @dataclass
-class Thread:
+class ChatHistory:
     """A conversation."""
 
     messages: tuple[Message, ...] = ()
@@ -28,12 +29,12 @@ class Thread:
 
 
 @dataclass
-class Run:
+class RunState:
     """Shared by every workflow of a call tree."""
 
-    request: Request
+    request: RunRequest
     plan: Plan
-    folder: Folder
+    folder: RunFolder
     directory: str
     provider: Provider | None = None  # Given from Python, in place of those in the settings.
     base_commit: str | None = None
@@ -44,7 +45,7 @@ class Run:
     steps: list[str] = field(default_factory=list)
     agent_calls: list[str] = field(default_factory=list)
     reports: dict[str, None] = field(default_factory=dict)
-    threads: dict[object, Thread] = field(default_factory=dict)
+    threads: dict[object, ChatHistory] = field(default_factory=dict)
     tokens: int = 0
     cost: float | None = None
 
@@ -73,10 +74,10 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Scope:
+class WorkflowScope:
     """One workflow of the call tree, as it runs."""
 
-    run: Run
+    run: RunState
     workflow: Workflow
     frame: Frame
     outer_report_dirs: tuple[str, ...] = ()  # The callers', nearest first.
@@ -86,8 +87,8 @@ class Scope:
     def interactive(self) -> bool:
         return self.run.request.interactive
 
-    def state(self, outcomes: tuple[str, ...] = ()) -> State:
-        return State(self.frame.structured, outcomes=outcomes)
+    def state(self, outcomes: tuple[str, ...] = ()) -> RuleState:
+        return RuleState(self.frame.structured, outcomes=outcomes)
 
     def set_reply(self, step: str, text: str, *, is_feedback: bool = False) -> None:
         self.frame.reply, self.frame.is_feedback = text, is_feedback
@@ -121,3 +122,43 @@ class Scope:
             state=self.state(),
             review_scope=changed,
         )
+
+
+_INPUTS, _INPUT_CHARS = 100, 10_000
+_APPROVED = "Approved."
+
+
+async def _ask(run: RunState, step: str, question: str) -> str | None:
+    """The person's words if they said yes, and None if they said no."""
+    run.folder.log("waiting", step=step, question=question, tokens=run.tokens, cost=run.cost)
+    run.describe("waiting", question=question)
+    await run.folder.flush()
+    answer = await Approval(question)
+    run.folder.log("answer", step=step, approved=answer.approved, text=answer.note)
+    run.describe("running")
+    return (answer.note or "") if answer.approved else None
+
+
+async def ask_user(run: RunState, step: str, question: str) -> None:
+    """Add the person's answer to `{user_inputs}`. Raises `Abort` if they refuse."""
+    if (text := await _ask(run, step, question)) is None:
+        raise Abort("user_input", f"a person stopped the run at the step {quote(step)}")
+    text = text.strip()[:_INPUT_CHARS] or _APPROVED
+    run.folder.transcribe("### Answer from the user", text)
+    run.user_inputs = (*run.user_inputs, text)[-_INPUTS:]
+
+
+async def check_budget(run: RunState, step: str) -> None:
+    if run.max_steps is None or run.iteration < run.max_steps:
+        return
+    spent = f"all {run.max_steps} steps of `max_steps` were taken before {quote(step)}"
+    if run.request.attended:
+        more = run.plan.workflow.max_steps or 1
+        text = await _ask(run, step, f"The run is not done, and {spent}. How many more? [{more}]")
+        if text is not None:
+            number = text.strip()
+            more = int(number) if number.isdecimal() and len(number) < 10 else more
+            run.max_steps = run.iteration + more
+            if more:
+                return
+    raise Abort("max_steps", spent)

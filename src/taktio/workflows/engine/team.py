@@ -8,9 +8,9 @@ from taktio.agents import InvalidOutput, ModelError, PermanentError
 from taktio.agents.schema import Mismatch, conform, parse
 
 from ..format import AgentStep, Team, Values, work_prompt
-from .calls import Call, as_step, call_agent, call_for
+from .calls import AgentCall, call_agent, call_for, persona_call
 from .judging import as_sections
-from .state import Scope, Thread
+from .state import ChatHistory, WorkflowScope
 
 _MOST_PARTS = 100  # The whole team costs one unit of `max_steps`, so it needs a bound of its own.
 _SPLIT_TRIES = 3
@@ -20,47 +20,47 @@ _PARTS = (
 )
 
 
-class Part(Struct):
+class TeamPart(Struct):
     id: str
     title: str
     instruction: str
 
 
 class Split(Struct):
-    parts: list[Part]
+    parts: list[TeamPart]
 
 
-class Progress(Struct):
+class TeamProgress(Struct):
     done: bool
     reasoning: str
     cancelled: list[str] = field(name="cancelPartIds")
-    parts: list[Part]
+    parts: list[TeamPart]
 
 
 class _Finished(Struct):
-    part: Part
+    part: TeamPart
     text: str
     failed: bool = False
 
 
-async def lead_team(scope: Scope, step: AgentStep, prompt: str, values: Values) -> str:
+async def lead_team(scope: WorkflowScope, step: AgentStep, prompt: str, values: Values) -> str:
     """The plan and every part's reply. Raises `ModelError`."""
     assert step.team is not None
-    crew = _Crew(scope, step, step.team, values)
-    await crew.split(prompt)
-    return _summary(step.team, await crew.work())
+    team = _TeamRun(scope, step, step.team, values)
+    await team.split(prompt)
+    return _summary(step.team, await team.work())
 
 
-class _Crew:
+class _TeamRun:
     """The leader hears of each part that succeeds, while others run on, and when nothing is left to do."""
 
-    def __init__(self, scope: Scope, step: AgentStep, team: Team, values: Values) -> None:
+    def __init__(self, scope: WorkflowScope, step: AgentStep, team: Team, values: Values) -> None:
         self._scope, self._team, self._values = scope, team, values
         self._worker = replace(team.worker, policies=step.policies, knowledge=step.knowledge)
-        self._thread = Thread()
+        self._thread = ChatHistory()
         self._ids: list[str] = []  # Of every part so far, in the leader's order.
-        self._queued: list[Part] = []
-        self._handed_out = Channel[Part](team.max_concurrency)
+        self._queued: list[TeamPart] = []
+        self._handed_out = Channel[TeamPart](team.max_concurrency)
         self._running: dict[str, Event] = {}  # Setting one cancels its part.
         self._finished: list[_Finished] = []
         self._told = 0  # How many of those the leader has heard of.
@@ -86,7 +86,7 @@ class _Crew:
             refusal = f"expected 1 to {limit} parts with different ids, found {ids}"
         raise PermanentError(f"the leader could not split the work: {refusal}")
 
-    async def _ask_for_parts(self, prompt: str) -> list[Part]:
+    async def _ask_for_parts(self, prompt: str) -> list[TeamPart]:
         """takt also takes the bare list, as text."""
         answer = await call_agent(self._scope.run, self._to_leader(prompt, Split), self._thread)
         found = answer.output or parse(answer.text)
@@ -111,10 +111,12 @@ class _Crew:
                 leading, succeeded = await self._consult(), False
         self._handed_out.close()
 
-    def _to_leader(self, prompt: str, schema: type[Struct] | None = None) -> Call:
-        return as_step(self._team.leader, prompt, tools=self._team.leader.allowed_tools or (), schema=schema)
+    def _to_leader(self, prompt: str, schema: type[Struct] | None = None) -> AgentCall:
+        return persona_call(
+            self._team.leader, prompt, tools=self._team.leader.allowed_tools or (), schema=schema
+        )
 
-    def _add(self, parts: list[Part]) -> None:
+    def _add(self, parts: list[TeamPart]) -> None:
         for part in parts:
             if part.id not in self._ids and len(self._ids) < _MOST_PARTS:
                 self._ids.append(part.id)
@@ -131,7 +133,7 @@ class _Crew:
         }
         call = self._to_leader(f"{_replies(news)}\n\n{as_sections(sections)}")
         try:
-            progress = await call_for(self._scope.run, call, Progress, self._thread)
+            progress = await call_for(self._scope.run, call, TeamProgress, self._thread)
         except ModelError:
             return False
         self._queued = [part for part in self._queued if part.id not in progress.cancelled]
@@ -148,7 +150,7 @@ class _Crew:
             del self._running[part.id]
             self._settled.set()
 
-    async def _run_part(self, part: Part) -> None:
+    async def _run_part(self, part: TeamPart) -> None:
         scope, seconds = self._scope, self._team.timeout_ms / 1000
         task = (
             f"{part.title}\n\n{part.instruction}\n\nThis is one part of a larger task:\n\n{self._values.task}"
@@ -157,7 +159,9 @@ class _Crew:
         prompt = work_prompt(scope.workflow, self._worker, values, directory=scope.run.directory)
         try:
             async with timeout(seconds):
-                ending = _Finished(part, (await call_agent(scope.run, as_step(self._worker, prompt))).text)
+                ending = _Finished(
+                    part, (await call_agent(scope.run, persona_call(self._worker, prompt))).text
+                )
         except TimeoutError:
             ending = _Finished(part, f"Failed: it took over {seconds:g} s.", True)
         except ModelError as error:

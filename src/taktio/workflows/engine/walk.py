@@ -21,23 +21,22 @@ from ..format import (
     fired_monitor,
     match_result,
 )
-from ..values import Abort, Frame
-from .gates import first_failure
+from ..records import Abort, Frame
+from .checks import first_failure
 from .judging import JudgeFailed
 from .parallel import GateFailed, run_parallel
-from .people import ask_user, check_budget
-from .state import Scope
-from .work import Done, brief, run_agent_step, with_picked_facets
+from .state import WorkflowScope, ask_user, check_budget
+from .work import StepResult, make_prompt, run_agent_step, with_picked_facets
 
 _REPEATS_WORTH_A_WARNING = 10
-_Ending = TypeVar("_Ending", bound=Done | GateFailed)
+_Ending = TypeVar("_Ending", bound=StepResult | GateFailed)
 
 
-class _Called(Done, frozen=True):
+class _CallResult(StepResult, frozen=True):
     failure: Abort | None
 
 
-async def walk(scope: Scope) -> str:
+async def walk(scope: WorkflowScope) -> str:
     """Run one workflow. Returns COMPLETE or the label of a `return`, and raises `Abort` for ABORT."""
     frame, workflow = scope.frame, scope.workflow
     if not any(step.name == frame.step for step in workflow.steps):  # A retry, after the file was edited.
@@ -66,19 +65,19 @@ async def walk(scope: Scope) -> str:
         frame.step = destination
 
 
-def _destination(step: Step, done: Done) -> str:
+def _destination(step: Step, done: StepResult) -> str:
     rule = done.match.rule
     matched = f"the step {quote(step.name)} matched {quote(rule.condition.text)}"
     if rule.next is None:
         raise Abort("rule_no_match", f"{matched}, which has no `next`")
     if rule.next == ABORT:
-        raise (isinstance(done, _Called) and done.failure) or Abort(
+        raise (isinstance(done, _CallResult) and done.failure) or Abort(
             "abort", f"{matched}, which leads to ABORT"
         )
     return rule.next
 
 
-async def _visit(scope: Scope, step: Step) -> Done | None:
+async def _visit(scope: WorkflowScope, step: Step) -> StepResult | None:
     """Run a step and its gates. None says to run it again."""
     run = scope.run
     if step.requires_user_input and not scope.interactive:
@@ -92,7 +91,7 @@ async def _visit(scope: Scope, step: Step) -> Done | None:
         await ask_user(run, step.name, abort.message)
         scope.frame.finished = {}
         return None
-    if isinstance(done, Done):
+    if isinstance(done, StepResult):
         scope.set_reply(step.name, done.reply)
         rule = done.match.rule
         gives_up = rule.next == ABORT and not rule.requires_user_input
@@ -106,7 +105,7 @@ async def _visit(scope: Scope, step: Step) -> Done | None:
     return None
 
 
-async def _run_step(scope: Scope, step: Step) -> Done | GateFailed:
+async def _run_step(scope: WorkflowScope, step: Step) -> StepResult | GateFailed:
     if not isinstance(step, CallStep):
         await check_budget(scope.run, step.name)
         _count(scope, step)
@@ -118,16 +117,16 @@ async def _run_step(scope: Scope, step: Step) -> Done | GateFailed:
     if isinstance(step, ParallelStep):
         return await _logged(scope, step, run_parallel(scope, step, _call))
     # A step whose prompt cannot be made has not started.
-    briefing = await brief(scope, await with_picked_facets(scope, step))
-    return await _logged(scope, step, run_agent_step(scope, briefing))
+    prompted = await make_prompt(scope, await with_picked_facets(scope, step))
+    return await _logged(scope, step, run_agent_step(scope, prompted))
 
 
-def _count(scope: Scope, step: Step) -> None:
+def _count(scope: WorkflowScope, step: Step) -> None:
     scope.run.iteration += 1
     scope.frame.visits[step.name] = scope.frame.visits.get(step.name, 0) + 1
 
 
-def _start(scope: Scope, step: Step) -> None:
+def _start(scope: WorkflowScope, step: Step) -> None:
     run = scope.run
     run.steps.append(step.name)
     run.folder.log(
@@ -143,7 +142,7 @@ def _start(scope: Scope, step: Step) -> None:
         run.folder.log("warning", text=f"the step {quote(step.name)} has run over {most} times in a row")
 
 
-async def _logged(scope: Scope, step: Step, work: Awaitable[_Ending]) -> _Ending:
+async def _logged(scope: WorkflowScope, step: Step, work: Awaitable[_Ending]) -> _Ending:
     run = scope.run
 
     def complete(match: Match | None, error: str | None = None) -> None:
@@ -166,18 +165,18 @@ async def _logged(scope: Scope, step: Step, work: Awaitable[_Ending]) -> _Ending
         if abort.reason != "rule_no_match":
             complete(None, abort.message)
         raise
-    complete(done.match if isinstance(done, Done) else None)
+    complete(done.match if isinstance(done, StepResult) else None)
     return done
 
 
-async def _call(scope: Scope, step: CallStep) -> Done:
+async def _call(scope: WorkflowScope, step: CallStep) -> StepResult:
     run, frame, callee = scope.run, scope.frame, step.workflow
     site = f"{run.iteration}-{safe_name(step.name)}-{digest(frame.report_dir + step.name)[:4]}"
     inner = frame.callees.setdefault(step.name, Frame(callee.initial_step, f"reports/subworkflows/{site}"))
     outer = (frame.report_dir, *scope.outer_report_dirs)
     run.folder.log("call_start", step=step.name, workflow=callee.name)
     try:
-        result, failure = await walk(Scope(run, callee, inner, outer, scope.shares_tree)), None
+        result, failure = await walk(WorkflowScope(run, callee, inner, outer, scope.shares_tree)), None
         del frame.callees[step.name]  # After a failure it stays, for a retry to go on from.
     except Abort as abort:
         result, failure = ABORT, abort
@@ -186,10 +185,10 @@ async def _call(scope: Scope, step: CallStep) -> Done:
         raise failure or Abort(
             "rule_no_match", f"no rule of {quote(step.name)} takes the result {quote(result)}"
         )
-    return _Called(inner.reply, match, failure)
+    return _CallResult(inner.reply, match, failure)
 
 
-def _monitor(scope: Scope, left: str, destination: str) -> tuple[LoopMonitor, int] | None:
+def _monitor(scope: WorkflowScope, left: str, destination: str) -> tuple[LoopMonitor, int] | None:
     """Note the step that was left. Gives the monitor that then fires, with its count of rounds."""
     frame, monitors = scope.frame, scope.workflow.loop_monitors
     if monitors:
@@ -199,13 +198,13 @@ def _monitor(scope: Scope, left: str, destination: str) -> tuple[LoopMonitor, in
     return fired
 
 
-async def _judge_loop(scope: Scope, judge: AgentStep, *, cycle_count: int) -> Done | None:
+async def _judge_loop(scope: WorkflowScope, judge: AgentStep, *, cycle_count: int) -> StepResult | None:
     """None if the judge fails, which lets the loop go on."""
     while True:
         _count(scope, judge)
-        briefing = await brief(scope, judge, cycle_count=cycle_count)
+        prompted = await make_prompt(scope, judge, cycle_count=cycle_count)
         try:
-            done = await _logged(scope, judge, run_agent_step(scope, briefing))
+            done = await _logged(scope, judge, run_agent_step(scope, prompted))
         except Abort as abort:
             if abort.reason not in ("agent_error", "blocked") or isinstance(abort, JudgeFailed):
                 raise

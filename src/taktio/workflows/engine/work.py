@@ -15,7 +15,7 @@ from ..format import (
     CompletionRetry,
     ConditionError,
     Match,
-    Report,
+    OutputContract,
     Values,
     WorkflowError,
     choose_agent,
@@ -24,12 +24,12 @@ from ..format import (
     with_facets,
     work_prompt,
 )
+from ..records import Abort
 from ..scenario import Blocked
-from ..values import Abort
-from .calls import READING_TOOLS, Answer, Call, as_step, call_agent, call_for
-from .guard import check_tree, mark_tree
+from .calls import READING_TOOLS, AgentAnswer, AgentCall, call_agent, call_for, persona_call
+from .checks import check_tree, mark_tree
 from .judging import as_sections, choose_rule, select
-from .state import Run, Scope, Thread
+from .state import ChatHistory, RunState, WorkflowScope
 from .team import lead_team
 
 _NUDGE = "Your reply was empty. Finish the work, and then say what you did and what came of it."
@@ -38,12 +38,12 @@ _COMPLETION_JUDGE = (
 )
 
 
-class Done(Struct, frozen=True):
+class StepResult(Struct, frozen=True):
     reply: str
     match: Match
 
 
-class Briefing(Struct, frozen=True):
+class StepPrompt(Struct, frozen=True):
     step: AgentStep
     values: Values
     prompt: str
@@ -73,20 +73,22 @@ def failures_of(step: str) -> Iterator[None]:
         raise Abort("bad_condition", f"the step {quote(step)} failed: {error}") from None
 
 
-async def brief(scope: Scope, step: AgentStep, *, cycle_count: int | None = None) -> Briefing:
+async def make_prompt(scope: WorkflowScope, step: AgentStep, *, cycle_count: int | None = None) -> StepPrompt:
     with failures_of(step.name):
         values = await scope.values(step.name, templates(scope.workflow, step))
         values = replace(values, cycle_count=cycle_count)
-        return Briefing(step, values, _prompt(scope, step, values))
+        return StepPrompt(step, values, _prompt(scope, step, values))
 
 
-async def run_agent_step(scope: Scope, briefing: Briefing, *, retries_error: bool = False) -> Done:
-    run, step, values, prompt = scope.run, briefing.step, briefing.values, briefing.prompt
+async def run_agent_step(
+    scope: WorkflowScope, prompted: StepPrompt, *, retries_error: bool = False
+) -> StepResult:
+    run, step, values, prompt = scope.run, prompted.step, prompted.values, prompted.prompt
     with failures_of(step.name):
         mark = await mark_tree(scope, step) if step.must_not_edit else None
         with _conversation(run, step) as thread:
             if step.team:
-                answer = Answer(await lead_team(scope, step, prompt, values))
+                answer = AgentAnswer(await lead_team(scope, step, prompt, values))
             else:
                 answer = await _work(run, step, prompt, thread, retries_error)
             if step.completion_retry:
@@ -95,10 +97,10 @@ async def run_agent_step(scope: Scope, briefing: Briefing, *, retries_error: boo
             reply = _keep(scope, step, answer)
             values = replace(values, state=scope.state())
             evidence = await _write_reports(scope, step, values, reply, thread)
-        return Done(reply, await choose_rule(scope, step, step, scope.state(), evidence or reply))
+        return StepResult(reply, await choose_rule(scope, step, step, scope.state(), evidence or reply))
 
 
-async def with_picked_facets(scope: Scope, step: AgentStep) -> AgentStep:
+async def with_picked_facets(scope: WorkflowScope, step: AgentStep) -> AgentStep:
     if not (facets := step.dynamic_facets):
         return step
     pool = {entry.id: entry.description for entry in facets.pool}
@@ -112,7 +114,7 @@ async def with_picked_facets(scope: Scope, step: AgentStep) -> AgentStep:
             raise PermanentError(str(error)) from None
 
 
-def _prompt(scope: Scope, step: AgentStep, values: Values) -> str:
+def _prompt(scope: WorkflowScope, step: AgentStep, values: Values) -> str:
     prompt = work_prompt(scope.workflow, step, values, directory=scope.run.directory)
     if scope.frame.is_feedback and not step.pass_previous_response:
         prompt += f"\n\n## Your last attempt\n{scope.frame.reply}"
@@ -120,11 +122,11 @@ def _prompt(scope: Scope, step: AgentStep, values: Values) -> str:
 
 
 @contextmanager
-def _conversation(run: Run, step: AgentStep) -> Iterator[Thread]:
+def _conversation(run: RunState, step: AgentStep) -> Iterator[ChatHistory]:
     """The step has its conversation to itself: a sub-step with the same persona starts another."""
     choice = choose_agent(run.plan.settings, step)
     key = (step.conversation, choice.provider, choice.model, *(server.name for server in step.mcp_servers))
-    thread = run.threads.pop(key, None) or Thread()
+    thread = run.threads.pop(key, None) or ChatHistory()
     if step.session == "refresh":
         thread.forget()
     elif step.session == "compact":  # Command-line agents compact by themselves.
@@ -134,12 +136,14 @@ def _conversation(run: Run, step: AgentStep) -> Iterator[Thread]:
     run.threads[key] = thread
 
 
-async def _work(run: Run, step: AgentStep, prompt: str, thread: Thread, retries_error: bool) -> Answer:
+async def _work(
+    run: RunState, step: AgentStep, prompt: str, thread: ChatHistory, retries_error: bool
+) -> AgentAnswer:
     """At most three calls: an empty reply is nudged once, and any other try is in a new conversation."""
     message, nudged = prompt, False
     for tries_left in (2, 1, 0):
         try:
-            answer = await call_agent(run, as_step(step, message, schema=step.schema), thread)
+            answer = await call_agent(run, persona_call(step, message, schema=step.schema), thread)
         except ModelError as error:
             if not isinstance(error, InvalidOutput) or error.text.strip():
                 if not (retries_error and tries_left) or isinstance(error, Blocked):
@@ -147,7 +151,7 @@ async def _work(run: Run, step: AgentStep, prompt: str, thread: Thread, retries_
                 thread.forget()
                 message, retries_error = prompt, False
                 continue
-            answer = Answer("")
+            answer = AgentAnswer("")
         if answer.text.strip() or answer.output is not None:
             return answer
         if nudged:
@@ -157,15 +161,20 @@ async def _work(run: Run, step: AgentStep, prompt: str, thread: Thread, retries_
 
 
 async def _complete(
-    run: Run, step: AgentStep, retry: CompletionRetry, prompt: str, answer: Answer, thread: Thread
-) -> Answer:
+    run: RunState,
+    step: AgentStep,
+    retry: CompletionRetry,
+    prompt: str,
+    answer: AgentAnswer,
+    thread: ChatHistory,
+) -> AgentAnswer:
     """Send the work back until a judge finds it whole. A judge that fails holds nothing up."""
     gaps: list[Gap] = []
     for attempt in range(retry.max_retry + 1):
         if attempt:
             again = "\n".join([retry.instruction, *(f"- {gap.path}: {gap.reason}" for gap in gaps)])
             try:
-                answer = await call_agent(run, as_step(step, again, schema=step.schema), thread)
+                answer = await call_agent(run, persona_call(step, again, schema=step.schema), thread)
             except ModelError:
                 continue
         question = (
@@ -174,7 +183,9 @@ async def _complete(
         sections = {"What was asked": prompt, "The reply": answer.text, "Question": question}
         name = "review-completion-judge"
         try:
-            call = Call(step, name, _COMPLETION_JUDGE, as_sections(sections), role=name, tools=READING_TOOLS)
+            call = AgentCall(
+                step, name, _COMPLETION_JUDGE, as_sections(sections), role=name, tools=READING_TOOLS
+            )
             verdict = await call_for(run, call, Completeness)
         except ModelError:
             break
@@ -185,7 +196,7 @@ async def _complete(
     return answer
 
 
-def _keep(scope: Scope, step: AgentStep, answer: Answer) -> str:
+def _keep(scope: WorkflowScope, step: AgentStep, answer: AgentAnswer) -> str:
     reply = answer.text if answer.text.strip() else msgspec.json.encode(answer.output).decode()
     if step.schema is not None:
         scope.frame.structured[step.name] = answer.output
@@ -193,7 +204,9 @@ def _keep(scope: Scope, step: AgentStep, answer: Answer) -> str:
     return reply
 
 
-async def _write_reports(scope: Scope, step: AgentStep, values: Values, reply: str, thread: Thread) -> str:
+async def _write_reports(
+    scope: WorkflowScope, step: AgentStep, values: Values, reply: str, thread: ChatHistory
+) -> str:
     """Returns those that are for the judge. After one that cannot be had, the rest are not asked for."""
     evidence = {}
     for report in step.reports:
@@ -205,7 +218,12 @@ async def _write_reports(scope: Scope, step: AgentStep, values: Values, reply: s
 
 
 async def _report(
-    scope: Scope, step: AgentStep, report: Report, values: Values, reply: str, thread: Thread
+    scope: WorkflowScope,
+    step: AgentStep,
+    report: OutputContract,
+    values: Values,
+    reply: str,
+    thread: ChatHistory,
 ) -> str | None:
     order = report.order or f"Write the report {report.name} on the work that you have just done."
     request = {
@@ -213,10 +231,10 @@ async def _report(
         "Format": expand(report.format, values),
         "Answer": "Your whole reply is saved as the file, so give its content and nothing else. Use no tool.",
     }
-    for conversation in (thread, Thread()):
+    for conversation in (thread, ChatHistory()):
         context = {} if conversation.messages else {"Task": values.task, "The work": reply}
         try:
-            call = as_step(step, as_sections(context | request), tools=())
+            call = persona_call(step, as_sections(context | request), tools=())
             text = (await call_agent(scope.run, call, conversation)).text.strip()
         except Blocked:
             raise

@@ -12,13 +12,12 @@ Only loading, `report_path` and the authoring functions touch files. The rest is
 
 from taktio._project import Place, Problem, WorkflowError, read_yaml
 
-from .authoring import Listing, eject_files, init_files, list_workflows, write_new
-from .conditions import Condition, ConditionError, parse_condition
+from .authoring import WorkflowListing, eject_files, init_files, list_workflows, mermaid, write_new
+from .conditions import Condition, ConditionError, RuleState, holds, parse_condition
 from .config import load_settings
 from .doctor import Diagnosis, diagnose
-from .evaluation import State, holds
-from .graph import mermaid
 from .loader import load
+from .lookup import report_path
 from .model import (
     ABORT,
     COMPLETE,
@@ -28,18 +27,16 @@ from .model import (
     CompletionRetry,
     LoopMonitor,
     McpServer,
+    OutputContract,
     ParallelStep,
-    Report,
+    ProviderTarget,
     Rule,
     Selector,
     Step,
-    Target,
     Team,
     Workflow,
 )
-from .placeholders import Values, expand, placed
-from .prompts import participants, templates, with_facets, work_prompt
-from .reports import report_path
+from .prompts import Values, expand, participants, placed, templates, with_facets, work_prompt
 from .routing import (
     JUDGE_STAGES,
     Candidate,
@@ -68,24 +65,24 @@ __all__ = [
     "Condition",
     "ConditionError",
     "Diagnosis",
-    "Listing",
     "LoopMonitor",
     "Match",
     "McpServer",
+    "OutputContract",
     "ParallelStep",
     "Place",
     "Problem",
-    "Report",
+    "ProviderTarget",
     "Rule",
+    "RuleState",
     "Selector",
     "Settings",
-    "State",
     "Step",
-    "Target",
     "Team",
     "Values",
     "Workflow",
     "WorkflowError",
+    "WorkflowListing",
     "candidates",
     "choose_agent",
     "choose_assistant",

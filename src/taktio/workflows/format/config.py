@@ -4,22 +4,21 @@ import os
 from collections.abc import Mapping
 from functools import reduce
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
+from msgspec import inspect
 from msgspec.structs import replace
 
-from taktio._project import Node, Place, parse_document, user_folder
+from taktio._project import Node, Place, choose_from, parse_document, user_folder
 from taktio.agents import Permission
 
 from .fragments import merge
 from .lookup import Lookup, absolute
-from .model import Target
-from .profiles import RUNTIME, Profiles
+from .model import ProviderTarget
 from .settings import GateOverrides, Permissions, Routes, Settings
-from .shapes import FLAG, NAMES, TEXT, Count, Either, ListOf, MapOf, Record, Shape
 from .sources import Sources
-from .syntax import GATES, PERMISSION, TARGET
-from .targets import combine, read_gates, read_target
+from .syntax import GATES, NAMES, TARGET, TEXT, count, items, named, shape
+from .targets import combine, family, overlay, read_gates, read_presets, read_target
 
 _OPT_INS = {
     "workflow_command_gates": ("custom_scripts",),
@@ -27,40 +26,59 @@ _OPT_INS = {
     "workflow_mcp_servers": ("stdio", "sse", "http"),
 }
 _PROVIDER_KEYS = (*TARGET, "provider_routing", "persona_providers", "takt_providers")
-_ROUTES = MapOf(Either(TEXT, mapping=Record({"type": TEXT, **TARGET})))
-_GATES_BY_NAME = MapOf(Record({"quality_gates": GATES}))
-_CONFIG = Record(
+_ROUTES = named(TEXT | shape("Route", {"type": TEXT, **TARGET}))
+_GATES_BY_NAME = named(shape("Gates", {"quality_gates": GATES}))
+_GATE_OVERRIDES = {"quality_gates": GATES, "quality_gates_edit_only": bool}
+_PERMISSIONS = {"default_permission_mode": Permission, "step_permission_overrides": named(Permission)}
+_CONFIG = shape(
+    "Config",
     {
         **TARGET,
         "language": TEXT,
         "lookup_dirs": NAMES,
-        "provider_profiles": MapOf(
-            Record({"default_permission_mode": PERMISSION, "step_permission_overrides": MapOf(PERMISSION)})
-        ),
-        "provider_routing": Record({"personas": _ROUTES, "tags": _ROUTES, "steps": _ROUTES}),
+        "provider_profiles": named(shape("Permissions", _PERMISSIONS)),
+        "provider_routing": shape("Routing", dict.fromkeys(("personas", "tags", "steps"), _ROUTES)),
         "persona_providers": _ROUTES,
         "takt_providers": _ROUTES,
-        "rate_limit_fallback": Record({"switch_chain": ListOf(Record(TARGET, ("provider",)))}),
+        "rate_limit_fallback": shape(
+            "Fallback", {"switch_chain": items(shape("Switch", TARGET, "provider"))}
+        ),
         "claude_cli_path": TEXT,
         "codex_cli_path": TEXT,
-        "workflow_overrides": Record(
-            {
-                "quality_gates": GATES,
-                "quality_gates_edit_only": FLAG,
-                "steps": _GATES_BY_NAME,
-                "personas": _GATES_BY_NAME,
-            }
+        "workflow_overrides": shape(
+            "GateOverrides", _GATE_OVERRIDES | {"steps": _GATES_BY_NAME, "personas": _GATES_BY_NAME}
         ),
-        "enable_builtin_workflows": FLAG,
+        "enable_builtin_workflows": bool,
         "disabled_builtins": NAMES,
-        "concurrency": Count(1, 10),
-        **{key: Record(dict.fromkeys(flags, FLAG)) for key, flags in _OPT_INS.items()},
+        "concurrency": count(1, 10),
+        **{key: shape(key, dict.fromkeys(flags, bool)) for key, flags in _OPT_INS.items()},
     },
     ignored={
         f"{vendor}_api_key": f"Set {vendor.upper()}_API_KEY in the environment."
         for vendor in ("anthropic", "openai")
     },
     typos_only=True,
+)
+
+_GROUPS = ("personas", "tags", "steps", "internal_agents")
+_PICK = shape("Pick", {"profile": TEXT, "ladder": items(TEXT, 1), "pool": TEXT})
+_TARGETS = shape("Targets", dict.fromkeys(_GROUPS, named(_PICK)) | {"companions": Any})
+_ASSIGNMENT = {"defaults": _PICK, "targets": _TARGETS}
+_PROFILE = {"options": named(Any), "capabilities": NAMES, "permission_mode": Permission}
+_PROVIDERS = _ASSIGNMENT | {
+    "profiles": named(shape("Profile", _PROFILE | dict.fromkeys(("provider", "model", "extends"), TEXT))),
+    "assignments": named(shape("Assignment", _ASSIGNMENT)),
+    "directories": named(TEXT),
+    "auto_routing": Any,
+}
+_RUNTIME = shape(
+    "RuntimeFile",
+    {"version": TEXT, "provider": shape("Providers", _PROVIDERS)},
+    ignored={
+        "companion": "No advisory reviewers run.",
+        "loop_analysis": "No analysis follows a run.",
+        "mcp": "Declare the servers in the workflow's `mcp_servers`.",
+    },
 )
 
 
@@ -79,15 +97,13 @@ def load_settings(
     user_config, project_config = (
         _read(folder / "config.yaml", _CONFIG, sources) for folder in (user, project / ".takt")
     )
-    from_env = _from_environment(_CONFIG, "TAKT", env)
+    from_env = sources.check(_from_environment(inspect.type_info(_CONFIG), "TAKT", env), _CONFIG)
     layers = [layer for layer in (user_config, project_config, from_env) if layer]
-    if from_env:
-        _CONFIG.check(from_env, "the environment", sources.warn)
     config = reduce(merge, layers, Node(None, Place(str(project))))
     settings = _plain_settings(config, project, user)
     lookup = settings.lookup()
     default, routes = _providers(user_config, project_config, settings, sources)
-    forced = combine(read_target(from_env, lookup, sources), Target(provider, model))
+    forced = combine(read_target(from_env, lookup, sources), ProviderTarget(provider, model))
     chain = tuple(
         read_target(entry, lookup, sources) for entry in config["rate_limit_fallback"]["switch_chain"]
     )
@@ -104,14 +120,13 @@ def load_settings(
     )
 
 
-def _read(path: Path, shape: Shape, sources: Sources) -> Node:
-    document = sources.document(path) if os.path.exists(path) else Node(None, Place(str(path)))
-    if document:
-        shape.check(document, path.name, sources.warn)
-    return document
+def _read(path: Path, kind: Any, sources: Sources) -> Node:
+    return (
+        sources.check(sources.document(path), kind) if os.path.exists(path) else Node(None, Place(str(path)))
+    )
 
 
-def _from_environment(shape: Shape, name: str, env: Mapping[str, str]) -> Node:
+def _from_environment(kind: inspect.Type, name: str, env: Mapping[str, str]) -> Node:
     """The value that the variable `name`, and those named after the keys below it, give."""
     place, text = Place(f"${name}"), env.get(name, "") if name != "TAKT" else ""
     if text.startswith(("{", "[")):
@@ -121,14 +136,18 @@ def _from_environment(shape: Shape, name: str, env: Mapping[str, str]) -> Node:
     below = [key.removeprefix(f"{name}_").lower() for key in env if key.startswith(f"{name}_")]
     if text or not below:
         return Node(text or None, place)
-    if isinstance(shape, Either) and isinstance(shape.mapping, MapOf):  # one provider's options
-        nested = {key.partition("_")[0] for key in below} & {"sandbox", "skills"}
-        fields: Mapping[str, Shape] = {key: TEXT for key in below if key.partition("_")[0] not in nested}
-        fields = {**fields, **dict.fromkeys(nested, shape)}
-    elif isinstance(shape, MapOf):
-        fields = {key.partition("_")[0]: shape.value for key in below}
-    else:
-        fields = shape.fields if isinstance(shape, Record) else {}
+    fields: dict[str, inspect.Type] = {}
+    if isinstance(kind, inspect.StructType):
+        fields = {field.encode_name: field.type for field in kind.fields}
+    elif isinstance(kind, inspect.DictType):
+        fields = {key.partition("_")[0]: kind.value_type for key in below}
+    elif name.startswith(
+        "TAKT_PROVIDER_OPTIONS_"
+    ):  # One provider's, of which only these have keys below them.
+        fields = {
+            group if (group := key.partition("_")[0]) in ("sandbox", "skills", "guards") else key: kind
+            for key in below
+        }
     found = {key: _from_environment(field, f"{name}_{key.upper()}", env) for key, field in fields.items()}
     return Node({key: value for key, value in found.items() if value} or None, place)
 
@@ -159,11 +178,13 @@ def _lookup_dir(folder: Node, project: Path) -> str:
     return str(path)
 
 
-def _providers(user: Node, project: Node, settings: Settings, sources: Sources) -> tuple[Target, Routes]:
+def _providers(
+    user: Node, project: Node, settings: Settings, sources: Sources
+) -> tuple[ProviderTarget, Routes]:
     lookup = settings.lookup()
     folders = (Path(settings.user_dir), Path(settings.project_dir, ".takt"))
     user_runtime, project_runtime = (
-        _read(path / "runtime.yaml", RUNTIME, sources)["provider"] for path in folders
+        _read(path / "runtime.yaml", _RUNTIME, sources)["provider"] for path in folders
     )
     if not (user_runtime.value or project_runtime.value):
         default = combine(read_target(user, lookup, sources), read_target(project, lookup, sources))
@@ -178,9 +199,11 @@ def _providers(user: Node, project: Node, settings: Settings, sources: Sources) 
 
 
 def _routes(config: Node, lookup: Lookup, sources: Sources) -> Routes:
-    def targets(group: Node) -> dict[str, Target]:
+    def targets(group: Node) -> dict[str, ProviderTarget]:
         return {
-            name: Target(entry.value) if isinstance(entry.value, str) else read_target(entry, lookup, sources)
+            name: ProviderTarget(entry.value)
+            if isinstance(entry.value, str)
+            else read_target(entry, lookup, sources)
             for name, entry in group.mapping().items()
         }
 
@@ -204,3 +227,66 @@ def _gate_overrides(overrides: Node) -> GateOverrides:
     )
     edit_only = overrides["quality_gates_edit_only"].flag()
     return GateOverrides(read_gates(overrides["quality_gates"]), edit_only, steps, personas)
+
+
+class Profiles:
+    """The `provider` sections of the user's and the project's file. A project's entry replaces the user's."""
+
+    def __init__(self, user: Node, project: Node, lookup: Lookup, sources: Sources) -> None:
+        named = {
+            key: project.holding(user[key].mapping() | project[key].mapping())
+            for key in ("profiles", "assignments", "directories")
+        }
+        self._section = (project or user).holding(user.mapping() | project.mapping() | named)
+        self._lookup = lookup
+        self._sources = sources
+
+    def assign(self, project_dir: Path) -> tuple[ProviderTarget, Routes]:
+        defaults, targets = self._section["defaults"], self._section["targets"]
+        for folder, name in self._section["directories"].mapping().items():
+            assignment = self._entry("assignments", name)
+            if absolute(folder, project_dir).resolve() == project_dir.resolve():
+                defaults, targets = assignment["defaults"] or defaults, assignment["targets"] or targets
+        if not defaults:
+            raise defaults.error("`provider.defaults` is missing", "Add `defaults: {profile: NAME}`.")
+        personas, tags, steps, internal = (
+            {name: self._pick(pick) for name, pick in targets[group].mapping().items()} for group in _GROUPS
+        )
+        return self._pick(defaults), Routes(personas, tags, steps, internal, tags_must_agree=True)
+
+    def _pick(self, pick: Node) -> ProviderTarget:
+        if pool := pick["pool"]:
+            name = self._section["auto_routing"]["pools"][pool.text()]["fallback_profile"]
+            self._sources.warn(pool.warning("taktio does not choose within a pool", "Its fallback is used."))
+        else:
+            name = next(iter(pick["profile"] or pick["ladder"]), pick["profile"])
+        if not name:
+            raise pick.error("this entry leads to no profile", "Write `profile: NAME`.")
+        target = self._profile(name, ())
+        if not target.provider:
+            raise name.error(f"the profile {name.describe()} has no `provider`", "Add one to it.")
+        return target
+
+    def _profile(self, name: Node, chain: tuple[str, ...]) -> ProviderTarget:
+        if name.text() in chain or len(chain) > 8:
+            raise name.error("profiles extend each other in a cycle, or over 8 deep", "Remove one `extends`.")
+        profile = self._entry("profiles", name)
+        base = (
+            self._profile(profile["extends"], (*chain, name.text()))
+            if profile["extends"]
+            else ProviderTarget()
+        )
+        provider = profile["provider"].optional_text() or base.provider
+        options = overlay(
+            read_presets(profile["capabilities"], self._lookup, self._sources),
+            {family(provider or ""): profile["options"].data() or {}},
+        )
+        mode = cast(Permission | None, profile["permission_mode"].optional_text())
+        return combine(base, ProviderTarget(provider, profile["model"].optional_text(), options, mode))
+
+    def _entry(self, section: str, name: Node) -> Node:
+        entries = self._section[section].mapping()
+        if name.text() not in entries:
+            fix = choose_from(name.text(), entries, otherwise="Define it there.")
+            raise name.error(f"{name.describe()} is not in `provider.{section}`", fix)
+        return entries[name.text()]

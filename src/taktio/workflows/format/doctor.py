@@ -10,7 +10,7 @@ from taktio._project import Place, Problem, WorkflowError, choose_from, quote
 from .conditions import Comparison, Condition, Contains, Exists, Ref
 from .loader import load
 from .model import ABORT, COMPLETE, AgentStep, CallStep, ParallelStep, Step, Workflow
-from .placeholders import placed
+from .prompts import placed
 from .rules import outcomes_of
 from .settings import Settings
 

@@ -6,11 +6,9 @@ from pathlib import Path, PurePath
 
 from taktio._project import NESTING, Node, Place, choose_from, did_you_mean, quote, refusal
 
-from .lookup import MARKDOWN, Lookup, absolute, first_file, is_path
+from .lookup import MARKDOWN, Lookup, absolute, check_report_name, first_file, is_path
 from .model import Facet, Persona
-from .placeholders import placed
-from .prompts import SEPARATOR
-from .reports import check_report_name
+from .prompts import SEPARATOR, placed
 from .sources import Sources
 
 # By `facet_kind`: the folder under facets/, and the workflow's map of aliases.

@@ -8,14 +8,11 @@ from msgspec.structs import replace
 
 from taktio._project import Node, Place, did_you_mean, quote, refusal
 
-from . import limits
 from .config import load_settings
-from .fragments import Fragments, sub_steps
-from .lookup import BUNDLED, MARKDOWN, YAML, Lookup, absolute, first_file, is_path
-from .model import ABORT, COMPLETE, SharedRule, Target, Workflow
-from .params import bind, substitute
-from .placeholders import placed
-from .reports import check_report_name
+from .fragments import Fragments, bind, sub_steps, substitute
+from .lookup import BUNDLED, MARKDOWN, YAML, Lookup, absolute, check_report_name, first_file, is_path
+from .model import ABORT, COMPLETE, ProviderTarget, SharedRule, Workflow
+from .prompts import placed
 from .resources import Resources
 from .rules import known_step
 from .settings import Settings
@@ -23,6 +20,8 @@ from .sources import Sources
 from .steps import StepBuilder
 from .syntax import SUBWORKFLOW, WORKFLOW
 from .targets import combine, read_target
+
+_CALL_DEPTH = 5
 
 
 def load(name_or_path: str | os.PathLike[str], *, settings: Settings | None = None) -> Workflow:
@@ -60,8 +59,8 @@ class _Callers:
     files: tuple[Path, ...] = ()
     shared_rules: tuple[SharedRule, ...] = ()
     vars: dict[str, str] = field(default_factory=dict)
-    target: Target = field(default_factory=Target)
-    overrides: Target = field(default_factory=Target)
+    target: ProviderTarget = field(default_factory=ProviderTarget)
+    overrides: ProviderTarget = field(default_factory=ProviderTarget)
 
 
 class Loader:
@@ -120,14 +119,10 @@ class Loader:
             fields["steps"] = fields["steps"].holding([fragments.expand(step) for step in fields["steps"]])
             for step in fields["steps"]:
                 _refuse_system_steps(step)
-        document = document.holding(fields)
-        WORKFLOW.check(document, path.name, self.sources.warn)
-        return document
+        return self.sources.check(document.holding(fields), WORKFLOW)
 
     def _interface(self, document: Node, call: Node | None) -> Node:
-        interface = document["subworkflow"]
-        if interface:
-            SUBWORKFLOW.check(interface, "subworkflow", self.sources.warn)
+        interface = self.sources.check(document["subworkflow"], SUBWORKFLOW)
         if not interface["callable"].flag():
             if call:
                 fix = f"Add `subworkflow: {{callable: true}}` to {document.place.file}."
@@ -177,8 +172,8 @@ def _find_callee(call: Node, lookup: Lookup, callers: tuple[Path, ...]) -> Path:
     chain = " -> ".join(file.stem for file in (*callers, path))
     if any(path.samefile(caller) for caller in callers):
         raise call.error(f"workflows call each other in a cycle: {chain}", "Loop with rules instead.")
-    if len(callers) >= limits.CALL_DEPTH:
-        raise call.error(f"calls are over the limit of {limits.CALL_DEPTH} deep: {chain}", "Inline one.")
+    if len(callers) >= _CALL_DEPTH:
+        raise call.error(f"calls are over the limit of {_CALL_DEPTH} deep: {chain}", "Inline one.")
     return path
 
 

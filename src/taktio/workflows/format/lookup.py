@@ -1,4 +1,4 @@
-"""Finding workflows, facets and the rest by name, in layers of folders."""
+"""From names to files: workflows and facets in layers of folders, and reports within their own."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from taktio._project import did_you_mean
+from taktio._project import Place, did_you_mean, quote, refusal
 
 BUNDLED = Path(__file__).resolve().parent.parent / "bundled"
 YAML = (".yaml", ".yml")
@@ -84,3 +84,29 @@ class Lookup:
         lookup = self.for_workflow(file)
         layer = lookup.layer_of(file)
         return replace(lookup, layers=lookup.layers[lookup.layers.index(layer) :]) if layer else lookup
+
+
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f\\]|^~|^[A-Za-z]:")
+
+
+def check_report_name(name: str, place: Place) -> str:
+    """The name without `./` or doubled slashes."""
+    parts = [part for part in name.strip().split("/") if part not in ("", ".")]
+    if not parts or ".." in parts or name.strip()[0] == "/" or _UNSAFE.search("/".join(parts)):
+        cause = f"the report name {quote(name)} does not stay inside the report folder"
+        raise refusal(place, cause, "Use a plain relative name, such as review.md.")
+    if parts[0].casefold() == "subworkflows":
+        raise refusal(
+            place, "subworkflows/ is kept for the reports of called workflows", "Rename the report."
+        )
+    if any(len(part.encode()) > 255 for part in parts):
+        raise refusal(place, f"the report name {quote(name)} is over 255 bytes", "Shorten it.")
+    return "/".join(parts)
+
+
+def report_path(folder: Path, name: str) -> Path:
+    """Where the report `name` lies. Refuses a link that an agent has left to lead out of `folder`."""
+    path = folder / check_report_name(name, Place(str(folder)))
+    if not path.resolve().is_relative_to(folder.resolve()):
+        raise refusal(Place(str(path)), "this is a link that leaves the report folder", "Remove the link.")
+    return path

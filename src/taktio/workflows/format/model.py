@@ -41,7 +41,7 @@ class Persona(Record, frozen=True):
     text: str
 
 
-class Target(Record, frozen=True):
+class ProviderTarget(Record, frozen=True):
     """One source's say in which model runs a step. `choose_agent` combines them."""
 
     provider: str | None = None
@@ -67,7 +67,7 @@ class Rule(Record, frozen=True):
     requires_user_input: bool = False
 
 
-class Report(Record, frozen=True):
+class OutputContract(Record, frozen=True):
     """A file written from one more call after the work. `order` replaces the default request to write it."""
 
     name: str
@@ -167,14 +167,14 @@ class AgentStep(BaseStep, frozen=True, kw_only=True, tag="agent"):
     pass_previous_response: bool = True
     session: Literal["continue", "refresh", "compact"] = "continue"
     session_key: str | None = None
-    reports: tuple[Report, ...] = ()
+    reports: tuple[OutputContract, ...] = ()
     schema: dict[str, Any] | None = None  # a valid JSON Schema for the reply, with no outside references
     mcp_servers: tuple[McpServer, ...] = ()
     dynamic_facets: DynamicFacets | None = None
     completion_retry: CompletionRetry | None = None
     team: "Team | None" = None
-    target: Target = Target()  # the step's own provider keys and capabilities
-    workflow_target: Target = Target()  # from `workflow_config`, here or in a caller
+    target: ProviderTarget = ProviderTarget()  # the step's own provider keys and capabilities
+    workflow_target: ProviderTarget = ProviderTarget()  # from `workflow_config`, here or in a caller
     allowed_tools: tuple[str, ...] | None = None  # of a team's members; compare without case
 
     @property

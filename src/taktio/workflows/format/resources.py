@@ -55,8 +55,7 @@ class Resources:
             if (path := self.lookup.find("facet-pools", uses.text(), YAML)) is None:
                 fix = self.lookup.advice("facet-pools", uses.text(), YAML)
                 raise uses.error(f"the facet pool {uses.describe()} was not found", fix)
-            pool = self.sources.document(path)
-            POOL_FILE.check(pool, path.name, self.sources.warn)
+            pool = self.sources.check(self.sources.document(path), POOL_FILE)
             facets = Facets(pool, self.lookup.for_workflow(path), self.sources)
         check_unique((entry["id"] for entry in pool["candidates"]), "id")
         return tuple(

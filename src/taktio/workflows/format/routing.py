@@ -17,7 +17,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from .evaluation import State, holds
+from .conditions import RuleState, holds
 from .model import LoopMonitor, Rule
 
 JudgeStage = Literal["structured_output", "phase3_tag", "ai_judge"]
@@ -50,7 +50,7 @@ def candidates(rules: Sequence[Rule], *, interactive: bool) -> tuple[Candidate, 
     return tuple(Candidate(label, appendix) for label, appendix in labels.items() if label is not None)
 
 
-def match_without_judge(rules: Sequence[Rule], state: State, *, interactive: bool) -> Match | None:
+def match_without_judge(rules: Sequence[Rule], state: RuleState, *, interactive: bool) -> Match | None:
     """A rule ahead of the first label, else the winner given a sole label, which needs no judge."""
     for index, rule in _visible(rules, interactive):
         if rule.condition.label is not None:
@@ -64,7 +64,7 @@ def match_without_judge(rules: Sequence[Rule], state: State, *, interactive: boo
 
 
 def match_label(
-    rules: Sequence[Rule], state: State, label: str, method: Method, *, interactive: bool
+    rules: Sequence[Rule], state: RuleState, label: str, method: Method, *, interactive: bool
 ) -> Match | None:
     """The first rule that holds, now that `method` has selected `label`."""
     for index, rule in _visible(rules, interactive):
@@ -75,7 +75,7 @@ def match_label(
 
 def match_result(rules: Sequence[Rule], result: str, *, interactive: bool) -> Match | None:
     """A call's first rule that names `result`: COMPLETE, ABORT or a label that the callee returned."""
-    return match_label(rules, State(), result, "auto_select", interactive=interactive)
+    return match_label(rules, RuleState(), result, "auto_select", interactive=interactive)
 
 
 def _method(rule: Rule, for_label: Method) -> Method:

@@ -1,13 +1,13 @@
 """Reading a step's rules, and refusing those that could not be followed."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from taktio._project import Node, Problem, choose_from, quote, refusal
 
 from .conditions import ConditionError, parse_condition
 from .model import ABORT, COMPLETE, AgentStep, CallStep, ParallelStep, Rule
-from .shapes import Warn
 
+Warn = Callable[[Problem], None]
 _GRAMMAR = 'Write a label, when(structured.STEP.KEY == "x"), all("label") or any("label").'
 
 

@@ -9,7 +9,7 @@ from taktio._project import Problem, quote, refusal
 from taktio.agents.permission import MODES, Permission
 
 from .lookup import BUNDLED, Lookup
-from .model import AgentStep, Gate, Record, Target
+from .model import AgentStep, Gate, ProviderTarget, Record
 from .targets import combine, family
 
 _EDITING_TOOLS = frozenset({"bash", "edit", "write", "multiedit", "notebookedit", "patch", "apply_patch"})
@@ -18,10 +18,10 @@ _EDITING_TOOLS = frozenset({"bash", "edit", "write", "multiedit", "notebookedit"
 class Routes(Record, frozen=True):
     """Targets by name. A key of `steps` is a step's name, or `WORKFLOW/STEP`."""
 
-    personas: dict[str, Target] = field(default_factory=dict)
-    tags: dict[str, Target] = field(default_factory=dict)
-    steps: dict[str, Target] = field(default_factory=dict)
-    internal_agents: dict[str, Target] = field(default_factory=dict)
+    personas: dict[str, ProviderTarget] = field(default_factory=dict)
+    tags: dict[str, ProviderTarget] = field(default_factory=dict)
+    steps: dict[str, ProviderTarget] = field(default_factory=dict)
+    internal_agents: dict[str, ProviderTarget] = field(default_factory=dict)
     tags_must_agree: bool = False  # as in runtime.yaml; otherwise a step's last tag wins
 
 
@@ -47,13 +47,13 @@ class Settings(Record, frozen=True, kw_only=True):
     user_dir: str  # ~/.takt or $TAKT_CONFIG_DIR
     lookup_dirs: tuple[str, ...] = ()
     language: str = "en"
-    default: Target = Target()
+    default: ProviderTarget = ProviderTarget()
     routes: Routes = Routes()
-    forced: Target = Target()  # from the environment and the flags
+    forced: ProviderTarget = ProviderTarget()  # from the environment and the flags
     permissions: dict[str, Permissions] = field(default_factory=dict)  # by provider
     gate_overrides: tuple[GateOverrides, ...] = ()  # the user's, then the project's
     opt_ins: tuple[str, ...] = ()  # key paths, such as "workflow_command_gates.custom_scripts"
-    rate_limit_chain: tuple[Target, ...] = ()
+    rate_limit_chain: tuple[ProviderTarget, ...] = ()
     cli_paths: dict[str, str] = field(default_factory=dict)  # by provider
     concurrency: int = 1  # of queued tasks
     enable_builtin_workflows: bool = True
@@ -86,7 +86,7 @@ class AgentChoice(Record, frozen=True):
 
 
 def choose_agent(
-    settings: Settings, step: AgentStep, *, role: str | None = None, fallback: Target | None = None
+    settings: Settings, step: AgentStep, *, role: str | None = None, fallback: ProviderTarget | None = None
 ) -> AgentChoice:
     """The agent for a step's calls, or for a call that serves the step.
 
@@ -117,11 +117,11 @@ def choose_agent(
 
 def choose_assistant(settings: Settings, role: str = "assistant") -> AgentChoice:
     """The agent for a call that belongs to no step."""
-    route = settings.routes.internal_agents.get(role, Target())
+    route = settings.routes.internal_agents.get(role, ProviderTarget())
     return _choice(settings, combine(settings.default, route, settings.forced), role)
 
 
-def _choice(settings: Settings, target: Target, step: str) -> AgentChoice:
+def _choice(settings: Settings, target: ProviderTarget, step: str) -> AgentChoice:
     provider = target.provider or "claude"
     options = dict(target.options.get(family(provider), {}))
     tools = options.pop("allowed_tools", None)
@@ -130,7 +130,7 @@ def _choice(settings: Settings, target: Target, step: str) -> AgentChoice:
     return AgentChoice(provider, target.model, options, mode, None if tools is None else tuple(tools))
 
 
-def _tag_routes(routes: Routes, step: AgentStep) -> list[Target]:
+def _tag_routes(routes: Routes, step: AgentStep) -> list[ProviderTarget]:
     found = {tag: routes.tags[tag] for tag in step.tags if tag in routes.tags}
     targets = list(found.values())
     overruled = step.name in routes.steps or f"{step.workflow}/{step.name}" in routes.steps

@@ -1,10 +1,14 @@
 """What one load has read and warned of, and how much of its limits it has used."""
 
 from pathlib import Path
+from typing import Any
 
-from taktio._project import Node, Problem, read_document, read_text
+from taktio._project import Node, Problem, convert, read_document, read_text
 
-from . import limits
+# The most that a load accepts. docs/workflow-format.md states each.
+LOAD_VALUES = 500_000  # in all the files of a load, counted at each use
+LOAD_TEXT = 32 << 20  # characters of facets in a load, counted at each use
+LOAD_STEPS = 2_000
 
 
 class Sources:
@@ -21,6 +25,11 @@ class Sources:
     def warn(self, problem: Problem) -> None:
         self.warnings[problem] = None
 
+    def check(self, node: Node, shape: Any) -> Node:
+        if node:
+            convert(node, shape, warn=self.warn)
+        return node
+
     def document(self, path: Path) -> Node:
         if path not in self.documents:
             self.documents[path] = read_document(path)
@@ -35,17 +44,17 @@ class Sources:
 
     def charge_values(self, count: int, at: Node) -> None:
         self._values += count
-        _check(self._values, limits.LOAD_VALUES, "values", at)
+        _check(self._values, LOAD_VALUES, "values", at)
 
     def charge_text(self, text: str, at: Node) -> str:
         self._characters += len(text)
-        _check(self._characters, limits.LOAD_TEXT, "characters of facets", at)
+        _check(self._characters, LOAD_TEXT, "characters of facets", at)
         self.charge_values(10, at)
         return text
 
     def charge_step(self, at: Node) -> None:
         self._steps += 1
-        _check(self._steps, limits.LOAD_STEPS, "steps", at)
+        _check(self._steps, LOAD_STEPS, "steps", at)
 
 
 def _check(used: int, limit: int, unit: str, at: Node) -> None:

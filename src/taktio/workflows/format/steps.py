@@ -9,6 +9,7 @@ from taktio._project import Node
 from taktio.agents import Permission
 
 from .fragments import sub_steps
+from .lookup import check_report_name
 from .model import (
     ABORT,
     COMPLETE,
@@ -18,16 +19,15 @@ from .model import (
     DynamicFacets,
     Gate,
     LoopMonitor,
+    OutputContract,
     ParallelStep,
-    Report,
+    ProviderTarget,
     Selection,
     Selector,
     Step,
-    Target,
     Team,
     Workflow,
 )
-from .reports import check_report_name
 from .resources import Resources, check_unique
 from .rules import check_aggregates, check_call_rules, known_step, read_rules
 from .settings import choose_agent
@@ -45,7 +45,9 @@ _AGENT_ONLY = (
 
 
 class StepBuilder:
-    def __init__(self, resources: Resources, target: Target, load_callee: Callable[[Node], Workflow]) -> None:
+    def __init__(
+        self, resources: Resources, target: ProviderTarget, load_callee: Callable[[Node], Workflow]
+    ) -> None:
         self._resources = resources
         self._document = document = resources.document
         self._facets = resources.facets
@@ -192,16 +194,16 @@ class StepBuilder:
         choose_agent(resources.settings, step)  # Routes that disagree are refused before any agent runs.
         return replace(step, team=self._team(node["team_leader"], step)) if node["team_leader"] else step
 
-    def _target(self, node: Node, group: Node) -> Target:
+    def _target(self, node: Node, group: Node) -> ProviderTarget:
         lookup, sources = self._resources.lookup, self._resources.sources
         names = node["capabilities"] or group["capabilities"] or self._document["capabilities"]
-        presets = Target(options=read_presets(names, lookup, sources))
+        presets = ProviderTarget(options=read_presets(names, lookup, sources))
         return combine(presets, read_target(group, lookup, sources), read_target(node, lookup, sources))
 
-    def _reports(self, nodes: Node) -> tuple[Report, ...]:
+    def _reports(self, nodes: Node) -> tuple[OutputContract, ...]:
         names = [n["name"].holding(check_report_name(n["name"].text(), n["name"].place)) for n in nodes]
         return tuple(
-            Report(
+            OutputContract(
                 name,
                 self._facets.text("report_format", node["format"]),
                 self._facets.text("report_format", node["order"]) or None,

@@ -1,25 +1,12 @@
-"""Every key of a workflow file. The loader checks files against this, and editors get it as JSON Schema."""
+"""Every key of a workflow file, as types from which msgspec checks files and makes the editors' schema."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
-from taktio.agents.permission import MODES
+import msgspec
+from msgspec import Meta
 
-from .shapes import (
-    ANYTHING,
-    FLAG,
-    NAMES,
-    PROSE,
-    TEXT,
-    Choice,
-    Count,
-    Defined,
-    Either,
-    ListOf,
-    MapOf,
-    Record,
-    Shape,
-    Written,
-)
+from taktio.agents import Permission
 
 _HELP = {
     "steps": "The steps. The first one starts the run, unless initial_step names another.",
@@ -49,121 +36,116 @@ _MOVED = "Set it in config.yaml."
 _NO_SYSTEM = "taktio does not run system steps: use an agent step, or a command in `quality_gates`."
 _NO_PROFILES = "The step runs on the provider and model that the settings give."
 
-PERMISSION = Choice(*MODES)
-OPTIONS = MapOf(Either(TEXT, ListOf(TEXT), MapOf(ANYTHING)))
-PROVIDER = Either(
-    TEXT,
-    mapping=Record(
-        {"type": TEXT, "model": TEXT, "network_access": FLAG, "sandbox": MapOf(ANYTHING)}, ("type",)
-    ),
-)
-TARGET: dict[str, Shape] = {"provider": PROVIDER, "model": TEXT, "provider_options": OPTIONS}
-GATES = ListOf(
-    Either(
-        TEXT,
-        mapping=Record(
-            {"type": Choice("command"), "command": TEXT, "name": TEXT, "cwd": TEXT, "timeout_ms": Count()},
-            ("type", "command"),
-        ),
-    )
+_SHAPES: dict[str, Any] = {}
+
+
+def shape(title: str, keys: Mapping[str, Any], *required: str, **notes: Any) -> Any:
+    """The type of a mapping with these keys. `notes` are the class variables that `convert` reads."""
+    names = {f"key{number}": key for number, key in enumerate(keys)}  # Some keys are not identifiers.
+    fields = [
+        (name, keys[key]) if key in required else (name, keys[key], msgspec.UNSET)
+        for name, key in names.items()
+    ]
+    _SHAPES[title] = msgspec.defstruct(title, fields, rename=names, kw_only=True, namespace=notes)
+    return _SHAPES[title]
+
+
+def count(least: int = 1, most: int = 2**53) -> Any:
+    return Annotated[int, Meta(ge=least, le=most)]
+
+
+def items(kind: Any, least: int = 0) -> Any:
+    return Annotated[list[kind], Meta(min_length=least)] if least else list[kind]
+
+
+def named(kind: Any) -> Any:
+    return dict[str, kind]
+
+
+def _written_as(kind: Any, *types: str) -> Any:
+    """Editors type a scalar by its spelling, and see a file before `$param` and `uses` are expanded."""
+    return Annotated[kind, Meta(extra_json_schema={"type": list(types)})]
+
+
+PROSE = _written_as(str, "string", "number", "boolean")
+TEXT: Any = Annotated[PROSE, Meta(pattern=r"\S")]
+NAMES = TEXT | items(TEXT)
+_REF = _written_as(Annotated[str, Meta(pattern=r"\S")], "string", "number", "boolean", "object")
+_REFS = _written_as(str, "string", "object") | items(_REF)
+
+OPTIONS = named(NAMES | named(Any))
+_PROVIDER = {"type": TEXT, "model": TEXT, "network_access": bool, "sandbox": named(Any)}
+TARGET = {"provider": TEXT | shape("Provider", _PROVIDER, "type"), "model": TEXT, "provider_options": OPTIONS}
+_GATE = {"type": Literal["command"], "command": TEXT, "name": TEXT, "cwd": TEXT, "timeout_ms": count()}
+GATES = items(TEXT | shape("Gate", _GATE, "type", "command"))
+PREPARE = shape("Runtime", {"prepare": items(TEXT)})
+
+_PARAM = {
+    "type": Literal["facet_ref", "facet_ref[]", "workflow_ref", "facet_pool_ref", "companion_ref[]"],
+    "facet_kind": Literal["persona", "policy", "knowledge", "instruction", "report_format"],
+    "default": Any,
+    "description": PROSE,
+}
+PARAMS = named(shape("Param", _PARAM, "type"))
+SUBWORKFLOW = shape(
+    "Subworkflow",
+    {"callable": bool, "visibility": Literal["internal"], "params": PARAMS, "returns": items(TEXT)},
 )
 
-_PARAM = Record({"$param": TEXT}, ("$param",))
-_REF = Defined("facet", Written(TEXT, _PARAM))
-_REFS = Defined("facets", Written(Either(PROSE, ListOf(_REF)), _PARAM))
-PARAMS = MapOf(
-    Record(
-        {
-            "type": Choice("facet_ref", "facet_ref[]", "workflow_ref", "facet_pool_ref", "companion_ref[]"),
-            "facet_kind": Choice("persona", "policy", "knowledge", "instruction", "report_format"),
-            "default": ANYTHING,
-            "description": PROSE,
-        },
-        ("type",),
+_ROUTE = {"condition": TEXT, "next": TEXT, "return": TEXT, "appendix": PROSE}
+_RULE = shape("Rule", _ROUTE | {"interactive_only": bool, "requires_user_input": bool}, "condition")
+_SELECTOR = shape("Selector", {"persona": _REF, "instruction": _REF}, "instruction")
+_REPORT = shape("Report", {"name": TEXT, "format": _REF, "order": _REF, "use_judge": bool}, "name")
+_RETRY = shape("Retry", {"retry_instruction": _REF, "min_retry": count(0), "max_retry": count(0)})
+_STDIO = {"command": TEXT, "args": items(PROSE), "env": named(PROSE)}
+_MCP_SERVERS = named(
+    shape(
+        "McpServer", {"type": Literal["stdio", "sse", "http"], **_STDIO, "url": TEXT, "headers": named(PROSE)}
     )
 )
-SUBWORKFLOW = Record(
-    {"callable": FLAG, "visibility": Choice("internal"), "params": PARAMS, "returns": ListOf(TEXT)}
-)
-
-_RULE = Record(
-    {
-        "condition": TEXT,
-        "next": TEXT,
-        "return": TEXT,
-        "appendix": PROSE,
-        "interactive_only": FLAG,
-        "requires_user_input": FLAG,
-    },
-    ("condition",),
-    help=_HELP,
-)
-_RULES = ListOf(Defined("rule", _RULE))
-_SELECTOR = Record({"persona": _REF, "instruction": _REF}, ("instruction",))
-_REPORT = Record({"name": TEXT, "format": _REF, "order": _REF, "use_judge": FLAG}, ("name",))
-_RETRY = Record({"retry_instruction": _REF, "min_retry": Count(0), "max_retry": Count(0)})
-_MCP_SERVERS = MapOf(
-    Record(
-        {
-            "type": Choice("stdio", "sse", "http"),
-            "command": TEXT,
-            "args": ListOf(PROSE),
-            "env": MapOf(PROSE),
-            "url": TEXT,
-            "headers": MapOf(PROSE),
-        }
-    )
-)
-_TEAM = Record(
-    {
-        "persona": _REF,
-        "max_concurrency": Count(1, 3),
-        "max_parts": Count(1, 3),
-        "initial_max_parts": Count(),
-        "timeout_ms": Count(),
-        "fail_on_part_error": FLAG,
-        "refill_threshold": Count(0, 0),
-        "inspect_tools": Either(FLAG, ListOf(TEXT)),
-        "part_persona": _REF,
-        "part_tags": NAMES,
-        "part_edit": FLAG,
-        "part_permission_mode": PERMISSION,
-        "part_allowed_tools": ListOf(TEXT),
-    }
-)
-
-_AGENT: dict[str, Shape] = {
+_TEAM = {
+    "persona": _REF,
+    "max_concurrency": count(1, 3),
+    "max_parts": count(1, 3),
+    "initial_max_parts": count(),
+    "timeout_ms": count(),
+    "fail_on_part_error": bool,
+    "refill_threshold": count(0, 0),
+    "inspect_tools": bool | items(TEXT),
+    "part_persona": _REF,
+    "part_tags": NAMES,
+    "part_edit": bool,
+    "part_permission_mode": Permission,
+    "part_allowed_tools": items(TEXT),
+}
+_AGENT = {
     "name": TEXT,
     "description": PROSE,
-    "kind": Choice("agent", "workflow_call"),
-    "mode": Choice("agent"),
+    "kind": Literal["agent", "workflow_call"],
+    "mode": Literal["agent"],
     "uses": TEXT,
-    "with": MapOf(ANYTHING),
+    "with": named(Any),
     "persona": _REF,
     "persona_name": TEXT,
     "tags": NAMES,
-    "instruction": _REFS,
-    "policy": _REFS,
-    "knowledge": _REFS,
-    "edit": FLAG,
-    "required_permission_mode": PERMISSION,
+    **dict.fromkeys(("instruction", "policy", "knowledge"), _REFS),
+    **dict.fromkeys(("edit", "allow_git_commit", "pass_previous_response"), bool),
+    "required_permission_mode": Permission,
     "capabilities": NAMES,
-    "allow_git_commit": FLAG,
-    "pass_previous_response": FLAG,
-    "session": Choice("continue", "refresh", "compact"),
+    "session": Literal["continue", "refresh", "compact"],
     "session_key": TEXT,
-    "output_contracts": Record({"report": ListOf(_REPORT)}),
+    "output_contracts": shape("OutputContracts", {"report": items(_REPORT)}),
     "quality_gates": GATES,
-    "rules": _RULES,
+    "rules": _written_as(items(_RULE), "array", "object"),
     "mcp_servers": _MCP_SERVERS,
     "mcp": NAMES,
-    "dynamic_facets": Record({"pool": _REF, "max_selected": Count(), "selector": _SELECTOR}, ("pool",)),
+    "dynamic_facets": shape("Facets", {"pool": _REF, "max_selected": count(), "selector": _SELECTOR}, "pool"),
     "completion_retry": _RETRY,
     "review_completion": _RETRY,
     "call": _REF,
-    "args": MapOf(ANYTHING),
-    "vars": MapOf(PROSE),
-    "overrides": Record(TARGET),
+    "args": named(Any),
+    "vars": named(PROSE),
+    "overrides": shape("Overrides", TARGET),
     **TARGET,
 }
 _REFUSED = {
@@ -182,83 +164,73 @@ _IGNORED = {
 }
 _TOP_ONLY = ("structured_output", "delay_before_ms", "requires_user_input", "parallel", "team_leader")
 
-_SUB_STEP = Record(
-    _AGENT,
-    ("name",),
-    _REFUSED | dict.fromkeys(_TOP_ONLY, "A parallel sub-step cannot have it: make this a step of its own."),
-    _IGNORED,
-    _HELP,
-    supplied_by="uses",
-)
-_SUB_STEPS = ListOf(Defined("subStep", _SUB_STEP))
-_SELECTION = Record({"mode": Choice("replace", "cumulative"), "reports": NAMES, "selector": _SELECTOR})
-_STEP = Record(
-    _AGENT
-    | {
-        "rules": Written(_RULES, Record({"self": _RULES, "parallel": MapOf(_RULES)}, ("self", "parallel"))),
-        "structured_output": Record({"schema_ref": TEXT}, ("schema_ref",)),
-        "requires_user_input": FLAG,
-        "delay_before_ms": Count(0),
-        "team_leader": _TEAM,
-        "concurrency": Count(),
-        "parallel": Either(
-            items=_SUB_STEPS,
-            mapping=Record({"fixed": _SUB_STEPS, "pool": _SUB_STEPS, "selection": _SELECTION}),
-        ),
-    },
-    ("name",),
-    _REFUSED,
-    _IGNORED,
-    _HELP,
-    supplied_by="uses",
-)
+_NOT_BELOW = dict.fromkeys(_TOP_ONLY, "A parallel sub-step cannot have it: make this a step of its own.")
 
-_JUDGE = Record(
-    {"persona": _REF, "instruction": _REFS, "session_key": TEXT, "rules": ListOf(_RULE, 1), **TARGET},
-    ("rules",),
-    _REFUSED,
+_SUB_STEPS = items(shape("SubStep", _AGENT, "name", refused=_REFUSED | _NOT_BELOW, ignored=_IGNORED))
+_SELECTION = shape(
+    "Selection", {"mode": Literal["replace", "cumulative"], "reports": NAMES, "selector": _SELECTOR}
 )
-_MONITOR = Record(
-    {"cycle": ListOf(TEXT, 2), "ignore_steps": ListOf(TEXT), "threshold": Count(), "judge": _JUDGE},
-    ("cycle", "judge"),
-)
-_CANDIDATES = ListOf(
-    Record({"id": TEXT, "description": TEXT, "policy": _REFS, "knowledge": _REFS}, ("id", "description")), 1
-)
-POOL_FILE = Record(
-    {"candidates": _CANDIDATES, "policies": MapOf(TEXT), "knowledge": MapOf(TEXT)}, ("candidates",)
-)
-_SHARED_RULE = Record({"ref": TEXT, "position": Choice("before_instruction")}, ("ref",))
+_STEP = _AGENT | {
+    "structured_output": shape("StructuredOutput", {"schema_ref": TEXT}, "schema_ref"),
+    "requires_user_input": bool,
+    "delay_before_ms": count(0),
+    "team_leader": shape("TeamLeader", _TEAM),
+    "concurrency": count(),
+    "parallel": _SUB_STEPS
+    | shape("Dynamic", {"fixed": _SUB_STEPS, "pool": _SUB_STEPS, "selection": _SELECTION}),
+}
 
-WORKFLOW = Record(
+_JUDGE = {"persona": _REF, "instruction": _REFS, "session_key": TEXT, "rules": items(_RULE, 1), **TARGET}
+_MONITOR = {
+    "cycle": items(TEXT, 2),
+    "ignore_steps": items(TEXT),
+    "threshold": count(),
+    "judge": shape("Judge", _JUDGE, "rules", refused=_REFUSED),
+}
+_CANDIDATE = {"id": TEXT, "description": TEXT, "policy": _REFS, "knowledge": _REFS}
+_CANDIDATES = items(shape("Candidate", _CANDIDATE, "id", "description"), 1)
+POOL_FILE = shape(
+    "PoolFile", {"candidates": _CANDIDATES, "policies": named(TEXT), "knowledge": named(TEXT)}, "candidates"
+)
+_SHARED_RULE = shape("SharedRule", {"ref": TEXT, "position": Literal["before_instruction"]}, "ref")
+_ALIASES = ("personas", "policies", "knowledge", "instructions", "report_formats", "schemas")
+
+WORKFLOW = shape(
+    "Workflow",
     {
         "name": TEXT,
         "description": PROSE,
-        "steps": ListOf(_STEP, 1),
+        "steps": items(shape("Step", _STEP, "name", refused=_REFUSED, ignored=_IGNORED), 1),
         "initial_step": TEXT,
-        "max_steps": Count(or_word="infinite"),
-        **dict.fromkeys(("personas", "policies", "knowledge", "instructions", "report_formats"), MapOf(TEXT)),
-        "schemas": MapOf(TEXT),
-        "loop_monitors": ListOf(_MONITOR),
+        "max_steps": count() | Literal["infinite"],
+        **dict.fromkeys(_ALIASES, named(TEXT)),
+        "loop_monitors": items(shape("LoopMonitor", _MONITOR, "cycle", "judge")),
         "subworkflow": SUBWORKFLOW,
-        "all_steps": Record({"rules": ListOf(Either(TEXT, mapping=_SHARED_RULE))}),
-        "facet_pools": MapOf(Record({"uses": TEXT, "candidates": _CANDIDATES})),
+        "all_steps": shape("AllSteps", {"rules": items(TEXT | _SHARED_RULE)}),
+        "facet_pools": named(shape("FacetPool", {"uses": TEXT, "candidates": _CANDIDATES})),
         "capabilities": NAMES,
         "mcp_servers": _MCP_SERVERS,
-        "workflow_config": Record({"runtime": Record({"prepare": ListOf(TEXT)}), **TARGET}),
-        "interactive_mode": Choice("assistant", "grill-me", "passthrough", "quiet", "persona"),
+        "workflow_config": shape("WorkflowConfig", {"runtime": PREPARE, **TARGET}),
+        "interactive_mode": Literal["assistant", "grill-me", "passthrough", "quiet", "persona"],
     },
-    ("name", "steps"),
-    {"movements": "Rename it to `steps`."},
-    {"auto_routing": _NO_PROFILES, "rate_limit_fallback": _MOVED},
-    {key: text for key, text in _HELP.items() if key != "knowledge"},
+    "name",
+    "steps",
+    refused={"movements": "Rename it to `steps`."},
+    ignored={"auto_routing": _NO_PROFILES, "rate_limit_fallback": _MOVED},
 )
 
 
 def json_schema() -> dict[str, Any]:
     """The JSON Schema of a workflow file, for editors. It also flags the keys that a load warns of."""
+    definitions = msgspec.json.schema(WORKFLOW)["$defs"]
+    for title, schema in definitions.items():
+        keys = schema["properties"]
+        for key in (key for key in keys if key in _HELP and title in ("Workflow", "Step", "SubStep", "Rule")):
+            keys[key]["description"] = _HELP[key]
+        for key, note in getattr(_SHAPES[title], "ignored", {}).items():
+            keys[key] = {"description": f"No effect. {note}"}
+        if title in ("Step", "SubStep"):  # A fragment may bring the name.
+            schema["anyOf"] = [{"required": schema.pop("required")}, {"required": ["uses"]}]
+        schema |= {"patternProperties": {"^x-": {}}, "additionalProperties": False}
     heading = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "taktio workflow"}
-    named = {"subStep": _SUB_STEP, "rule": _RULE, "facet": _REF.shape, "facets": _REFS.shape}
-    return (
-        heading | WORKFLOW.schema() | {"definitions": {key: shape.schema() for key, shape in named.items()}}
-    )
+    return {**definitions.pop("Workflow"), **heading, "$defs": definitions}

@@ -6,7 +6,7 @@ from typing import Any
 from taktio._project import Node
 
 from .lookup import YAML, Lookup
-from .model import CommandGate, Gate, Options, Target
+from .model import CommandGate, Gate, Options, ProviderTarget
 from .sources import Sources
 from .syntax import OPTIONS
 
@@ -26,7 +26,7 @@ def overlay(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def combine(*targets: Target) -> Target:
+def combine(*targets: ProviderTarget) -> ProviderTarget:
     """Later targets win. A model or a mode counts only for the provider in force where it was stated."""
     providers: list[str] = []
     for target in targets:
@@ -35,12 +35,12 @@ def combine(*targets: Target) -> Target:
     for target, provider in zip(targets, providers, strict=True):
         if not provider or family(provider) == family(providers[-1]):
             model, permission_mode = target.model or model, target.permission_mode or permission_mode
-    return Target(
+    return ProviderTarget(
         providers[-1] or None, model, overlay(*(target.options for target in targets)), permission_mode
     )
 
 
-def read_target(node: Node, lookup: Lookup, sources: Sources) -> Target:
+def read_target(node: Node, lookup: Lookup, sources: Sources) -> ProviderTarget:
     """The `provider`, `model` and `provider_options` of a mapping. `provider` may be a block."""
     provider, model = node["provider"] or node["type"], node["model"]
     options = _read_options(node["provider_options"], lookup, sources, ())
@@ -50,7 +50,7 @@ def read_target(node: Node, lookup: Lookup, sources: Sources) -> Target:
         }
         provider, model = provider["type"], provider["model"] or model
         options = overlay({family(provider.text()): block}, options)
-    return Target(provider.optional_text(), model.optional_text(), options)
+    return ProviderTarget(provider.optional_text(), model.optional_text(), options)
 
 
 def read_presets(names: Node, lookup: Lookup, sources: Sources, chain: tuple[str, ...] = ()) -> Options:
@@ -66,9 +66,8 @@ def read_presets(names: Node, lookup: Lookup, sources: Sources, chain: tuple[str
 
 
 def _read_options(node: Node, lookup: Lookup, sources: Sources, chain: tuple[str, ...]) -> Options:
-    OPTIONS.check(node, "provider_options", sources.warn)
     own = {}
-    for provider, options in node.mapping().items():
+    for provider, options in sources.check(node, OPTIONS).mapping().items():
         if provider != "extends":
             own[provider] = {key: value.data() for key, value in options.mapping().items()}
             if tools := options["allowed_tools"]:

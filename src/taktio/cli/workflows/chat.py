@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from taktio import Exec
 from taktio.agents import ModelError
 from taktio.cli.terminal import complain, one_line, tell
-from taktio.cli.workflows.asking import at_terminal, choose, read_line
+from taktio.cli.workflows.view import at_terminal, choose, read_line
 from taktio.workflows.assistant import Assistant
 from taktio.workflows.format import Settings, Workflow, list_workflows
 
@@ -33,7 +33,7 @@ def choose_workflow(settings: Settings) -> str | None:
     return choose("Workflow", names, "default" if "default" in names else None)
 
 
-class Talk:
+class Chat:
     def __init__(self, workflow: Workflow, settings: Settings, opening: str = "") -> None:
         self.assistant = Assistant(workflow, settings)
         self._mode = workflow.interactive_mode

@@ -4,6 +4,31 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from taktio.durable import StoreError
+
+VERSION = 1
+
+
+class Unreadable(StoreError):
+    """One run or task is damaged, or is a later release's. The others are not affected."""
+
+
+def check_version(what: str, found: Any, newest: int = VERSION) -> None:
+    if type(found) is not int:
+        raise Unreadable(f"{what} should have a number as its `version`, and has {found!r}; restore it")
+    if found > newest:
+        raise Unreadable(f"{what} has format {found}, newer than {newest}; upgrade taktio")
+
+
+class PlanFormat(Struct, frozen=True):
+    """The first field of a plan, so it is decoded, and a later one refused, before any unknown class."""
+
+    version: int
+
+    def __post_init__(self) -> None:
+        check_version("this workflow run", self.version)
+
+
 Reason = Literal[
     "abort",
     "max_steps",
@@ -25,7 +50,7 @@ class PullRequest(Struct, frozen=True, omit_defaults=True):
     closes: int | None = None  # An issue's number.
 
 
-class Request(Struct, frozen=True, omit_defaults=True, kw_only=True):
+class RunRequest(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """The one argument of the durable program."""
 
     workflow: str
@@ -46,7 +71,7 @@ class Request(Struct, frozen=True, omit_defaults=True, kw_only=True):
     pull_request: PullRequest | None = None
 
 
-class Outcome(Struct, frozen=True):
+class SubStepOutcome(Struct, frozen=True):
     """A sub-step's reply, and the condition of the rule that it matched."""
 
     label: str
@@ -66,7 +91,7 @@ class Frame(Struct, omit_defaults=True):
     history: list[str] = []  # For loop monitors.
     picks: dict[str, list[str]] = {}  # Of dynamic parallel steps.
     error_rounds: dict[str, int] = {}
-    finished: dict[str, Outcome] = {}  # Sub-steps of the step in progress.
+    finished: dict[str, SubStepOutcome] = {}  # Sub-steps of the step in progress.
     callees: "dict[str, Frame]" = {}  # Calls of the step in progress.
 
 

@@ -1,14 +1,22 @@
-"""`runtime.prepare`: the environment that a workflow's scripts give its agents and gates."""
+"""What agents and gates are given that may hold secrets: `runtime.prepare`'s variables, and MCP servers.
+
+Both are read at each use, so that the journal holds neither.
+"""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from taktio import ops
 from taktio._guard import child_environment
-from taktio._project import HOME
+from taktio._project import HOME, quote, refusal
+from taktio.agents import MCPServer
+
+from .format import McpServer, Place
 
 _PRESETS = {
     "node": {"npm_config_cache": "npm"},
@@ -47,7 +55,7 @@ async def prepare_runtime(entries: list[str], directory: str, folder: str) -> st
     return None
 
 
-class Prepared(Mapping[str, str]):
+class PreparedEnvironment(Mapping[str, str]):
     """What `runtime.prepare` set. It may hold secrets, so it is read at each use from a private file."""
 
     def __init__(self, path: str | None) -> None:
@@ -64,3 +72,43 @@ class Prepared(Mapping[str, str]):
 
     def __len__(self) -> int:
         return len(self._read())
+
+
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+
+
+def _value_of(variable: re.Match[str]) -> str:
+    return os.environ.get(variable[1], "")
+
+
+def _filled_late(attribute: str) -> Any:
+    def get(server: object) -> dict[str, str]:
+        written: dict[str, str] = vars(server)[attribute]
+        return {name: _VARIABLE.sub(_value_of, value) for name, value in written.items()}
+
+    return property(get, lambda server, value: vars(server).__setitem__(attribute, value))
+
+
+class ConfiguredServer(MCPServer):
+    """A workflow's MCP server, whose `${NAME}`s are filled only as it is started."""
+
+    env = _filled_late("env")
+    headers = _filled_late("headers")
+
+    def __init__(self, written: McpServer, directory: str) -> None:
+        super().__init__(
+            re.sub(r"[^A-Za-z0-9_-]", "_", written.name)[:32],
+            command=written.command and [written.command, *written.args],
+            env=written.env,
+            cwd=directory if written.command else None,
+            url=written.url,
+            headers=written.headers,
+            transport="sse" if written.transport == "sse" else "http",
+        )
+
+
+def check_server(server: McpServer, place: Place) -> None:
+    for name in _VARIABLE.findall(" ".join([*server.env.values(), *server.headers.values()])):
+        if name not in os.environ:
+            cause = f"the MCP server {quote(server.name)} needs ${{{name}}}, which is not set"
+            raise refusal(place, cause, "Export it.")
