@@ -8,6 +8,7 @@ import select
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -142,9 +143,16 @@ def test_a_pull_request_that_fails_exits_5_and_is_retried_alone(user):
 
 def test_queued_tasks_run_at_once_and_leave_the_checkout_alone(user):
     # Each gate passes only when all three tasks have reached theirs.
-    meet = (
-        f'touch "{user.outside}/at.$$"; until [ $(ls "{user.outside}"/at.* | wc -l) = 3 ]; do sleep .02; done'
-    )
+    for name in "arrived", "go":
+        os.mkfifo(user.outside / name)
+    arrived, go = (open(user.outside / name, "r+b", buffering=0) for name in ("arrived", "go"))  # noqa: SIM115
+    meet = f'echo > "{arrived.name}"; read line < "{go.name}"'
+
+    def let_them_go():
+        with arrived:
+            go.write(b"".join(arrived.read(1) for _ in range(3)))
+
+    threading.Thread(target=let_them_go, daemon=True).start()
     user.write(".takt/config.yaml", {"concurrency": 3, "workflow_command_gates": {"custom_scripts": True}})
     user.workflow(user.step("a", "ok>COMPLETE", quality_gates=[{"type": "command", "command": meet}]))
     user.script(("a", "done", writes("f")))
@@ -155,6 +163,7 @@ def test_queued_tasks_run_at_once_and_leave_the_checkout_alone(user):
     assert statuses(user) == ["pending"] * 3 and "junk.json is not a task" in user.err
     assert user.type("run") == 0 and statuses(user) == ["completed"] * 3
     assert user.git("status", "--porcelain", "--branch") == before and not list(user.outside.rglob("pwned"))
+    go.close()
     assert user.git("worktree", "list").count("\n") == 0
     assert user.type("run") == 0 and "No task is ready" in user.out and len(user.prompts()) == 3
 
@@ -279,8 +288,9 @@ class Terminal:
 def test_a_person_at_the_terminal_talks_answers_and_grants_steps(user):
     user.workflow(user.step("a", rules=[ASKS[0] | {"interactive_only": True}, ASKS[1]]), max_steps=1)
     user.script(
-        ("interactive", "How big?"), ("interactive", "THE TASK"), ("a", "Which?", {"delay_ms": 300}), 1, 2
+        ("interactive", "How big?"), ("interactive", "THE TASK"), ("a", "Which?", writes("hold")), 1, 2
     )
+    os.mkfifo("hold")  # The step lasts until this is read.
     with Terminal(*MOCK) as terminal:
         terminal.after("Workflow [default]: ", "w")
         terminal.after("> ", "Make it")
@@ -288,6 +298,7 @@ def test_a_person_at_the_terminal_talks_answers_and_grants_steps(user):
         terminal.after("> ", "/go small")
         terminal.after("[run]: ", "")
         terminal.after("[1/1] a | 0:0")
+        Path("hold").read_text()
         terminal.after("Which?")
         terminal.after("> ", "That one")
         terminal.after("How many more?")

@@ -1,6 +1,6 @@
 """Whole projects, as a release left them on disk.
 
-A run can go on only at the path where it began, so each archive is made and unpacked at a fixed one.
+Each was made at a fixed path, and is unpacked there or, as a project that has moved, anywhere else.
 """
 
 import fcntl

@@ -1,6 +1,7 @@
 """Where we do better on purpose, and what has gone wrong for users of similar tools."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -50,7 +51,8 @@ def test_a_rate_limit_waits_and_resumes_and_a_mention_of_one_does_not(bench):
     )
     result, _ = with_no_waiting(bench.program())
     assert (result.status, result.steps, result.agent_calls) == ("completed", ["a"], ["a"] * 3)
-    assert [event["seconds"] for event in bench.events(result, "rate_limited")] == [1, 2]
+    first, second = (event["seconds"] for event in bench.events(result, "rate_limited"))
+    assert 0.5 <= first <= 1 <= second <= 2
 
 
 def test_a_wait_follows_the_provider_and_keeps_the_tool_calls_before_it(bench):
@@ -198,8 +200,16 @@ def test_a_reviewer_is_not_blamed_for_a_sibling_but_is_not_retried_for_its_own(b
     for sibling_edits, reason in ((True, None), (False, "edit_forbidden")):
         subs = [bench.step("a", "ok", edit=False), bench.step("b", "ok", edit=sibling_edits)]
         bench.workflow(bench.step("p", 'any("ok", "error")>COMPLETE', parallel=subs))
-        bench.script(("a", "r", {"delay_ms": 30}), ("b", "w", writes(f"{sibling_edits}")))
-        assert bench.run().reason == reason
+        written = Event()
+
+        async def work(ask, written=written, name=f"{sibling_edits}"):
+            if ask.name == "b":
+                Path(name).touch()
+                written.set()
+            await written.wait()
+            return "done"
+
+        assert bench.run(provider=Mock(work)).reason == reason
 
 
 def test_reviewers_share_one_check_of_the_tree_and_all_run_again_if_it_fails(bench):
@@ -243,14 +253,11 @@ def test_review_scope_names_what_the_run_changed(bench):
 
 def test_an_interrupted_tool_call_is_not_repeated_and_the_agent_is_told(bench):
     bench.workflow(bench.step("a", "ok>COMPLETE", required_permission_mode="full"))
-    shell = ToolCall("1", "shell", '{"command": "echo x >> effects; sleep 60"}')
+    shell = ToolCall("1", "shell", '{"command": "echo x >> effects; echo > began; exec sleep 60"}')
     mock = Mock([shell, Reply("checked")])
 
-    async def until_the_effect():
-        while not Path("effects").exists():
-            await ops.Sleep(0.01)
-
-    Exec(race(bench.program(provider=mock, run_id="r"), until_the_effect()))
+    os.mkfifo("began")
+    Exec(race(bench.program(provider=mock, run_id="r"), ops.Run(["cat", "began"])))
     assert bench.run(provider=mock, run_id="r").reply == "checked"
     assert "may or may not" in mock.asks[-1].messages[-1].content and len(mock.asks) == 2
     assert Path("effects").read_text() == "x\n"

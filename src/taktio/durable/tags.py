@@ -22,7 +22,14 @@ FORMAT_1 = {
     "taktio.workflows.format.problems:Place": "project.Place",
     "taktio.workflows.format.problems:Problem": "project.Problem",
     "taktio.workflows.format.problems:WorkflowError": "project.WorkflowError",
+    "taktio.workflows.format.model:Report": "workflows.OutputContract",
+    "taktio.workflows.format.model:Target": "workflows.ProviderTarget",
     "taktio.workflows.git:GitError": "project.GitError",
+    "taktio.workflows.program:Failed": "workflows.WorkflowFailed",
+    "taktio.workflows.scenario:Entry": "workflows.ScenarioEntry",
+    "taktio.workflows.values:Outcome": "workflows.SubStepOutcome",
+    "taktio.workflows.values:Request": "workflows.RunRequest",
+    "taktio.workflows.version:Format": "workflows.PlanFormat",
 }
 
 _PACKAGES = "agents", "durable", "effects", "http", "loops", "observe", "ops", "workflows"

@@ -6,11 +6,10 @@ Each function is a step that may be run again after a crash: it looks at what is
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
-from taktio import _project
+from taktio import _project, ops
 from taktio._project import (
     HOME,
     GitError,
@@ -19,15 +18,12 @@ from taktio._project import (
     has_branch,
     identity,
     make_home,
-    output,
     repository_root,
     safe_name,
 )
 
 from .folder import digest
 from .records import PullRequest
-
-T = TypeVar("T")
 
 
 def worktree_path(project_dir: str, branch: str) -> str:
@@ -77,6 +73,7 @@ async def add_worktree(project_dir: str, branch: str) -> tuple[str, str]:
 async def remove_worktree(project_dir: str, branch: str) -> None:
     path = worktree_path(project_dir, branch)
     Path(f"{path}.ready").unlink(missing_ok=True)
+    await ops.Call(_project.repair_worktree, project_dir, path)
     await _project.remove_worktree(project_dir, path)
 
 
@@ -110,20 +107,11 @@ async def push_branch(directory: str, branch: str) -> None:
 async def open_pull_request(
     directory: str, branch: str, base: str, task: str, summary: str, options: PullRequest
 ) -> str:
-    """The address of the branch's open pull request, which is made if there is none."""
-    repo = [f"--repo={options.repo}"] if options.repo else []
-    listed = await output(["gh", "pr", "list", f"--head={branch}", "--json=url", *repo], directory)
-    if found := _decoded(listed or "[]", list[_Link]):
-        return found[0].url
     closes = f"\n\nCloses #{options.closes}" if options.closes else ""
     body = f"{task.strip()[:20_000]}\n\n---\n\n{summary[:20_000]}{closes}\n"
-    argv = ["gh", "pr", "create", "--head", branch, "--title", title_of(task), "--body-file", "-", *repo]
-    argv += (["--base", base] if base else []) + (["--draft"] if options.draft else [])
-    return (await output(argv, directory, body)).strip().rpartition("\n")[2]
-
-
-class _Link(msgspec.Struct):
-    url: str
+    return await _project.open_pull_request(
+        directory, branch, base, title_of(task), body, draft=options.draft, repo=options.repo
+    )
 
 
 class _Comment(msgspec.Struct):
@@ -137,17 +125,10 @@ class _Issue(msgspec.Struct):
 
 
 async def issue_as_task(directory: str, number: int, repo: str | None) -> str:
-    argv = ["gh", "issue", "view", str(number), "--json", "number,title,body,labels,comments"]
-    issue = _decoded(await output(argv + ([f"--repo={repo}"] if repo else []), directory), _Issue)
+    argv = ["issue", "view", str(number), "--json", "number,title,body,labels,comments"]
+    issue = await _project.gh_json(directory, *argv, *([f"--repo={repo}"] if repo else []), type=_Issue)
     comments = [f"Comment:\n{comment.body}" for comment in issue.comments]
     return "\n\n".join(filter(None, [f"{issue.title} (#{number})", issue.body, *comments]))
-
-
-def _decoded(text: str, kind: type[T]) -> T:
-    try:
-        return msgspec.json.decode(text, type=kind)
-    except msgspec.DecodeError as error:
-        raise GitError(f"`gh` did not print the JSON that was asked for: {error}") from None
 
 
 _SCOPE_FILES = 300

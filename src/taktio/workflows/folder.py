@@ -46,9 +46,8 @@ class Batch(Struct, omit_defaults=True):
 class RunFolder:
     """`path` is in the project. Agents read `nearby`, a copy, when they are confined to somewhere else."""
 
-    def __init__(self, path: str, nearby: str) -> None:
-        self.path = path
-        self.nearby = nearby
+    def __init__(self, path: str) -> None:
+        self.path = self.nearby = path
         self._batch = Batch()
         self._ends = [0, 0]
         self._writing = Lock()
@@ -85,16 +84,31 @@ def run_folder(project_dir: str, run_id: str) -> str:
     return f"{project_dir}/{HOME}/runs/{run_id if is_plain else f'{safe_name(run_id)}-{digest(run_id)}'}"
 
 
+def project_of(run_id: str, *candidates: str) -> str | None:
+    """Where a run's project is now: the first of `candidates` that holds its folder."""
+    return next(
+        (each for each in map(os.path.abspath, candidates) if os.path.isdir(run_folder(each, run_id))), None
+    )
+
+
+def rebased(path: str, old: str, new: str) -> str:
+    """Where `path` is, now that the folder `old` has become `new`."""
+    return new + path[len(old) :] if f"{path}/".startswith(f"{old}/") else path
+
+
 def new_run_id(task: str) -> str:
     parts = time.strftime("%Y%m%d-%H%M%S"), safe_name(task, 24), os.urandom(2).hex()
     return "-".join(filter(None, parts))
 
 
-def copy_nearby(folder: str, directory: str) -> str:
+def copy_nearby(folder: str, directory: str) -> None:
     """Put a copy of the run's folder where an agent that is confined to `directory` can read it."""
-    nearby = f"{make_home(directory)}/runs/{os.path.basename(folder)}"
-    copy_readable(folder, nearby)
-    return nearby
+    make_home(directory)
+    copy_readable(folder, nearby_folder(folder, directory))
+
+
+def nearby_folder(folder: str, directory: str) -> str:
+    return f"{directory}/{HOME}/runs/{os.path.basename(folder)}"
 
 
 def copy_readable(source: str, target: str) -> None:
@@ -142,7 +156,7 @@ def _write(path: str, nearby: str, ends: list[int], events: list[Event], batch: 
             file.write_bytes(text.encode())
     if batch.meta is not None:
         draft = Path(path, "meta.json.new")
-        meta = {"version": VERSION, **batch.meta}  # Not in the batch, whose digest a replay must match.
+        meta = {"version": VERSION, **batch.meta}
         draft.write_bytes(msgspec.json.format(msgspec.json.encode(meta)) + b"\n")
         draft.replace(f"{path}/meta.json")
     return [

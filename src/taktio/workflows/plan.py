@@ -40,6 +40,22 @@ class Plan(Struct, frozen=True):
     scenario: list[ScenarioEntry]
     start: ResumePoint | None
 
+    def key_variables(self) -> list[str]:
+        """Every `api_key_env`, of the providers that no step uses too."""
+        settings, routes = self.settings, self.settings.routes
+        targets = [settings.default, settings.forced, *settings.rate_limit_chain]
+        for group in routes.personas, routes.tags, routes.steps, routes.internal_agents:
+            targets += group.values()
+        targets += [
+            each for step in agent_steps(self.workflow) for each in (step.target, step.workflow_target)
+        ]
+        return [
+            str(given["api_key_env"])
+            for each in targets
+            for given in each.options.values()
+            if "api_key_env" in given
+        ]
+
 
 def agent_steps(workflow: Workflow) -> list[AgentStep]:
     steps = [step for below in workflow.tree() for step in below.members() if isinstance(step, AgentStep)]

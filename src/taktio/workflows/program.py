@@ -2,30 +2,43 @@
 
 import os
 from collections.abc import Awaitable
+from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from taktio import durable, handle, ops
-from taktio._project import GitError, make_home
+from taktio._guard import protect
+from taktio._project import GitError, make_home, repair_worktree
 from taktio.agents import Provider
 from taktio.core.lowlevel import Stepper, current_host
-from taktio.durable import Budget, NotFound, Store
+from taktio.durable import Budget, NotFound, Store, Unrecordable
+from taktio.durable.sqlite import store_path
 
 from . import delivery
 from .engine import RunState, WorkflowScope, walk
 from .environment import prepare_runtime
-from .folder import RunFolder, copy_nearby, copy_readable, new_run_id
+from .folder import (
+    RunFolder,
+    copy_nearby,
+    copy_readable,
+    nearby_folder,
+    new_run_id,
+    project_of,
+    rebased,
+    run_folder,
+)
 from .format import COMPLETE, Problem, WorkflowError
 from .plan import LoadPlan, Plan, check_task, make_plan, prepare
-from .queue import check_unmoved
-from .records import Abort, Frame, Reason, Result, ResumePoint, RunRequest
+from .records import Abort, Frame, Reason, Result, ResumePoint, RunRequest, Unreadable
 
 T = TypeVar("T")
 
 # `max_steps` is what bounds a workflow. These only stop one that has run away.
 BUDGET = Budget(steps=200_000, seconds=7 * 86_400.0, tokens=500_000_000, cost=200.0)
+_PROJECT = ContextVar[str]("project")  # Where whoever resumes a run has found it.
 
 
 class WorkflowFailed(Exception):
@@ -100,33 +113,66 @@ async def start(
     async def with_provider(request: RunRequest) -> Result:
         return await _execute(request, provider)
 
-    opened, fresh = await ops.Call(_open, request, store, plan)
+    opened, recorded, fresh = await ops.Call(_open, request, store, plan)
+    token = _PROJECT.set(request.project_dir)
     try:
         function = execute if provider is None else with_provider
         program = opened.run(
-            request.run_id or "", function, request, budget=budget or (BUDGET if fresh else None)
+            request.run_id or "", function, recorded, budget=budget or (BUDGET if fresh else None)
         )
-        return await outcome(handle(program, {LoadPlan: lambda _: fresh}) if fresh else program)
+        result = await outcome(handle(program, {LoadPlan: lambda _: fresh}) if fresh else program)
+        return replace(result, folder=run_folder(request.project_dir, result.run_id))
     finally:
+        _PROJECT.reset(token)
         if store is None:
             opened.close()
 
 
-def _open(request: RunRequest, store: Store | None, plan: Plan | None) -> tuple[Store, Plan | None]:
-    """With the plan, if the run is new: a broken workflow uses up no id, and leaves nothing behind."""
-    path = os.path.expanduser(os.environ.get("TAKTIO_STORE") or f"{request.project_dir}/.taktio/runs.db")
+def _open(
+    request: RunRequest, store: Store | None, plan: Plan | None
+) -> tuple[Store, RunRequest, Plan | None]:
+    """With the request as the store knows it, and the plan if the run is new.
+
+    A broken workflow uses up no id, and leaves nothing behind.
+    """
+    path = store_path(request.project_dir)
     if store is None and os.path.exists(path):
         store = Store(path)
-    try:
+    with suppress(NotFound):
         if store is not None:
-            if store.status(request.run_id or "").status not in ("done", "failed"):
-                check_unmoved(store, request)
-            return store, None
-    except NotFound:
-        pass
+            return store, _as_recorded(store, request), None
     plan = plan or make_plan(request)
     make_home(request.project_dir)
-    return store or Store(path), plan
+    return store or Store(path), request, plan
+
+
+def _as_recorded(store: Store, request: RunRequest) -> RunRequest:
+    """A run keeps the request that it began with, wherever its project has gone since."""
+    run_id, project = request.run_id or "", request.project_dir
+    recorded = recorded_request(store, run_id)
+    if project_of(run_id, project) and moved(recorded, project) == request:
+        return recorded
+    is_open = store.status(run_id).status not in ("done", "failed")
+    if is_open and "://" not in store.path and not os.path.isdir(project):  # A server's runs work elsewhere.
+        raise ValueError(
+            f"run {run_id!r} began in {project}, which is gone; resume it from the project's new folder"
+        )
+    return request
+
+
+def recorded_request(store: Store, run_id: str) -> RunRequest:
+    try:
+        request: RunRequest = store.resume(run_id).args[0]  # type: ignore[attr-defined]
+    except Unrecordable as error:
+        raise Unreadable(f"run {run_id!r} is from a later release ({error}); upgrade taktio") from None
+    return request
+
+
+def moved(request: RunRequest, project_dir: str) -> RunRequest:
+    old = request.project_dir
+    directory = request.directory and rebased(request.directory, old, project_dir)
+    workflow = rebased(request.workflow, old, project_dir)
+    return replace(request, project_dir=project_dir, directory=directory, workflow=workflow)
 
 
 async def outcome(program: Awaitable[Result]) -> Result:
@@ -142,9 +188,16 @@ async def execute(request: RunRequest) -> Result:
 
 
 async def _execute(request: RunRequest, provider: Provider | None) -> Result:
+    with durable.matched_by("workflow"):
+        return await _run_plan(request, provider)
+
+
+async def _run_plan(request: RunRequest, provider: Provider | None) -> Result:
     plan = await durable.step(prepare, request, idempotent=True)
     if isinstance(plan, Problem):
         raise WorkflowError(plan)
+    protect(*plan.key_variables())
+    plan = _relocated(plan, request)
     job = _WorkflowRun(request, plan, provider)
     try:
         await job.get_ready()
@@ -157,15 +210,28 @@ async def _execute(request: RunRequest, provider: Provider | None) -> Result:
     return await job.finish(None)
 
 
+def _relocated(plan: Plan, request: RunRequest) -> Plan:
+    """The plan for where the project is now. No replay depends on that: steps are matched by id."""
+    old = plan.settings.project_dir
+    new = project_of(plan.run_id, _PROJECT.get(request.project_dir), old, ".") or old
+    if new != old and request.worktree:
+        repair_worktree(new, delivery.worktree_path(new, request.branch or ""))
+    directory = moved(request, new).directory or ""
+    return replace(
+        plan,
+        folder=run_folder(new, plan.run_id),
+        directory=directory if os.path.isabs(directory) else rebased(plan.directory, old, new),
+        settings=replace(plan.settings, project_dir=new),
+    )
+
+
 class _WorkflowRun:
     def __init__(self, request: RunRequest, plan: Plan, provider: Provider | None) -> None:
         start = plan.start or ResumePoint(Frame(plan.workflow.initial_step))
         self._request = request
         self._project = plan.settings.project_dir
         self._frame = start.frame
-        self._run = run = RunState(
-            request, plan, RunFolder(plan.folder, plan.folder), plan.directory, provider
-        )
+        self._run = run = RunState(request, plan, RunFolder(plan.folder), plan.directory, provider)
         run.user_inputs, run.iteration = start.user_inputs, start.steps_taken
         run.max_steps = plan.workflow.max_steps and plan.workflow.max_steps + start.steps_taken
         self._base_branch = ""
@@ -177,18 +243,18 @@ class _WorkflowRun:
         run.folder.log("workflow_start", run_id=run.plan.run_id, workflow=workflow.name, warnings=warnings)
         run.folder.transcribe(f"# {workflow.name}", request.task)
         if request.worktree:
-            run.directory, self._base_branch = await _git(
-                delivery.add_worktree, self._project, request.branch
-            )
+            inside, self._base_branch = await _git(delivery.add_worktree, self._project, request.branch)
+            worktree = delivery.worktree_path(self._project, request.branch or "")
+            # The project may have moved since that step was recorded.
+            run.directory = worktree + inside.rpartition(os.path.basename(worktree))[2]
         elif request.branch:
             self._base_branch = await _git(
                 delivery.switch_branch, run.directory, request.branch, request.push
             )
         self._facts["branch"] = request.branch
         if run.directory != self._project:
-            run.folder.nearby = await durable.step(
-                copy_nearby, run.folder.path, run.directory, idempotent=True
-            )
+            await durable.step(copy_nearby, run.folder.path, run.directory, idempotent=True)
+            run.folder.nearby = nearby_folder(run.folder.path, run.directory)
         run.describe("running")
         run.base_commit = await _git(delivery.head, run.directory)
         if entries := list(dict.fromkeys(entry for each in workflow.tree() for entry in each.prepare)):

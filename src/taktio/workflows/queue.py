@@ -1,6 +1,7 @@
 """Queued tasks. Each is a file in .taktio/tasks/, and its state is that of its run in the store.
 
 So nothing here needs a lock: a run has one owner, and a dead owner's run can be taken up at once.
+A failed run is retried as a new one. The ids of these attempts are ID, ID.2, ID.3 and so on.
 """
 
 import os
@@ -25,12 +26,14 @@ from taktio._project import (
     identity,
     make_home,
     quote,
+    repair_worktree,
 )
-from taktio.durable import Budget, NotFound, Store, Unrecordable
+from taktio.durable import Budget, NotFound, Store
 
 from . import delivery
-from .folder import new_run_id, read_meta, run_folder
+from .folder import new_run_id, project_of, read_meta, run_folder
 from .plan import check_task, make_plan
+from .program import moved, recorded_request
 from .records import VERSION, RunRequest, Unreadable, check_version
 
 _STATUSES = {"done": "completed", "parked": "waiting", "ready": "answered"}
@@ -47,21 +50,11 @@ class RunAttempt:
         return self.request.run_id or ""
 
 
-def recorded_request(store: Store, run_id: str) -> RunRequest:
-    try:
-        request: RunRequest = store.resume(run_id).args[0]  # type: ignore[attr-defined]
-    except Unrecordable as error:
-        raise Unreadable(f"run {run_id!r} is from a later release ({error}); upgrade taktio") from None
-    return request
-
-
-def check_unmoved(store: Store, request: RunRequest) -> None:
-    """A run's prompts and steps hold its paths, so it cannot be replayed with others."""
-    if "://" not in store.path and not os.path.isdir(request.project_dir):  # A server's runs work elsewhere.
-        raise ValueError(
-            f"run {request.run_id!r} began in {request.project_dir}, which is gone, and can go on only "
-            "there; move the project back, or make that path a link to it"
-        )
+def request_of(store: Store, run_id: str) -> RunRequest:
+    """A run's request, for the place where its project is now."""
+    request = recorded_request(store, run_id)
+    around_store = os.path.dirname(os.path.dirname(store.path))
+    return moved(request, project_of(run_id, around_store, request.project_dir, ".") or request.project_dir)
 
 
 def latest_attempt(store: Store | None, request: RunRequest) -> RunAttempt:
@@ -75,8 +68,6 @@ def latest_attempt(store: Store | None, request: RunRequest) -> RunAttempt:
 
 def go_on(store: Store, attempt: RunAttempt, *, reopen: bool, budget: Budget | None) -> RunRequest:
     """The request that takes `attempt` further. A run that was stopped stays so, unless `reopen`."""
-    if attempt.status != "completed":
-        check_unmoved(store, attempt.request)
     if attempt.status == "failed" and _meta(attempt.request).get("status") == "failed":
         return _retry(attempt.request)
     # Any other failure was not the workflow's, but such as a full disk. The journal knows where it struck.
@@ -90,7 +81,7 @@ def _look_up(store: Store | None, request: RunRequest) -> RunAttempt | None:
         if store is not None:
             info = store.status(request.run_id or "")
             status = _STATUSES.get(info.status, info.status)
-            return RunAttempt(recorded_request(store, info.id), status, info.reason or None)
+            return RunAttempt(request_of(store, info.id), status, info.reason or None)
     except NotFound:
         pass
     meta = _meta(request)  # A run that was pruned from the store must not be taken for a new one.
@@ -122,7 +113,7 @@ class QueuedTask(RunAttempt):
     """A task, as its latest attempt has left it."""
 
     id: str
-    project_dir: str  # Where it is now. The request has where its run began.
+    project_dir: str
 
     @property
     def is_runnable(self) -> bool:
@@ -218,6 +209,7 @@ async def diff(task: QueuedTask) -> bytes:
     command = ["git", "diff", "--no-color", "--no-ext-diff"]
     if task.worktree is None:
         return (await attempt([*command, base, f"refs/heads/{task.branch}", "--"], project)).stdout
+    await ops.Call(repair_worktree, project, task.worktree)
     if not await git_agrees(task.worktree, "rev-parse", "HEAD"):  # Or its work would pass for none.
         raise GitError(f"git has lost track of the worktree; run `git worktree repair {task.worktree}`")
     patch = (await attempt([*command, base, "--"], task.worktree)).stdout

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from taktio.durable import StoreError
 
-VERSION = 1
+VERSION = 2  # Of all that workflows store. docs/store-format.md says when to raise it.
 
 
 class Unreadable(StoreError):

@@ -76,7 +76,7 @@ def test_call_depth_and_cycles(project):
 
 
 def test_calls_cannot_multiply_without_limit(project, monkeypatch):
-    monkeypatch.setattr("taktio.workflows.format.limits.LOAD_STEPS", 100)
+    monkeypatch.setattr("taktio.workflows.format.sources.LOAD_STEPS", 100)
     for n in range(3):
         callee(project, f"c{n}", *[{"call": f"c{n + 1}"}] * 20)
     callee(project, "c3", {})
@@ -114,7 +114,7 @@ def test_rules_are_shared_out_to_a_parallel_fragment(project):
         ({"params": {"p": POLICIES}}, "needs a value"),
         ({"call": "default"}, "from outside the project"),
         ({"allow_git_commit": True}, "from outside the project"),
-        ({"edit": "perhaps"}, "f.yaml:2: expected true or false"),
+        ({"edit": "perhaps"}, "f.yaml:2: steps[0].edit: expected true or false"),
     ],
 )
 def test_bad_fragments(project, fragment, message):

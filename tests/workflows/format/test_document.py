@@ -85,7 +85,7 @@ BROKEN = {
     "w.yaml:1: values are nested over the limit of 64": "[" * 100_000,
     "w.yaml:64: values are nested": TOWER,
     "over the limit of 50,000 values": BOMB,
-    "w.yaml:4: `instruction` must be text": "name: w\nsteps:\n- name: a\n  instruction: {task}",
+    "w.yaml:4: steps[0].instruction: expected text": "name: w\nsteps:\n- name: a\n  instruction: {task}",
 }
 
 

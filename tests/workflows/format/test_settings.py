@@ -83,7 +83,9 @@ def test_environment_reaches_nested_keys(project):
     assert found.options == {"network_access": False, "skills": {"repo": True, "user": False}}
     assert found.permission_mode == "full"
     project.env["TAKT_CONCURRENCY"] = "11"
-    assert "$TAKT_CONCURRENCY: `concurrency` must be at most 10" in project.refusal(project.settings)
+    assert "$TAKT_CONCURRENCY: concurrency: expected a whole number <= 10" in project.refusal(
+        project.settings
+    )
 
 
 @pytest.mark.parametrize(

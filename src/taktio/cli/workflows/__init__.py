@@ -90,7 +90,7 @@ def _run(parser: ArgumentParser, *, watch: bool = False) -> None:
     parser.add_argument("-j", "--concurrency", type=count, metavar="N", help=text)
     _running_options(parser)
     parser.set_defaults(watch=watch)
-    _serve(parser, "draining", "drain")
+    _serve(parser, "queue", "drain")
 
 
 def _list(parser: ArgumentParser) -> None:
@@ -104,7 +104,7 @@ def _list(parser: ArgumentParser) -> None:
     parser.add_argument("--format", choices=("text", "json"), help=SUPPRESS)
     add_json(parser)
     add_store(parser)
-    _serve(parser, "listing", "list_tasks")
+    _serve(parser, "queue", "list_tasks")
 
 
 def _global_option(parser: ArgumentParser) -> None:

@@ -18,7 +18,7 @@ from taktio.durable import Budget, BudgetExceeded, Parked, Stopped, Store, Wait
 from taktio.workflows import Result, program
 from taktio.workflows.folder import read_log, run_folder
 from taktio.workflows.plan import Plan
-from taktio.workflows.queue import go_on, latest_attempt, recorded_request
+from taktio.workflows.queue import go_on, latest_attempt, request_of
 from taktio.workflows.records import RunRequest
 
 ISSUE_FAILED, RUN_FAILED, GIT_FAILED, PULL_REQUEST_FAILED = 2, 3, 4, 5
@@ -166,5 +166,5 @@ def report(view: View, store: Store, ending: Ending, seconds: float, label: str 
 def resume(
     store: Store, run_id: str, arguments: Namespace, budget: Budget | None = None, *, reopen: bool
 ) -> int:
-    attempt = latest_attempt(store, recorded_request(store, run_id))
+    attempt = latest_attempt(store, request_of(store, run_id))
     return drive(store, go_on(store, attempt, reopen=reopen, budget=budget), arguments, budget)

@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from taktio import handle, ops
+from taktio._guard import backoff, is_transient
 from taktio._project import quote
 from taktio.agents import (
     Agent,
@@ -23,7 +24,6 @@ from taktio.agents import (
     RateLimited,
     Reply,
     ToolResult,
-    TransientError,
 )
 from taktio.durable import OutcomeUnknown
 
@@ -192,10 +192,11 @@ class _ProviderCall:
                 run.spend(error.tokens, error.cost)
                 limited = isinstance(error, RateLimited)
                 limits, faults = limits + limited, faults + (not limited)
-                seconds = error.retry_after or min(2.0 ** (limits + faults - 1), _LONGEST_GUESS_SECONDS)
-                waited += seconds
+                seconds = backoff(limits + faults, error, cap=_LONGEST_GUESS_SECONDS)
+                # Not `seconds`, which has jitter: a replay must give up where the run did.
+                waited += error.retry_after or min(2.0 ** (limits + faults - 1), _LONGEST_GUESS_SECONDS)
                 patient = self.waits if limited else faults <= _TRANSIENT_RETRIES
-                if not (isinstance(error, TransientError) and patient and waited <= _RATE_LIMIT_SECONDS):
+                if not (is_transient(error) and patient and waited <= _RATE_LIMIT_SECONDS):
                     raise
                 await self._wait(seconds, error)
             else:

@@ -49,7 +49,8 @@ async def mark_tree(scope: WorkflowScope, *steps: AgentStep) -> str | None:
     run = scope.run
     if scope.shares_tree or not any(_could_write(run, step) for step in steps):
         return None
-    return await durable.step(_project.mark_tree, run.directory, run.folder.path, idempotent=True)
+    mark = await durable.step(_project.mark_tree, run.directory, run.folder.path, idempotent=True)
+    return run.folder.path + mark.rpartition(os.path.basename(run.folder.path))[2]  # It may have moved since.
 
 
 async def check_tree(run: RunState, who: str, mark: str | None) -> None:

@@ -129,7 +129,8 @@ async def _settle(
         frame.visits[sub.name] = frame.visits.get(sub.name, 0) + 1
         folder.log("substep_start", step=sub.name)
         try:
-            done = await (run_call(scope, sub) if isinstance(sub, CallStep) else _run_agent(scope, sub))
+            with scope.identified(sub):
+                done = await (run_call(scope, sub) if isinstance(sub, CallStep) else _run_agent(scope, sub))
         except Abort as abort:
             folder.log("substep_complete", step=sub.name, error=abort.message)
             is_unrouted = isinstance(sub, CallStep)  # A callee's failure is ABORT, and never "error".

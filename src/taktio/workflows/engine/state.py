@@ -1,5 +1,6 @@
 """What a run knows as it goes, and what it asks of a person."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,7 @@ from taktio.durable import Approval
 
 from ..delivery import review_scope
 from ..folder import RunFolder, digest, read_reports
-from ..format import RuleState, Values, Workflow, placed
+from ..format import RuleState, Step, Values, Workflow, placed
 from ..format.prompts import EXCERPT_CHARS
 from ..plan import Plan
 from ..records import Abort, Frame, RunRequest
@@ -86,6 +87,10 @@ class WorkflowScope:
     @property
     def interactive(self) -> bool:
         return self.run.request.interactive
+
+    def identified(self, step: Step) -> AbstractContextManager[None]:
+        """Within it, a replay knows operations by their step and order, so prompts and paths may change."""
+        return durable.matched_by(f"{self.workflow.name}/{step.name}/{self.frame.visits.get(step.name, 0)}")
 
     def state(self, outcomes: tuple[str, ...] = ()) -> RuleState:
         return RuleState(self.frame.structured, outcomes=outcomes)

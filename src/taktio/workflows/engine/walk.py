@@ -47,7 +47,9 @@ async def walk(scope: WorkflowScope) -> str:
         if (step.name, scope.run.iteration) in entered:  # Calls are free, so `max_steps` cannot end this.
             raise Abort("max_steps", f"{quote(step.name)} was called again with no step taken in between")
         entered.add((step.name, scope.run.iteration))
-        if (done := await _visit(scope, step)) is None:
+        with scope.identified(step):
+            done = await _visit(scope, step)
+        if done is None:
             continue
         if done.match.rule.returns:
             return done.match.rule.returns
@@ -56,7 +58,9 @@ async def walk(scope: WorkflowScope) -> str:
         if destination != COMPLETE and (fired := _monitor(scope, step.name, destination)):
             frame.step = destination
             judge = fired[0].judge
-            if verdict := await _judge_loop(scope, judge, cycle_count=fired[1]):
+            with scope.identified(judge):
+                verdict = await _judge_loop(scope, judge, cycle_count=fired[1])
+            if verdict:
                 if verdict.match.rule.returns:
                     return verdict.match.rule.returns
                 destination = _destination(judge, verdict)

@@ -1,4 +1,4 @@
-"""The grammar of a rule's condition.
+"""A rule's condition: its grammar, and whether it holds. Missing state and wrong types are errors.
 
 condition = (label | aggregate) ["&&" when] | when
 aggregate = ("all" | "any") "(" target {"," target} ")"

@@ -1,4 +1,4 @@
-"""Reading config.yaml, runtime.yaml and the environment into `Settings`."""
+"""Reading config.yaml, the profiles of runtime.yaml and the environment into `Settings`."""
 
 import os
 from collections.abc import Mapping

@@ -1,7 +1,7 @@
 """A workflow with nothing left to look up.
 
 Fragments are merged, parameters bound, facets read and called workflows held inline, so a run that
-stores this value never reads the files again. The journal names each class by its module and each field
+stores this value never reads the files again. The journal names each class by its tag and each field
 by its name, so both are a stored format: docs/store-format.md says how to change one.
 The dicts inside are shared between steps: do not change them.
 """

@@ -1,5 +1,6 @@
 """Every key of a workflow file, as types from which msgspec checks files and makes the editors' schema."""
 
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -64,7 +65,7 @@ def named(kind: Any) -> Any:
 
 def _written_as(kind: Any, *types: str) -> Any:
     """Editors type a scalar by its spelling, and see a file before `$param` and `uses` are expanded."""
-    return Annotated[kind, Meta(extra_json_schema={"type": list(types)})]
+    return Annotated[kind, Meta(extra_json_schema={"types": list(types)})]
 
 
 PROSE = _written_as(str, "string", "number", "boolean")
@@ -222,7 +223,13 @@ WORKFLOW = shape(
 
 def json_schema() -> dict[str, Any]:
     """The JSON Schema of a workflow file, for editors. It also flags the keys that a load warns of."""
-    definitions = msgspec.json.schema(WORKFLOW)["$defs"]
+
+    def retyped(schema: dict[str, Any]) -> dict[str, Any]:  # msgspec would overwrite a `type` of ours.
+        if "types" in schema:
+            schema["type"] = schema.pop("types")
+        return schema
+
+    definitions = json.loads(json.dumps(msgspec.json.schema(WORKFLOW)["$defs"]), object_hook=retyped)
     for title, schema in definitions.items():
         keys = schema["properties"]
         for key in (key for key in keys if key in _HELP and title in ("Workflow", "Step", "SubStep", "Rule")):
