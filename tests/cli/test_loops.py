@@ -6,7 +6,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -40,10 +39,8 @@ def example(name):
     shutil.copytree(EXAMPLES / name, ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns(".taktio"))
 
 
-def wait_for(condition):
-    while not (found := condition()):
-        time.sleep(0.01)
-    return found
+def hear(server, text):
+    assert any(text in line for line in server.stdout)
 
 
 @contextmanager
@@ -126,10 +123,11 @@ def test_ci_repair(tmp_path, monkeypatch, capsys):
     with serving() as server:
         port = int(server.stdout.readline().rpartition(":")[2].strip("/\n"))
         assert post(port, json.dumps({"sha": git("rev-parse", "HEAD")}).encode()) == 202
-        (concern,) = wait_for(lambda: loops.status("loop.yaml").concerns)
+        hear(server, "Push this fix?")
+        (concern,) = loops.status("loop.yaml").concerns
         assert concern.state == "waiting" and git("-C", origin, "branch") == ""
         assert main(shlex.split(concern.answers[0])[1:]) == 0
-        wait_for(lambda: loops.status("loop.yaml").items == {"done": 1})
+        hear(server, "attempt 3 passed")
         server.terminate()
         assert server.wait() == 0
     receipts = loops.receipts("loop.yaml")
@@ -176,17 +174,18 @@ def test_sigterm_lets_the_work_in_hand_finish_and_starts_no_more():
     Path("queue.jsonl").touch()
     Path("loop.yaml").write_text(
         "objective: x\ntriggers: {queue: true, poll: 20ms}\nintake: queue.jsonl\n"
-        "action: {command: 'touch began; until test -f go; do sleep 0.01; done'}\ngates: {command: 'true'}\n"
+        "action: {command: 'echo > began; cat go'}\ngates: {command: 'true'}\n"
     )
+    for name in "began", "go":
+        os.mkfifo(name)
     with serving() as server:
-        wait_for(lambda: loops.status("loop.yaml").last_round)
+        hear(server, "round 1")
         Path("queue.jsonl").write_text('{"id": 1}\n{"id": 2}\n')
-        wait_for(Path("began").exists)
+        Path("began").read_bytes()
         assert [loop("serve"), loop("run")] == [1, 0]
         server.terminate()
-        while "stopping" not in server.stdout.readline():
-            assert server.poll() is None
-        Path("go").touch()
+        hear(server, "stopping")
+        Path("go").write_bytes(b"")
         assert server.wait() == 0
     assert loops.status("loop.yaml").items == {"done": 1, "pending": 1}
 

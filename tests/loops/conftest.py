@@ -1,5 +1,9 @@
+import logging
 import os
+import re
+from logging.handlers import QueueHandler
 from pathlib import Path
+from queue import SimpleQueue
 from tempfile import TemporaryDirectory
 
 import pytest
@@ -34,3 +38,19 @@ def make():
         return loops.define("job", **{"intake": lambda: [{"id": n} for n in range(count)], **plain, **fields})
 
     return make
+
+
+@pytest.fixture
+def hear(caplog):
+    """Blocks until a loop logs a line that matches, and gives the match."""
+    caplog.set_level(logging.INFO, "taktio.loops")
+    logger, handler = logging.getLogger("taktio.loops"), QueueHandler(SimpleQueue())
+
+    def hear(pattern):
+        while not (found := re.search(pattern, handler.queue.get(timeout=50).getMessage())):
+            pass
+        return found
+
+    logger.addHandler(handler)
+    yield hear
+    logger.removeHandler(handler)

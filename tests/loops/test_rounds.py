@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +20,19 @@ def priced(text="done"):
 
 def store():
     return durable.Store(".taktio/runs.db")
+
+
+def stop_once_begun(loop):
+    """Serves until something writes to ~/began, and then stops as at SIGTERM, with no grace."""
+    os.mkfifo(began := Path.home() / "began")
+    stop = Event()
+
+    async def stop_soon():
+        await ops.Call(began.read_bytes)
+        stop.set()
+        await Event().wait()
+
+    Exec(race(loops.serve(loop, stop=stop, grace=0), stop_soon()))
 
 
 def test_a_round_on_each_host(make, host):
@@ -183,22 +197,9 @@ def test_risky_actions_wait_and_block_nothing(make):
 
 @pytest.mark.parametrize("idempotent", [False, True])
 def test_an_action_that_was_cut_short_is_repeated_only_if_it_may_be(make, idempotent):
-    async def started():
-        while not Path("log").exists():
-            await ops.Sleep(0.005)
-
-    command = "test -f log && exit; echo once >> log; sleep 30"
-    loop, stop = (
-        make(action={"command": command, "idempotent": idempotent}, triggers={"every": "1h"}),
-        Event(),
-    )
-
-    async def stop_soon():
-        await started()
-        stop.set()
-        await Event().wait()
-
-    Exec(race(loops.serve(loop, stop=stop, grace=0), stop_soon()))
+    command = "test -f log && exit; echo once >> log; echo > ~/began; sleep 30"
+    loop = make(action={"command": command, "idempotent": idempotent}, triggers={"every": "1h"})
+    stop_once_begun(loop)
     round = play(loop)
     assert (round.done, round.waiting) == ((1, 0) if idempotent else (0, 1))
     if not idempotent:
@@ -409,3 +410,18 @@ def test_a_loop_in_a_subfolder_keeps_its_guard_and_its_provider(make, repository
     loop = make(agents={"maker": {}}, action={"agent": "maker"}, **fields)
     assert play(loop).escalated == 1
     assert loops.receipts(loop)[0].evidence[0].evidence == "these paths may not be changed: ../../tests"
+
+
+def test_reading_the_loops_files_frees_no_lock_and_loses_no_record(make, repository):
+    probe = "from taktio import loops; print(loops.status('job.yaml').running)"
+    Path("job.yaml").write_text("objective: x\naction: {command: a}\ngates: {command: b}\n")
+
+    def back_up(attempt):
+        for path in filter(Path.is_file, Path().rglob("*")):
+            path.read_bytes()
+        log = Path(".taktio/runs.db-loops/job/state.db-wal").stat().st_ino
+        running = subprocess.check_output([sys.executable, "-c", probe], text=True).strip()
+        return [running, Path(".taktio/runs.db-loops/job/state.db-wal").stat().st_ino == log]
+
+    loop = make(action=back_up, workspace={"isolation": "worktree"})
+    assert play(loop).done == 1 and loops.receipts(loop)[0].output == '["True",true]'

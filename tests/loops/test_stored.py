@@ -46,21 +46,18 @@ def test_a_loop_with_waiting_items_goes_on_to_its_end():
 
 
 def test_a_later_ledger_or_attempt_is_refused():
-    sql(LEDGER, "PRAGMA user_version = 2")
-    with pytest.raises(loops.LoopError, match="format 2, newer than 1; upgrade"):
+    loops.status("job.yaml")
+    assert sql(LEDGER, "PRAGMA user_version") == [(2,)]
+    sql(LEDGER, "PRAGMA user_version = 3")
+    with pytest.raises(loops.LoopError, match=r"format is 3, newer .* upgrade"):
         Exec(loops.run("job.yaml"))
-    swap("arguments", "1", b"version\1", b"version\2")
-    with Store(STORE) as store, pytest.raises(StoreError, match="format 2, newer than 1; upgrade"):
+    swap("arguments", "1", b"version\1", b"version\3")
+    with Store(STORE) as store, pytest.raises(StoreError, match="format 3, newer than 2; upgrade"):
         store.resume("job.c-3.1")
 
 
-def test_in_a_moved_project_an_attempt_needs_its_old_path(project):
-    approve("job.c-3.1")
-    moved = project.rename(project.with_name("moved"))
-    with pytest.raises(loops.LoopError, match="move it back"):
-        Exec(loops.run("job.yaml"))
-    assert not project.exists()
-    project.symlink_to(moved)
-    assert Exec(loops.run("job.yaml")).done == 2
-    approve("job.d-4.1")
-    assert Exec(loops.run("job.yaml")).done == 1 and Path("published").read_text() == "CD"
+def test_attempts_go_on_in_a_moved_project(project):
+    project.rename(project.with_name("moved"))
+    approve("job.c-3.1", "job.d-4.1")
+    assert Exec(loops.run("job.yaml")).done == 3 and Path("published").read_text() == "CD"
+    assert not project.exists() and len(git("worktree", "list").splitlines()) == 1

@@ -1,8 +1,7 @@
 import hmac
-import logging
-import re
 import socket
 from contextlib import closing
+from functools import partial
 from http.client import HTTPConnection
 from urllib.parse import urlencode
 
@@ -14,22 +13,18 @@ SECRET = b"dummy-secret"
 
 
 @pytest.fixture
-def visit(make, monkeypatch, caplog):
+def visit(make, monkeypatch, hear):
     """Serves a loop while `visitor(loop, post, port)` runs on a thread."""
     monkeypatch.setenv("HOOK", SECRET.decode())
-    caplog.set_level(logging.INFO, "taktio.loops")
 
     def visit(visitor, intake=None, **hook):
         loop = make(intake=intake, triggers={"webhook": {"port": 0, "secret_env": "HOOK", **hook}})
 
-        async def call():
-            while not (found := re.search(r"listening on http://127\.0\.0\.1:(\d+)", caplog.text)):
-                await ops.Sleep(0.005)
-            await ops.Call(
-                visitor, loop, lambda *args, **options: post(int(found[1]), *args, **options), int(found[1])
-            )
+        def call():
+            port = int(hear(r"listening on http://127\.0\.0\.1:(\d+)")[1])
+            visitor(loop, partial(post, port), port)
 
-        Exec(race(loops.serve(loop), call()))
+        Exec(race(loops.serve(loop), ops.Call(call)))
 
     return visit
 
@@ -42,12 +37,7 @@ def post(port, body, secret=SECRET, path="/", method="POST", **headers):
         return connection.getresponse().status
 
 
-def wait_for(loop, items):
-    while loops.status(loop).items != items:
-        Exec(ops.Sleep(0.01))
-
-
-def test_an_event_is_stored_before_the_answer_and_done_once(visit):
+def test_an_event_is_stored_before_the_answer_and_done_once(visit, hear):
     def visitor(loop, post, port):
         loops.pause(loop)
         assert post(b'{"n": 1}', delivery="a") == 202
@@ -55,16 +45,16 @@ def test_an_event_is_stored_before_the_answer_and_done_once(visit):
         assert post(b'{"n": 1}', delivery="a") == 200
         assert post(urlencode({"payload": '{"n": 2}'}).encode()) == 202
         loops.resume(loop)
-        wait_for(loop, {"done": 2})
+        assert hear("passed") and hear("passed") and loops.status(loop).items == {"done": 2}
         assert [receipt.input for receipt in loops.receipts(loop)] == [{"n": 1}, {"n": 2}]
 
     visit(visitor)
 
 
-def test_an_event_wakes_a_loop_that_has_an_intake(visit):
+def test_an_event_wakes_a_loop_that_has_an_intake(visit, hear):
     def visitor(loop, post, port):
         assert post(b"{}") == 202
-        wait_for(loop, {"done": 2})
+        assert hear("passed") and hear("passed") and loops.status(loop).items == {"done": 2}
 
     visit(visitor, intake=lambda: [{"id": 1}, {"id": 2}])
 

@@ -3,14 +3,15 @@
 Text from users and models reaches them as arguments or input, never as script.
 """
 
-import fcntl
 import os
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 from taktio import ops
 from taktio._guard import child_environment
+from taktio.durable.sqlite import FileLock
 
 _SECONDS = 600
 _TO_A_REMOTE = frozenset({"clone", "fetch", "ls-remote", "pull", "push"})
@@ -131,12 +132,13 @@ def _replace_worktree(directory: str, path: str, how: list[str] | None) -> None:
 
     It is all one blocking call, so that a cancellation cannot free the lock while git is still at work.
     """
-    with (_git_folder(directory) / "taktio-worktrees.lock").open("ab") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # It belongs to this open file, whoever else opens and closes it.
-        try:
-            _run(["git", "worktree", "remove", "--force", "--force", path], directory, b"")
-            shutil.rmtree(path, ignore_errors=True)
-            if how is not None:
-                _checked(argv := ["git", "worktree", "add", "--quiet", *how], _run(argv, directory, b""))
-        finally:
-            fcntl.flock(lock, fcntl.LOCK_UN)  # A forked child may have the file open too.
+    lock = FileLock(_git_folder(directory) / "taktio-worktrees.lock")
+    while not lock.acquire():
+        time.sleep(0.02)
+    try:
+        _run(["git", "worktree", "remove", "--force", "--force", path], directory, b"")
+        shutil.rmtree(path, ignore_errors=True)
+        if how is not None:
+            _checked(argv := ["git", "worktree", "add", "--quiet", *how], _run(argv, directory, b""))
+    finally:
+        lock.release()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import shlex
 from contextlib import suppress
@@ -15,9 +14,10 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
+from taktio._guard import redact
 from taktio._project import safe_name
 from taktio.durable import Budget, NotFound, Parked, Store, Wait
-from taktio.loops.commands import clip, log, redact
+from taktio.loops.commands import clip, log
 from taktio.loops.definition import Caps, ItemCaps, Loop
 from taktio.loops.ledger import LoopLedger, items, open_round, rounds, save, state_of, text
 from taktio.loops.notices import command_line, post
@@ -28,7 +28,6 @@ from taktio.loops.records import (
     AttemptResult,
     Finding,
     Item,
-    LoopError,
     LoopState,
     Receipt,
     Round,
@@ -69,17 +68,6 @@ def reached(caps: Caps | ItemCaps, spent: Spend) -> str | None:
     )
 
 
-def check_unmoved(db: Connection, ledger: LoopLedger) -> None:
-    """An attempt's journal holds its workspace's path, so it would go on in the wrong folder."""
-    for item in items(db, "state IN ('pending', 'waiting') AND begun"):
-        if item.ticket and os.path.realpath(item.ticket.store) != ledger.store:
-            raise LoopError(
-                f"the attempt at {item.key!r} began with the store at {item.ticket.store}, and can go on "
-                "only there; move it back, make the old path a link, or start the item afresh: "
-                + command_line(ledger, "retry", item.key)
-            )
-
-
 def recover(db: Connection, ledger: LoopLedger, now: float) -> None:
     """Take back what a dead process was doing."""
     for item in items(db, "state = 'active'"):
@@ -100,7 +88,7 @@ def abandon(db: Connection, ledger: LoopLedger, item: Item, evidence: list[Findi
     if item.ticket is not None:
         with Store(ledger.store) as store, suppress(NotFound):
             store.stop(item.ticket.run_id)
-        _write_receipt(db, ledger.loop, item, AttemptResult("abandoned", evidence), now)
+        _write_receipt(db, item, AttemptResult("abandoned", evidence), now)
 
 
 def take(
@@ -187,19 +175,19 @@ def settle(
     save(db, item, round, state)
 
 
-def _write_receipt(db: Connection, loop: Loop, item: Item, outcome: AttemptResult, now: float) -> None:
+def _write_receipt(db: Connection, item: Item, outcome: AttemptResult, now: float) -> None:
     ticket, spent, item.ticket = item.ticket, item.charged, None
     assert ticket is not None
     output = outcome.output if isinstance(outcome.output, str) else text(outcome.output)
-    evidence = [Finding(f.name, f.passed, redact(loop, f.evidence)) for f in outcome.evidence]
-    evidence += [Finding("diff", True, redact(loop, clip(outcome.diff)))] if outcome.diff else []
+    evidence = [Finding(f.name, f.passed, redact(f.evidence)) for f in outcome.evidence]
+    evidence += [Finding("diff", True, redact(clip(outcome.diff)))] if outcome.diff else []
     receipt = Receipt(
         item.key,
         ticket.number,
         ticket.run_id,
         ticket.item,
         outcome.label,
-        clip(redact(loop, output)),
+        clip(redact(output)),
         evidence,
         outcome.verdict,
         outcome.branch,
@@ -208,7 +196,7 @@ def _write_receipt(db: Connection, loop: Loop, item: Item, outcome: AttemptResul
         spent.cost,
         now,
     )
-    db.execute("INSERT INTO receipts VALUES (?, ?, ?)", (item.key, now, redact(loop, text(receipt))))
+    db.execute("INSERT INTO receipts VALUES (?, ?, ?)", (item.key, now, redact(text(receipt))))
 
 
 def _escalate(db: Connection, ledger: LoopLedger, item: Item, reason: str, state: LoopState) -> None:
@@ -260,7 +248,7 @@ def _conclude(
 ) -> None:
     loop, caps = ledger.loop, ledger.loop.budget
     scratch = item.ticket.scratch if item.ticket else ""
-    _write_receipt(db, loop, item, outcome, now)
+    _write_receipt(db, item, outcome, now)
     log(loop, f"{item.key!r}: attempt {item.attempts} {outcome.verdict}")
     item.label = outcome.label
     if outcome.verdict in _ENDINGS:
@@ -268,13 +256,13 @@ def _conclude(
         state.failures = 0 if outcome.verdict == "passed" else state.failures
         return
     failed = [finding for finding in outcome.evidence if not finding.passed]
-    failure = redact(loop, "\n".join(f"{finding.name}: {finding.evidence}" for finding in failed))
+    failure = redact("\n".join(f"{finding.name}: {finding.evidence}" for finding in failed))
     before, item.fingerprint = (
         item.fingerprint,
         sha256(_NOISE.sub("", failure.replace(scratch, "")).encode()).hexdigest(),
     )
     item.failure = failure + (
-        f"\n\nThe change that was tried:\n{redact(loop, clip(outcome.diff))}" if outcome.diff else ""
+        f"\n\nThe change that was tried:\n{redact(clip(outcome.diff))}" if outcome.diff else ""
     )
     if outcome.verdict == "referred":
         reason = clip(failure, 300)

@@ -30,6 +30,7 @@ from taktio.loops.records import (
     AttemptInput,
     AttemptResult,
     Finding,
+    LoopError,
     Verdict,
     WorkFailed,
     as_text,
@@ -37,8 +38,9 @@ from taktio.loops.records import (
     in_words,
 )
 
-# A definition may hold functions, so it cannot be an argument that `taktio resume` reads back.
-IN_FORCE: ContextVar[Loop | None] = ContextVar("taktio.loops.in_force", default=None)
+# A definition may hold functions, so it cannot be an argument that `taktio resume` reads back. With it
+# comes the attempt's argument, holding the paths that are right now: the project may have moved.
+IN_FORCE: ContextVar[tuple[Loop, AttemptInput] | None] = ContextVar("taktio.loops.in_force", default=None)
 
 # Never empty: `git push origin "$TAKTIO_BRANCH:main"` would then delete main. No ref can have this name.
 NO_BRANCH = "no..branch"
@@ -55,7 +57,9 @@ class Judgement(Struct):
 
 
 async def attempt(ticket: AttemptInput) -> AttemptResult:
-    work = AttemptRun(IN_FORCE.get() or load(ticket.file or ""), ticket)
+    if IN_FORCE.get() is None and not os.path.exists(ticket.store):
+        raise LoopError(f"the store has moved from {ticket.store}; go on with `taktio loop run`")
+    work = AttemptRun(*(IN_FORCE.get() or (load(ticket.file or ""), ticket)))
     try:
         work.outcome.verdict = await work.proceed()
     except Exception as error:
@@ -84,7 +88,7 @@ class AttemptRun:
             return "denied"
         self._stage = "workspace"
         area, self._background = await _step("prepare", self._prepare)
-        self._view = replace(self._view, workspace=area.directory)
+        self._view = replace(self._view, workspace=area.directory(self.loop, self.ticket))
         self._stage = "action"
         try:
             self.outcome.output = await self._act("action", route.action)
@@ -145,7 +149,8 @@ class AttemptRun:
             branch = f"taktio/{self.ticket.run_id}"
             await _step("branch", git, loop.directory, "update-ref", f"refs/heads/{branch}", changes.commit)
             outcome.branch = branch
-        if route.publish and loop.publishes_changes and not (changes.commit or route.publish.always):
+        is_empty = loop.publishes_changes and not changes.commit and self.ticket.format.version > 1
+        if route.publish and is_empty and not route.publish.always:
             self.note("publish", True, "nothing was changed, so nothing was published")
         elif route.publish:
             if not await self._approved(route.publish):
@@ -164,7 +169,9 @@ class AttemptRun:
 
     async def _prepare(self) -> tuple[workspace.WorkArea, str]:
         area = await workspace.set_up(self.loop, self.ticket)
-        return area, await delegation.background(self.loop, self.ticket, area.directory)
+        return area, await delegation.background(
+            self.loop, self.ticket, area.directory(self.loop, self.ticket)
+        )
 
     async def _act(self, name: str, action: Action) -> Any:
         task = [f"# Your task\n\n{action.prompt}"] if action.prompt else []
@@ -176,25 +183,29 @@ class AttemptRun:
         return await self._perform(action)  # A program, whose every effect is journaled.
 
     async def _perform(self, action: Action) -> Any:
-        loop, view = self.loop, self._view
         if action.command:
             return await self._command(action.command, action.timeout)
         async with timeout(action.timeout):
             if action.python:
-                result = await commands.call(action.python.call, view)
+                result = await commands.call(action.python.call, self._view)
                 return msgspec.to_builtins(result, enc_hook=str, str_keys=True)
-            if action.agent:
-                permission = loop.allow.permission or "edit"
-                return await consult(loop, action.agent, view.prompt, view.workspace, view.number, permission)
-            file, project = await _step("find workflow", self._find_workflow, action.workflow)
-            done = await workflows.run(file, task=view.prompt, project_dir=project, directory=view.workspace)
+            with durable.matched_by("delegate"):  # Prompts may be reworded, and paths may move.
+                return await self._delegate(action)
+
+    async def _delegate(self, action: Action) -> str:
+        loop, view = self.loop, self._view
+        if action.agent:
+            permission = loop.allow.permission or "edit"
+            return str(
+                await consult(loop, action.agent, view.prompt, view.workspace, view.number, permission)
+            )
+        if self.ticket.format.version == 1:
+            await durable.step(str, idempotent=True, name="find workflow")  # It recorded paths.
+        file = workflow_path(loop, action.workflow or "")
+        done = await workflows.run(file, task=view.prompt, project_dir=loop.project, directory=view.workspace)
         if done.status != "completed":
             raise WorkFailed(f"the workflow failed ({done.reason}): {done.error}")
         return done.reply
-
-    async def _find_workflow(self, name: str) -> tuple[str, str]:
-        """A step, for the next process may reach the loop's folder by another path."""
-        return workflow_path(self.loop, name), self.loop.project
 
     async def _check(self, gate: Gate) -> str:
         """The evidence for a pass. Any error is a failure."""

@@ -10,8 +10,7 @@ from typing import Any
 
 from taktio import durable
 from taktio import timeout as time_limit
-from taktio._guard import child_environment, protect
-from taktio._guard import redact as without_secrets
+from taktio._guard import child_environment, redact
 from taktio._project import run_command
 from taktio.loops.definition import Argv, Check, Loop
 from taktio.loops.records import LoopError, WorkFailed, as_text, in_words
@@ -28,8 +27,8 @@ async def execute(
     """A command's output. Raises `WorkFailed`, with both its streams, unless it exits with 0."""
     done = await run_command(argv, cwd, environment(loop) | variables, timeout=timeout, input=input)
     if done.failure is None:
-        return redact(loop, done.output)
-    said = (clip(redact(loop, stream)).rstrip() for stream in (done.output, done.errors))
+        return redact(done.output)
+    said = (clip(redact(stream)).rstrip() for stream in (done.output, done.errors))
     raise WorkFailed("\n".join(filter(None, (done.failure, *said))))
 
 
@@ -56,7 +55,6 @@ async def holds(loop: Loop, check: Check) -> bool:
 
 def environment(loop: Loop) -> dict[str, str]:
     """This process's, less providers' keys and the loop's secrets, unless `allow.env` names them."""
-    protect(*loop.secret_names())
     env = {k: v for k, v in child_environment(trusted=True).items() if not k.startswith("ITEM_")}
     env |= {name: os.environ[name] for name in loop.allow.env if name in os.environ}
     return env | {"TAKTIO_LOOP": loop.name, "TAKTIO_LOOP_DIR": loop.folder}
@@ -83,11 +81,6 @@ def secret(name: str) -> str:
     return value
 
 
-def redact(loop: Loop, text: str) -> str:
-    protect(*loop.secret_names())
-    return without_secrets(text)
-
-
 def clip(text: str, length: int = EVIDENCE_CHARACTERS) -> str:
     """Keeps more of the end, where tools say what failed."""
     if len(text) <= length:
@@ -99,4 +92,4 @@ def clip(text: str, length: int = EVIDENCE_CHARACTERS) -> str:
 
 def log(loop: Loop, text: str) -> None:
     if LOGGER.isEnabledFor(logging.INFO):
-        LOGGER.info("%s: %s", loop.name, redact(loop, text))
+        LOGGER.info("%s: %s", loop.name, redact(text))

@@ -91,8 +91,6 @@ async def consult(
         else []
     )
     system = "\n\n".join(filter(None, [*duties, role.prompt])) or None
-    # An agent drops each `_API_KEY` by itself, but for the one that its client needs.
-    hidden = sorted(n for n in loop.secret_names() if n not in loop.allow.env and not n.endswith("_API_KEY"))
     agent: Agent[Any] = Agent(
         provider,
         system=system,
@@ -101,7 +99,6 @@ async def consult(
         allowed_tools=loop.allow.tools,
         schema=schema,
         name=name,
-        env=dict.fromkeys(hidden, "") or None,
         **options,
     )
     result = await handle(agent.run(prompt), {Ask: lambda ask: _RETRY.run(ask) if ask.idempotent else ask})

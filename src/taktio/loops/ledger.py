@@ -3,31 +3,29 @@
 from __future__ import annotations
 
 import os
-import sqlite3
-import threading
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
-from taktio.durable.owners import Owners, place_of
+from taktio import ops
+from taktio._project import HOME
+from taktio.durable.sqlite import Database, Schema, store_lock, store_path
 from taktio.loops.definition import Loop
-from taktio.loops.records import VERSION, Item, LoopError, LoopState, Round
-from taktio.ops.threads import InThread
+from taktio.loops.records import VERSION, AttemptInput, Item, LoopError, LoopState, Round
 
 T = TypeVar("T")
 StrPath = str | os.PathLike[str]
 
-_APPLICATION_ID = 0x6C6F6F70  # "loop"
-_SCHEMA = f"""
+_TABLES = """
 CREATE TABLE standing (body TEXT NOT NULL);
-INSERT INTO standing VALUES ('{{}}');
+INSERT INTO standing VALUES ('{}');
 CREATE TABLE items (serial INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE,
     state TEXT NOT NULL DEFAULT 'pending', wake REAL, begun INTEGER NOT NULL DEFAULT 0,
-    data TEXT, body TEXT NOT NULL DEFAULT '{{}}');
+    data TEXT, body TEXT NOT NULL DEFAULT '{}');
 CREATE INDEX items_by_state ON items (state, wake);
 CREATE INDEX items_by_wake ON items (wake) WHERE wake IS NOT NULL;
 CREATE TABLE rounds (number INTEGER PRIMARY KEY AUTOINCREMENT, occasion TEXT UNIQUE, ended REAL, body TEXT);
@@ -35,73 +33,61 @@ CREATE INDEX rounds_by_end ON rounds (ended);
 CREATE TABLE receipts (key TEXT NOT NULL, at REAL NOT NULL, body TEXT NOT NULL);
 CREATE INDEX receipts_by_key ON receipts (key);
 CREATE TABLE notices (id TEXT NOT NULL UNIQUE, sent REAL, body TEXT NOT NULL);
-CREATE INDEX notices_by_sent ON notices (sent);
-PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {VERSION}"""
+CREATE INDEX notices_by_sent ON notices (sent)"""
+_SCHEMA = Schema(
+    noun="ledger",
+    application_id=0x6C6F6F70,  # "loop"
+    version=VERSION,
+    tables=_TABLES,
+    migrations={1: lambda db, path: None},  # Format 2 adds only fields with defaults, which 1 would drop.
+    traces=(".source",),
+    error=LoopError,
+)
 
 
 class LoopLedger:
+    """The file is opened, and made, at its first use. Whoever plays the loop's rounds holds `lock`."""
+
     def __init__(self, loop: Loop, store: StrPath | None) -> None:
         self.loop = loop
-        store = store or os.environ.get("TAKTIO_STORE") or loop.state.store
-        self.store = os.path.realpath(os.path.expanduser(store or f"{loop.folder}/.taktio/runs.db"))
+        self.store = os.path.realpath(os.path.expanduser(store or store_path(loop.folder, loop.state.store)))
         self.folder = Path(f"{self.store}-loops", loop.name)
         self.path = self.folder / "state.db"
-        self.owners, self.place = Owners(self.store), place_of(f"\0loop {loop.name}")
-        self._connection: Connection | None = None
-        self._lock = threading.Lock()
+        self.lock = store_lock(self.store, f"\0loop {loop.name}")
+        self._database: Database | None = None
 
     def transact(self, work: Callable[..., T], *args: Any) -> T:
-        try:
-            with self._lock, (db := self._connection or self._connect()):
-                db.execute("BEGIN IMMEDIATE")
-                return work(db, *args)
-        except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
-            raise LoopError(
-                f"cannot use {self.path} ({error}); check the disk, or restore a backup"
-            ) from error
+        result: T = self._open().write(self._decoding, work, *args)
+        return result
 
     async def do(self, work: Callable[..., T], *args: Any) -> T:
-        return await InThread(self.transact, work, *args)  # type: ignore[no-any-return]
+        database: Database = await ops.Call(self._open) if self._database is None else self._database
+        return await database.transact(self._decoding, work, *args)
 
     def close(self) -> None:
-        if self._connection is not None:
-            self._connection.close()
-            self._connection = None
+        if self._database is not None:
+            self._database.close()
 
-    def _connect(self) -> Connection:
-        self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        home = Path(self.store).parent
-        with (
-            suppress(FileExistsError),
-            open((home if home.name == ".taktio" else self.folder) / ".gitignore", "x") as file,
-        ):
-            file.write("*\n")
-        db = sqlite3.connect(self.path, timeout=60, isolation_level=None, check_same_thread=False)
+    def located(self, ticket: AttemptInput) -> AttemptInput:
+        """`ticket` with the paths that hold now. Its run is known by those with which it began."""
+        return replace(
+            ticket, store=self.store, scratch=f"{self.folder}/work/{os.path.basename(ticket.scratch)}"
+        )
+
+    def _decoding(self, db: Connection, work: Callable[..., T], *args: Any) -> T:
         try:
-            db.execute("PRAGMA synchronous = FULL")
-            with db:
-                db.execute("BEGIN IMMEDIATE")
-                self._check_format(db)
-            with suppress(sqlite3.OperationalError):  # Another process is doing the same.
-                db.execute("PRAGMA journal_mode = WAL")
-        except BaseException:
-            db.close()
-            raise
-        self._connection = db
-        return db
+            return work(db, *args)
+        except msgspec.DecodeError as error:
+            raise LoopError(f"the ledger {self.path} is damaged ({error}); restore a backup") from error
 
-    def _check_format(self, db: Connection) -> None:
-        application, version = db.execute(
-            "SELECT * FROM pragma_application_id, pragma_user_version"
-        ).fetchone()
-        if not db.execute("SELECT 1 FROM sqlite_master").fetchall():
-            for statement in _SCHEMA.split(";"):
-                db.execute(statement)
-        elif application != _APPLICATION_ID:
-            raise LoopError(f"{self.path} is another program's file; move it away")
-        elif version > VERSION:
-            raise LoopError(f"{self.path} has format {version}, newer than {VERSION}; upgrade taktio")
+    def _open(self) -> Database:
+        if self._database is None:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            home = Path(self.store).parent
+            if not (ignore := (home if home.name == HOME else self.folder) / ".gitignore").exists():
+                ignore.write_text("*\n")
+            self._database = Database(self.path, _SCHEMA)
+        return self._database
 
 
 def text(value: Any) -> str:

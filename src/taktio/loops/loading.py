@@ -12,6 +12,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from taktio._guard import protect
 from taktio._project import (
     Node,
     Place,
@@ -34,7 +35,14 @@ Fault = tuple[str, str]  # The path of a field, and what is wrong with it.
 
 
 def load(path: str | os.PathLike[str]) -> Loop:
-    """Read a loop file, and import the Python that it names. Raises `LoopError` with the line and field."""
+    """Read a loop file, and import the Python that it names.
+
+    Args:
+        path: A YAML file.
+
+    Raises:
+        LoopError: It cannot be used. The message has the line and the field.
+    """
     file = Path(os.path.abspath(path))
     stem = file.name.partition(".")[0]
     name = re.sub(r"[^A-Za-z0-9_-]+", "-", file.parent.name if stem == "loop" else stem)
@@ -80,6 +88,7 @@ def _build(root: Node, name: str, folder: str) -> Loop:
     loop = _with_schemas(replace(loop, contract=contract, folder=folder), root)
     for path, cause in chain(_of_routes(loop), _of_agents(loop), _of_triggers(loop), _of_rights(loop)):
         raise _error(root, path, cause)
+    protect(*loop.secret_names())
     return _with_caps(loop, root["budget"]["item"].mapping())
 
 

@@ -11,7 +11,8 @@ from typing import Any
 import msgspec
 
 from taktio import http, ops, timeout
-from taktio.loops.commands import call, execute, log, redact, secret
+from taktio._guard import redact
+from taktio.loops.commands import call, execute, log, secret
 from taktio.loops.definition import Escalation, Loop
 from taktio.loops.ledger import LoopLedger, text
 from taktio.loops.records import WorkFailed, in_words
@@ -34,7 +35,7 @@ def post(
 ) -> None:
     """Store a notice, once for each `occasion`."""
     id = sha256(ascii((loop.name, kind, occasion)).encode()).hexdigest()[:32]
-    reason = redact(loop, reason)
+    reason = redact(reason)
     summary = f"{loop.name}: {more['key']!r}: {reason}" if "key" in more else f"{loop.name}: {reason}"
     body = {
         "version": 1,
@@ -46,9 +47,7 @@ def post(
         **more,
     }
     body["text"] = "\n".join(filter(None, [summary, more.get("evidence"), *answers]))
-    if db.execute(
-        "INSERT OR IGNORE INTO notices VALUES (?, NULL, ?)", (id, redact(loop, text(body)))
-    ).rowcount:
+    if db.execute("INSERT OR IGNORE INTO notices VALUES (?, NULL, ?)", (id, redact(text(body)))).rowcount:
         log(loop, "\n  ".join([summary.partition(": ")[2], *answers]))
 
 

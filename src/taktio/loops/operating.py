@@ -12,6 +12,7 @@ from typing import TypeVar
 import msgspec
 
 from taktio import Event, Op, durable, ops, race
+from taktio.durable.sqlite import notify
 from taktio.loops import accounts, intake
 from taktio.loops.attempt import AttemptRun
 from taktio.loops.commands import log, secret
@@ -44,7 +45,7 @@ from taktio.loops.records import (
 )
 from taktio.loops.rounds import RoundRunner
 from taktio.loops.triggers import RoundPlanner, clocks
-from taktio.loops.webhook import Listener
+from taktio.loops.webhook import WebhookServer
 
 T = TypeVar("T")
 
@@ -52,9 +53,15 @@ T = TypeVar("T")
 def run(
     loop: Loop | StrPath, *, store: StrPath | None = None, dry_run: bool = False, occasion: str | None = None
 ) -> Op[Round]:
-    """A program that plays one round, or finishes one that was left open. Each `occasion` is played once.
+    """A program that plays one round, or finishes one that was left open, and gives its `Round`.
 
-    If another process has the loop, the round is handed to it. A dry run stores nothing and calls no agent.
+    If another process has the loop, the round is handed to it.
+
+    Args:
+        loop: A loop's file, or what `load` or `define` gave.
+        store: The store's path. By default `$TAKTIO_STORE`, the loop's `state.store`, or `.taktio/runs.db`.
+        dry_run: Only read the intake and say what would be done. It stores no item and calls no agent.
+        occasion: A name for this round. However often it is asked for, it is played once.
     """
     return durable.step(play_once, loop, store, dry_run, occasion, idempotent=True)
 
@@ -92,7 +99,7 @@ async def play_once(
         if await _claim(ledger):
             return await _with_runner(ledger, play)
         round = await ledger.do(choose, await ops.Now(), False)
-        ledger.owners.ring(ledger.place)
+        notify(ledger.lock)
         round.held = None if round.ended else "handed to the process that has the loop"
         return round
 
@@ -102,7 +109,11 @@ async def serve(
 ) -> None:
     """Play a round for each trigger, until the loop ends or `stop` is set.
 
-    Work in hand then has `grace` seconds to finish. What is left is taken up at the next start.
+    Args:
+        loop: A loop's file, or what `load` or `define` gave.
+        store: The store's path. By default `$TAKTIO_STORE`, the loop's `state.store`, or `.taktio/runs.db`.
+        stop: Once this is set, no more work starts.
+        grace: The seconds that work in hand then has to finish. The rest is taken up at the next start.
     """
 
     async def stay(runner: RoundRunner) -> None:
@@ -118,7 +129,7 @@ async def serve(
             tasks = [server.play_rounds(), stop_in_time(), server.watch_store()]
             stack.callback(lambda: [task.close() for task in tasks])
             for hook in filter(None, (trigger.webhook for trigger in runner.loop.triggers)):
-                listener = Listener(hook, server.keep_event)
+                listener = WebhookServer(hook, server.keep_event)
                 port = stack.enter_context(listener.socket).getsockname()[1]
                 log(runner.loop, f"listening on http://{hook.host}:{port}{hook.path}")
                 tasks.append(listener.listen())
@@ -140,7 +151,7 @@ async def _claim(ledger: LoopLedger) -> bool:
         for name in filter(None, (to.webhook_env, to.secret_env)):
             secret(name)
     await ledger.do(state_of)  # It makes the folders.
-    return ledger.owners.claim(ledger.place)
+    return ledger.lock.acquire()
 
 
 async def _with_runner(ledger: LoopLedger, work: Callable[[RoundRunner], Awaitable[T]]) -> T:
@@ -148,11 +159,10 @@ async def _with_runner(ledger: LoopLedger, work: Callable[[RoundRunner], Awaitab
         with durable.Store(ledger.store) as store:
             runner = RoundRunner(ledger, store)
             await ledger.do(accounts.recover, ledger, await ops.Now())
-            await ledger.do(accounts.check_unmoved, ledger)
             await runner.notice_answers()
             return await work(runner)
     finally:
-        ledger.owners.release(ledger.place)
+        ledger.lock.release()
 
 
 def _hold(db: Connection, loop: Loop, now: float) -> accounts.Hold | None:
@@ -192,6 +202,13 @@ async def _dry_run(ledger: LoopLedger) -> Round:
 
 
 def status(loop: Loop | StrPath, *, store: StrPath | None = None) -> Status:
+    """How a loop stands now, and what needs a person.
+
+    Args:
+        loop: A loop's file, or what `load` or `define` gave.
+        store: The store's path. By default `$TAKTIO_STORE`, the loop's `state.store`, or `.taktio/runs.db`.
+    """
+
     def read(db: Connection, ledger: LoopLedger) -> Status:
         loop, now = ledger.loop, time.time()
         state = accounts.today(db, loop, now)
@@ -199,7 +216,7 @@ def status(loop: Loop | StrPath, *, store: StrPath | None = None) -> Status:
         ticks = [clock.after(state.cursors.get(clock.name, now)) for clock in clocks(loop)]
         return Status(
             name=loop.name,
-            running=ledger.owners.is_owned(ledger.place),
+            running=ledger.lock.locked(),
             held=held[0] if held else None,
             items=dict(db.execute("SELECT state, count(*) FROM items GROUP BY state")),
             concerns=[Concern(item.key, item.state, item.reason, item.answers) for item in stuck],
@@ -209,26 +226,44 @@ def status(loop: Loop | StrPath, *, store: StrPath | None = None) -> Status:
             unsent=db.execute("SELECT count(*) FROM notices WHERE sent IS NULL").fetchone()[0],
         )
 
-    return _operate(loop, store, read, ring=False)
+    with closing(LoopLedger(as_loop(loop), store)) as ledger:
+        return ledger.transact(read, ledger)
 
 
 def receipts(loop: Loop | StrPath, key: str | None = None, *, store: StrPath | None = None) -> list[Receipt]:
-    """One for each attempt that has ended, oldest first."""
+    """A receipt for each attempt that has ended, oldest first.
 
-    def read(db: Connection, _: LoopLedger) -> list[Receipt]:
+    Args:
+        loop: A loop's file, or what `load` or `define` gave.
+        key: Only this item's.
+        store: The store's path. By default `$TAKTIO_STORE`, the loop's `state.store`, or `.taktio/runs.db`.
+    """
+
+    def read(db: Connection) -> list[Receipt]:
         found = db.execute("SELECT body FROM receipts WHERE ?1 IS NULL OR key = ?1 ORDER BY rowid", (key,))
         return [msgspec.json.decode(body, type=Receipt) for (body,) in found]
 
-    return _operate(loop, store, read, ring=False)
+    with closing(LoopLedger(as_loop(loop), store)) as ledger:
+        return ledger.transact(read)
 
 
 def pause(loop: Loop | StrPath, *, store: StrPath | None = None) -> None:
-    """Start no more attempts. Those in hand finish, and events are still stored."""
+    """Start no more attempts. Those in hand finish, and events are still stored.
+
+    Args:
+        loop: A loop's file, or what `load` or `define` gave.
+        store: The store's path. By default `$TAKTIO_STORE`, the loop's `state.store`, or `.taktio/runs.db`.
+    """
     _operate(loop, store, lambda db, _: save(db, msgspec.structs.replace(state_of(db), paused=True)))
 
 
 def resume(loop: Loop | StrPath, *, store: StrPath | None = None) -> None:
-    """Lift a pause, close the breaker, and let a loop that has ended begin again."""
+    """Lift a pause, close the breaker, and let a loop that has ended begin again.
+
+    Args:
+        loop: A loop's file, or what `load` or `define` gave.
+        store: The store's path. By default `$TAKTIO_STORE`, the loop's `state.store`, or `.taktio/runs.db`.
+    """
 
     def write(db: Connection, _: LoopLedger) -> None:
         state = state_of(db)
@@ -241,12 +276,25 @@ def resume(loop: Loop | StrPath, *, store: StrPath | None = None) -> None:
 
 
 def retry(loop: Loop | StrPath, key: str, *, note: str = "", store: StrPath | None = None) -> None:
-    """Give an item a fresh budget. Its next attempt is told `note`."""
+    """Give an item a fresh budget, and queue it again.
+
+    Args:
+        loop: A loop's file, or what `load` or `define` gave.
+        key: The item's key.
+        note: What its next attempt is told.
+        store: The store's path. By default `$TAKTIO_STORE`, the loop's `state.store`, or `.taktio/runs.db`.
+    """
     _operate(loop, store, lambda db, ledger: _answer(db, ledger, key, note))
 
 
 def dismiss(loop: Loop | StrPath, key: str, *, store: StrPath | None = None) -> None:
-    """Leave an item undone. Its key is remembered, so the intake does not bring it back."""
+    """Leave an item undone. Its key is remembered, so the intake does not bring it back.
+
+    Args:
+        loop: A loop's file, or what `load` or `define` gave.
+        key: The item's key.
+        store: The store's path. By default `$TAKTIO_STORE`, the loop's `state.store`, or `.taktio/runs.db`.
+    """
     _operate(loop, store, lambda db, ledger: _answer(db, ledger, key, None))
 
 
@@ -266,11 +314,8 @@ def _operate(
     loop: Loop | StrPath,
     store: StrPath | None,
     work: Callable[[Connection, LoopLedger], T],
-    *,
-    ring: bool = True,
 ) -> T:
     with closing(LoopLedger(as_loop(loop), store)) as ledger:
         result = ledger.transact(work, ledger)
-        if ring:
-            ledger.owners.ring(ledger.place)
+        notify(ledger.lock)
         return result

@@ -9,14 +9,24 @@ from msgspec import Struct, field
 
 from taktio.workflows.records import check_version
 
-VERSION = 1  # Of the ledger, and of the steps that an attempt takes.
+VERSION = 2  # Of the ledger, and of the steps that an attempt takes.
 
 Verdict = Literal["passed", "failed", "skipped", "denied", "referred", "abandoned"]
 State = Literal["pending", "active", "waiting", "done", "skipped", "escalated", "dismissed"]
 
 
 class Attempt(Struct, frozen=True):
-    """What a Python action, gate or classifier is given. `output` is the action's, once it has run."""
+    """What a Python action, gate or classifier is given.
+
+    Attributes:
+        key: The item's key.
+        item: The item's fields.
+        number: Which attempt at the item this is, from 1.
+        workspace: The folder to work in.
+        last_failure: The evidence against the attempt before.
+        prompt: All that an agent would be told.
+        output: What the action gave, once it has run.
+    """
 
     key: str
     item: dict[str, Any]
@@ -28,7 +38,7 @@ class Attempt(Struct, frozen=True):
 
 
 class Spend(Struct):
-    """`time` is in seconds, and `cost` in dollars."""
+    """The `items` begun, and the `time` in seconds, `tokens` and `cost` in dollars of their attempts."""
 
     items: int = 0
     time: float = 0.0
@@ -42,7 +52,7 @@ class Spend(Struct):
 
 
 class Finding(Struct, frozen=True):
-    """What one gate, or another stage of an attempt, found."""
+    """Whether the gate or other stage called `name` `passed`, and the `evidence` for that."""
 
     name: str
     passed: bool
@@ -86,6 +96,24 @@ class AttemptResult(Struct):
 
 
 class Receipt(Struct, frozen=True):
+    """The record of an attempt that has ended.
+
+    Attributes:
+        key: The item's key.
+        attempt: Its number, from 1.
+        run_id: Its run in the store.
+        input: The item's fields.
+        label: The item's class, if it has one.
+        output: What the action gave, as text.
+        evidence: A finding for each gate and stage.
+        verdict: `passed`, `failed`, `skipped`, `denied`, `abandoned`, or `referred` to a person.
+        branch: The branch that has its work, if that passed the gates in a worktree.
+        seconds: The time that it took.
+        tokens: The tokens that it used.
+        cost: What it cost, in dollars.
+        at: When it ended, in seconds since the epoch.
+    """
+
     key: str
     attempt: int
     run_id: str
@@ -123,14 +151,32 @@ class Item(Struct):
 
 
 class Round(Struct):
-    """A round stays open through a crash or a hold, until it has `ended`."""
+    """One pass over a loop's work. It stays open through a crash or a hold.
+
+    Attributes:
+        number: Counted from 1.
+        trigger: The kind of trigger that caused it.
+        due: When it was due, in seconds since the epoch.
+        ended: When it ended, or None while it is open.
+        held: Why it is still open.
+        new: How many items the intake brought.
+        done: How many passed.
+        skipped: How many were skipped or denied.
+        escalated: How many went to a person.
+        waiting: How many wait for an answer.
+        left: How many are still owed an attempt.
+        spent: What its attempts used.
+        problems: A line for each row of the intake that was left out.
+        intake_failed: Whether the intake could not be read at all.
+        planned: Of a dry run, what would become of each item, by key.
+    """
 
     number: int = 0
     trigger: str = "manual"
     due: float = 0.0
     ended: float | None = None
     observed: bool = False
-    held: str | None = None  # Why it is still open.
+    held: str | None = None
     new: int = 0
     done: int = 0
     skipped: int = 0
@@ -140,7 +186,7 @@ class Round(Struct):
     spent: Spend = field(default_factory=Spend)
     problems: list[str] = []
     intake_failed: bool = False
-    planned: dict[str, str] = {}  # Of a dry run: what would become of each item.
+    planned: dict[str, str] = {}
 
 
 class LoopState(Struct):
@@ -158,7 +204,7 @@ class LoopState(Struct):
 
 
 class Concern(Struct, frozen=True):
-    """An item that needs a person, and the commands that answer it."""
+    """An item that needs a person: its `key`, its `state`, the `reason`, and commands that are `answers`."""
 
     key: str
     state: State
@@ -167,6 +213,20 @@ class Concern(Struct, frozen=True):
 
 
 class Status(Struct, frozen=True):
+    """How a loop stands.
+
+    Attributes:
+        name: The loop's name.
+        running: Whether a process has it now.
+        held: Why no work starts, if none does.
+        items: How many items are in each state.
+        concerns: The items that need a person.
+        today: What has been used since midnight, in the loop's time zone.
+        next_round: When a schedule is next due, in seconds since the epoch.
+        last_round: The latest round.
+        unsent: How many escalations are not yet delivered.
+    """
+
     name: str
     running: bool
     held: str | None
@@ -175,7 +235,7 @@ class Status(Struct, frozen=True):
     today: Spend
     next_round: float | None
     last_round: Round | None
-    unsent: int  # Escalations.
+    unsent: int
 
 
 def dig(value: Any, path: str) -> list[Any]:

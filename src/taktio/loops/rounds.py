@@ -14,15 +14,16 @@ from sqlite3 import Connection
 from typing import Any
 
 from taktio import Event, TaskGroup, durable, ops, shield, timeout
+from taktio._guard import redact
+from taktio._project import repair_worktree
 from taktio.loops import accounts, workspace
 from taktio.loops.accounts import Hold, stamp
 from taktio.loops.attempt import IN_FORCE, attempt
-from taktio.loops.commands import holds, redact
+from taktio.loops.commands import holds
 from taktio.loops.intake import observe
 from taktio.loops.ledger import LoopLedger, add_item, forget, items, rounds, save, state_of, text
 from taktio.loops.notices import Outbox, command_line, post
 from taktio.loops.records import AttemptResult, Finding, Item, Round, Spend, WorkFailed, in_words
-from taktio.ops.threads import InThread
 
 _PROBLEMS_KEPT = 100
 _NAP_SECONDS = 300.0  # Timers stand still while a machine sleeps, and schedules do not.
@@ -115,7 +116,7 @@ class RoundRunner:
         def store(db: Connection) -> None:
             round.new += sum(add_item(db, key, data) for key, data in found.items())
             round.observed, round.intake_failed = True, failed
-            round.problems = [redact(loop, problem) for problem in problems[:_PROBLEMS_KEPT]]
+            round.problems = [redact(problem) for problem in problems[:_PROBLEMS_KEPT]]
             if len(problems) > _PROBLEMS_KEPT:
                 round.problems.append(f"and {len(problems) - _PROBLEMS_KEPT} more rows")
             if problems:
@@ -131,9 +132,11 @@ class RoundRunner:
         assert ticket is not None
         end: AttemptResult | durable.Parked | None = None
         try:
-            IN_FORCE.set(self.loop)
+            IN_FORCE.set((self.loop, here := self.ledger.located(ticket)))
+            if here.scratch != ticket.scratch:
+                await ops.Call(repair_worktree, self.loop.directory, f"{here.scratch}/tree")
             if item.charged != Spend():
-                await InThread(self._reopen, ticket.run_id, budget)
+                await ops.Call(self._reopen, ticket.run_id, budget)
             end = await self.store.run(ticket.run_id, attempt, ticket, budget=budget)
         except durable.Parked as parked:
             end = parked
@@ -163,11 +166,11 @@ class RoundRunner:
         ticket, total = item.ticket, item.charged
         assert ticket is not None
         with suppress(durable.NotFound):
-            info = await InThread(self.store.status, ticket.run_id)
+            info = await ops.Call(self.store.status, ticket.run_id)
             total = Spend(0, info.seconds, info.tokens, info.cost)
         await self.ledger.do(accounts.settle, self.ledger, number, item, total, end, await ops.Now())
         if item.ticket is None:
-            await workspace.clear(self.loop, ticket.scratch)
+            await workspace.clear(self.loop, self.ledger.located(ticket).scratch)
         elif isinstance(end, durable.Parked) and end.waiting:  # The answer may have come already.
             await self.notice_answers("serial = ?", item.serial)
 
@@ -200,7 +203,7 @@ class RoundRunner:
         for name in os.listdir(work) if work.exists() else ():
             if name not in in_use:
                 await workspace.clear(loop, f"{work}/{name}")
-        await InThread(self._prune, {item.ticket.run_id for item in unfinished if item.ticket})
+        await ops.Call(self._prune, {item.ticket.run_id for item in unfinished if item.ticket})
 
     def _prune(self, needed: set[str]) -> None:
         """A run that a ticket names may have ended. Were it pruned, its effects would be repeated."""

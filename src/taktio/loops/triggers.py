@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from contextlib import suppress
+from contextlib import closing
 from datetime import datetime
 from math import floor, inf
 from sqlite3 import Connection
@@ -12,6 +11,7 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim
 
 from taktio import ops
+from taktio.durable.sqlite import Listener
 from taktio.loops import accounts, intake
 from taktio.loops.accounts import stamp
 from taktio.loops.commands import holds, log
@@ -120,17 +120,12 @@ class RoundPlanner:
         return is_new
 
     async def watch_store(self) -> None:
-        """Operators ring the store's bells for an approval, a pause or a retry, so nothing is polled."""
-        path, fd = self._ledger.owners.hang_bell()
-        try:
+        """An approval, a pause and a retry each notify the store's listeners, so nothing is polled."""
+        with closing(Listener(self._ledger.lock)) as listener:
             while True:
                 await self._runner.notice_answers()
                 self._runner.wakeup.set()
-                await ops.Read(fd, 1 << 16)
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(path)
-            os.close(fd)
+                await ops.Read(listener.fd, 1 << 16)
 
     async def watch_queue(self, poll: float | None) -> None:
         source = self._loop.intake

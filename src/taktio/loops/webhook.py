@@ -50,7 +50,7 @@ class _Incoming:
         self.is_whole = True
 
 
-class Listener:
+class WebhookServer:
     """`keep(key, data)` stores an event, and says whether it was new."""
 
     def __init__(self, hook: Webhook, keep: Callable[[str, str], Awaitable[bool]]) -> None:

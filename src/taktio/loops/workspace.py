@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
@@ -30,11 +32,26 @@ from taktio.loops.definition import Allow, Intake, Loop
 from taktio.loops.intake import UNFINISHED
 from taktio.loops.records import AttemptInput, WorkFailed, as_text, dig
 
+_SCRATCH = re.compile(r"^.*-loops/[^/]+/work/[^/]+/")
+
 
 class WorkArea(Struct, frozen=True):
-    directory: str
+    """Its paths start from the attempt's scratch folder, so that the project may move."""
+
+    tree: str | None  # None if the work is done in place.
     base: str | None = None  # A worktree's first commit, or the mark of a folder that is guarded.
-    marks_repository: bool = False  # Format 1 marked only the folder.
+    marks_repository: bool = True
+
+    @classmethod
+    def __restore__(cls, fields: dict[str, Any]) -> WorkArea:
+        if "directory" not in fields:
+            return cls(**fields)
+        # Format 1 had absolute paths, and marked only the workspace.
+        tree, is_apart = _SCRATCH.subn("", fields["directory"])
+        return cls(tree if is_apart else None, fields["base"] and _SCRATCH.sub("", fields["base"]), False)
+
+    def directory(self, loop: Loop, ticket: AttemptInput) -> str:
+        return loop.directory if self.tree is None else f"{ticket.scratch}/{self.tree}"
 
 
 class Changes(Struct, frozen=True):
@@ -50,14 +67,12 @@ async def set_up(loop: Loop, ticket: AttemptInput) -> WorkArea:
     os.makedirs(ticket.scratch)
     place, tree = loop.workspace, f"{ticket.scratch}/tree"
     if place.isolation != "worktree":
-        directory = tree if place.isolation == "temporary" else loop.directory
-        if place.isolation == "temporary":
+        if is_apart := place.isolation == "temporary":
             os.mkdir(tree)
             await git(tree, "init", "--quiet")  # Or git would take it for part of a repository around it.
-        top = repository_root(directory) or directory
-        return WorkArea(
-            directory, await mark_tree(top, ticket.scratch) if loop.allow.guards_files else None, True
-        )
+        top = tree if is_apart else repository_root(loop.directory) or loop.directory
+        mark = await mark_tree(top, ticket.scratch) if loop.allow.guards_files else None
+        return WorkArea("tree" if is_apart else None, mark and os.path.relpath(mark, ticket.scratch))
     named = dig(ticket.item, place.base_field) if place.base_field else []
     if place.base_field and not named and not place.base:
         raise WorkFailed(f"the item has no `{place.base_field}`, which names the commit to start from")
@@ -66,12 +81,12 @@ async def set_up(loop: Loop, ticket: AttemptInput) -> WorkArea:
         raise WorkFailed(
             f"there is no commit or branch {name!r} to start from; fetch it, or correct the name"
         )
-    return WorkArea(await add_worktree(loop.directory, tree, base), base)
+    return WorkArea(os.path.relpath(await add_worktree(loop.directory, tree, base), ticket.scratch), base)
 
 
 async def collect_changes(loop: Loop, area: WorkArea, ticket: AttemptInput) -> Changes:
     """A worktree is committed here, so that what the gates leave behind is no part of the work."""
-    directory = os.path.realpath(area.directory)
+    directory = os.path.realpath(area.directory(loop, ticket))
     root = repository_root(directory) or directory
     if area.base is None:
         return Changes()
@@ -89,7 +104,9 @@ async def collect_changes(loop: Loop, area: WorkArea, ticket: AttemptInput) -> C
             await _remove_hidden(loop.allow, directory, names)
     else:
         names, diff, head = (
-            await changes_since(root if area.marks_repository else directory, area.base),
+            await changes_since(
+                root if area.marks_repository else directory, f"{ticket.scratch}/{area.base}"
+            ),
             "",
             None,
         )
