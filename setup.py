@@ -6,6 +6,7 @@ TAKTIO_COMPILE=never skips the attempt.
 
 import ast
 import contextlib
+import multiprocessing
 import os
 import platform
 import re
@@ -19,7 +20,7 @@ from setuptools.command.build_ext import build_ext
 
 COMPILE = os.environ.get("TAKTIO_COMPILE", "")
 SOURCE = Path("src")
-LINUX_ONLY = ("native", "glibc_spawn")
+LINUX_ONLY = {"native", "glibc_spawn", "eventloop"}  # Modules, and packages of them.
 
 # An extension type cannot have a subscripted base, and needs none: `class Read(Primitive[bytes])`.
 GENERIC_BASE = re.compile(r"^(class \w+)\((?:Generic\[.*\]|(\w+)\[.*\])\):$", re.MULTILINE)
@@ -32,7 +33,7 @@ def hot_modules() -> list[Extension]:
     modules = []
     for stem in sorted(stems - {SOURCE / "taktio/core/inline"}):
         source = next((s for s in (stem.with_suffix(".pyx"), stem.with_suffix(".py")) if s.exists()), None)
-        if source is not None and (stem.name not in LINUX_ONLY or sys.platform == "linux"):
+        if source is not None and (LINUX_ONLY.isdisjoint(stem.parts) or sys.platform == "linux"):
             name = ".".join(stem.relative_to(SOURCE).parts)
             modules.append(
                 Extension(
@@ -109,14 +110,14 @@ class BuildHotModules(build_ext):
             "embedsignature.format": "clinic",
             "wraparound": False,
         }
+        sources = [Extension(each.name, [str(each.origin.relative_to(SOURCE))]) for each in self.extensions]
+        # A worker that is not forked would run this script again.
+        workers = os.cpu_count() if multiprocessing.get_start_method() == "fork" else 0
+        with contextlib.chdir(folder):  # Tracebacks then name files that Python can find and quote.
+            translated = cythonize(sources, compiler_directives=directives, nthreads=workers, quiet=True)
+        files = {each.name: str(folder / each.sources[0]) for each in translated}
         for module in self.extensions:
-            with contextlib.chdir(folder):  # Tracebacks then name files that Python can find and quote.
-                (translated,) = cythonize(
-                    Extension(module.name, [str(module.origin.relative_to(SOURCE))]),
-                    compiler_directives=directives,
-                    quiet=True,
-                )
-            module.sources = [str(folder / translated.sources[0])]
+            module.sources = [files[module.name]]
         self.parallel = os.cpu_count()
         super().build_extensions()
 

@@ -58,7 +58,7 @@ BUILT = {
     *("Done", "Left", "More", "Right", "RunResult", "Modify", "Put", "Tell", "Response", "Timeout"),
     *("Message", "Prices", "Reply", "ToolCall", "ToolResult", "Usage", "Budget", "Retry", "Span"),
 }
-LENDERS = {"Command", "_Stream"}  # Private bases, whose members are public in their heirs.
+LENDERS = {"ChildCommand", "_Stream"}  # Private bases, whose members are public in their heirs.
 HOOKS = {"perform", "undo", "ends_stream", "describe", "describe_result", "journal_kind"}
 
 

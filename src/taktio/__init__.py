@@ -9,7 +9,7 @@ from taktio.core import host_finders as _host_finders
 
 _MODULES = ["aio", "expr", "ops"]
 _NAMES = {
-    "backends.choice": ["BackendInfo", "open_backend"],
+    "backends.choice": ["open_backend"],
     "core.backend": ["Backend", "BackendError", "Completion", "Outcome"],
     "core.dispatch": ["Backoff", "Dispatcher", "More"],
     "core.either": ["Left", "Right"],
@@ -23,7 +23,8 @@ _NAMES = {
     "core.sync": ["Channel", "ChannelClosed", "Event", "Lock", "Semaphore"],
     "core.timers": ["timeout"],
     "core.token": ["Token"],
-    "hosts.blocking": ["Exec", "ExecError", "ExecErrorExpr", "ExecExpr", "backend_info"],
+    "hosts.blocking": ["Exec", "ExecError", "ExecErrorExpr", "ExecExpr"],
+    "hosts.info": ["BackendInfo", "backend_info"],
     "hosts.manual": ["Loop"],
     "hosts.portal": ["Portal"],
 }

@@ -3,7 +3,6 @@
 from taktio import aio as aio
 from taktio import expr as expr
 from taktio import ops as ops
-from taktio.backends.choice import BackendInfo as BackendInfo
 from taktio.backends.choice import open_backend as open_backend
 from taktio.core.backend import Backend as Backend
 from taktio.core.backend import BackendError as BackendError
@@ -39,6 +38,7 @@ from taktio.hosts.blocking import Exec as Exec
 from taktio.hosts.blocking import ExecError as ExecError
 from taktio.hosts.blocking import ExecErrorExpr as ExecErrorExpr
 from taktio.hosts.blocking import ExecExpr as ExecExpr
-from taktio.hosts.blocking import backend_info as backend_info
+from taktio.hosts.info import BackendInfo as BackendInfo
+from taktio.hosts.info import backend_info as backend_info
 from taktio.hosts.manual import Loop as Loop
 from taktio.hosts.portal import Portal as Portal

@@ -24,7 +24,13 @@ T = TypeVar("T")
 async def Exec(
     program: Awaitable[T], *, dispatcher: Dispatching | None = None, backend: BackendChoice = "auto"
 ) -> T:
-    """Run a program as a child task. Cancelling the caller cancels it, once, and waits for it to unwind."""
+    """Run a program as a child task. Cancelling the caller cancels it, once, and waits for it to unwind.
+
+    Args:
+        program: A coroutine, an operation or an Expr.
+        dispatcher: Is offered each operation that no handler takes, before the backend is.
+        backend: "auto", "uring", "selectors", or a `Backend` with a `fileno()`, which stays yours to close.
+    """
     check_program(program)
     if backend == "auto":
         return await _as_child(program, dispatcher)
@@ -61,12 +67,14 @@ async def _as_child(program: Awaitable[T], dispatcher: Dispatching | None) -> T:
 async def ExecExpr(
     expr: Expr[T], *, dispatcher: Dispatching | None = None, backend: BackendChoice = "auto"
 ) -> T:
+    """Run an Expr as a child task, and give its result. The options are those of `Exec`."""
     return await Exec(check_expr(expr, "ExecExpr()"), dispatcher=dispatcher, backend=backend)
 
 
 async def ExecError(
     program: Awaitable[T], *, dispatcher: Dispatching | None = None, backend: BackendChoice = "auto"
 ) -> Right[T] | Left:
+    """Like `Exec`, but gives `Right(result)` or `Left(error)` instead of raising."""
     check_program(program)
     return await Exec(attempt(program), dispatcher=dispatcher, backend=backend)
 
@@ -74,4 +82,5 @@ async def ExecError(
 async def ExecErrorExpr(
     expr: Expr[T], *, dispatcher: Dispatching | None = None, backend: BackendChoice = "auto"
 ) -> Right[T] | Left:
+    """Like `ExecExpr`, but gives `Right(result)` or `Left(error)` instead of raising."""
     return await ExecError(check_expr(expr, "ExecErrorExpr()"), dispatcher=dispatcher, backend=backend)

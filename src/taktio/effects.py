@@ -6,8 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from taktio.core.handlers import handle
-from taktio.core.op import Op
+from taktio import Op, handle
 
 __all__ = ["Environment", "Get", "Modify", "Put", "Tell", "censor", "listen", "reader", "state", "writer"]
 
@@ -22,7 +21,7 @@ class Get(Op[Any]):
 
 @dataclass(frozen=True)
 class Put(Op[None]):
-    """Replace the state."""
+    """Replace the state with `value`."""
 
     value: Any
 
@@ -41,13 +40,17 @@ class Environment(Op[Any]):
 
 @dataclass(frozen=True)
 class Tell(Op[None]):
-    """Append to the output."""
+    """Append `entry` to the output."""
 
     entry: Any
 
 
 async def state(program: Awaitable[T], initial: S) -> tuple[T, S]:
-    """Serve `Get`, `Put` and `Modify`. Gives the result and the final state."""
+    """Run `program` with a state that starts as `initial`, for `Get`, `Put` and `Modify`.
+
+    Returns:
+        The program's result, and the final state.
+    """
     current = initial
 
     # These are async so that a state which is itself awaitable stays a value.
@@ -68,7 +71,7 @@ async def state(program: Awaitable[T], initial: S) -> tuple[T, S]:
 
 
 async def reader(program: Awaitable[T], environment: object) -> T:
-    """Serve `Environment`."""
+    """Run `program` with `environment` as the result of each `Environment`."""
 
     async def read(op: Environment) -> object:
         return environment
@@ -77,7 +80,7 @@ async def reader(program: Awaitable[T], environment: object) -> T:
 
 
 async def writer(program: Awaitable[T]) -> tuple[T, list[Any]]:
-    """Serve `Tell`. Gives the result and the output."""
+    """Run `program`, collecting each `Tell`. Gives its result, and the list of entries."""
     output: list[Any] = []
     return await handle(program, {Tell: lambda op: output.append(op.entry)}), output
 

@@ -16,7 +16,7 @@ from hypothesis.stateful import (
 
 from taktio import Exec, Loop, open_backend, ops
 from taktio.testing import SimulatedBackend
-from taktio.testing.witness import Witness
+from taktio.testing.conformance import StrictBackend
 
 streams = st.integers(0, 1)
 
@@ -24,7 +24,7 @@ streams = st.integers(0, 1)
 class Machine(RuleBasedStateMachine):
     def __init__(self, make_backend):
         super().__init__()
-        self.backend = Witness(make_backend(), seconds=50)
+        self.backend = StrictBackend(make_backend(), seconds=50)
         self.loop = Loop(self.backend)
         self.pairs = [socket.socketpair() for _ in range(2)]
         self.sent = [b"", b""]

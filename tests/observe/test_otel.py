@@ -119,5 +119,5 @@ def test_a_request_gives_its_host_but_not_its_path(provider, exporter):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "opentelemetry", None)
-    with pytest.raises(ImportError, match=r"pip install 'taktio\[otel\]'"):
+    with pytest.raises(ImportError, match="pip install opentelemetry-api"):
         Exec(observe.traced(ops.Nop()))

@@ -5,7 +5,7 @@ import pytest
 
 from taktio import Completion, Exec, gather, open_backend, ops, timeout
 from taktio.testing import SimulatedBackend, check_backend
-from taktio.testing.witness import Witness
+from taktio.testing.conformance import StrictBackend
 from tests.support import caught, socket_pair
 
 
@@ -18,17 +18,17 @@ def test_the_simulator_conforms(seed):
     check_backend(lambda: SimulatedBackend(seed))
 
 
-class Doubling(Witness):
+class Doubling(StrictBackend):
     def poll(self, timeout):
         return super().poll(timeout) * 2
 
 
-class Deaf(Witness):
+class Deaf(StrictBackend):
     def cancel(self, token):
         pass
 
 
-class Lossy(Witness):
+class Lossy(StrictBackend):
     def poll(self, timeout):
         completions = super().poll(timeout)
         return [Completion(c.token, c.value[:-1]) if isinstance(c.value, bytes) else c for c in completions]

@@ -5,8 +5,6 @@ from __future__ import annotations
 import errno
 import os
 import sys
-from dataclasses import dataclass
-from typing import Any
 
 from taktio.backends.selectors import SelectorBackend
 from taktio.backends.uring.backend import UringBackend
@@ -21,15 +19,6 @@ _HINTS = {
     errno.ENOSYS: "this kernel or sandbox has no io_uring",
     errno.ENOMEM: "the locked-memory limit (ulimit -l) may be too low",
 }
-
-
-@dataclass(frozen=True, slots=True)
-class BackendInfo:
-    name: str
-    ring: str | None
-    reason: str  # Why this one was chosen.
-    operations: int  # Submitted to it so far.
-    kernel_entries: int  # System calls it has made to perform them, on the loop's thread.
 
 
 def resolve(name: object) -> tuple[str, str]:
@@ -71,15 +60,6 @@ def new_backend(name: str, *, watched: bool) -> Backend:
             backend = UringBackend(ring)
     backend.reason = reason
     return backend
-
-
-def describe(backend: Any) -> BackendInfo:
-    if isinstance(backend, UringBackend):
-        ring = backend.ring
-        return BackendInfo("uring", ring.name, backend.reason, backend.operations, ring.entries)
-    if type(backend) is SelectorBackend:
-        return BackendInfo("selectors", None, backend.reason, backend.operations, backend.kernel_entries)
-    return BackendInfo(type(backend).__name__, None, "it was passed in", 0, 0)
 
 
 def _open_ring(preference: str, watched: bool) -> tuple[Ring, str]:

@@ -10,15 +10,23 @@ from taktio.core.token import Token
 
 
 class Outcome(enum.Enum):
-    """How one attempt at an operation went."""
+    """How one attempt at an operation went.
+
+    Attributes:
+        DONE: There is a result, and the operation is over.
+        MORE: There is a result, and the operation is still alive.
+        WOULD_BLOCK: Nothing happened; try again.
+        FAILURE: The operation failed.
+    """
 
     DONE = "done"
-    MORE = "more"  # There is a value, and the operation is still alive.
-    WOULD_BLOCK = "would block"  # Nothing happened; try again.
+    MORE = "more"
+    WOULD_BLOCK = "would block"
     FAILURE = "failure"
 
     @property
     def progressed(self) -> bool:
+        """Whether the attempt gave a result: `DONE` or `MORE`."""
         return self is Outcome.DONE or self is Outcome.MORE
 
 
@@ -27,7 +35,14 @@ class BackendError(RuntimeError):
 
 
 class Completion:
-    """A backend's word on a token. An `error` of `BlockingIOError` has the loop submit it again."""
+    """A backend's report on a token.
+
+    Args:
+        token: The token that was submitted.
+        value: The operation's result.
+        error: What to raise at the await. A `BlockingIOError` has the loop submit the token again.
+        more: Whether further completions follow. Only for a token that `repeats`.
+    """
 
     __slots__ = ("error", "more", "token", "value")
 
@@ -43,6 +58,7 @@ class Completion:
 
     @property
     def outcome(self) -> Outcome:
+        """The `Outcome` that `error` and `more` amount to."""
         if self.more:
             return Outcome.MORE
         if self.error is None:
@@ -98,9 +114,11 @@ class Backend:
         return True
 
     def monotonic(self) -> float:
+        """The time in seconds on the clock that timers use."""
         return monotonic()
 
     def time(self) -> float:
+        """The time in seconds since the Unix epoch, as `ops.Now()` gives it."""
         return time()
 
     def __enter__(self) -> Self:

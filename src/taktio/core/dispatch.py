@@ -16,7 +16,14 @@ _jitter = Random()  # Its own generator, so that a seeded program's draws stay t
 
 
 class Backoff:
-    """Grows in blocks: block n makes n waits of n times `base`, up to `cap`, each off by up to 12.5%."""
+    """Growing waits between attempts at something that gives no signal when it is ready.
+
+    The waits grow in blocks: block n makes n waits of n times `base`. Each is off by up to 12.5%.
+
+    Args:
+        base: The first wait, in seconds. Zero or less means the default.
+        cap: The longest wait, in seconds. Zero or less means the default.
+    """
 
     def __init__(self, base: float = 0.0005, cap: float = 0.1) -> None:
         self._base = base if base > 0 else 0.0005
@@ -24,6 +31,7 @@ class Backoff:
         self.reset()
 
     def reset(self) -> None:
+        """Go back to the shortest wait, as after an attempt that made progress."""
         self._block = 1
         self._waits = 0
 
@@ -33,6 +41,7 @@ class Backoff:
         return min(self._block * self._base, self._cap)
 
     async def wait(self) -> None:
+        """Sleep for the next wait."""
         seconds = self.seconds * _jitter.uniform(0.875, 1.125)
         self._waits += 1
         if self._waits == self._block:
@@ -58,7 +67,11 @@ Dispatching = Dispatcher | Callable[[Any], Any]
 
 @dataclass(frozen=True, slots=True)
 class More:
-    """A dispatcher's result for an operation that has further results to give."""
+    """A dispatcher's result for an operation that has further results to give.
+
+    Args:
+        value: This result.
+    """
 
     value: Any
 

@@ -19,12 +19,15 @@ class Right(Generic[T_co]):
     value: T_co
 
     def map(self, function: Callable[[T_co], U]) -> Right[U]:
+        """A `Right` of `function(value)`."""
         return Right(function(self.value))
 
     def bind(self, function: Callable[[T_co], Right[U] | Left]) -> Right[U] | Left:
+        """`function(value)`, which is a `Right` or a `Left`."""
         return function(self.value)
 
     def map_error(self, function: Callable[[Exception], Exception]) -> Self:
+        """This `Right`: `function` is not called."""
         return self
 
 
@@ -35,12 +38,15 @@ class Left:
     error: Exception
 
     def map(self, function: Callable[[Any], Any]) -> Self:
+        """This `Left`: `function` is not called."""
         return self
 
     def bind(self, function: Callable[[Any], Any]) -> Self:
+        """This `Left`: `function` is not called."""
         return self
 
     def map_error(self, function: Callable[[Exception], Exception]) -> Left:
+        """A `Left` of `function(error)`."""
         return Left(function(self.error))
 
 

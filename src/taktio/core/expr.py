@@ -29,12 +29,15 @@ class Expr(Generic[T_co]):
         self._inner: Any = inner
 
     def map(self, function: Callable[[T_co], U]) -> Expr[U]:
+        """An Expr that runs this one, and gives `function(result)`."""
         return Expr(_MAP, _function(function, "map"), self)
 
     def bind(self, function: Callable[[T_co], Expr[U]]) -> Expr[U]:
+        """An Expr that runs this one, and then the Expr that `function(result)` returns."""
         return Expr(_BIND, _function(function, "bind"), self)
 
     def then(self, following: Expr[U]) -> Expr[U]:
+        """An Expr that runs this one, drops its result, and runs `following`."""
         return Expr(_THEN, check_expr(following, "then()"), self)
 
     @overload
@@ -112,10 +115,12 @@ def _function(value: T, method: str) -> T:
 
 
 def pure(value: T) -> Expr[T]:
+    """An Expr that does nothing, and gives `value`."""
     return Expr(_PURE, value)
 
 
 def perform(op: Op[T]) -> Expr[T]:
+    """An Expr that performs `op` each time it is run, and gives its result."""
     if not isinstance(op, Op):
         raise TypeError(
             f"perform() needs an operation, got {type(op).__name__}; for a coroutine use expr.reify"
@@ -124,27 +129,34 @@ def perform(op: Op[T]) -> Expr[T]:
 
 
 def throw(error: Exception) -> Expr[Never]:
+    """An Expr that raises `error`."""
     if not isinstance(error, Exception):
         raise TypeError(f"throw() needs an exception instance, got {type(error).__name__}")
     return Expr(_THROW, (error, error.__traceback__))
 
 
 def all(*exprs: Expr[T]) -> Expr[list[T]]:
-    """Run together, as `taktio.gather` does."""
+    """An Expr that runs `exprs` together, as `taktio.gather` does, and gives their results in order."""
     for each in exprs:
         check_expr(each, "all()")
     return Expr(_START, lambda: groups.gather(*exprs))
 
 
 def race(*exprs: Expr[T]) -> Expr[T]:
-    """The first to finish, as with `taktio.race`."""
+    """An Expr that gives the outcome of the first of `exprs` to finish, as `taktio.race` does."""
     for each in exprs:
         check_expr(each, "race()")
     return Expr(_START, lambda: groups.race(*exprs))
 
 
 def bracket(acquire: Expr[T], use: Callable[[T], Expr[U]], release: Callable[[T], Expr[Any]]) -> Expr[U]:
-    """Acquire, use, and then release exactly once, however `use` ends: cancellation included."""
+    """Acquire, use, and then release exactly once, however `use` ends: cancellation included.
+
+    Args:
+        acquire: Gives the resource. If it fails, nothing is released.
+        use: Takes the resource, and returns the Expr whose result is the bracket's.
+        release: Takes the resource, and returns the Expr that frees it. That is shielded from cancellation.
+    """
     _function(use, "bracket")
     _function(release, "bracket")
 

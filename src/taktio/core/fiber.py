@@ -10,12 +10,12 @@ from contextvars import Context, ContextVar
 from typing import Any, Self
 
 
-class _Thread(threading.local):
+class _Current(threading.local):
     scheduler: Any = None
     waker: Any = None
 
 
-_thread = _Thread()
+_current = _Current()
 
 
 class Pause:
@@ -63,11 +63,11 @@ def share_instance(cls: type) -> None:
 
 def running() -> Any:
     """The scheduler whose program is running on this thread, or None."""
-    return _thread.scheduler
+    return _current.scheduler
 
 
 def forget() -> None:
-    _thread.scheduler = _thread.waker = None
+    _current.scheduler = _current.waker = None
 
 
 def lookup(variable: ContextVar[Any]) -> Any:
@@ -76,23 +76,23 @@ def lookup(variable: ContextVar[Any]) -> Any:
 
 def waking() -> Any:
     """The host whose `wake` is running on this thread, or None."""
-    return _thread.waker
+    return _current.waker
 
 
 def wake(host: object, context: Context, callback: Callable[[Any], object], argument: object) -> None:
     """Call the wake-up callback of a task that is not taktio's."""
-    outer, _thread.waker = _thread.waker, host
+    outer, _current.waker = _current.waker, host
     try:
         context.run(callback, argument)
     finally:
-        _thread.waker = outer
+        _current.waker = outer
 
 
 def resume(
     scheduler: object, coroutine: Coroutine[Any, Any, Any], context: Context, error: BaseException | None
 ) -> Any:
     """Run `coroutine` to its next yield, first raising `error` in it if there is one."""
-    outer, _thread.scheduler = _thread.scheduler, scheduler
+    outer, _current.scheduler = _current.scheduler, scheduler
     try:
         return context.run(coroutine.send, None) if error is None else context.run(coroutine.throw, error)
     except StopIteration as stop:
@@ -100,4 +100,4 @@ def resume(
     except BaseException as failure:
         return Ended(None, failure)
     finally:
-        _thread.scheduler = outer
+        _current.scheduler = outer

@@ -19,15 +19,15 @@ from taktio.core.token import Token
 T = TypeVar("T")
 
 
-class _Thread(threading.local):
+class _CancelQueue(threading.local):
     def __init__(self) -> None:
-        self.doomed: deque[Handle[Any]] = deque()
+        self.pending: deque[Handle[Any]] = deque()
 
 
-_thread = _Thread()
+_cancel_queue = _CancelQueue()
 
 
-class _Children(Op[None]):
+class _ChildSet(Op[None]):
     """Awaiting this waits for every child. Cancelling that wait cancels them, and still waits."""
 
     def __init__(self) -> None:
@@ -88,7 +88,7 @@ class _Children(Op[None]):
             self.errors.append(error)
             self.stop()
 
-    def has_verdict(self) -> bool:
+    def has_outcome(self) -> bool:
         """Whether there is a result or an error to report, even to a parent that was cancelled."""
         return bool(self.errors) or not self.incomplete
 
@@ -103,14 +103,14 @@ class _Children(Op[None]):
     def _cancel_all(self) -> None:
         # Cancelling a child comes back here for its own children. A queue keeps that from recursing.
         self.stopping = True
-        doomed = _thread.doomed
-        outermost = not doomed
-        doomed.extend(self._running)
-        while outermost and doomed:
+        pending = _cancel_queue.pending
+        outermost = not pending
+        pending.extend(self._running)
+        while outermost and pending:
             try:
-                doomed[0].cancel()
+                pending[0].cancel()
             finally:
-                doomed.popleft()
+                pending.popleft()
 
     def _finished(self, child: Handle[Any]) -> None:
         del self._running[child]
@@ -119,17 +119,17 @@ class _Children(Op[None]):
         self.note(child)
         if not self._running and self._joiner is not None:
             joiner, self._joiner = self._joiner, None
-            joiner.settle(None, None if self.has_verdict() else joiner.cancellation)
+            joiner.settle(None, None if self.has_outcome() else joiner.cancellation)
 
 
-class _All(_Children):
+class _All(_ChildSet):
     def note(self, child: Handle[Any]) -> None:
         super().note(child)
         if self.incomplete:
             self.stop()
 
 
-class _First(_Children):
+class _First(_ChildSet):
     winner: Handle[Any] | None = None
 
     def note(self, child: Handle[Any]) -> None:
@@ -142,11 +142,11 @@ class _First(_Children):
             else:
                 logging.getLogger("taktio").error("a program failed after it lost a race", exc_info=error)
 
-    def has_verdict(self) -> bool:
+    def has_outcome(self) -> bool:
         return self.winner is not None
 
 
-class _Shielded(_Children):
+class _Shielded(_ChildSet):
     def withdraw(self, token: Token) -> None:
         pass
 
@@ -155,6 +155,9 @@ async def gather(*programs: Awaitable[T]) -> list[T]:
     """Run programs together and return their results in order.
 
     The first failure cancels the others, and is raised once they have unwound.
+
+    Args:
+        programs: Coroutines, operations or Exprs.
     """
     if not programs:
         if must_yield():
@@ -176,7 +179,11 @@ async def gather(*programs: Awaitable[T]) -> list[T]:
 
 
 async def race(*programs: Awaitable[T]) -> T:
-    """Return or raise what the first program to finish does, once the others have been cancelled."""
+    """Return or raise what the first program to finish does, once the others have been cancelled.
+
+    Args:
+        programs: One or more coroutines, operations or Exprs.
+    """
     if not programs:
         raise ValueError("race() needs at least one program")
     group = _First()
@@ -195,7 +202,7 @@ async def shield(program: Awaitable[T]) -> T:
     return child.result()
 
 
-class _Nursery(_Children):
+class _GroupMembers(_ChildSet):
     body: Scope | None = None
 
     def note(self, child: Handle[Any]) -> None:
@@ -204,7 +211,7 @@ class _Nursery(_Children):
         if first and self.errors and self.body is not None:
             self.body.cancel()
 
-    def has_verdict(self) -> bool:
+    def has_outcome(self) -> bool:
         return bool(self.errors)
 
 
@@ -215,10 +222,15 @@ class TaskGroup:
     """
 
     def __init__(self) -> None:
-        self._children: _Nursery | None = None
+        self._children: _GroupMembers | None = None
         self._owner: Handle[Any] | None = None
 
     def create_task(self, program: Awaitable[T]) -> Handle[T]:
+        """Start `program` in the group, and give its handle.
+
+        Raises:
+            RuntimeError: The group's block is not open.
+        """
         if self._children is None:
             discard(program)
             raise RuntimeError("this TaskGroup is not open; call create_task inside its `async with` block")
@@ -238,7 +250,7 @@ class TaskGroup:
         if self._children is not None:
             raise RuntimeError("this TaskGroup is already open; make a new one for each block")
         self._owner = current_branch()
-        self._children = _Nursery()
+        self._children = _GroupMembers()
         self._children.body = current_host().scope()
         return self
 

@@ -69,8 +69,10 @@ async def _under(chain: Handlers | None, function: Handler, argument: Any) -> An
 async def handle(program: Awaitable[T], handlers: Mapping[Any, Handler]) -> T:
     """Run `program`, and its children, with some operations intercepted.
 
-    `handlers` maps classes of operation (`Op` itself for all) to plain or async functions. What one
-    returns or raises is the result of the program's await; `return await op` forwards it.
+    Args:
+        program: A coroutine, an operation or an Expr.
+        handlers: Plain or async functions, by class of operation (`Op` itself for all). What one returns
+            or raises is the result of the program's await; `return await op` forwards it.
     """
     check_program(program)
     try:

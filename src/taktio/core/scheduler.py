@@ -86,17 +86,21 @@ class Handle(Generic[T_co]):
         return tuple(reversed(path))
 
     def done(self) -> bool:
+        """Whether the program has returned, raised or been cancelled."""
         return self._done
 
     def cancelled(self) -> bool:
+        """Whether the program ended with `asyncio.CancelledError`."""
         return isinstance(self._error, CancelledError)
 
     def exception(self) -> BaseException | None:
+        """What the program raised, or None. Raises `RuntimeError` if it has not finished."""
         if not self._done:
             raise RuntimeError("the program has not finished; await its handle, or run its loop, first")
         return self._error
 
     def result(self) -> T_co:
+        """Give what the program returned, or raise what it raised; `RuntimeError` if it has not finished."""
         error = self.exception()
         if error is not None:
             raise error
@@ -360,10 +364,10 @@ def _foreign_await(yielded: object) -> RuntimeError:
     return RuntimeError(f"a taktio program awaited a {type(yielded).__name__}; {_ASYNCIO_ADVICE}")
 
 
-class _Turn(Op[None]):
+class _NextTurn(Op[None]):
     """What a task waits for when it only waits for its turn."""
 
     __slots__ = ()
 
 
-_TURN = _Turn()
+_TURN = _NextTurn()

@@ -112,6 +112,7 @@ class Suspension(Generic[T]):
 
     @property
     def spent(self) -> bool:
+        """Whether this suspension has been continued already."""
         return self._run is None
 
     def resume(self, value: Any = None) -> Suspension[T] | Done[T]:
@@ -210,7 +211,16 @@ class Advanced(NamedTuple):
 
 
 def advance(suspension: Resumable, dispatcher: Dispatching) -> Advanced:
-    """Make one attempt at a suspension's operation, and resume it if that gave a value. Never waits."""
+    """Make one attempt at a suspension's operation, and resume it if that gave a value. Never waits.
+
+    Args:
+        suspension: A `Suspension`, or anything with `operation` and `resume(value)`.
+        dispatcher: A `Dispatcher`, or a function like its `dispatch`.
+
+    Returns:
+        A named tuple of the `outcome`, the next `state`, and the `error` of a failure. Without progress,
+        the state is the same suspension.
+    """
     dispatch = attempt_of(dispatcher)
     if isinstance(suspension, Suspension) and suspension.spent:
         suspension._spend()  # Raises, before the effect is repeated.

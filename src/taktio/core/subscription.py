@@ -20,7 +20,7 @@ from taktio.core.token import Token
 class _RouteToken(Token):
     __slots__ = ("route",)
 
-    def __init__(self, route: Route) -> None:
+    def __init__(self, route: Subscription) -> None:
         self._bind(route.op)
         self.repeats = True
         self.route = route
@@ -32,7 +32,7 @@ class _RouteToken(Token):
         self.route._receive(self, self.value, self.error, alive=False)
 
 
-class Route:
+class Subscription:
     """A subscription on a loop. Its events are `Completion`s; the last has `more` false."""
 
     def __init__(self, host: Host, op: Op[Any], limit: int) -> None:
@@ -137,18 +137,22 @@ class subscribe(Generic[T]):
 
     Inside `async with` the operation runs ahead of the consumer by about `limit` results, and those
     left over at the end are taken back. Without it, each step of the iteration is one plain await.
+
+    Args:
+        op: The operation to repeat, such as `ops.Recv`, `ops.Read` or `ops.Accept`.
+        limit: How many untaken results pause the operation.
     """
 
     def __init__(self, op: Op[T], *, limit: int = 16) -> None:
         check_subscription(op, limit)
         self._op = op
         self._limit = limit
-        self._route: Route | None = None
+        self._route: Subscription | None = None
         self._over = False
 
     async def __aenter__(self) -> Self:
         if self._route is None and goes_to_backend(self._op) and not is_handled(self._op):
-            self._route = Route(current_host(), self._op, self._limit)
+            self._route = Subscription(current_host(), self._op, self._limit)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -169,7 +173,7 @@ class subscribe(Generic[T]):
         self._over = True
         raise StopAsyncIteration
 
-    async def _next_event(self, route: Route) -> T:
+    async def _next_event(self, route: Subscription) -> T:
         while not (events := route.take(1)):
             if route.done():
                 self._over = True
@@ -180,6 +184,6 @@ class subscribe(Generic[T]):
         return events[0].value  # type: ignore[no-any-return]
 
 
-async def _until_done(route: Route) -> None:
+async def _until_done(route: Subscription) -> None:
     while not route.done():
         await route._changed

@@ -23,13 +23,16 @@ class Event:
         self._waiters = Waiters()
 
     def is_set(self) -> bool:
+        """Whether `set` has been called."""
         return self._set
 
     def set(self) -> None:
+        """Set the flag, and wake every program that waits for it."""
         self._set = True
         self._waiters.wake_all()
 
     async def wait(self) -> None:
+        """Wait until the flag is set."""
         if not self._set:
             await self._waiters
         elif must_yield():
@@ -46,9 +49,11 @@ class Semaphore:
         self._waiters = Waiters(give_back=self.release)
 
     def locked(self) -> bool:
+        """Whether `acquire` would have to wait."""
         return not self._free
 
     async def acquire(self) -> None:
+        """Take a permit, waiting in line for one. A cancelled call takes none."""
         if not self._free:
             await self._waiters
             return
@@ -61,6 +66,7 @@ class Semaphore:
                 raise
 
     def release(self) -> None:
+        """Give a permit back, to the program that has waited longest if there is one."""
         if self._waiters:
             self._waiters.wake_one()  # The permit goes straight to it, so nobody can jump the queue.
         else:
@@ -80,6 +86,7 @@ class Lock(Semaphore):
         super().__init__(1)
 
     def release(self) -> None:
+        """Let the next program in. Raises `RuntimeError` if the lock is not held."""
         if not self.locked():
             raise RuntimeError("this lock is not held; release it once for each acquire")
         super().release()
@@ -112,6 +119,11 @@ class Channel(Generic[T]):
         self._items.release()
 
     async def receive(self) -> T:
+        """Take the oldest item, waiting for one. A cancelled call takes none.
+
+        Raises:
+            ChannelClosed: The channel is closed and empty.
+        """
         if self._closed and self._items.locked():
             if must_yield():
                 await next_tick()

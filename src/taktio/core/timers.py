@@ -116,7 +116,10 @@ class Alarm(Token):
 class timeout:
     """`async with timeout(seconds)` cancels its block after that long, and raises `TimeoutError`.
 
-    None means no limit. The limit is an `ops.Sleep`, so handlers see it, and so does a journal.
+    The limit is an `ops.Sleep`, so handlers see it, and so does a journal.
+
+    Args:
+        seconds: The limit, or None for none.
     """
 
     __slots__ = ("_failure", "_scope", "_sleep", "_timer")

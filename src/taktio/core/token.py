@@ -23,7 +23,12 @@ if TYPE_CHECKING:
 
 
 class Token(Pause):
-    """An operation in flight. A backend reads `op` and `repeats`, and names it in a `Completion`."""
+    """An operation in flight. A backend is given one, and names it in each `Completion`.
+
+    Attributes:
+        op: The operation to perform.
+        repeats: Whether the backend may complete it many times, with `more=True`.
+    """
 
     __slots__ = (
         "cancellation",

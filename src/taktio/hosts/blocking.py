@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from taktio.backends import choice
 from taktio.core.fiber import running
 from taktio.core.handlers import Handlers, context_with
 from taktio.core.loop import Proactor
-from taktio.core.op import current_host
 from taktio.core.programs import check_program, discard
 from taktio.core.scheduler import Handle
 from taktio.hosts.generators import AsyncGenerators
@@ -37,7 +35,20 @@ _TICKS_TO_UNWIND = 1000  # On a failed loop every await raises; a program that k
 def Exec(
     program: Awaitable[T], *, dispatcher: Dispatching | None = None, backend: BackendChoice = "auto"
 ) -> T:
-    """Run a program to its end, and return its result."""
+    """Run a program to its end on this thread, and return its result.
+
+    Ctrl-C, or an exception from another signal's handler, cancels every program, and is raised once they
+    have unwound. Async generators that the program abandons are closed before this returns.
+
+    Args:
+        program: A coroutine, an operation or an Expr.
+        dispatcher: Is offered each operation that no handler takes, before the backend is.
+        backend: "auto", "uring", "selectors", or a `Backend`, which stays yours to close.
+
+    Raises:
+        RuntimeError: An event loop is running on this thread, or every program waits for another.
+        BackendError: The backend cannot be had, or broke its contract.
+    """
     check_program(program)
     try:
         _check_nothing_is_running()
@@ -66,7 +77,7 @@ def _dispatching(dispatcher: Dispatching) -> Handlers:
 
 
 def ExecExpr(expr: Expr[T], *, dispatcher: Dispatching | None = None, backend: BackendChoice = "auto") -> T:
-    """Run an Expr to its end, and return its result."""
+    """Run an Expr to its end, and return its result. The options are those of `Exec`."""
     from taktio.core.expr import check_expr
 
     return Exec(check_expr(expr, "ExecExpr()"), dispatcher=dispatcher, backend=backend)
@@ -92,14 +103,6 @@ def ExecErrorExpr(
     from taktio.core.expr import check_expr
 
     return ExecError(check_expr(expr, "ExecErrorExpr()"), dispatcher=dispatcher, backend=backend)
-
-
-def backend_info() -> choice.BackendInfo:
-    """Which backend serves the running program or, outside one, would serve `Exec`; and why."""
-    host = running()
-    if host is None and (running_event_loop() is not None or in_trio()):
-        return choice.describe(current_host().io_loop().backend)
-    return choice.describe((host if isinstance(host, Proactor) else loop_for("auto", watched=False)).backend)
 
 
 def drive(

@@ -21,7 +21,7 @@ BackendChoice = str | Backend
 CHOSEN: ContextVar[tuple[Proactor, int] | None] = ContextVar("taktio.loop", default=None)
 
 
-class _Loops:
+class _ThreadLoops:
     def __init__(self) -> None:
         self.by_name: dict[tuple[tuple[str, str], bool], Proactor] = {}
         self.asyncio_hosts: list[Any] = []
@@ -37,14 +37,14 @@ class _Loops:
             loop.backend.close()
 
 
-class _Thread(threading.local):
+class _ThreadHosts(threading.local):
     def __init__(self) -> None:
-        self.loops = _Loops()
+        self.loops = _ThreadLoops()
         self.asyncio_host: Any = None  # For the default loop, and the event loop that ran last.
         self.asyncio_hosts = self.loops.asyncio_hosts
 
 
-thread = _Thread()
+thread = _ThreadHosts()
 
 
 def loop_for(backend: BackendChoice, *, watched: bool = True) -> Proactor:

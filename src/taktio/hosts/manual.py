@@ -13,7 +13,7 @@ from taktio.core.loop import LONGEST_WAIT_SECONDS, Proactor
 from taktio.core.op import Op
 from taktio.core.programs import check_program, discard
 from taktio.core.scheduler import Handle
-from taktio.core.subscription import Route, check_subscription, goes_to_backend
+from taktio.core.subscription import Subscription, check_subscription, goes_to_backend
 from taktio.hosts.blocking import Exec, drive
 from taktio.hosts.generators import AsyncGenerators
 from taktio.hosts.interrupts import Interrupts, pass_on_interrupt
@@ -23,9 +23,11 @@ T = TypeVar("T")
 
 
 class Loop:
-    """Submit programs, then `poll` or `run`. It belongs to the thread that made it.
+    """A loop that you turn: submit programs, then `poll` or `run`. It belongs to the thread that made it.
 
-    A backend named by a string is opened and closed with the loop; one passed in stays yours.
+    Args:
+        backend: A name, as for `Exec`, of a backend to open and close with the loop; or a `Backend`, which
+            stays yours to close.
     """
 
     def __init__(self, backend: BackendChoice = "auto") -> None:
@@ -33,7 +35,7 @@ class Loop:
         self._loop = Proactor(backend if isinstance(backend, Backend) else open_backend(backend))
         self._running: dict[Handle[Any], None] = {}
         self._finished: list[Handle[Any]] = []
-        self._routes: list[Route] = []
+        self._routes: list[Subscription] = []
         self._generators = AsyncGenerators(self._loop, copy_context(), Exec)
         self._drained = False
 
@@ -61,13 +63,18 @@ class Loop:
                 self._running[handle] = None
         return handle
 
-    def subscribe(self, op: Op[Any], *, limit: int = 16) -> Route:
-        """Repeat an operation. Its events collect on the route as the loop is polled."""
+    def subscribe(self, op: Op[Any], *, limit: int = 16) -> Subscription:
+        """Repeat an operation. Its events collect on the route that this gives, as the loop is polled.
+
+        Args:
+            op: An operation that the backend performs.
+            limit: How many untaken events pause the operation.
+        """
         check_subscription(op, limit)
         if not goes_to_backend(op):
             raise TypeError(f"a route needs an operation that the backend performs, and {op!r} is not one")
         self._check_open()
-        self._routes.append(Route(self._loop, op, limit))
+        self._routes.append(Subscription(self._loop, op, limit))
         return self._routes[-1]
 
     def poll(self, timeout: float | None = 0) -> list[Handle[Any]]:
@@ -137,7 +144,7 @@ class Loop:
             yield
             self._generators.close_dropped()
 
-    def _live_routes(self) -> list[Route]:
+    def _live_routes(self) -> list[Subscription]:
         self._routes = [route for route in self._routes if not route.done() or route._events]
         return [route for route in self._routes if not route.done()]
 

@@ -28,26 +28,31 @@ class Portal:
         self._lock = threading.Lock()
         self._inbox: deque[tuple[Awaitable[Any], Future[Any]]] = deque()
         self._unfinished: dict[Future[Any], Awaitable[Any]] = {}
-        self._bell: socket.socket | None = None
+        self._notifier: socket.socket | None = None
         self._group = TaskGroup()
 
     def submit(self, program: Awaitable[T]) -> Future[T]:
+        """Start `program` from any thread, and give a `concurrent.futures.Future` of its result.
+
+        Raises:
+            RuntimeError: The portal's block is not open.
+        """
         check_program(program)
         future: Future[T] = Future()
         with self._lock:
-            if self._bell is None:
+            if self._notifier is None:
                 discard(program)
                 raise RuntimeError("this Portal is not open; submit while its `async with` block is running")
             self._inbox.append((program, future))
             self._unfinished[future] = program
-            with suppress(BlockingIOError):  # It has been rung enough.
-                self._bell.send(b"\0")
+            with suppress(BlockingIOError):  # It is full, and so readable already.
+                self._notifier.send(b"\0")
         return future
 
     async def __aenter__(self) -> Self:
         await self._group.__aenter__()
-        self._ear, self._bell = socket.socketpair()
-        self._bell.setblocking(False)
+        self._listener, self._notifier = socket.socketpair()
+        self._notifier.setblocking(False)
         self._group.create_task(self._listen())
         return self
 
@@ -55,17 +60,17 @@ class Portal:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         with self._lock:
-            if self._bell is not None:
-                self._bell.shutdown(socket.SHUT_WR)  # Unlike closing, this works if a fork has a copy.
-                self._bell.close()
-            self._bell = None
+            if self._notifier is not None:
+                self._notifier.shutdown(socket.SHUT_WR)  # Unlike closing, this works if a fork has a copy.
+                self._notifier.close()
+            self._notifier = None
         try:
             await self._group.__aexit__(kind, error, traceback)
         except ExceptionGroup as group:
             if group.exceptions != (error,):  # The block's own error needs no wrapping.
                 raise
         finally:
-            self._ear.close()
+            self._listener.close()
             self._inbox.clear()
             while self._unfinished:
                 future, program = self._unfinished.popitem()
@@ -76,7 +81,7 @@ class Portal:
     async def _listen(self) -> None:
         is_open = True
         while is_open:
-            is_open = bool(await Recv(self._ear, 4096))
+            is_open = bool(await Recv(self._listener, 4096))
             while self._inbox:
                 self._group.create_task(self._run(*self._inbox.popleft()))
 

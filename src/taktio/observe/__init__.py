@@ -1,4 +1,7 @@
-"""See what programs do: a token log, a dump of their waits, OpenTelemetry spans, and a timeline."""
+"""See what programs do: a token log, a dump of their waits, OpenTelemetry spans, and a timeline.
+
+The layers above may also use what `observers` and `spans` list in `__all__`.
+"""
 
 from taktio.observe.describing import describe
 from taktio.observe.observers import section

@@ -50,16 +50,16 @@ _BUILT_IN: dict[type, Callable[[Any], Attributes]] = {
 
 
 def describe(op: Op[Any]) -> Attributes:
-    """An operation's `name`, `kind` and other attributes, as logs and spans give them."""
+    """The `name`, `kind` and other attributes of `op`, as logs and spans give them; never its payload."""
     kind = type(op)
     about = {"name": kind.__name__, "kind": "io" if kind.__module__.startswith("taktio.") else "step"}
-    teller = getattr(kind, "describe", None) or _BUILT_IN.get(kind)
-    return about if teller is None else about | _told(teller, op)
+    describer = getattr(kind, "describe", None) or _BUILT_IN.get(kind)
+    return about if describer is None else about | _described(describer, op)
 
 
 def describe_result(op: Op[Any], result: Any) -> Attributes:
-    if (teller := getattr(type(op), "describe_result", None)) is not None:
-        return _told(teller, op, result)
+    if (describer := getattr(type(op), "describe_result", None)) is not None:
+        return _described(describer, op, result)
     if isinstance(result, bytes):
         return {"taktio.bytes": len(result)}
     if isinstance(result, ops.RunResult):
@@ -81,13 +81,13 @@ def is_cancellation(error: BaseException | None) -> bool:
     return error is not None and not isinstance(error, Exception)
 
 
-def tidy(attributes: Mapping[str, Any]) -> Attributes:
+def plain_attributes(attributes: Mapping[str, Any]) -> Attributes:
     return {name: _plain(value) for name, value in attributes.items() if value is not None and value != ""}
 
 
-def _told(teller: Callable[..., Mapping[str, Any]], op: Op[Any], *result: Any) -> Attributes:
+def _described(describer: Callable[..., Mapping[str, Any]], op: Op[Any], *result: Any) -> Attributes:
     try:
-        return tidy(teller(op, *result))
+        return plain_attributes(describer(op, *result))
     except Exception:  # Watching a program must not change what it does.
         logging.getLogger("taktio").exception("%s could not describe itself", type(op).__name__)
         return {}

@@ -20,8 +20,10 @@ from taktio.observe.describing import (
     describe_error,
     describe_result,
     is_cancellation,
-    tidy,
+    plain_attributes,
 )
+
+__all__ = ["on_behalf_of", "section"]
 
 T = TypeVar("T")
 
@@ -41,7 +43,7 @@ _PARENTS: ContextVar[Mapping[Observer, Any] | None] = ContextVar("taktio.observe
 _UNOBSERVED = nullcontext()
 
 
-class _Stretch:
+class _Interval:
     """From the start of an operation or a section to its end."""
 
     __slots__ = ("_about", "_begun", "_observers", "_restore", "outcome")
@@ -70,7 +72,7 @@ class _Stretch:
 
 
 async def observed(program: Awaitable[T], observer: Observer, name: str) -> T:
-    with _Stretch([observer], tidy({"name": name, "kind": "program"})):
+    with _Interval([observer], plain_attributes({"name": name, "kind": "program"})):
         return await handle(program, {Op: partial(_serve, [observer])})
 
 
@@ -79,13 +81,13 @@ def name_of(program: Awaitable[Any]) -> str:
 
 
 async def _serve(observers: Iterable[Observer], op: Op[T]) -> T:
-    stretch = _Stretch(observers, describe(op))
-    with stretch:
+    interval = _Interval(observers, describe(op))
+    with interval:
         if isinstance(op, Primitive) or is_handled(op):
             result: T = await op
         else:
             result = await handle(_performed(op), {Op: partial(_serve, _PARENTS.get() or ())})
-        stretch.outcome = describe_result(op, result)
+        interval.outcome = describe_result(op, result)
         return result
 
 
@@ -93,10 +95,10 @@ async def _performed(op: Op[T]) -> T:
     return await op.perform()
 
 
-def on_behalf_of(asker: Context) -> None:
+def on_behalf_of(requester: Context) -> None:
     """For a task that performs another's operation, as a journal's do: take its place among the sections."""
     if (ours := _PARENTS.get()) is not None:
-        theirs = asker.get(_PARENTS) or {}
+        theirs = requester.get(_PARENTS) or {}
         parents = {observer: theirs.get(observer, begun) for observer, begun in ours.items()}
         _PARENTS.set(parents)
         for observer, begun in parents.items():
@@ -104,8 +106,15 @@ def on_behalf_of(asker: Context) -> None:
 
 
 def section(name: str, *, attributes: Mapping[str, Any] | None = None) -> AbstractContextManager[None]:
-    """`with section("plan"):` groups the operations inside it. It is not an operation itself."""
+    """`with section("plan"):` groups the operations inside it. It is not an operation itself.
+
+    Args:
+        name: What logs and spans call it.
+        attributes: Further texts and numbers to record with it.
+    """
     observers = _PARENTS.get()
     if observers is None:
         return _UNOBSERVED
-    return _Stretch(observers, tidy({**(attributes or {}), "name": name or "section", "kind": "section"}))
+    return _Interval(
+        observers, plain_attributes({**(attributes or {}), "name": name or "section", "kind": "section"})
+    )

@@ -18,14 +18,17 @@ _REMOTE = ("model", "http")
 async def traced(program: Awaitable[T], *, name: str | None = None, tracer_provider: Any = None) -> T:
     """Run `program` in a span, with one inside it for each model call, tool, request, step and process.
 
-    Spans go to `tracer_provider`, or else to the one that the application has set.
+    Args:
+        program: A coroutine, an operation or an Expr.
+        name: The outer span's name, if not the program's own.
+        tracer_provider: Where spans go, if not to the provider that the application has set.
     """
     check_program(program)
     try:
         tracer = _Tracer(tracer_provider)
     except ImportError as error:
         discard(program)
-        raise ImportError("traced() needs OpenTelemetry: pip install 'taktio[otel]'") from error
+        raise ImportError("traced() needs OpenTelemetry: pip install opentelemetry-api") from error
     return await observed(program, tracer, name or name_of(program))
 
 

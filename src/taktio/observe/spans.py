@@ -10,6 +10,8 @@ import msgspec
 
 from taktio.observe.describing import COST, ERROR, TOKENS, Attributes
 
+__all__ = ["Span", "Status", "read_log"]
+
 Status = Literal["ok", "failed", "cancelled", "unfinished"]
 
 _LINE_BYTES_MAX = 1 << 20
@@ -17,13 +19,26 @@ _GROUPS = ("program", "section")
 
 
 class Span(msgspec.Struct, kw_only=True):
-    """One bar of a timeline. Times are seconds since the Unix epoch, and `cost` is in dollars."""
+    """One bar of a timeline.
+
+    Attributes:
+        name: Its label.
+        start: When it began, in seconds since the Unix epoch.
+        end: When it ended, or was last seen.
+        kind: Such as "model", "tool", "step", "process", "io" or "wait".
+        branch: Its lane, such as "0.2": the third child of the first child.
+        status: "ok", "failed", "cancelled" or "unfinished".
+        attempt: Which try it was, from 1.
+        tokens: The model tokens that it used.
+        cost: What it cost, in dollars.
+        detail: Further text, shown when it is selected.
+    """
 
     name: str
     start: float
     end: float
     kind: str = "step"
-    branch: str = ""  # Such as "0.2": the third child of the first child.
+    branch: str = ""
     status: Status = "ok"
     attempt: int = 1
     tokens: int = 0
@@ -31,7 +46,7 @@ class Span(msgspec.Struct, kw_only=True):
     detail: str = ""
 
 
-class _Line(msgspec.Struct):
+class _LogLine(msgspec.Struct):
     time: float
     event: str
     program: str
@@ -54,9 +69,14 @@ _OWN_FIELDS = {"time", "event", "program", "token", "parent", "branch", "name", 
 def read_log(path: str | os.PathLike[str], *, everything: bool = False) -> list[Span]:
     """The spans of a token log, in starting order. Lines that a crash or a full disk tore are skipped.
 
-    Reads and writes inside other operations, and cancelled timers, are left out of all but `everything`.
+    Args:
+        path: A file that `logged` wrote.
+        everything: Whether to include reads and writes inside other operations, and cancelled timers.
+
+    Raises:
+        ValueError: The file holds no token log.
     """
-    reader = _Reader(everything)
+    reader = _LogReader(everything)
     for line, fields in _lines(path):
         reader.take(line, fields)
     if not reader.programs:
@@ -75,17 +95,17 @@ def _count_attempts(spans: list[Span]) -> list[Span]:
     return spans
 
 
-def _lines(path: str | os.PathLike[str]) -> Iterator[tuple[_Line, Attributes]]:
+def _lines(path: str | os.PathLike[str]) -> Iterator[tuple[_LogLine, Attributes]]:
     with open(path, "rb") as file:
         while text := file.readline(_LINE_BYTES_MAX):
             try:
                 fields = msgspec.json.decode(text.decode("utf-8-sig"))
-                yield msgspec.convert(fields, _Line), fields
+                yield msgspec.convert(fields, _LogLine), fields
             except (ValueError, msgspec.DecodeError, RecursionError):
                 continue
 
 
-class _Reader:
+class _LogReader:
     def __init__(self, everything: bool) -> None:
         self.programs: dict[str, int] = {}
         self._everything = everything
@@ -95,7 +115,7 @@ class _Reader:
         # Each `timeout` is a Sleep on a branch of its own. It is of interest only if it ran out.
         self._timers: set[int] = set()
 
-    def take(self, line: _Line, fields: Attributes) -> None:
+    def take(self, line: _LogLine, fields: Attributes) -> None:
         self.programs.setdefault(line.program, len(self.programs) + 1)
         self._last_seen[line.program] = line.time
         if line.event == "submit":
@@ -118,7 +138,7 @@ class _Reader:
                 span.branch = f"{self.programs[program]}.{span.branch}".rstrip(".")
         return [span for _, span in self._spans if span.status != "cancelled" or id(span) not in self._timers]
 
-    def _submit(self, line: _Line, fields: Attributes) -> None:
+    def _submit(self, line: _LogLine, fields: Attributes) -> None:
         parent = self._open.get((line.program, line.parent))
         inner = parent is not None and parent.kind not in _GROUPS
         span = self._open[line.program, line.token] = Span(

@@ -14,7 +14,13 @@ _PAGE = Path(__file__).with_name("page")
 
 
 def timeline(spans: Iterable[Span], *, title: str = "Timeline", status: str = "") -> str:
-    """The text of a page that draws `spans`, with a lane for each branch."""
+    """The text of an HTML page that draws `spans`, with a lane for each branch.
+
+    Args:
+        spans: The bars, as from `read_log`.
+        title: The page's heading.
+        status: A word or two to show beside it, such as how the run ended.
+    """
     from base64 import b64encode
     from hashlib import sha256
 

@@ -22,7 +22,7 @@ from taktio import Channel, Event, Lock, Op, Semaphore, TaskGroup, Token, gather
 from taktio.core.lowlevel import Waiters
 from taktio.observe.describing import describe
 
-_PLUMBING = {"taktio", "trio", "anyio", "outcome", "uvloop"}
+_RUNTIMES = {"taktio", "trio", "anyio", "outcome", "uvloop"}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _JOINS = {function.__code__: function.__name__ for function in (gather, race, shield)}
 _SYNCHRONISERS = (Channel, Event, Lock, Semaphore, TaskGroup)
@@ -30,15 +30,18 @@ _WRAPPERS = {"coroutine_wrapper", "async_generator_asend", "async_generator_athr
 _SHOWN = ("file.path", "server.address", "taktio.seconds")
 
 
-class _Wait(NamedTuple):
+class _WaitSite(NamedTuple):
     on: tuple[str, ...]  # Outermost first.
     frames: tuple[tuple[str, int, str], ...]
 
 
 def dump(file: TextIO | None = None) -> None:
-    """Write what each program is waiting on, and the user's frames that led there, to standard error.
+    """Write what each program is waiting on, and the user's frames that led there.
 
     Call it from any thread. Programs that wait on the same thing at the same place are counted together.
+
+    Args:
+        file: Where to write, if not to standard error.
     """
     waits = Counter(wait for root in _roots() if (wait := _wait_of(root)).on)
     lines = [f"taktio: {_programs(waits.total())} waiting\n"]
@@ -51,7 +54,7 @@ def dump(file: TextIO | None = None) -> None:
 
 
 def dump_on(number: int = signal.SIGUSR1) -> None:
-    """From now on, `dump` whenever this process gets the signal. Call it on the main thread."""
+    """From now on, `dump` whenever this process gets the signal `number`. Call it on the main thread."""
 
     def handler(*_: object) -> None:
         with suppress(OSError, RuntimeError):  # It may have interrupted a write to the same stream.
@@ -83,7 +86,7 @@ def _part(link: Any, *names: str) -> Any:
     return next((getattr(link, name) for name in names if hasattr(link, name)), None)
 
 
-def _wait_of(root: Any) -> _Wait:
+def _wait_of(root: Any) -> _WaitSite:
     on: list[str] = []
     frames = []
     seen = set()
@@ -108,7 +111,7 @@ def _wait_of(root: Any) -> _Wait:
             on.append(label)
     if frames and not on:
         on.append(foreign or "a future")
-    return _Wait(tuple(on), tuple(frames))
+    return _WaitSite(tuple(on), tuple(frames))
 
 
 def _label(subject: object) -> str:
@@ -132,4 +135,4 @@ def _package(frame: FrameType) -> str:
 def _is_users(frame: FrameType) -> bool:
     package = _package(frame)
     standard = package in sys.stdlib_module_names and frame.f_code.co_filename.startswith(_STANDARD_LIBRARY)
-    return not standard and package not in _PLUMBING
+    return not standard and package not in _RUNTIMES

@@ -33,7 +33,7 @@ _pipe_ends: dict[int, os.stat_result] = {}
 _fork_lock = threading.RLock()  # No other thread may fork between a pipe's making and its noting.
 
 
-class Command:
+class ChildCommand:
     """What to start."""
 
     def __init__(
@@ -55,12 +55,17 @@ class Command:
 
 
 class Process:
-    """A child whose `stdin`, `stdout` and `stderr` are descriptors for `ops.Write` and `ops.Read`.
+    """A child that `Spawn` started. Leaving its `async with` block calls `aclose`.
 
-    Leaving its `async with` block, or `aclose`, kills its whole group and releases everything.
+    Attributes:
+        stdin: A descriptor for `ops.Write`, or -1 once closed.
+        stdout: A descriptor for `ops.Read`.
+        stderr: A descriptor for `ops.Read`.
+        pid: The id of the child, and of its process group.
+        returncode: What `wait` gave, or None until then.
     """
 
-    def __init__(self, command: Command, *, stdin: bool = True) -> None:
+    def __init__(self, command: ChildCommand, *, stdin: bool = True) -> None:
         self.stdin = self.stdout = self.stderr = self._pidfd = self._tether_fd = -1
         self.returncode: int | None = None
         self._tether = 0
@@ -103,17 +108,19 @@ class Process:
         return returncode
 
     def kill(self, signal_number: int = signal.SIGKILL) -> None:
-        """Signal the child's whole process group."""
+        """Send `signal_number` to the child's whole process group."""
         if self.pid in living:
             with suppress(ProcessLookupError, PermissionError):  # macOS says EPERM for a zombie.
                 os.killpg(self.pid, signal_number)
 
     async def close_stdin(self) -> None:
+        """Close the child's input, so that it reads end-of-file."""
         stdin, self.stdin = self.stdin, -1
         if stdin >= 0:
             await Close(stdin)
 
     async def aclose(self) -> None:
+        """Kill the child's whole group, wait for the child, and close its descriptors."""
         if self.pid in living:
             self.kill()
             await shield(self._finish())
@@ -211,8 +218,15 @@ def _close_all(*fds: int) -> None:
             os.close(fd)
 
 
-class Spawn(Command, Op[Process]):
-    """Start a long-lived child. With `tether`, its group dies with this process, even by `kill -9`."""
+class Spawn(ChildCommand, Op[Process]):
+    """Start a long-lived child in a session of its own, and give its `Process`.
+
+    Args:
+        argv: The program and its arguments. No shell reads them.
+        cwd: The child's folder, if not this process's.
+        env: The child's whole environment, if not this process's.
+        tether: Whether its group dies with this process, even by `kill -9`. That costs one idle `sh`.
+    """
 
     def __init__(
         self,

@@ -13,7 +13,7 @@ from taktio.core.op import Op
 from taktio.core.timers import duration
 from taktio.core.timers import timeout as time_limit
 from taktio.ops.primitives import Bytes, Nop, Read, StrPath, Write, checked_bytes, checked_count
-from taktio.ops.process import Command, Process
+from taktio.ops.process import ChildCommand, Process
 
 _PIPE_BYTES = 1 << 16
 _OUTPUT_BYTES_MAX = 64 << 20
@@ -21,10 +21,19 @@ _OUTPUT_BYTES_MAX = 64 << 20
 
 @dataclass(frozen=True, slots=True)
 class RunResult:
+    """What `Run` gives.
+
+    Attributes:
+        returncode: The program's status, or minus the signal that ended it.
+        stdout: Its standard output.
+        stderr: Its standard error.
+        truncated: Whether either stream went past the `max_output` that was passed.
+    """
+
     returncode: int
     stdout: bytes
     stderr: bytes
-    truncated: bool = False  # Whether either stream went past `max_output`.
+    truncated: bool = False
 
 
 class RunTimeout(TimeoutError):
@@ -34,11 +43,24 @@ class RunTimeout(TimeoutError):
     stderr = b""
 
 
-class Run(Command, Op[RunResult]):
-    """Run a program until it has exited and its output has ended.
+class Run(ChildCommand, Op[RunResult]):
+    """Run a program until it has exited and its output has ended, and give a `RunResult`.
 
-    Each stream keeps its first `max_output` bytes. A timeout or a cancellation kills the whole
-    process group; with `tether`, so does the death of this process.
+    A timeout or a cancellation kills its whole process group.
+
+    Args:
+        argv: The program and its arguments. No shell reads them.
+        cwd: The child's folder, if not this process's.
+        env: The child's whole environment, if not this process's.
+        input: Its standard input, which is otherwise empty.
+        timeout: The seconds that it may take.
+        max_output: How many bytes of each stream to keep. The rest is dropped, and `truncated` says so.
+            Without it, more than 64 MiB on either stream is an error.
+        tether: Whether its group dies with this process, even by `kill -9`. That costs one idle `sh`.
+
+    Raises:
+        RunTimeout: It ran out of time.
+        OSError: It could not be started or, with `errno.EFBIG`, was killed for writing too much.
     """
 
     def __init__(

@@ -11,8 +11,7 @@ from contextlib import suppress
 from random import Random
 from typing import Any
 
-from taktio import Backend, Exec, Op, TaskGroup, gather, ops, race, subscribe, timeout
-from taktio.testing.witness import Witness
+from taktio import Backend, Completion, Exec, Op, TaskGroup, Token, gather, ops, race, subscribe, timeout
 
 Check = Callable[[], Awaitable[None]]
 
@@ -23,9 +22,12 @@ _PAYLOAD = Random(0).randbytes(300_000)
 def check_backend(
     make_backend: Callable[[], Backend], *, only: Iterable[str] | None = None, seconds: float = 30.0
 ) -> None:
-    """Run each check on a new backend, and raise `AssertionError` for the first that fails.
+    """Run each check of the backend contract, and raise `AssertionError` for the first that fails.
 
-    `only` takes names from `CHECKS`, or the groups before their dots: core, files, sockets, pipes, threads.
+    Args:
+        make_backend: Gives a new backend, for each check.
+        only: Names from `CHECKS`, or the groups before their dots: core, files, sockets, pipes, threads.
+        seconds: How long each check may take, on the backend's clock.
     """
     for wanted in CHECKS if only is None else only:
         names = [name for name in CHECKS if wanted in (name, name.partition(".")[0])]
@@ -33,12 +35,58 @@ def check_backend(
             raise ValueError(f"there is no check or group {wanted!r}; see taktio.testing.CHECKS")
         for name in names:
             try:
-                with Witness(make_backend(), seconds=seconds) as witness:
-                    Exec(_checks[name](), backend=witness)
-                    _same(witness.unsettled, set())
-                witness.close()
+                with StrictBackend(make_backend(), seconds=seconds) as strict:
+                    Exec(_checks[name](), backend=strict)
+                    _same(strict.unsettled, set())
+                strict.close()
             except Exception as error:
                 raise AssertionError(f"{name} failed: {error}") from error
+
+
+class StrictBackend(Backend):
+    """Passes everything on to another backend, and objects when that one breaks the contract.
+
+    A loop would forgive a stale completion, and wait for ever for a missing one.
+    """
+
+    def __init__(self, inner: Backend, *, seconds: float) -> None:
+        self.inner = inner
+        self.unsettled: set[Token] = set()
+        self._seconds = seconds
+        self._deadline = inner.monotonic() + seconds
+
+    def submit(self, token: Token) -> None:
+        self.inner.submit(token)
+        self.unsettled.add(token)
+
+    def poll(self, timeout: float | None) -> list[Completion]:
+        left = self._deadline - self.inner.monotonic()
+        if left <= 0:
+            raise AssertionError(
+                f"after {self._seconds:g} s, {len(self.unsettled)} tokens have no last completion"
+            )
+        completions = self.inner.poll(left if timeout is None else min(timeout, left))
+        for completion in completions:
+            if completion.token not in self.unsettled:
+                raise AssertionError(f"{completion!r} came after that token's last completion")
+            if not completion.more:
+                self.unsettled.remove(completion.token)
+        return completions
+
+    def cancel(self, token: Token) -> None:
+        self.inner.cancel(token)
+
+    def close(self) -> None:
+        self.inner.close()
+
+    def wakeup_fd(self) -> int | None:
+        return self.inner.wakeup_fd()
+
+    def monotonic(self) -> float:
+        return self.inner.monotonic()
+
+    def time(self) -> float:
+        return self.inner.time()
 
 
 def _check(function: Check) -> Check:
@@ -186,3 +234,4 @@ async def threads_deliver_results_and_errors() -> None:
 
 
 CHECKS = tuple(_checks)
+"""The name of each check that `check_backend` can run, as `group.name`."""
