@@ -6,29 +6,35 @@ import pytest
 
 from taktio import Exec, Loop, gather, ops, race
 from taktio.hosts.interrupts import _get_handler as _signal_handler
+from tests.conftest import HOSTS
 from tests.support import output_of, python, turns
 
 SCRIPT = """
-import signal, sys, time
+import signal, sys, threading, time
 from taktio import Exec, gather, ops
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
+blocking = threading.Event()
 
 async def guarded(program):
     try:
         await program
     finally:
-        await ops.Sleep(0.001)
+        await ops.Nop()
         print("unwound", flush=True)
 
+def block():
+    blocking.set()
+    time.sleep(300)
+
 async def last():
-    await ops.Sleep(0.02)
+    await ops.Call(blocking.wait)
     print("ready", flush=True)
     {last}
 
 try:
-    programs = [ops.Sleep(300), ops.Run(["sleep", "300"]), ops.Call(time.sleep, 300), last()]
+    programs = [ops.Sleep(300), ops.Run(["sleep", "300"]), ops.Call(block), last()]
     Exec(gather(*map(guarded, programs)))
 except (KeyboardInterrupt, SystemExit) as stop:
     Exec(ops.Nop())
@@ -98,12 +104,12 @@ def raising_on_sigusr1():
     signal.signal(signal.SIGUSR1, previous)
 
 
-def signal_at_call(count):
-    """Run SIGUSR1's handler as Python would, on entering or leaving the `count`th function of taktio's."""
+def signal_at_call(count, package):
+    """Run SIGUSR1's handler as Python would, on entering or leaving the `count`th function of a package."""
 
     def profile(frame, event, _):
         nonlocal count
-        if event in ("call", "return") and frame.f_globals["__name__"].startswith("taktio."):
+        if event in ("call", "return") and frame.f_globals["__name__"].startswith(package):
             count -= 1
             if count < 0:
                 sys.setprofile(None)
@@ -112,8 +118,7 @@ def signal_at_call(count):
     sys.setprofile(profile)
 
 
-@pytest.mark.parametrize("kind", [SystemExit, Shutdown])
-def test_a_handlers_exception_unwinds_every_program_wherever_it_lands(run, raising_on_sigusr1, kind):
+def strike_all_over(run, raising_on_sigusr1, kind, package):
     async def busy():
         try:
             while True:
@@ -124,7 +129,7 @@ def test_a_handlers_exception_unwinds_every_program_wherever_it_lands(run, raisi
     async def trigger(count):
         await turns(3)
         raising_on_sigusr1(kind)  # Set while the program runs, as a service's `main` does.
-        signal_at_call(count)
+        signal_at_call(count, package)
 
     for count in range(0, 90, 7):
         unwound = []
@@ -134,6 +139,16 @@ def test_a_handlers_exception_unwinds_every_program_wherever_it_lands(run, raisi
         finally:
             sys.setprofile(None)
         assert len(unwound) == 2
+
+
+@pytest.mark.parametrize("kind", [SystemExit, Shutdown])
+def test_a_handlers_exception_unwinds_every_program_wherever_it_lands(run, raising_on_sigusr1, kind):
+    strike_all_over(run, raising_on_sigusr1, kind, "taktio.")
+
+
+@pytest.mark.parametrize(("name", "package"), [("asyncio", "asyncio"), ("trio", "trio"), ("trio", "outcome")])
+def test_so_does_an_exit_that_lands_in_the_hosts_own_code(raising_on_sigusr1, name, package):
+    strike_all_over(HOSTS[name], raising_on_sigusr1, SystemExit, package)
 
 
 def test_a_loop_that_its_owner_turns_raises_it_from_poll(backend, raising_on_sigusr1):

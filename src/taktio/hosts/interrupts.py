@@ -30,6 +30,7 @@ from taktio.hosts.loops import in_trio, running_event_loop, thread
 INTERRUPTS_MAX = 3  # At this many, stop waiting for programs to unwind.
 _PROTECTED = ("taktio.core", "taktio.ops", "taktio.backends", "taktio.hosts", "taktio.durable")
 _EVENT_LOOPS = ("asyncio", "uvloop", "trio")
+_TRIO_USES = ("attr", "outcome", "sniffio", "sortedcontainers")
 
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
 _active: list[Interrupts] = []
@@ -112,13 +113,13 @@ def _hold_for_host(error: BaseException, frame: FrameType | None) -> bool:
 
 
 def _is_protected(frame: FrameType | None, packages: tuple[str, ...] = _EVENT_LOOPS) -> bool:
-    """Whether `frame` is ours or one of these packages', or the standard library's working for them."""
+    """Whether `frame` is ours or one of these packages', or a library's that is working for them."""
     while frame is not None:
         module: str = frame.f_globals.get("__name__", "")
         package = module.partition(".")[0]
         if package in packages or module.startswith(_PROTECTED):
             return True
-        if package not in sys.stdlib_module_names or package in _EVENT_LOOPS:
+        if package in _EVENT_LOOPS or not (package in sys.stdlib_module_names or package in _TRIO_USES):
             return False
         frame = frame.f_back
     return False
