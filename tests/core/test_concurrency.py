@@ -19,8 +19,8 @@ async def lingering(log, name="cleaned"):
     try:
         await ops.Sleep(60)
     finally:
-        await ops.Sleep(0.001)
-        await ops.Nop()
+        await ops.Sleep(0)
+        await turns(3)
         log.append(name)
 
 
@@ -139,7 +139,7 @@ def test_a_failure_in_a_task_group_cancels_the_block_and_the_rest(run):
                 group.create_task(lingering(log, "sibling"))
                 group.create_task(after(3, KeyError()))
                 await lingering(log, "block")
-        await ops.Sleep(0.002)  # No cancellation is left over.
+        await turns(3)  # No cancellation is left over.
         return raised.value
 
     assert [type(error) for error in run(program()).exceptions] == [KeyError]
@@ -169,11 +169,11 @@ def test_shield_finishes_and_the_cancellation_comes_at_the_next_await(host):
     log = []
 
     async def slow():
-        await ops.Sleep(0.01)
+        await turns(5)
         return "whole"
 
     async def program():
-        async with timeout(0.001):
+        async with timeout(0):
             log.append(await shield(slow()))
             await ops.Sleep(60)
 
@@ -183,9 +183,9 @@ def test_shield_finishes_and_the_cancellation_comes_at_the_next_await(host):
 
 def test_a_block_that_finishes_as_its_timeout_fires_is_left_alone(host):
     async def program():
-        async with timeout(0.001):
-            await shield(ops.Sleep(0.01))
-        await ops.Sleep(0.003)
+        async with timeout(0):
+            await shield(turns(5))
+        await turns(5)
         return "fine"
 
     assert host(program()) == "fine"

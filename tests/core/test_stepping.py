@@ -21,7 +21,7 @@ from taktio import (
     timeout,
 )
 from taktio.core.dispatch import dispatched
-from taktio.core.stepping import Stepper
+from taktio.core.lowlevel import Stepper
 from tests.support import Echo, echoing
 
 

@@ -26,7 +26,7 @@ def test_a_semaphore_bounds_concurrency(host):
     async def enter(number):
         async with semaphore:
             inside.add(number)
-            await ops.Sleep(0.001)
+            await turns(5)
             most.append(len(inside))
             inside.remove(number)
 

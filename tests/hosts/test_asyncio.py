@@ -28,8 +28,8 @@ async def lingering(log):
     try:
         await ops.Sleep(60)
     finally:
-        await ops.Sleep(0.002)
-        await ops.Nop()
+        await ops.Sleep(0)
+        await turns(3)
         log.append("cleaned")
 
 
@@ -37,7 +37,7 @@ def test_a_plain_task_awaits_operations_on_its_own_event_loop(on_asyncio):
     async def main():
         event_loop = asyncio.get_running_loop()
         results = await asyncio.gather(
-            ops.Nop(), asyncio.wait_for(ops.Call(len, "ab"), 20), asyncio.sleep(0.001, 3)
+            ops.Nop(), asyncio.wait_for(ops.Call(len, "ab"), 20), asyncio.sleep(0, 3)
         )
         return results, asyncio.get_running_loop() is event_loop
 
@@ -49,7 +49,7 @@ def test_a_program_awaits_anything_of_asyncios_and_sees_its_context(on_asyncio):
         queue = asyncio.Queue()
         async with asyncio.timeout(20), asyncio.TaskGroup() as group:
             group.create_task(queue.put(await asyncio.to_thread(VARIABLE.get)))
-            await anyio.sleep(0.001)
+            await anyio.sleep(0)
         VARIABLE.set("the program's own")
         return await queue.get()
 
@@ -123,7 +123,7 @@ def test_exec_between_two_runs_of_an_event_loop(backend):
     with socket_pair() as (near, far), asyncio.Runner() as runner:
         waiting = asyncio.ensure_future(gather(ops.Recv(near, 9), ops.Sleep(0.005)), loop=runner.get_loop())
         runner.run(turns(5))
-        Exec(gather(ops.Send(far, b"x"), ops.Sleep(0.01)))
+        Exec(ops.Send(far, b"x"))
         assert runner.get_loop().run_until_complete(waiting) == [b"x", None]
 
 
@@ -170,7 +170,7 @@ def test_anyio_scopes_cancel_operations_and_lose_nothing(on_anyio):
             with anyio.CancelScope() as cancelled:
                 cancelled.cancel()
                 with anyio.CancelScope(shield=True):
-                    await ops.Sleep(0.001)
+                    await turns(3)
                 await ops.Sleep(60)
             return [s.cancelled_caught for s in (scope, killing, cancelled)], await ops.Recv(near, 1)
 
@@ -264,6 +264,6 @@ def test_timeouts_and_anyio_scopes_cross_each_other(on_anyio):
         with suppress(TimeoutError), anyio.move_on_after(0.015):
             async with taktio.timeout(0.002):
                 await aio.Exec(slow_to_unwind())
-        await ops.Sleep(0.002)
+        await turns(5)
 
     on_anyio(main)

@@ -86,7 +86,7 @@ def test_a_task_that_performs_for_another_joins_its_section(provider, exporter):
 
 def test_a_failure_is_an_error_and_a_cancellation_is_not(provider, exporter):
     async def main():
-        await race(Ask(Mock(lambda _: ops.Sleep(60), model="slow"), "hi"), ops.Sleep(0.001))
+        await race(Ask(Mock(lambda _: ops.Sleep(60), model="slow"), "hi"), ops.Nop())
         await Ask(Mock([RateLimited("private")], model="busy"), "hi")
 
     with pytest.raises(RateLimited):

@@ -50,7 +50,7 @@ def test_submit_complete_and_cancel_by_token_and_parent(run, path):
     async def main():
         with observe.section("first"):
             count = await Twice()
-        await race(ops.Sleep(60), ops.Sleep(0.001))
+        await race(ops.Sleep(60), ops.Sleep(0))
         with pytest.raises(FileNotFoundError):
             await ops.Open(path.with_name("missing"))
         return count

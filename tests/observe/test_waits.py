@@ -45,7 +45,7 @@ def test_each_wait_comes_with_the_users_frames(host):
             for program in (listen, think, queue_up, queue_up, queue_up):
                 group.create_task(program())
             while len(started) < 5:
-                await ops.Sleep(0.001)
+                await ops.Nop()
             text = report()
             group.cancel()
         return text

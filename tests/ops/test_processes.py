@@ -137,7 +137,7 @@ def test_without_the_calls_that_some_pythons_lack(monkeypatch, platform, missing
 def test_a_cancellation_that_is_owed_comes_before_a_tool_starts(host, monkeypatch):
     async def program():
         async with timeout(0):
-            await shield(ops.Sleep(0.005))
+            await shield(turns(5))
             await ops.Run(["true"])
 
     monkeypatch.setattr("taktio.ops.process.launch", lambda *_, **__: pytest.fail("it started"))
