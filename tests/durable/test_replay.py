@@ -179,7 +179,7 @@ def test_keys_differ_between_steps_nested_steps_and_runs(store):
 
 
 def test_replaying_a_long_history_lets_other_programs_run(store, monkeypatch):
-    monkeypatch.setattr("taktio.durable.replay._STEPS_PER_PAUSE", 10)
+    monkeypatch.setattr("taktio.durable.sqlite.tables.ROWS_MAX", 10)
     progress, glimpses = [], set()
 
     async def program():

@@ -12,8 +12,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporalio.testing import ActivityEnvironment
 
 from taktio.durable import Budget, step
-from taktio.durable.codec import Codec
-from taktio.durable.replay import Replay
+from taktio.durable.run import Codec, Replay
 from taktio.temporal.hosting import STEPPED
 from taktio.temporal.messages import Home, Report, Spent, Ticket, pack, unpack
 from taktio.temporal.performer import Performer

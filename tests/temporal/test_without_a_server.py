@@ -38,7 +38,7 @@ def test_a_missing_extra_is_named(address, capsys, monkeypatch):
     monkeypatch.delitem(sys.modules, "taktio.temporal")
     monkeypatch.setitem(sys.modules, "temporalio", None)
     assert main(["runs", "--temporal", address]) == 1
-    assert "pip install 'taktio[temporal]'" in capsys.readouterr().err
+    assert "pip install temporalio" in capsys.readouterr().err
 
 
 def test_an_option_outranks_the_setting(address, capsys, monkeypatch, tmp_path):

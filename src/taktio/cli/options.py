@@ -12,9 +12,7 @@ from typing import TYPE_CHECKING, Any
 from taktio.cli.exits import CommandError
 
 if TYPE_CHECKING:
-    from taktio.durable import Store
-
-DEFAULT_STORE = ".taktio/runs.db"
+    from taktio.durable import BaseStore
 
 
 def count(text: str) -> int:
@@ -29,7 +27,7 @@ def add_json(parser: ArgumentParser) -> None:
 
 def add_store(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--store", metavar="FILE", help=f"where runs are kept (default: $TAKTIO_STORE, or {DEFAULT_STORE})"
+        "--store", metavar="FILE", help="where runs are kept (default: $TAKTIO_STORE, or .taktio/runs.db)"
     )
     add_temporal(parser)
 
@@ -63,10 +61,12 @@ def has_store(arguments: Namespace) -> bool:
 
 
 def store_path(arguments: Namespace) -> Path:
-    return Path(arguments.store or os.environ.get("TAKTIO_STORE") or DEFAULT_STORE).expanduser()
+    from taktio.durable import sqlite
+
+    return Path(arguments.store or sqlite.store_path()).expanduser()
 
 
-def open_store(arguments: Namespace, *, create: bool = False) -> Store:
+def open_store(arguments: Namespace, *, create: bool = False) -> BaseStore:
     """The store that the options name. Only commands that start runs may `create` it."""
     from taktio.durable import Store
 
@@ -76,9 +76,7 @@ def open_store(arguments: Namespace, *, create: bool = False) -> Store:
     if getattr(arguments, "namespace", None) or getattr(arguments, "task_queue", None):
         raise CommandError("--namespace and --task-queue are for Temporal; add --temporal ADDRESS")
     path = store_path(arguments)
-    if create:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    elif not path.exists():
+    if not create and not path.exists():
         raise CommandError(f"there is no store at {path}; name one with --store or TAKTIO_STORE")
     return Store(path, create=create)
 
@@ -90,7 +88,7 @@ def store_options(arguments: Namespace) -> list[str]:
     return [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value]
 
 
-def options_naming(store: Store) -> list[str]:
+def options_naming(store: BaseStore) -> list[str]:
     """The options by which another command finds `store`: none, if it is the usual one."""
     if address := getattr(store, "address", None):
         options = ["--temporal", address]

@@ -12,7 +12,7 @@ from taktio.cli.exits import CommandError
 from taktio.cli.options import add_json, add_store, command_line, count, open_store, temporal_address
 from taktio.cli.terminal import complain, dollars, duration, one_line, print_json, print_table, safe, say
 from taktio.durable import Answer, RunInfo, StepInfo, StoreError, Wait
-from taktio.durable.records import Status
+from taktio.durable.run import Status
 
 _RUNS_SHOWN = 50
 _STEPS_SHOWN = 20

@@ -15,7 +15,7 @@ from taktio.cli.exits import CommandError
 from taktio.cli.options import add_json, add_store, command_line, open_store, temporal_address
 from taktio.cli.reading import show_waits
 from taktio.cli.terminal import one_line, print_json, say
-from taktio.durable import Budget, Parked, RunHalted, RunInfo, Store, StoreError
+from taktio.durable import BaseStore, Budget, Parked, RunHalted, RunInfo, StoreError
 
 _WORKFLOW = "taktio.workflows.program:execute"
 _ENDED_BADLY = ("failed", "stopped", "over_budget")
@@ -56,7 +56,7 @@ def resume(arguments: Namespace) -> int:
         return _report(arguments, store.status(run.id), result, error)
 
 
-def _resume_workflow(arguments: Namespace, store: Store, budget: Budget | None) -> int:
+def _resume_workflow(arguments: Namespace, store: BaseStore, budget: Budget | None) -> int:
     from taktio.cli import workflows
 
     if arguments.wait:
@@ -83,7 +83,7 @@ def _report(arguments: Namespace, run: RunInfo, result: Any, error: Exception | 
     return exits.OK
 
 
-def _drive(arguments: Namespace, store: Store, run: RunInfo, budget: Budget | None) -> Any:
+def _drive(arguments: Namespace, store: BaseStore, run: RunInfo, budget: Budget | None) -> Any:
     with redirect_stdout(sys.stderr if arguments.json else sys.stdout):  # The program may print.
         program = store.resume(run.id, budget=budget, wait=arguments.wait)
         if arguments.reopen and run.status in _ENDED_BADLY:

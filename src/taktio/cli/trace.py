@@ -15,7 +15,7 @@ from taktio.cli.options import add_json, add_store, open_store
 from taktio.cli.reading import result_of
 from taktio.cli.terminal import print_json, say
 from taktio.durable import RunInfo, StepInfo
-from taktio.durable.records import FINAL
+from taktio.durable.run import FINAL
 from taktio.observe.spans import Span, Status
 
 _KINDS = {

@@ -14,16 +14,17 @@ from taktio.durable.errors import (
     StoreError,
     Unrecordable,
 )
-from taktio.durable.keys import idempotency_key
-from taktio.durable.operations import Approval, Random, step
+from taktio.durable.operations import Approval, Random, idempotency_key, step
 from taktio.durable.records import Answer, RunInfo, StepInfo, Wait
 from taktio.durable.retry import Retry
-from taktio.durable.store import Store
+from taktio.durable.run.store import BaseStore
+from taktio.durable.sqlite.store import Store
 
 __all__ = [
     "AlreadyRunning",
     "Answer",
     "Approval",
+    "BaseStore",
     "Budget",
     "BudgetExceeded",
     "Diverged",

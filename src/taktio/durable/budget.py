@@ -1,17 +1,26 @@
-"""Caps on what a run may spend."""
+"""Caps on what a run may spend, and seeing inside an effect what it does spend.
+
+A handler that forwards an operation no longer sees what that operation awaits. The watcher here
+must, so it puts itself back into the chain each time it forwards. One watcher serves all the
+budgets in force, which are kept as a stack of frames.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Awaitable
+from contextlib import suppress
+from contextvars import ContextVar
+from inspect import isawaitable
 from math import inf
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct
 
 from taktio import Op, handle, timeout
-from taktio.durable.describe import PASSIVE, kind_of
+from taktio.core.lowlevel import HANDLERS, Handlers
+from taktio.durable.describe import PASSIVE, describe, kind_of, spent_by
 from taktio.durable.errors import BudgetExceeded
-from taktio.durable.metering import metered
+from taktio.durable.operations import KEY
 
 T = TypeVar("T")
 
@@ -35,14 +44,14 @@ class Budget(Struct, frozen=True, kw_only=True):
 
         Once a cap is reached, each effect that it asks for raises `BudgetExceeded`.
         """
-        ledger = Ledger(self)
+        spending = Spending(self)
 
         def serve(op: Op[Any]) -> Awaitable[Any]:
             kind = kind_of(type(op))  # type: ignore[arg-type]
             if kind in PASSIVE:
                 return op
-            ledger.admit(kind)
-            return metered(op, ledger)
+            spending.admit(kind)
+            return metered(op, spending)
 
         own: TimeoutError | None = None
         try:
@@ -55,10 +64,10 @@ class Budget(Struct, frozen=True, kw_only=True):
         except TimeoutError as error:
             if error is own:
                 raise
-            raise ledger.exceeded("seconds") from None
+            raise spending.exceeded("seconds") from None
 
 
-class Ledger:
+class Spending:
     """What has been spent of a budget. A reply's price is known only afterwards, so one may overshoot."""
 
     def __init__(self, budget: Budget, run_id: str | None = None) -> None:
@@ -93,3 +102,119 @@ class Ledger:
         )
         error.limit = limit
         return error
+
+
+_COUNTED_INSIDE = frozenset({"step", "ask", "tool"})  # A tool that reads 1,000 files is still one step.
+
+
+class Meter(Protocol):
+    def admit(self, kind: str) -> None:
+        """Count one more step, or raise to forbid it."""
+
+    def charge(self, tokens: int, cost: float) -> None: ...
+
+    async def save(self) -> None:
+        """Make the charges so far outlive a crash."""
+
+
+FRAMES: ContextVar[tuple[tuple[Op[Any], Meter], ...]] = ContextVar("taktio.durable.frames", default=())
+
+
+def metered_task(op: Op[T], kind: str, meter: Meter) -> Awaitable[T]:
+    """Like `metered`, for the whole of a task, whose context need not be put back afterwards."""
+    if kind in ("ask", "run") or HANDLERS.get() is not None or FRAMES.get():
+        return metered(op, meter)
+    FRAMES.set(((op, meter),))
+    HANDLERS.set(_LONE_WATCHER)
+    return op.perform()
+
+
+async def metered(op: Op[T], meter: Meter) -> T:
+    """Perform an operation that `meter` has admitted, and charge it for all that is spent within."""
+    chain = HANDLERS.get()
+    while chain is not None and type(chain) is not _Watcher:
+        chain = chain.outer
+    asks = kind_of(type(op)) == "ask"  # type: ignore[arg-type]
+    restore = FRAMES.set((*FRAMES.get(), (op, meter)))
+    outcome: Any = None
+    try:
+        outcome = await (_watch(op) if chain is None else op)
+        return outcome  # type: ignore[no-any-return]
+    except Exception as error:
+        outcome = error
+        raise
+    finally:
+        if asks:
+            meter.charge(*spent_by(outcome))
+        with suppress(ValueError):  # The garbage collector closes a coroutine in some other context.
+            FRAMES.reset(restore)
+
+
+class _Watcher(Handlers):
+    __slots__ = ()
+
+    def __init__(self, outer: Handlers | None, counted: Op[Any] | None = None) -> None:
+        self._table = {
+            Op: _watch if counted is None else lambda op: (_forward if op is counted else _watch)(op)
+        }
+        self._by_class = {}
+        self.outer = outer
+
+
+async def _watch(op: Any) -> Any:
+    kind = kind_of(type(op))  # type: ignore[arg-type]
+    if kind == "run":
+        op.tether = True
+    frames = FRAMES.get()
+    outermost = bool(frames) and frames[-1][0] is op
+    if kind in PASSIVE or not (outermost or kind in _COUNTED_INSIDE):
+        return await _forward(op)
+    meters = [meter for top, meter in frames if top is not op]
+    for meter in meters:
+        meter.admit(kind)
+    if kind == "ask":
+        return await _ask(op, meters)
+    if outermost or (key := KEY.get()) is None:
+        return await _forward(op)
+    restore = KEY.set(key.within(*describe(op)[1:3]))
+    try:
+        return await _forward(op)
+    finally:
+        with suppress(ValueError):
+            KEY.reset(restore)
+
+
+async def _ask(op: Op[Any], meters: list[Meter]) -> Any:
+    try:
+        reply = await op  # Unwatched: a provider that asks another would be charged twice.
+    except Exception as error:
+        await _charge(meters, error)
+        raise
+    await _charge(meters, reply)
+    return reply
+
+
+async def _charge(meters: list[Meter], outcome: Any) -> None:
+    tokens, cost = spent_by(outcome)
+    if tokens or cost:
+        for meter in meters:
+            meter.charge(tokens, cost)
+        for meter in meters:
+            await meter.save()
+
+
+async def _forward(op: Op[Any]) -> Any:
+    outer = HANDLERS.get()
+    found = None if outer is None else outer.find(type(op))
+    restore = HANDLERS.set(_Watcher(outer) if found is None else _Watcher(found[1], op))
+    try:
+        if found is None:
+            return await op.perform()
+        result = found[0](op)
+        return await result if isawaitable(result) else result
+    finally:
+        with suppress(ValueError):
+            HANDLERS.reset(restore)
+
+
+_LONE_WATCHER = _Watcher(None)

@@ -11,9 +11,10 @@ from importlib.util import module_from_spec, spec_from_loader
 from types import FunctionType, ModuleType
 from typing import Any
 
-from taktio.durable.codec import SCRIPT
+from taktio.durable.codec import SCRIPT, Codec
 from taktio.durable.describe import digest, name_of
 from taktio.durable.errors import NotFound
+from taktio.durable.tags import FORMAT_1
 
 
 def locate(function: Callable[..., Any]) -> tuple[str, str | None]:
@@ -30,12 +31,29 @@ def locate(function: Callable[..., Any]) -> tuple[str, str | None]:
     return f"{name}:{function.__qualname__}", script
 
 
+def relocated(script: str | None, project: str) -> str | None:
+    """Where a script is now: if it is gone, the longest end of its path that exists under `project`."""
+    if script is None or os.path.exists(script):
+        return script
+    parts = script.split("/")
+    places = (os.path.join(project, *parts[start:]) for start in range(1, len(parts)))
+    return next(filter(os.path.isfile, places), script)
+
+
+def present_digest(arguments: bytes) -> bytes | None:
+    """The digest of a run's recorded arguments as their classes now are: one may have gained a field."""
+    try:
+        return digest(Codec().decode(arguments))
+    except (ValueError, LookupError, TypeError):
+        return None
+
+
 def load(run_id: str, function: str, script: str | None) -> Callable[..., Any]:
     """Import a run's function. This runs code that the store names, so only `resume` does it."""
     advice = f"resume it as it was started, with store.run({run_id!r}, function, *args)"
     if "<" in function:
         raise NotFound(f"run {run_id!r} began in {function}, which cannot be imported; {advice}")
-    name, _, path = function.partition(":")
+    name, _, path = FORMAT_1.get(function, function).partition(":")
     try:
         found: Any = _script(script or "") if name == "__main__" else _module(name, script)
         for part in path.split("."):

@@ -80,6 +80,19 @@ def diverged(run_id: str, step: int, recorded: str, asked: str) -> Diverged:
     return error
 
 
+def parked(run_id: str, waiting: tuple[Wait, ...], wake_at: float | None) -> Parked:
+    needs = [
+        f"approval {wait.id!r} of run {wait.run_id!r} (answer with `taktio approve` or `taktio deny`)"
+        if wait.kind == "approval"
+        else f"the unknown outcome of step {wait.step} of run {wait.run_id!r}, {wait.text} "
+        "(find out what happened, and say so with `taktio resolve`)"
+        for wait in waiting
+    ]
+    halt = Parked(f"run {run_id!r} is parked, waiting for {'; '.join(needs) or 'a deadline'}", run_id)
+    halt.waiting, halt.wake_at = waiting, wake_at
+    return halt
+
+
 def related(error: BaseException, *, causes: bool) -> list[BaseException]:
     """`error`, the members of its groups and, with `causes`, whatever led to any of them."""
     found = [error]

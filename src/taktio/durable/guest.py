@@ -2,7 +2,7 @@
 
 The step is a real asyncio task on the thread of its run, so its handlers, key, budget and locks need
 no bridge. The roles of `hosts.on_asyncio` are reversed: taktio waits on the event loop's descriptor
-and timers, and gives it one iteration at a time. With no step under way, it costs nothing.
+and timers, and gives it a few iterations at a time. With no step under way, it costs nothing.
 """
 
 from __future__ import annotations
@@ -12,34 +12,92 @@ import os
 import threading
 from collections.abc import Awaitable, Callable, Generator
 from contextvars import Context
-from math import inf
+from math import inf, isclose
 from selectors import DefaultSelector
 from typing import Any, TypeVar
 
 from taktio import Handle, Op, Token, ops
-from taktio.core.lowlevel import HOSTED_BRANCH, Alarm, Proactor, current_host, running, wake
-from taktio.durable.errands import Errand, Soon
+from taktio.core.lowlevel import HOSTED_BRANCH, Alarm, Host, Proactor, current_host, running, wake
 from taktio.hosts.on_asyncio import AsyncioHost
 
 T = TypeVar("T")
 
+_ITERATIONS_PER_TURN = 4
+
+
+class BackgroundOp(Token):
+    """An operation whose outcome goes to a function, for a fraction of a task's cost."""
+
+    __slots__ = ("_loop", "_then")
+
+    def __init__(self, host: Host, op: Op[Any], then: Callable[[Any, BaseException | None], None]) -> None:
+        self._bind(op)
+        self._then: Any = then
+        self._loop = host.io_loop()
+        self._loop.begin(self)
+        host.request_tick()
+
+    def cancel(self) -> None:
+        """Withdraw the operation, and tell nobody how it ends."""
+        self._then = None
+        self._loop.withdraw(self)
+
+    def _wake(self) -> None:
+        if self._then is not None:
+            self._loop.ready.append(self)
+
+    def _resume(self) -> None:
+        if self._then is not None:
+            self._then(self.value, self.error)
+
+
+class ScheduledCall(Token):
+    """Calls a function after the programs that are now ready, once however often it is asked."""
+
+    __slots__ = ("_asked", "_function", "_loop")
+
+    def __init__(self, loop: Proactor, function: Callable[[], None]) -> None:
+        self._bind(Op())
+        self._loop = loop
+        self._function = function
+        self._asked = False
+
+    def ask(self) -> None:
+        if not self._asked:
+            self._asked = True
+            self._loop.ready.append(self)
+
+    def _resume(self) -> None:
+        self._asked = False
+        self._function()
+
 
 class _Selector(DefaultSelector):
-    """Asks the kernel only once taktio has found it readable."""
+    """Stops the event loop in place of waiting, and asks the kernel only once taktio found it readable."""
 
-    readable = False
+    def __init__(self, stop: Callable[[], None]) -> None:
+        super().__init__()
+        self.readable = False
+        self.iterations = 0
+        self.timeout: float | None = 0  # How long the event loop would have waited as it stopped.
+        self._stop = stop
 
     def select(self, timeout: float | None = None) -> list[Any]:
         readable, self.readable = self.readable, False
-        return super().select(0) if readable else []
+        events = super().select(0) if readable else []
+        self.timeout = 0 if events else timeout
+        self.iterations += 1
+        if self.timeout != 0 or self.iterations >= _ITERATIONS_PER_TURN:
+            self._stop()
+        return events
 
 
 class _EventLoop(asyncio.SelectorEventLoop):
     """Asks for a turn whenever it is given work."""
 
     def __init__(self, loop: Proactor, turn: Callable[[], None]) -> None:
-        self.selector: Any = _Selector()
-        self._turn = Soon(loop, turn)
+        self.selector: Any = _Selector(self.stop)
+        self._turn = ScheduledCall(loop, turn)
         super().__init__(self.selector)
 
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> asyncio.Handle:  # type: ignore[override]
@@ -49,13 +107,13 @@ class _EventLoop(asyncio.SelectorEventLoop):
 
     def iterate(self) -> float:
         """Run what is ready. Gives the time of the earliest timer."""
-        self.stop()
+        self.selector.iterations = self.selector.timeout = 0
         try:
             self.run_forever()
         finally:
-            if self._ready:  # type: ignore[attr-defined]
+            if (timeout := self.selector.timeout) == 0:
                 self._turn.ask()
-        return self._scheduled[0].when() if self._scheduled else inf  # type: ignore[attr-defined]
+        return self.time() + timeout if timeout else inf
 
     def __del__(self) -> None:
         pass  # `_Guests` closes it, unless a parent process still uses its selector.
@@ -67,7 +125,7 @@ class Guest(AsyncioHost):
         self.detach()  # It is not for the event loop to turn ours.
         self.steps = 0
         self._turning = Context()
-        self._watch: Errand | None = None
+        self._watch: BackgroundOp | None = None
         self._alarm: Alarm | None = None
         self._alarm_at = inf
 
@@ -92,14 +150,14 @@ class Guest(AsyncioHost):
         due = event_loop.iterate()
         awake = self.steps and self.loop.failed is None
         if awake and self._watch is None:
-            self._watch = Errand(self, ops.Ready(event_loop.selector.fileno()), self._readable)
+            self._watch = BackgroundOp(self, ops.Ready(event_loop.selector.fileno()), self._readable)
         elif not awake and self._watch is not None:
             self._watch.cancel()
             self._watch = None
         self._set_alarm(due if awake else inf)
 
     def _set_alarm(self, due: float) -> None:
-        if due != self._alarm_at:
+        if not isclose(due, self._alarm_at, rel_tol=0, abs_tol=0.001):
             if self._alarm is not None:
                 self._alarm.cancel()
             self._alarm, self._alarm_at = None, due
@@ -154,7 +212,7 @@ def guest() -> Guest | None:
     return guests[loop]
 
 
-class Visit(Op[T]):
+class GuestTask(Op[T]):
     """Awaiting this runs a program as the guest's task. Cancelling the wait cancels that, and still waits."""
 
     def __init__(self, host: Guest, program: Awaitable[T]) -> None:

@@ -1,19 +1,24 @@
-"""The operations that durable programs add to the built-in ones."""
+"""The operations that durable programs add to the built-in ones, and their idempotency keys."""
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from hashlib import blake2b
 from inspect import CO_COROUTINE, isawaitable, iscoroutinefunction
 from random import SystemRandom
 from types import FunctionType
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+from uuid import UUID
 
 from taktio import Op
 from taktio.core.lowlevel import context_with, discard, duration, running
 from taktio.durable.describe import name_of
-from taktio.durable.guest import Visit, guest
-from taktio.durable.records import Answer
+from taktio.durable.guest import GuestTask, guest
 from taktio.ops.threads import InThread, forget
+
+if TYPE_CHECKING:
+    from taktio.durable.records import Answer
 
 T = TypeVar("T")
 
@@ -49,7 +54,7 @@ class Step(Op[T]):
             if type(result) in _PLAIN or not isawaitable(result):
                 return result  # type: ignore[no-any-return,unused-ignore]
         host = None if running() is None or isinstance(result, Op) else guest()
-        return await (result if host is None else Visit(host, result))  # type: ignore[no-any-return,unused-ignore]
+        return await (result if host is None else GuestTask(host, result))  # type: ignore[no-any-return,unused-ignore]
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.name or name_of(self.function), "kind": "step"}
@@ -84,7 +89,7 @@ def step(
     return Step(function, args, idempotent, name)
 
 
-class Approval(Op[Answer]):
+class Approval(Op["Answer"]):
     """Ask a person, and park the run until they answer or `timeout` seconds pass.
 
     Gives an `Answer`, which is false for a denial: test it. `id` defaults to the step's number.
@@ -124,3 +129,34 @@ class Random(Op[float]):
 
     def __repr__(self) -> str:
         return "Random()"
+
+
+class Key:
+    """Hashed only when asked for, as most effects never ask."""
+
+    __slots__ = ("_parts", "_seen")
+
+    def __init__(self, *parts: object) -> None:
+        self._parts = parts
+        self._seen: dict[tuple[str, bytes], int] = {}
+
+    def within(self, label: str, digest: bytes) -> Key:
+        """The key of an effect nested in this one. Were it the same, a service would drop the second."""
+        count = self._seen[label, digest] = self._seen.get((label, digest), 0) + 1
+        return Key(*self._parts, label, digest, count)
+
+    def __str__(self) -> str:
+        return str(UUID(bytes=blake2b(ascii(self._parts).encode(), digest_size=16).digest(), version=4))
+
+
+KEY: ContextVar[Key | None] = ContextVar("taktio.durable.key", default=None)
+
+
+def idempotency_key() -> str:
+    """The running effect's key, in the form of a UUID, for a service that drops repeated requests."""
+    key = KEY.get()
+    if key is None:
+        raise RuntimeError(
+            "only an effect has an idempotency key: ask inside a step or a tool of a durable run"
+        )
+    return str(key)

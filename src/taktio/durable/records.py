@@ -1,15 +1,18 @@
-"""What a store tells its operators. Plain data: `msgspec.to_builtins` makes JSON of any of it.
+"""What a store keeps, and what it tells its operators, of which `msgspec.to_builtins` makes JSON.
 
 Times are seconds since the Unix epoch.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from taktio.durable.budget import Budget
+from taktio.durable.describe import is_id_digest
+from taktio.durable.operations import Key
 
 Status = Literal[
     "running", "interrupted", "parked", "ready", "diverged", "done", "failed", "stopped", "over_budget"
@@ -74,3 +77,71 @@ class RunInfo(Struct, frozen=True):
     reason: str  # Why it failed, stopped, diverged or went over budget.
     waiting: tuple[Wait, ...]
     wake_at: float | None  # When a parked run has something to do even if nobody answers.
+
+
+class StepRecord(Struct, gc=False):
+    """One step of a history. docs/store-format.md explains the fields."""
+
+    number: int
+    branch: str
+    kind: str
+    label: str
+    digest: bytes
+    idempotent: int
+    origin: int
+    attempt: int
+    after: int
+    started: float = 0.0
+    due: float | None = None
+    detail: bytes | None = None
+    starts: int = 0
+    steps: int = 0
+    tokens: int = 0
+    cost: float = 0.0
+    turn: int | None = None
+    ended: float | None = None
+    outcome: str | None = None
+    value: bytes | None = None
+
+    @property
+    def is_unsafe(self) -> bool:
+        """Whether it has started, and must not start again unasked."""
+        return bool(self.starts and not self.idempotent)
+
+    @property
+    def stable_label(self) -> str:
+        """Its label, unless that may change because it is matched by id."""
+        return "" if is_id_digest(self.digest) else self.label
+
+    def key(self, *salt: object) -> Key:
+        return Key(*salt, self.origin, self.stable_label, self.digest)
+
+    def doubt(self, run_id: str, key: str) -> Wait:
+        return Wait(run_id, str(self.number), "unknown", self.number, self.label, self.started, None, key)
+
+    def question(self, run_id: str, decode: Callable[[bytes], Any]) -> Wait:
+        id, text = decode(self.detail or b"")
+        return Wait(run_id, id, "approval", self.number, text, self.started, self.due)
+
+    def is_spare(self, retaken: StepRecord) -> bool:
+        """When a run goes back to the step `retaken`, whether this later one must not be performed again."""
+        return self.branch != retaken.branch and (self.outcome == "ok" or self.is_unsafe)
+
+
+class AnswerRecord(Struct):
+    """What a person or a deadline said of a step."""
+
+    number: int
+    verdict: str  # approved, denied or expired; or, for an unknown outcome, result, error or retry
+    at: float
+    who: str
+    note: str
+    value: bytes
+
+    def answer(self, value: Any) -> Answer:
+        approved = self.verdict in ("approved", "result", "retry")
+        return Answer(approved, self.who, self.note, value, self.at, self.verdict == "expired")
+
+    @classmethod
+    def expiry(cls, entry: StepRecord) -> AnswerRecord:
+        return cls(entry.number, "expired", entry.due or 0.0, "", "", msgpack.encode(None))

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from taktio import durable, timeout, workflows
 from taktio._project import git, read_text
 from taktio.agents import schema as schemas
-from taktio.durable.errors import related
+from taktio.durable.run import related
 from taktio.loops import commands, delegation, workspace
 from taktio.loops.definition import Action, Argv, Classify, ClassRoute, Gate, Loop
 from taktio.loops.delegation import consult, workflow_path

@@ -20,7 +20,7 @@ from msgspec import Meta, Struct
 
 from taktio._project import find_project
 from taktio.agents import Permission
-from taktio.durable.describe import name_of
+from taktio.durable.run import name_of
 from taktio.loops.contract import Contract
 from taktio.loops.records import in_words
 

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 if find_spec("temporalio") is None:
-    raise ImportError("Temporal needs its SDK, which is not installed; run: pip install 'taktio[temporal]'")
+    raise ImportError("Temporal needs its SDK, which is not installed; run: pip install temporalio")
 
 from taktio.temporal.store import TemporalStore
 from taktio.temporal.worker import serve

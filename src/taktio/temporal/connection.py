@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -47,6 +48,17 @@ def _forward_logs() -> None:
     telemetry = TelemetryConfig(logging=LoggingConfig(LoggingConfig.default.filter, forwarding))
     with suppress(RuntimeError):  # The application has a runtime already.
         Runtime.set_default(Runtime(telemetry=telemetry))
+
+
+@cache
+def sdk_loop() -> asyncio.AbstractEventLoop:
+    """The SDK needs asyncio, and callers may have none."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="taktio-temporal", daemon=True).start()
+    return loop
+
+
+os.register_at_fork(after_in_child=sdk_loop.cache_clear)
 
 
 @dataclass(frozen=True, repr=False)  # `options` may hold a key.

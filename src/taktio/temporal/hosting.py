@@ -3,42 +3,50 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from datetime import timedelta
+from functools import partial
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 from temporalio import workflow
+from temporalio.client import Client
 from temporalio.exceptions import ApplicationError
 
 from taktio._guard import redact
-from taktio.durable import Budget, BudgetExceeded, Stopped, Unrecordable, Wait, entrypoints
-from taktio.durable.budget import Ledger
-from taktio.durable.codec import Codec
-from taktio.durable.records import Status
-from taktio.durable.replay import Replay
-from taktio.durable.reports import step_info
-from taktio.durable.sqlite.tables import Verdict
-from taktio.durable.tenure import advise_on_asyncio
+from taktio.durable import Budget, BudgetExceeded, Stopped, Unrecordable, Wait
+from taktio.durable.run import (
+    AnswerRecord,
+    Codec,
+    Replay,
+    Spending,
+    Status,
+    entrypoints,
+    step_info,
+)
 from taktio.temporal import messages
-from taktio.temporal.driver import Driver, mark_of, pause
-from taktio.temporal.messages import Progress, Spent, Start, Summary, Turn, encode, pack, unpack
+from taktio.temporal.connection import sdk_loop
+from taktio.temporal.driver import TemporalDriver, mark_of, pause
+from taktio.temporal.messages import Spent, Start, StepProgress, Summary, Ticket, Turn, encode, pack, unpack
 from taktio.temporal.placement import Placement
-from taktio.temporal.tickets import Tickets
 
 # The programs that this process is stepping, by Temporal's run id. Activities find their operations here.
 STEPPED: WeakValueDictionary[str, Replay] = WeakValueDictionary()
 
+# The client of each worker in this process, by namespace and task queue.
+CLIENTS: dict[tuple[str, str], Client] = {}
+
+_READ_AT_MOST = timedelta(seconds=10)
 _WAITS_SHOWN = 100
 _WAIT_CHARACTERS = 16_000  # For all of them: a memo is copied into the index that lists runs.
 _STEPS_PER_MEMO = 25
 
 
 def new_replay(run_id: str, start: Start) -> Replay:
-    function = entrypoints.load(run_id, start.function, start.script)
+    function = entrypoints.load(run_id, start.name, start.script)
     codec = Codec(function.__module__)
     args = codec.decode(start.arguments)
-    return Replay(run_id, function, (run_id, *args) if start.takes_id else args, codec)
+    return Replay(run_id, function, (run_id, *args) if start.takes_id else args, codec, format=start.format)
 
 
 @workflow.defn(name=messages.WORKFLOW, sandboxed=False)
@@ -47,10 +55,10 @@ class HostedRun:
     def __init__(self, data: bytes) -> None:
         self._id = workflow.info().workflow_id
         self._start = unpack(data, Start)
-        self._ledger = Ledger(self._start.budget, self._id)
+        self._spending = Spending(self._start.budget, self._id)
         self._placement = Placement(self._start, self._notify)
-        self._driver: Driver | None = None
-        self._halt: Exception | None = None
+        self._driver: TemporalDriver | None = None
+        self._halt: BaseException | None = None
         self._has_news = False
         self._signals = 0
         self._seconds = 0.0
@@ -68,23 +76,23 @@ class HostedRun:
             except (SystemExit, KeyboardInterrupt) as exit:  # It would end each worker that replayed it.
                 self._halt = RuntimeError(f"the program raised {exit!r}")
             if self._driver is not None:
-                self._driver.halt = self._driver.halt or self._halt
+                self._driver.machine.halt = self._driver.machine.halt or self._halt
                 await self._driver.wind_down()
             return self._end()
         finally:
             if self._driver is not None:
-                self._driver.replay.abandon()
+                self._driver.machine.replay.abandon()
 
     @workflow.signal(name=messages.ANSWER)
     def answer(self, data: bytes) -> None:
         if self._driver is not None:
-            self._driver.answer(*unpack(data, tuple[Verdict, bytes]))
+            self._driver.answer(*unpack(data, tuple[AnswerRecord, bytes]))
         self._signalled()
 
     @workflow.signal(name=messages.PROGRESS)
     def progress(self, data: bytes) -> None:
         if self._driver is not None:
-            self._driver.progress(unpack(data, Progress))
+            self._driver.progress(unpack(data, StepProgress))
         self._signalled()
 
     @workflow.signal(name=messages.STOP)
@@ -94,7 +102,7 @@ class HostedRun:
 
     @workflow.signal(name=messages.RESUME)
     def resume(self, budget: bytes) -> None:
-        self._ledger.budget = unpack(budget, Budget)
+        self._spending.budget = unpack(budget, Budget)
         self._placement.is_refused = False
         if self._time_limit is not None:
             self._time_limit.cancel()
@@ -114,7 +122,7 @@ class HostedRun:
         entries = (
             replace(e, outcome="unknown") if e.outcome == "lost" else e for e in driver.entries[first:]
         )
-        return _page(step_info(codec, entry, driver.verdicts.get(entry.number)) for entry in entries)
+        return _page(step_info(codec, entry, driver.answers.get(entry.number)) for entry in entries)
 
     def _notify(self) -> None:
         self._has_news = True
@@ -131,17 +139,16 @@ class HostedRun:
             if self._halt is not None:
                 return
         homed.result()
-        tickets = Tickets(self._id, self._start.salt, self._ledger)
-        driver = self._driver = Driver(self._new_replay, tickets, self._placement, self._notify)
-        STEPPED[workflow.info().run_id] = driver.replay
+        start, issued = self._start, _issued_tickets() if self._start.format == 1 else {}
+        new = partial(new_replay, self._id, start)
+        driver = TemporalDriver(new, self._spending, start.salt, issued, self._placement, self._notify)
+        self._driver, machine = driver, driver.machine
         while self._halt is None:
             driver.advance()
-            if driver.replay.stepper.finished:
-                if (step := driver.replay.escaped(driver.replay.stepper.main.exception())) is None:
-                    return
-                driver.rewind(step)
-                STEPPED[workflow.info().run_id] = driver.replay
-            self._halt = driver.halt or self._refusal(driver)
+            if machine.replay.stepper.finished:
+                return
+            STEPPED[workflow.info().run_id] = machine.replay
+            self._halt = machine.halt or self._refusal(driver)
             try:
                 if self._halt is None:
                     driver.start_queued()
@@ -149,25 +156,19 @@ class HostedRun:
             except BudgetExceeded as exceeded:
                 self._halt = exceeded
 
-    def _new_replay(self) -> Replay:
-        return new_replay(self._id, self._start)
-
-    def _status(self, driver: Driver) -> Status:
-        if driver.doubts or (driver.waits and driver.is_idle):
+    def _status(self, driver: TemporalDriver) -> Status:
+        if driver.machine.doubts or (driver.waits and driver.effects.keys() <= driver.waits.keys()):
             return "parked"
         return "interrupted" if self._placement.hindrance else "running"
 
-    def _refusal(self, driver: Driver) -> Exception | None:
+    def _refusal(self, driver: TemporalDriver) -> Exception | None:
         """Temporal would terminate a run at its limits, with its tools still running and no advice."""
         info = workflow.info()
-        if not driver.replay.open:
-            return RuntimeError(
-                f"run {self._id!r} is deadlocked: each branch waits for another, or for something "
-                "outside the run; wait for outside things inside a step"
-            )
+        if not driver.machine.replay.open:
+            return driver.machine.deadlock()
         events = info.get_current_history_length() + 2 * len(driver.timers) + 6 * len(driver.effects)
         for amount, most, what in [
-            (len(driver.replay.open), messages.OPEN_STEPS_MAX, "steps open at once"),
+            (len(driver.machine.replay.open), messages.OPEN_STEPS_MAX, "steps open at once"),
             (events, messages.HISTORY_EVENTS_MAX, "events"),
             (info.get_current_history_size(), messages.HISTORY_BYTES_MAX, "bytes"),
             (self._signals, messages.SIGNALS_MAX, "signals"),
@@ -189,7 +190,7 @@ class HostedRun:
 
     def _keep_time(self, *, is_busy: bool) -> None:
         """As in a store, time spent parked is not counted."""
-        now, cap = workflow.time(), self._ledger.budget.seconds
+        now, cap = workflow.time(), self._spending.budget.seconds
         if self._busy_since is not None:
             self._seconds += now - self._busy_since
         self._busy_since = now if is_busy else None
@@ -200,36 +201,36 @@ class HostedRun:
         await pause(cap - self._seconds)
         self._keep_time(is_busy=self._busy_since is not None)
         if self._seconds >= cap:
-            self._halt = self._halt or self._ledger.exceeded("seconds")
+            self._halt = self._halt or self._spending.exceeded("seconds")
         self._time_limit = None
         self._notify()
 
     def _landmarks(self, status: Status) -> object:
         """The memo is written when these change. Each writing is an event, so not at every step."""
-        driver, ledger, placement = self._driver, self._ledger, self._placement
+        driver, spending, placement = self._driver, self._spending, self._placement
         waits = [(w.run_id, w.step, w.kind) for each in driver.waits.values() for w in each] if driver else []
         timers = list(driver.timers) if driver and waits else []
-        spent = ledger.steps // _STEPS_PER_MEMO, ledger.tokens, ledger.cost
-        answers = len(driver.verdicts) if driver else 0
+        spent = spending.steps // _STEPS_PER_MEMO, spending.tokens, spending.cost
+        answers = len(driver.answers) if driver else 0
         return status, placement.hindrance, placement.is_refused, waits, timers, spent, answers
 
     def _publish(self, status: Status, reason: str) -> None:
-        start, ledger, driver = self._start, self._ledger, self._driver
+        start, spending, driver = self._start, self._spending, self._driver
         summary = Summary(
-            start.function,
+            start.name,
             start.digest,
-            ledger.budget,
+            spending.budget,
             status,
             redact(reason[:2000], Codec().keys),
             workflow.time(),
             self._seconds,
-            Spent(ledger.steps, ledger.tokens, ledger.cost),
+            Spent.of(spending),
             is_refused=self._placement.is_refused,
         )
-        if driver is not None and driver.waits and driver.halt is None:
+        if driver is not None and driver.waits and driver.machine.halt is None:
             waits = [wait for each in driver.waits.values() for wait in each][:_WAITS_SHOWN]
             own = [driver.entries[wait.step - 1] for wait in waits if wait.run_id == self._id]
-            dues = [driver.entries[number - 1].due for number in driver.timers if not driver.doubts]
+            dues = [driver.entries[number - 1].due for number in driver.timers if not driver.machine.doubts]
             summary = replace(
                 summary,
                 waiting=tuple(_brief(wait, _WAIT_CHARACTERS // len(waits)) for wait in waits),
@@ -240,15 +241,13 @@ class HostedRun:
 
     def _end(self) -> bytes:
         self._keep_time(is_busy=False)
-        codec, error = self._driver.replay.codec if self._driver else Codec(), self._halt
+        codec, error = self._driver.machine.replay.codec if self._driver else Codec(), self._halt
         status: Status = "failed"
         if error is None and self._driver is not None:
-            main = self._driver.replay.stepper.main
             try:
-                value = self._encoded_result(codec, main.result)
+                value = self._driver.machine.result(partial(encode, codec))
             except BaseException as failure:  # Not a cancellation of ours: nothing is awaited.
                 error = failure if isinstance(failure, Exception) else RuntimeError(repr(failure))
-                advise_on_asyncio(error)
             else:
                 self._publish("done", "")
                 return value
@@ -262,12 +261,24 @@ class HostedRun:
         self._publish(status, reason)
         raise ApplicationError(reason[:2000], value, type=status, non_retryable=True) from None
 
-    def _encoded_result(self, codec: Codec, result: Callable[[], Any]) -> bytes:
-        value = result()
-        try:
-            return encode(codec, value)
-        except Unrecordable as why:
-            raise Unrecordable(f"run {self._id!r} cannot return its result: {why}") from None
+
+def _issued_tickets() -> dict[tuple[int, int], Ticket]:
+    """The tickets in this run's history. Workflow code is not shown them, but they can no longer change."""
+    info = workflow.info()
+    handle = CLIENTS[info.namespace, info.task_queue].get_workflow_handle(
+        info.workflow_id, run_id=info.run_id
+    )
+
+    async def read() -> dict[tuple[int, int], Ticket]:
+        issued = {}
+        async for event in handle.fetch_history_events(rpc_timeout=_READ_AT_MOST):
+            scheduled = event.activity_task_scheduled_event_attributes
+            if scheduled.activity_type.name == messages.PERFORM:
+                ticket = unpack(scheduled.input.payloads[0].data, Ticket)
+                issued[ticket.era, ticket.number] = ticket
+        return issued
+
+    return asyncio.run_coroutine_threadsafe(read(), sdk_loop()).result()
 
 
 def _brief(wait: Wait, most: int) -> Wait:

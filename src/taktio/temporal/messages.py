@@ -11,9 +11,13 @@ import msgspec
 from msgspec import Struct
 
 from taktio.durable import Budget, Unrecordable, Wait
-from taktio.durable.codec import Codec
-from taktio.durable.keys import Key
-from taktio.durable.records import Status
+from taktio.durable.run import (
+    FORMAT,
+    Codec,
+    Key,
+    Spending,
+    Status,
+)
 
 T = TypeVar("T")
 
@@ -23,6 +27,8 @@ STOP_CHILD = "taktio.stop_child"
 ANSWER, STOP, RESUME, PROGRESS = "answer", "stop", "resume", "progress"  # Signals
 TURNS, STEPS = "turns", "steps"  # Queries
 MEMO = "taktio"
+# Before a function's name. An earlier taktio refuses to load a name with `<` in it, and quotes that name.
+FORMAT_MARK = "<format 2, which needs a later taktio>"
 
 # Each is a margin short of the limit that Temporal has by default, and Temporal Cloud for good.
 PAYLOAD_BYTES_MAX = 2_000_000  # 2 MiB
@@ -45,11 +51,23 @@ class Start(Struct, frozen=True):
     host: str | None = None
     takes_id: bool = False  # Whether the run's id goes before the arguments, which a Schedule cannot vary.
 
+    @property
+    def name(self) -> str:
+        return self.function.removeprefix(FORMAT_MARK)
+
+    @property
+    def format(self) -> int:
+        return FORMAT if self.function.startswith(FORMAT_MARK) else 1
+
 
 class Spent(Struct, frozen=True, array_like=True):
     steps: int = 0
     tokens: int = 0
     cost: float = 0.0
+
+    @classmethod
+    def of(cls, spending: Spending) -> Spent:
+        return cls(spending.steps, spending.tokens, spending.cost)
 
 
 class Summary(Struct, frozen=True):
@@ -108,7 +126,7 @@ class Child(Struct, frozen=True, array_like=True):
     run_id: str
 
 
-class Progress(Struct, frozen=True, array_like=True):
+class StepProgress(Struct, frozen=True, array_like=True):
     """What a step in flight has spent so far, what a child run of it waits for, and one that it starts."""
 
     number: int

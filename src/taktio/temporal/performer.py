@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from contextvars import Context
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -16,63 +17,62 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from taktio import ops
 from taktio.durable import (
-    AlreadyRunning,
     BudgetExceeded,
-    Diverged,
     Parked,
-    StoreError,
-    Unrecordable,
     Wait,
-    entrypoints,
 )
-from taktio.durable.budget import Ledger
-from taktio.durable.codec import Codec
-from taktio.durable.keys import KEY
-from taktio.durable.metering import metered
+from taktio.durable.run import (
+    KEY,
+    MENDABLE,
+    Codec,
+    Replay,
+    RunOp,
+    Spending,
+    diverged,
+    encode_outcome,
+    entrypoints,
+    metered,
+)
 from taktio.temporal import messages
-from taktio.temporal.followers import Follower
+from taktio.temporal.connection import first_input
+from taktio.temporal.hosting import STEPPED, new_replay
 from taktio.temporal.messages import (
     Child,
     Home,
-    Progress,
     Report,
     Spent,
     Start,
+    StepProgress,
     Ticket,
+    Turn,
     encode,
     key_of,
     pack,
     unpack,
 )
 from taktio.temporal.remote import Unloadable
-from taktio.temporal.remote_run import ADOPT
+from taktio.temporal.store import ADOPT
 
 _CHILD_POLL_SECONDS = 1.0
 _RETRY_SECONDS = 1.0
 _TIMEOUTS_OF_GRACE = 3  # How long a step goes on after Temporal has given up on its activity.
-_MENDABLE = (
-    AlreadyRunning,
-    Diverged,
-    StoreError,
-    Unloadable,
-)  # A child's halts that must not become its outcome.
 
 
 class Performer:
     def __init__(self, client: Client, home: Home) -> None:
         self._client = client
         self._home = home
-        self._guests: dict[tuple[str, int], _Guest] = {}
+        self._runs: dict[tuple[str, int], _ServedRun] = {}
 
     @activity.defn(name=messages.CLAIM)
     async def claim(self, data: bytes) -> bytes:
         start, run_id = unpack(data, Start), activity.info().workflow_id or ""
         try:
-            function = await asyncio.to_thread(entrypoints.load, run_id, start.function, start.script)
+            function = await asyncio.to_thread(entrypoints.load, run_id, start.name, start.script)
             Codec(function.__module__).decode(start.arguments)
         except (Exception, SystemExit) as error:
             problem = (
-                f"a worker on {self._home.host} cannot load {start.function} ({error.__cause__ or error!r}); "
+                f"a worker on {self._home.host} cannot load {start.name} ({error.__cause__ or error!r}); "
                 "give every worker the program's code, and then run or resume it again"
             )
             return pack(replace(self._home, problem=problem))
@@ -104,38 +104,38 @@ class Performer:
         grace = _TIMEOUTS_OF_GRACE * self._home.heartbeat_timeout
         while True:
             await asyncio.sleep(self._home.heartbeat_timeout)
-            for run, guest in list(self._guests.items()):
-                for performance in guest.performances.values():
+            for run, served in list(self._runs.items()):
+                for performance in served.performances.values():
                     if performance.unwatched_for(grace):
                         performance.halt(Report("lost"))
-                if guest.is_quiet(grace) and await guest.owes_nothing() and guest.is_quiet(grace):
-                    self._guests.pop(run).follower.close()
+                if served.is_quiet(grace) and await served.owes_nothing() and served.is_quiet(grace):
+                    self._runs.pop(run).follower.close()
 
     async def close(self) -> None:
-        for guest in self._guests.values():
-            await asyncio.gather(*[each.interrupt(Report("lost")) for each in guest.performances.values()])
-            guest.follower.close()
+        for served in self._runs.values():
+            await asyncio.gather(*[each.interrupt(Report("lost")) for each in served.performances.values()])
+            served.follower.close()
 
     def _performance(self, ticket: Ticket) -> _Performance:
         info = activity.info()
         run, name = (info.workflow_run_id or "", ticket.era), (ticket.number, ticket.start)
-        if run not in self._guests:
+        if run not in self._runs:
             handle = self._client.get_workflow_handle(info.workflow_id or "", run_id=run[0])
-            self._guests[run] = _Guest(handle, ticket)
-        guest = self._guests[run]
-        if name not in guest.performances:
-            guest.receive(ticket)
-            guest.performances[name] = _Performance(guest, ticket)
-        return guest.performances[name]
+            self._runs[run] = _ServedRun(handle, ticket)
+        served = self._runs[run]
+        if name not in served.performances:
+            served.receive(ticket)
+            served.performances[name] = _Performance(served, ticket)
+        return served.performances[name]
 
 
-class _Guest:
-    """A run whose home this is. Its steps share a ledger, so each sees what the others spend."""
+class _ServedRun:
+    """A run whose home this is. Its steps share a spending, so each sees what the others spend."""
 
     def __init__(self, handle: WorkflowHandle[Any, Any], ticket: Ticket) -> None:
         self.handle = handle
         self.follower = Follower(handle)
-        self.ledger = Ledger(ticket.budget, handle.id)
+        self.spending = Spending(ticket.budget, handle.id)
         self.performances: dict[tuple[int, int], _Performance] = {}
 
     def is_quiet(self, seconds: float) -> bool:
@@ -150,10 +150,10 @@ class _Guest:
         return not (described.pending_activities or described.HasField("pending_workflow_task"))
 
     def receive(self, ticket: Ticket) -> None:
-        ledger, spent = self.ledger, ticket.spent
-        ledger.budget = ticket.budget
-        ledger.steps, ledger.tokens = max(ledger.steps, spent.steps), max(ledger.tokens, spent.tokens)
-        ledger.cost = max(ledger.cost, spent.cost)
+        spending, spent = self.spending, ticket.spent
+        spending.budget = ticket.budget
+        spending.steps, spending.tokens = max(spending.steps, spent.steps), max(spending.tokens, spent.tokens)
+        spending.cost = max(spending.cost, spent.cost)
         for name in [name for name in self.performances if name[0] < ticket.oldest]:
             self.performances.pop(name).halt(Report("lost"))
 
@@ -161,11 +161,11 @@ class _Guest:
 class _Performance:
     """One start of a step, and its meter. It outlives any one activity."""
 
-    def __init__(self, guest: _Guest, ticket: Ticket) -> None:
+    def __init__(self, served: _ServedRun, ticket: Ticket) -> None:
         self.watchers = 0
         self.watched = time.monotonic()
         self.task = asyncio.create_task(self._perform(), context=Context())
-        self._guest = guest
+        self._served = served
         self._ticket = ticket
         self._halt: Report | None = None
         self._spent = Spent()
@@ -190,14 +190,14 @@ class _Performance:
 
     def admit(self, kind: str) -> None:
         try:
-            self._guest.ledger.admit(kind)
+            self._served.spending.admit(kind)
         except BudgetExceeded as exceeded:
             self.halt(Report("over_budget", exceeded.limit.encode()))
             raise asyncio.CancelledError from None
         self._spent = replace(self._spent, steps=self._spent.steps + 1)
 
     def charge(self, tokens: int, cost: float) -> None:
-        self._guest.ledger.charge(tokens, cost)
+        self._served.spending.charge(tokens, cost)
         self._spent = Spent(self._spent.steps, self._spent.tokens + tokens, self._spent.cost + cost)
 
     async def save(self) -> None:
@@ -210,13 +210,13 @@ class _Performance:
             self._children.add(child)
 
     async def _tell(self, child: Child | None) -> None:
-        progress = Progress(self._ticket.number, self._ticket.start, self._spent, self._waiting, child)
-        await self._guest.handle.signal(messages.PROGRESS, pack(progress))
+        progress = StepProgress(self._ticket.number, self._ticket.start, self._spent, self._waiting, child)
+        await self._served.handle.signal(messages.PROGRESS, pack(progress))
 
     async def _perform(self) -> Report:
-        ticket, codec = self._ticket, Codec()
+        ticket = self._ticket
         try:
-            op = await _patiently(lambda: self._guest.follower.operation(ticket))
+            op = await _patiently(lambda: self._served.follower.operation(ticket))
         except Exception as error:
             why = (
                 f"a worker could not follow it to step {ticket.number} ({str(error)[:500]}); "
@@ -228,39 +228,32 @@ class _Performance:
         KEY.set(key_of(ticket))
         ADOPT.set(lambda child: asyncio.run_coroutine_threadsafe(self._adopt(child), self.task.get_loop()))
         try:
-            outcome, value = "ok", await self._outcome(op)
+            value, failure = await self._outcome(op), None
         except Exception as error:
             if self._halt is not None and self._halt.outcome != "cancelled":
                 return self._halt  # The failure may be of our making.
-            if _is_child(op) and isinstance(error, _MENDABLE):
+            if isinstance(op, RunOp) and isinstance(error, (*MENDABLE, Unloadable)):
                 why = f"its child cannot go on ({str(error)[:1000]}); mend that, and then resume this run"
                 return Report("refused", why.encode(errors="replace"))
-            outcome, value = "error", error
+            value, failure = None, error
         except (SystemExit, KeyboardInterrupt):  # asyncio would let these end the worker.
             return Report("lost")
         if self._halt is not None and self._halt.outcome == "over_budget":
             return self._halt
-        try:
-            return Report(outcome, encode(codec, value))  # type: ignore[arg-type]
-        except Exception as why:
-            lost = Unrecordable(f"step {ticket.number} ({ticket.label}) ran, but its result is lost: {why}")
-            return Report("error", codec.encode(lost))
+        outcome, data = encode_outcome(partial(encode, Codec()), ticket.number, ticket.label, value, failure)
+        return Report(outcome, data or b"")  # type: ignore[arg-type]
 
     async def _outcome(self, op: Any) -> Any:
         while True:
             try:
                 return await metered(op, self)
             except Parked as parked:  # A child run. Its parent shows what it waits for.
-                if not getattr(op, "idempotent", _is_child(op)):
+                if not getattr(op, "idempotent", isinstance(op, RunOp)):
                     raise
                 if parked.waiting != self._waiting:
                     self._waiting = parked.waiting
                     await self.save()
             await ops.Sleep(_CHILD_POLL_SECONDS)
-
-
-def _is_child(op: Any) -> bool:
-    return getattr(op, "journal_kind", "") == "child"
 
 
 async def _patiently(call: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
@@ -272,3 +265,57 @@ async def _patiently(call: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
             if error.status in (RPCStatusCode.NOT_FOUND, RPCStatusCode.PERMISSION_DENIED):
                 raise
         await asyncio.sleep(_RETRY_SECONDS)
+
+
+class Follower:
+    """Finds the operation that a ticket names.
+
+    Operations hold closures, connections and keys, so they never travel. Usually this process is the one that
+    steps the program, and has the operation at hand. If not, it steps a copy with the workflow's outcomes.
+    """
+
+    def __init__(self, handle: WorkflowHandle[Any, Any]) -> None:
+        self._handle = handle
+        self._replay: Replay | None = None
+        self._catching_up = asyncio.Lock()
+
+    async def operation(self, ticket: Ticket) -> Any:
+        """None if the program has had that step's outcome already."""
+        for replay in (self._replay, STEPPED.get(self._handle.run_id or "")):
+            if replay is not None and (op := _named(replay, ticket)) is not None:
+                return op
+        async with self._catching_up:
+            replay = self._replay or await self._begin()
+            while (op := _named(replay, ticket)) is None:
+                turns = unpack(await self._handle.query(messages.TURNS, replay.turn), list[Turn])
+                if not turns:
+                    break
+                for turn in turns:
+                    _follow(replay, turn)
+            if op is None and (token := replay.open.get(ticket.number)) is not None:
+                raise diverged(replay.run_id, ticket.number, ticket.label, f"another {token.job.label}")
+            return op
+
+    def close(self) -> None:
+        if self._replay is not None:
+            self._replay.abandon()
+
+    async def _begin(self) -> Replay:
+        self._replay = new_replay(self._handle.id, await first_input(self._handle))
+        self._replay.catch_up()
+        return self._replay
+
+
+def _named(replay: Replay, ticket: Ticket) -> Any:
+    token = replay.open.get(ticket.number)
+    return token.op if token is not None and replay.matches(token, ticket.label, ticket.digest) else None
+
+
+def _follow(replay: Replay, turn: Turn) -> None:
+    if turn.number not in replay.open:
+        raise diverged(replay.run_id, turn.number, "an outcome", "nothing")
+    entry = replay.open[turn.number].job
+    entry.outcome, entry.value, entry.tokens, entry.cost = turn.outcome, turn.value, turn.tokens, turn.cost
+    replay.settle(entry)
+    replay.fresh.clear()
+    replay.withdrawn.clear()

@@ -20,8 +20,11 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, TimeoutError, TimeoutType
 
 from taktio import ops
-from taktio.durable.describe import kind_of
-from taktio.durable.tenure import DurableRun
+from taktio.durable import Store
+from taktio.durable.run import (
+    RunOp,
+    kind_of,
+)
 from taktio.temporal.messages import (
     CANCEL,
     CLAIM,
@@ -52,7 +55,7 @@ def uses_disk(op: Any) -> bool:
         while isinstance(function, partial):
             function = function.func
         return function in _WRITERS or (getattr(function, "__module__", None) or "").startswith(_ON_DISK)
-    return isinstance(op, (*_WRITERS, DurableRun))
+    return isinstance(op, _WRITERS) or (isinstance(op, RunOp) and isinstance(op.store, Store))
 
 
 class Placement:

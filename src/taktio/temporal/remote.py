@@ -8,18 +8,23 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 from msgspec.structs import replace
-from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.enums.v1 import TaskQueueType, WorkflowTaskFailedCause
+from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import (
     DescribeTaskQueueRequest,
+    GetWorkflowExecutionHistoryReverseRequest,
 )
 from temporalio.client import (
     Client,
+    WorkflowExecution,
     WorkflowExecutionStatus,
     WorkflowFailureError,
     WorkflowHandle,
@@ -29,14 +34,18 @@ from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import ApplicationError, WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from taktio.durable import Budget, NotFound, RunInfo, StepInfo, StoreError
-from taktio.durable.driver import LINGER_SECONDS
-from taktio.durable.errors import diverged
-from taktio.durable.records import FINAL, Status
+from taktio.durable import Diverged, NotFound, RunInfo, StepInfo, StoreError
+from taktio.durable.run import (
+    FINAL,
+    LINGER_SECONDS,
+    AnswerRecord,
+    RunOp,
+    Status,
+    entrypoints,
+)
 from taktio.temporal import messages
-from taktio.temporal.connection import AWAY, Target
+from taktio.temporal.connection import AWAY, Target, first_input
 from taktio.temporal.messages import Start, Summary, pack, unpack
-from taktio.temporal.sighting import Sighting, add_termination, add_unseen, sight
 
 _CALL_AT_MOST = timedelta(seconds=10)
 # A worker must replay the longest history within this, or it would begin again for ever.
@@ -54,7 +63,7 @@ class Unloadable(NotFound):
 
 
 def first_memo(start: Start) -> dict[str, bytes]:
-    return {messages.MEMO: pack(Summary(start.function, start.digest, start.budget))}
+    return {messages.MEMO: pack(Summary(start.name, start.digest, start.budget))}
 
 
 class Remote:
@@ -65,7 +74,7 @@ class Remote:
     def handle(self, run_id: str) -> WorkflowHandle[Any, Any]:
         return self.client.get_workflow_handle(run_id)
 
-    async def look(self, run_id: str) -> Sighting:
+    async def look(self, run_id: str) -> Snapshot:
         absent = NotFound(f"Temporal has no run {run_id!r}; `taktio runs` lists those that it has")
         try:
             found = await self.handle(run_id).describe(rpc_timeout=_CALL_AT_MOST)
@@ -75,14 +84,14 @@ class Remote:
             raise
         if found.workflow_type != messages.WORKFLOW:
             raise absent
-        sighting = await sight(found)
+        snapshot = await _snapshot(found)
         if found.status == WorkflowExecutionStatus.TERMINATED:
-            await add_termination(self.client, sighting)
-        elif sighting.summary.status not in FINAL:
+            await _add_termination(self.client, snapshot)
+        elif snapshot.summary.status not in FINAL:
             if found.raw_description.HasField("pending_workflow_task"):
-                await add_unseen(self.client, sighting, found.raw_description.pending_workflow_task.attempt)
-            await self._drop_stale_waits(sighting)
-        return sighting
+                await _add_unseen(self.client, snapshot, found.raw_description.pending_workflow_task.attempt)
+            await self._drop_stale_waits(snapshot)
+        return snapshot
 
     async def runs(self, status: Status | None, limit: int | None) -> list[RunInfo]:
         found: list[RunInfo] = []
@@ -92,11 +101,11 @@ class Remote:
         async for execution in self.client.list_workflows(query, rpc_timeout=_CALL_AT_MOST):
             if len(found) == limit:
                 break
-            sighting = await sight(execution)
-            if sighting.summary.status == "parked":  # It may have been answered.
-                sighting = await self.look(execution.id)
-            if status in (None, sighting.summary.status):
-                found.append(sighting.info)
+            snapshot = await _snapshot(execution)
+            if snapshot.summary.status == "parked":  # It may have been answered.
+                snapshot = await self.look(execution.id)
+            if status in (None, snapshot.summary.status):
+                found.append(snapshot.info)
         return sorted(found, key=lambda run: -run.created)
 
     async def history(self, run_id: str) -> list[StepInfo]:
@@ -152,12 +161,13 @@ class Remote:
             return False
         return True
 
-    async def resume(self, run_id: str, start: Start | None, budget: Budget | None) -> None:
+    async def resume(self, op: RunOp[Any], start: Start | None) -> None:
+        run_id, budget = op.run_id, op.budget
         summary = (await self.look(run_id)).summary
         if start is not None and start.digest != summary.digest:
-            raise diverged(
-                run_id, 0, f"a call of {summary.function}", f"{start.function} with other arguments"
-            )
+            recorded = await first_input(self.handle(run_id))
+            if start.digest != entrypoints.present_digest(recorded.arguments):
+                raise op.other_arguments(summary.function)
         if summary.status not in FINAL and (summary.is_refused or budget not in (None, summary.budget)):
             await self.signal(run_id, messages.RESUME, pack(budget or summary.budget))
 
@@ -171,22 +181,22 @@ class Remote:
                 await asyncio.wait([ending], timeout=delay)
                 delay = min(delay * 1.5, _POLL_SECONDS[1])
                 try:
-                    sighting, heard = await self.look(run_id), time.monotonic()
-                    if sighting.summary.status in FINAL:
-                        return sighting.info, await ending
+                    snapshot, heard = await self.look(run_id), time.monotonic()
+                    if snapshot.summary.status in FINAL:
+                        return snapshot.info, await ending
                     if lonely is not None and heard > lonely:
                         lonely = None
-                        await self._warn_if_unserved(sighting)
+                        await self._warn_if_unserved(snapshot)
                 except RPCError as error:
                     if error.status not in AWAY or time.monotonic() - heard > _OUTAGE_SECONDS:
                         raise
                     continue
-                if sighting.trouble is not None:
-                    raise sighting.trouble
-                if sighting.summary.is_refused:
-                    raise Unloadable(f"run {run_id!r} is waiting: {sighting.summary.reason}")
-                if _has_parked(sighting.info, wait):
-                    return sighting.info, None
+                if snapshot.trouble is not None:
+                    raise snapshot.trouble
+                if snapshot.summary.is_refused:
+                    raise Unloadable(f"run {run_id!r} is waiting: {snapshot.summary.reason}")
+                if _has_parked(snapshot.info, wait):
+                    return snapshot.info, None
         finally:
             ending.cancel()
             with suppress(asyncio.CancelledError, RPCError):
@@ -204,8 +214,8 @@ class Remote:
                     raise
             await asyncio.sleep(_POLL_SECONDS[1])
 
-    async def _warn_if_unserved(self, sighting: Sighting) -> None:
-        run, queue = sighting.info, sighting.execution.task_queue
+    async def _warn_if_unserved(self, snapshot: Snapshot) -> None:
+        run, queue = snapshot.info, snapshot.execution.task_queue
         request = DescribeTaskQueueRequest(
             namespace=self.client.namespace,
             task_queue=TaskQueue(name=queue),
@@ -217,18 +227,122 @@ class Remote:
             advice = f"taktio worker --temporal {self._target.address} --task-queue {queue}"
             logger.warning("run %r is waiting for a worker; start one with `%s`", run.id, advice)
 
-    async def _drop_stale_waits(self, sighting: Sighting) -> None:
+    async def _drop_stale_waits(self, snapshot: Snapshot) -> None:
         """A parent hears only later that its child has been answered."""
-        summary = sighting.summary
-        for child in {wait.run_id for wait in summary.waiting} - {sighting.execution.id}:
+        summary = snapshot.summary
+        for child in {wait.run_id for wait in summary.waiting} - {snapshot.execution.id}:
             with suppress(NotFound):  # It is in a worker's own store.
                 theirs = {(wait.run_id, wait.step) for wait in (await self.look(child)).summary.waiting}
                 left = [w for w in summary.waiting if w.run_id != child or (child, w.step) in theirs]
                 if len(left) < len(summary.waiting):
-                    summary = sighting.summary = replace(summary, waiting=tuple(left), status="running")
+                    summary = snapshot.summary = replace(summary, waiting=tuple(left), status="running")
 
 
 def _has_parked(run: RunInfo, wait: bool) -> bool:
     if run.status != "parked" or (wait and all(each.kind == "approval" for each in run.waiting)):
         return False
     return run.wake_at is None or run.wake_at > time.time() + LINGER_SECONDS
+
+
+_REFUSALS = {
+    cause
+    for name, cause in WorkflowTaskFailedCause.items()
+    if any(word in name for word in ("_BAD_", "_DUPLICATE_", "_LIMIT_EXCEEDED", "_TOO_LARGE"))
+}
+
+
+@dataclass
+class Snapshot:
+    """A run as the server has it. `summary` is brought up to date with what no worker has seen yet."""
+
+    execution: WorkflowExecution
+    summary: Summary
+    trouble: Exception | None = None  # Why no worker can step it.
+
+    @property
+    def info(self) -> RunInfo:
+        summary, created = self.summary, self.execution.start_time.timestamp()
+        updated = summary.updated or created
+        since = max(0.0, time.time() - updated) if summary.status == "running" else 0.0
+        return RunInfo(
+            id=self.execution.id,
+            status=summary.status,
+            function=summary.function,
+            created=created,
+            updated=updated,
+            steps=summary.spent.steps,
+            seconds=summary.seconds + since,
+            tokens=summary.spent.tokens,
+            cost=summary.spent.cost,
+            budget=summary.budget,
+            reason=summary.reason,
+            waiting=summary.waiting,
+            wake_at=summary.timer if summary.status == "parked" else None,
+        )
+
+
+async def _snapshot(execution: WorkflowExecution) -> Snapshot:
+    summary = unpack(await execution.memo_value(messages.MEMO), Summary)
+    if execution.status not in (None, WorkflowExecutionStatus.RUNNING) and summary.status not in FINAL:
+        how = execution.status.name.lower().replace("_", " ") if execution.status else ""
+        summary = replace(summary, status="stopped", reason=f"{how} in Temporal", waiting=(), timer=None)
+    return Snapshot(execution, summary)
+
+
+async def _add_termination(client: Client, snapshot: Snapshot) -> None:
+    """The server ends a run whose history is overfilled before the run itself can see that."""
+    last = (await _latest_events(client, snapshot, 1))[0]
+    if why := last.workflow_execution_terminated_event_attributes.reason[:500].rstrip("."):
+        advice = "; split the work into child runs, or keep big results in files" * ("exceeds limit" in why)
+        snapshot.summary = replace(snapshot.summary, reason=f"terminated in Temporal ({why}){advice}")
+
+
+async def _add_unseen(client: Client, snapshot: Snapshot, attempt: int) -> None:
+    """A workflow task is due, so the memo may be behind the history."""
+    summary = replace(snapshot.summary, is_refused=False)
+    if summary.status == "running" and not summary.waiting and attempt == 1:
+        return
+    if summary.status == "parked":
+        summary = replace(summary, status="ready")
+    for event in await _latest_events(client, snapshot):
+        if event.HasField("workflow_task_completed_event_attributes"):
+            break
+        signal = event.workflow_execution_signaled_event_attributes
+        if signal.signal_name == messages.ANSWER:
+            step = unpack(signal.input.payloads[0].data, tuple[AnswerRecord, bytes])[0].number
+            left = [w for w in summary.waiting if (w.run_id, w.step) != (snapshot.execution.id, step)]
+            summary = replace(summary, waiting=tuple(left))
+        elif attempt > 1 and snapshot.trouble is None:
+            snapshot.trouble = _trouble(snapshot.execution.id, event.workflow_task_failed_event_attributes)
+    if snapshot.trouble is not None:
+        status: Status = "diverged" if isinstance(snapshot.trouble, Diverged) else "interrupted"
+        summary = replace(summary, status=status, reason=str(snapshot.trouble))
+    snapshot.summary = summary
+
+
+async def _latest_events(client: Client, snapshot: Snapshot, most: int = 0) -> Sequence[HistoryEvent]:
+    request = GetWorkflowExecutionHistoryReverseRequest(
+        namespace=client.namespace, execution=snapshot.execution.raw_info.execution, maximum_page_size=most
+    )
+    page = await client.workflow_service.get_workflow_execution_history_reverse(request, retry=True)
+    return page.history.events
+
+
+def _trouble(run_id: str, failed: Any) -> Exception | None:
+    causes, said = WorkflowTaskFailedCause, failed.failure.message
+    if failed.failure.application_failure_info.type == "Diverged":
+        return Diverged(said, run_id)
+    if failed.cause == causes.WORKFLOW_TASK_FAILED_CAUSE_NON_DETERMINISTIC_ERROR:
+        return Diverged(
+            f"run {run_id!r} diverged from its history ({said}); restore the code that began the run on "
+            "the workers, or start again under a new id",
+            run_id,
+        )
+    if failed.cause == causes.WORKFLOW_TASK_FAILED_CAUSE_WORKFLOW_WORKER_UNHANDLED_FAILURE:
+        return StoreError(f"a worker cannot step run {run_id!r} ({said}); it goes on once that is mended")
+    if failed.cause in _REFUSALS:
+        return StoreError(
+            f"Temporal refuses the next steps of run {run_id!r} ({said}); if one of the server's limits "
+            "is below its default, raise it and the run goes on; or else stop the run"
+        )
+    return None

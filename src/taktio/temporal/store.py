@@ -1,63 +1,71 @@
-"""A Temporal namespace, with the face of a `Store`."""
+"""A Temporal namespace, as a store."""
 
 from __future__ import annotations
 
 import asyncio
 import os
-import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from functools import cache
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 from temporalio.service import RPCError
 
 from taktio import Op
+from taktio.core.lowlevel import Submission
 from taktio.durable import (
+    BaseStore,
     Budget,
     NotFound,
     RunInfo,
     StepInfo,
-    Store,
+    Stopped,
     StoreError,
     Unrecordable,
     Wait,
-    entrypoints,
 )
-from taktio.durable.codec import Codec
-from taktio.durable.describe import digest
-from taktio.durable.records import FINAL, Status
-from taktio.durable.sqlite.tables import Verdict
-from taktio.durable.store import check_function, checked_budget, checked_id, choose_wait, stop_reason
+from taktio.durable.run import (
+    FINAL,
+    FRAMES,
+    AnswerRecord,
+    Codec,
+    RunOp,
+    Status,
+    choose_wait,
+    digest,
+    entrypoints,
+    parked,
+)
+from taktio.ops.primitives import Deliver, Offload
 from taktio.temporal import messages
-from taktio.temporal.connection import Target, first_input
-from taktio.temporal.messages import Start, check_size, encode, pack
+from taktio.temporal.connection import Target, first_input, sdk_loop
+from taktio.temporal.messages import Child, Start, check_size, encode, pack
 from taktio.temporal.remote import Remote
-from taktio.temporal.remote_run import RemoteRun
 
 T = TypeVar("T")
 
 _NOTE_CHARACTERS_MAX = 20_000  # With a value of the greatest size, a signal still fits in a payload.
 
 
-@cache
-def _sdk_loop() -> asyncio.AbstractEventLoop:
-    """The SDK needs asyncio, and callers may have none."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="taktio-temporal", daemon=True).start()
-    return loop
+Adopt = Callable[[Child], Future[None]]
+
+# Set inside a step on a worker: tells that step's run of a child. It may be called from any thread.
+ADOPT: ContextVar[Adopt | None] = ContextVar("taktio.temporal.adopt", default=None)
 
 
-os.register_at_fork(after_in_child=_sdk_loop.cache_clear)
-
-
-class TemporalStore(Store):
+class TemporalStore(BaseStore):
     """Runs that are kept by Temporal and performed by `taktio worker`.
 
-    What is left out comes from the SDK's variables and profile. With `host`, the runs that this starts
-    stay on the workers of that machine.
+    What is left out comes from the SDK's variables and profile. Cancelling `run` ends only the wait, unless
+    it is another run on Temporal that waits.
+
+    Args:
+        address: The server, as `HOST:PORT`.
+        namespace: The namespace that holds the runs.
+        task_queue: The queue that the workers poll.
+        host: A machine's name. The runs that this starts stay on its workers.
     """
 
     def __init__(
@@ -84,25 +92,10 @@ class TemporalStore(Store):
         budget: Budget | None = None,
         wait: bool = False,
     ) -> Op[T]:
-        """A program that starts the run unless it exists, and waits for it.
-
-        Cancelling ends only the wait, unless it is another run on Temporal that waits.
-        """
-        check_function(function)
-        start = start_of(function, args, checked_budget(budget), self._host)
-        return RemoteRun(self, checked_id(run_id), function, args, start, budget, wait)
-
-    def resume(self, run_id: str, *, budget: Budget | None = None, wait: bool = False) -> Op[Any]:
-        """Wait for a run that exists. It imports the run's function, for the classes of its result."""
-
-        async def recorded(remote: Remote) -> Start:
-            await remote.look(run_id)
-            return await first_input(remote.handle(run_id))
-
-        start = self._call(recorded)
-        function = entrypoints.load(run_id, start.function, start.script)
-        args = Codec(function.__module__).decode(start.arguments)
-        return RemoteRun(self, run_id, function, args, None, checked_budget(budget), wait)
+        """As `Store.run`. A worker must be able to import `function`, and `args` must be recordable."""
+        op = super().run(run_id, function, *args, budget=budget, wait=wait)
+        start_of(function, args, None, None)  # Which raises now for what could not reach a worker.
+        return op
 
     def runs(self, *, status: Status | None = None, limit: int | None = None) -> list[RunInfo]:
         """The namespace's runs, from an index that may be a few seconds behind."""
@@ -114,11 +107,6 @@ class TemporalStore(Store):
     def history(self, run_id: str) -> list[StepInfo]:
         """A run's steps. This alone needs a worker."""
         return self._call(lambda remote: remote.history(run_id))
-
-    def stop(self, run_id: str, *, by: str | None = None, note: str = "") -> bool:
-        """End a run for good. Its worker kills its tools. False if it had already ended."""
-        reason = stop_reason(by, note)[:_NOTE_CHARACTERS_MAX]
-        return self._call(lambda remote: remote.stop(run_id, reason))
 
     def reopen(self, run_id: str, *, budget: Budget | None = None) -> None:
         if (status := self.status(run_id).status) in FINAL:
@@ -138,7 +126,41 @@ class TemporalStore(Store):
     def __repr__(self) -> str:
         return f"TemporalStore({self.address!r}, namespace={self.namespace!r})"
 
-    def _answer(self, run_id: str, kind: str, id: str | int | None, verdict: Verdict) -> Wait:
+    async def _perform(self, op: RunOp[T]) -> T:
+        start = None if op.is_resumption else start_of(op.function, op.args, op.budget, self._host)
+        adopt = ADOPT.get()
+
+        async def follow(remote: Remote) -> tuple[RunInfo, bytes | None]:
+            if adopt is not None and start is not None:  # First, or a crash here would leave an orphan.
+                await asyncio.wrap_future(adopt(Child(self.address, self.namespace, op.run_id)))
+            if start is None or not await remote.start(op.run_id, start):
+                await remote.resume(op, start)
+            return await remote.follow(op.run_id, wait=op.wait)
+
+        run, data = await Submission(_Awaited(lambda: self._submit(follow)))
+        if run.status == "parked":
+            raise parked(run.id, run.waiting, run.wake_at)
+        for _, meter in FRAMES.get():
+            meter.charge(run.tokens, run.cost)
+        if run.status == "stopped" or data is None:
+            raise Stopped(f"run {run.id!r} was {run.reason}", run.id)
+        value = op.codec().decode(data)
+        if run.status != "done":
+            raise value
+        return value  # type: ignore[no-any-return]
+
+    def _recorded_call(self, run_id: str) -> tuple[str, str | None, bytes | None]:
+        async def recorded(remote: Remote) -> Start:
+            await remote.look(run_id)
+            return await first_input(remote.handle(run_id))
+
+        start = self._call(recorded)
+        return start.name, start.script, start.arguments
+
+    def _stop(self, run_id: str, reason: str) -> bool:
+        return self._call(lambda remote: remote.stop(run_id, reason[:_NOTE_CHARACTERS_MAX]))
+
+    def _answer(self, run_id: str, kind: str, id: str | int | None, verdict: AnswerRecord) -> Wait:
         if len(verdict.note) + len(verdict.who) > _NOTE_CHARACTERS_MAX:
             raise ValueError(f"a note is at most {_NOTE_CHARACTERS_MAX:,} characters; put the rest in a file")
         check_size(verdict.value)
@@ -165,7 +187,7 @@ class TemporalStore(Store):
             except RPCError as error:
                 raise self._target.refusal(error) from None
 
-        return asyncio.run_coroutine_threadsafe(connected(), _sdk_loop())
+        return asyncio.run_coroutine_threadsafe(connected(), sdk_loop())
 
     def _call(self, call: Callable[[Remote], Awaitable[T]]) -> T:
         return self._submit(call).result()
@@ -181,4 +203,23 @@ def start_of(
             "define it at the top level of a module, and pass it plain arguments"
         )
     arguments = encode(Codec(function.__module__), args)
-    return Start(name, script, arguments, digest(args), budget or Budget(), os.urandom(16), host)
+    return Start(
+        messages.FORMAT_MARK + name, script, arguments, digest(args), budget or Budget(), os.urandom(16), host
+    )
+
+
+class _Awaited(Offload):
+    __slots__ = ("_submit",)
+
+    def __init__(self, submit: Callable[[], Future[Any]]) -> None:
+        self._submit = submit
+
+    def launch(self, deliver: Deliver) -> Callable[[], bool]:
+        def report(future: Future[Any]) -> None:
+            if not future.cancelled():
+                error = future.exception()
+                deliver(None if error else future.result(), error)
+
+        future = self._submit()
+        future.add_done_callback(report)
+        return future.cancel

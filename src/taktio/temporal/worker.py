@@ -16,7 +16,7 @@ from temporalio.worker import Worker
 
 from taktio.temporal.children import stop_child
 from taktio.temporal.connection import Target
-from taktio.temporal.hosting import HostedRun
+from taktio.temporal.hosting import CLIENTS, HostedRun
 from taktio.temporal.messages import Home, host_queue
 from taktio.temporal.performer import Performer
 
@@ -51,6 +51,7 @@ async def serve(
             await schedule(client, target.task_queue, host, path)
     except RPCError as error:
         raise target.refusal(error) from None
+    CLIENTS[target.namespace, target.task_queue] = client
     shared = host_queue(target.task_queue, host)
     home = Home(f"{shared}/{os.getpid()}-{uuid4().hex[:12]}", host, heartbeat_timeout)
     performer, patience = Performer(client, home), timedelta(seconds=heartbeat_timeout)

@@ -2,10 +2,9 @@
 
 from taktio.durable.sqlite.database import Database, Schema
 from taktio.durable.sqlite.locks import FileLock, Listener, notify, store_lock
-from taktio.durable.sqlite.tables import DEFAULT_STORE, store_path
+from taktio.durable.sqlite.tables import store_path
 
 __all__ = [
-    "DEFAULT_STORE",
     "Database",
     "FileLock",
     "Listener",

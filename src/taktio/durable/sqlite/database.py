@@ -117,7 +117,8 @@ class Database:
         while True:
             with suppress(Busy):
                 return await Submission(self.offload(begin, work, *args))  # type: ignore[no-any-return]
-            self.check_wait(since)
+            if refusal := self.impatience(since):
+                raise refusal
 
     def offload(self, begin: str | None, work: Callable[..., Any], *args: Any) -> Offload:
         """`attempt` on the database's own thread, where no user's call can hold it up."""
@@ -144,12 +145,10 @@ class Database:
                     raise self._failure(error) from error
             time.sleep(pause)  # Without the lock, so that this process can read meanwhile.
 
-    def check_wait(self, since: float) -> None:
-        """Raise if the file has been busy for too long since that reading of the monotonic clock."""
-        if time.monotonic() - since > BUSY_SECONDS:
-            raise self.refusal(
-                f"(it is locked): another program has held it for {BUSY_SECONDS:g} s; end that"
-            )
+    def impatience(self, since: float) -> Exception | None:
+        """The error to raise, if the file has been busy too long since that monotonic time."""
+        why = f"(it is locked): another program has held it for {BUSY_SECONDS:g} s; end its transaction"
+        return self.refusal(why) if time.monotonic() - since > BUSY_SECONDS else None
 
     def refusal(self, why: str) -> Exception:
         """The error that says `why` the file cannot be used."""
@@ -177,7 +176,8 @@ class Database:
             try:
                 return function()
             except Busy:
-                self.check_wait(since)
+                if refusal := self.impatience(since):
+                    raise refusal from None
                 time.sleep(0.002)
 
     def _transaction(self, begin: str | None, work: Callable[..., T], args: tuple[Any, ...]) -> T:

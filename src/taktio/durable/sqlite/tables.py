@@ -1,4 +1,4 @@
-"""The statements by which a run's owner reads and writes it.
+"""A store's tables, and the statements that read and write them.
 
 A step's id is its run's serial times 2**32 plus its number, so a history is one range of one table.
 """
@@ -6,7 +6,8 @@ A step's id is its run's serial times 2**32 plus its number, so a history is one
 from __future__ import annotations
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import closing, suppress
 from functools import cache
 from itertools import chain, starmap
 from math import nan
@@ -15,24 +16,25 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from taktio.durable.budget import Budget
 from taktio.durable.codec import FORMAT, Codec, retagged
-from taktio.durable.describe import digest
-from taktio.durable.errors import NotFound, StoreError, Unrecordable, diverged
-from taktio.durable.keys import Key
-from taktio.durable.records import FINAL, Answer
-from taktio.durable.replay import Entry
+from taktio.durable.entrypoints import present_digest
+from taktio.durable.errors import NotFound, StoreError
+from taktio.durable.records import FINAL, AnswerRecord, StepRecord, Wait
 from taktio.durable.sqlite.database import Schema
 from taktio.durable.sqlite.locks import store_lock
+from taktio.durable.tags import FORMAT_1
 
 ROWS_MAX = 256  # In one statement.
+_PAGE_BYTES = 1 << 18
 NUMBER = "id & 4294967295"
 IN_RUN = "id BETWEEN ?1 << 32 AND (?1 << 32) + 4294967295"
-_COLUMNS = len(Entry.__struct_fields__)
-_FIELDS = ", ".join(Entry.__struct_fields__[1:])
+_COLUMNS = len(StepRecord.__struct_fields__)
+_FIELDS = ", ".join(StepRecord.__struct_fields__[1:])
 _UNSETTLED = "turn = NULL, ended = NULL, value = NULL"
-DEFAULT_STORE = ".taktio/runs.db"
+_DEFAULT_STORE = ".taktio/runs.db"
 
 _STEP_COLUMNS = """branch TEXT NOT NULL, kind TEXT NOT NULL, label TEXT NOT NULL, digest BLOB NOT NULL,
     idempotent INTEGER NOT NULL, origin INTEGER NOT NULL, attempt INTEGER NOT NULL, after INTEGER NOT NULL,
@@ -60,7 +62,7 @@ def store_path(project: str | os.PathLike[str] = ".", fallback: str | os.PathLik
     That is `$TAKTIO_STORE`, or else `fallback`, or else `.taktio/runs.db` in the folder `project`.
     """
     path = (
-        os.environ.get("TAKTIO_STORE") or fallback or os.path.normpath(os.path.join(project, DEFAULT_STORE))
+        os.environ.get("TAKTIO_STORE") or fallback or os.path.normpath(os.path.join(project, _DEFAULT_STORE))
     )
     return os.path.expanduser(path)
 
@@ -73,6 +75,8 @@ def _from_format_1(db: Connection, path: str) -> None:
                 f"{run_id!r}; let that process finish, or end it"
             )
     db.execute("ALTER TABLE runs ADD COLUMN format INTEGER NOT NULL DEFAULT 1")
+    for old, new in FORMAT_1.items():
+        db.execute("UPDATE runs SET function = ? WHERE function = ?", (new, old))
     db.create_function("retagged", 1, retagged)
     values = [(table, "value") for table in ("runs", "arguments", "steps", "shelved", "answers")]
     for table, column in [*values, ("steps", "detail"), ("shelved", "detail")]:
@@ -90,7 +94,7 @@ SCHEMA = Schema(
 )
 
 
-class Run(Struct):
+class RunRow(Struct):
     """A row of `runs`."""
 
     serial: int
@@ -115,26 +119,8 @@ class Run(Struct):
     def caps(self) -> Budget:
         return Budget(**msgspec.json.decode(self.budget))
 
-    def key(self, entry: Entry) -> Key:
-        return Key(self.salt, entry.origin, entry.label, entry.digest)
 
-
-class Verdict(Struct):
-    """A row of `answers`."""
-
-    number: int
-    verdict: str  # approved, denied or expired; or, for an unknown outcome, result, error or retry
-    at: float
-    who: str
-    note: str
-    value: bytes
-
-    def answer(self, value: Any) -> Answer:
-        approved = self.verdict in ("approved", "result", "retry")
-        return Answer(approved, self.who, self.note, value, self.at, self.verdict == "expired")
-
-
-class Request(Struct):
+class RunRequest(Struct):
     """What `store.run` was given."""
 
     id: str
@@ -145,32 +131,32 @@ class Request(Struct):
     budget: Budget | None
 
 
-def find(db: Connection, run_id: str) -> Run:
+def find(db: Connection, run_id: str) -> RunRow:
     row = db.execute("SELECT * FROM runs WHERE id = ?", (run_id,)).fetchone()
     if row is None:
         raise NotFound(f"the store has no run {run_id!r}; `taktio runs` lists those that it has")
-    return Run(*row)
+    return RunRow(*row)
 
 
-def arguments(db: Connection, run: Run) -> bytes | None:
+def arguments(db: Connection, run: RunRow) -> bytes | None:
     row = db.execute("SELECT value FROM arguments WHERE serial = ?", (run.serial,)).fetchone()
     return None if row is None else bytes(row[0])
 
 
-def find_for(db: Connection, request: Request) -> Run:
-    """A run, with its arguments' digest as their classes now are: one may have gained a field."""
+def find_for(db: Connection, request: RunRequest) -> RunRow:
     run = find(db, request.id)
     if request.digest not in (None, run.digest) and (data := arguments(db, run)) is not None:
-        with suppress(Unrecordable):
-            run.digest = digest(Codec().decode(data))
+        run.digest = present_digest(data) or run.digest
     return run
 
 
-def begin(db: Connection, request: Request, now: float) -> tuple[Run, bool]:
+def begin(request: RunRequest, now: float, db: Connection) -> tuple[RunRow, bool]:
     """Mark a run as running, unless it is over. Gives it, and whether it is new."""
     budget = msgspec.json.encode(request.budget or Budget()).decode()
     names = request.function, request.script
-    run = Run(0, request.id, os.urandom(16), "running", *names, request.digest or b"", budget, now, now, now)
+    run = RunRow(
+        0, request.id, os.urandom(16), "running", *names, request.digest or b"", budget, now, now, now
+    )
     row = msgspec.structs.astuple(run)[1:]
     added = db.execute(f"INSERT OR IGNORE INTO runs VALUES (NULL{', ?' * len(row)})", row)
     if added.rowcount:
@@ -191,13 +177,10 @@ def begin(db: Connection, request: Request, now: float) -> tuple[Run, bool]:
     return run, False
 
 
-def check_arguments(run: Run, request: Request) -> None:
-    if request.digest not in (None, run.digest):
-        raise diverged(run.id, 0, f"a call of {run.function}", f"{request.function} with other arguments")
-
-
-def end(db: Connection, run: Run) -> Run:
-    """Record how the owner left a run. A stop that came meanwhile stands."""
+def end(run: RunRow, back_to: int | None, db: Connection) -> tuple[RunRow, tuple[Wait, ...], bool]:
+    """Record how the owner left a run. Gives it, since a stop that came meanwhile stands, and its `waits`."""
+    if back_to is not None:
+        rewind(db, run.serial, back_to)
     db.execute(
         "UPDATE runs SET seconds = ?, updated = ? WHERE serial = ?", (run.seconds, run.updated, run.serial)
     )
@@ -206,15 +189,16 @@ def end(db: Connection, run: Run) -> Run:
         "WHERE serial = ? AND status = 'running'",
         (run.status, run.reason, run.culprit, run.wake_at, run.value, run.serial),
     )
-    return run if changed.rowcount else find(db, run.id)
+    left = run if changed.rowcount else replace(find(db, run.id), digest=run.digest)
+    return (left, *waits(db, left)) if left.status == "parked" else (left, (), False)
 
 
-def last_active(db: Connection, run: Run) -> float:
+def last_active(db: Connection, run: RunRow) -> float:
     query = f"SELECT max(coalesce(ended, started)) FROM steps WHERE {IN_RUN}"
     return max(run.updated, db.execute(query, (run.serial,)).fetchone()[0] or 0.0)
 
 
-def row_of(serial: int, entry: Entry) -> tuple[Any, ...]:
+def row_of(serial: int, entry: StepRecord) -> tuple[Any, ...]:
     """SQLite stores NaN as NULL, and `sqlite3` binds a float many times as fast as it does None."""
     return (
         (serial << 32) + entry.number,
@@ -255,17 +239,28 @@ def _replace(count: int) -> str:
     return f"REPLACE INTO steps SELECT * FROM (VALUES {values}) LIMIT ?"
 
 
-def history(db: Connection, serial: int, where: str = "1") -> list[Entry]:
+def history(db: Connection, serial: int, where: str = "1") -> Iterator[StepRecord]:
     query = f"SELECT {NUMBER}, {_FIELDS} FROM steps WHERE {IN_RUN} AND {where} ORDER BY id"
-    return list(starmap(Entry, db.execute(query, (serial,))))
+    return starmap(StepRecord, db.execute(query, (serial,)))
 
 
-def spares(db: Connection, serial: int) -> list[tuple[int, Entry]]:
+def page(db: Connection, serial: int, after: int) -> list[StepRecord]:
+    """The next few steps."""
+    query = f"SELECT {NUMBER}, {_FIELDS} FROM steps WHERE id > ? AND id < ? ORDER BY id LIMIT {ROWS_MAX}"
+    entries, size = [], 0
+    with closing(db.execute(query, ((serial << 32) + after, (serial + 1) << 32))) as rows:
+        while size < _PAGE_BYTES and (row := rows.fetchone()):
+            entries.append(StepRecord(*row))
+            size += len(row[-1] or b"")
+    return entries
+
+
+def spares(db: Connection, serial: int) -> dict[int, StepRecord]:
     query = f"SELECT rowid, {NUMBER}, {_FIELDS} FROM shelved WHERE {IN_RUN} AND spare ORDER BY rowid"
-    return [(row[0], Entry(*row[1:])) for row in db.execute(query, (serial,))]
+    return {row[0]: StepRecord(*row[1:]) for row in db.execute(query, (serial,))}
 
 
-def use_spare(db: Connection, rowid: int) -> None:
+def use_spare(rowid: int, db: Connection) -> None:
     db.execute("UPDATE shelved SET spare = 0 WHERE rowid = ?", (rowid,))
 
 
@@ -276,27 +271,65 @@ def spent(db: Connection, serial: int) -> tuple[int, int, float]:
     return int(row[0]), int(row[1]), round(row[2], 12)
 
 
-def verdicts(db: Connection, serial: int, where: str = "turn IS NULL") -> dict[int, Verdict]:
+def verdicts(db: Connection, serial: int, where: str = "turn IS NULL") -> dict[int, AnswerRecord]:
     """Answers to the latest start of each step: by default, those that the program has not yet had."""
     query = (
         f"SELECT {NUMBER}, verdict, at, who, note, answers.value FROM answers CROSS JOIN steps "
         f"USING (id, starts) WHERE {IN_RUN} AND {where}"
     )
-    return {row[0]: Verdict(*row) for row in db.execute(query, (serial,))}
+    return {row[0]: AnswerRecord(*row) for row in db.execute(query, (serial,))}
 
 
-def answer(db: Connection, serial: int, entry: Entry, verdict: Verdict) -> None:
+def answer(db: Connection, serial: int, entry: StepRecord, verdict: AnswerRecord) -> None:
     """The first answer stands."""
     row = (serial << 32) + entry.number, entry.starts, *msgspec.structs.astuple(verdict)[1:]
     db.execute("INSERT OR IGNORE INTO answers VALUES (?, ?, ?, ?, ?, ?, ?)", row)
 
 
-def reopen(db: Connection, run: Run) -> None:
+def news(run: RunRow, late: list[StepRecord], db: Connection) -> tuple[RunRow, dict[int, AnswerRecord]]:
+    """The run, and its new answers. A deadline is written as one, or it and a person could both win."""
+    for entry in late:
+        answer(db, run.serial, entry, AnswerRecord.expiry(entry))
+    return find(db, run.id), verdicts(db, run.serial)
+
+
+def waits(db: Connection, run: RunRow) -> tuple[tuple[Wait, ...], bool]:
+    """What people have yet to settle, and whether they have settled enough for the run to move."""
+    if run.status in FINAL:
+        return (), False
+    codec, answers = Codec(plain=True), verdicts(db, run.serial)
+    found: list[Wait] = []
+    answered, stuck = bool(answers), False
+    for entry in history(db, run.serial, "turn IS NULL"):
+        if entry.number in answers:
+            continue
+        if entry.outcome == "unknown":
+            found.append(entry.doubt(run.id, str(entry.key(run.salt))))
+            stuck = True
+        elif entry.kind == "approval":
+            found.append(entry.question(run.id, codec.decode))
+        elif entry.detail is not None:  # A child that parked.
+            for child in dict.fromkeys(wait.contents["run_id"] for wait in codec.decode(entry.detail)):
+                theirs, moved = _waits_of_child(db, child, entry)
+                found += theirs
+                answered |= moved
+    return tuple(dict.fromkeys(found)), answered and not stuck
+
+
+def _waits_of_child(db: Connection, run_id: str, entry: StepRecord) -> tuple[tuple[Wait, ...], bool]:
+    try:
+        child = find(db, run_id)
+    except NotFound:  # It is in another store, so all that is known is what it said as it parked.
+        return tuple(wait for wait in Codec().decode(entry.detail or b"") if wait.run_id == run_id), False
+    theirs, answered = waits(db, child)
+    return theirs, answered or child.status in FINAL
+
+
+def reopen(db: Connection, run: RunRow) -> None:
     if run.status not in FINAL or run.status == "done":
         return
     if run.culprit is not None:
-        (entry,) = history(db, run.serial, f"id = {(run.serial << 32) + run.culprit}")
-        rewind(db, run.serial, run.culprit, "unknown" if entry.outcome == "unknown" else None)
+        entry = rewind(db, run.serial, run.culprit)
         if entry.kind == "child":
             with suppress(NotFound):  # It may be in another store.
                 reopen(db, find(db, entry.label.removeprefix("Child ")))
@@ -304,16 +337,14 @@ def reopen(db: Connection, run: Run) -> None:
     db.execute(f"{update} WHERE serial = ?", (run.serial,))
 
 
-def rewind(db: Connection, serial: int, number: int, outcome: str | None) -> None:
-    """Take back a step's outcome, and shelve all that was asked for after the program had it.
-
-    What other branches did meanwhile stays `spare`: asked for again, it is not performed again.
-    """
+def rewind(db: Connection, serial: int, number: int) -> StepRecord:
+    """Take back a step's outcome, and shelve all that was asked for after the program had it."""
     step = (serial << 32) + number
-    turn, branch = db.execute("SELECT turn, branch FROM steps WHERE id = ?", (step,)).fetchone()
-    later = f"FROM steps WHERE {IN_RUN} AND after > ?2"
-    spare = "branch != ?3 AND (outcome IS 'ok' OR starts > 0 AND NOT idempotent)"
-    db.execute(f"INSERT INTO shelved SELECT *, {spare} {later} ORDER BY id", (serial, turn, branch))
+    (retaken,) = history(db, serial, f"id = {step}")
+    turn, outcome = retaken.turn, "unknown" if retaken.outcome == "unknown" else None
+    later, shelve = f"FROM steps WHERE {IN_RUN} AND after > ?2", "INSERT INTO shelved SELECT *, ? FROM steps"
+    for entry in history(db, serial, f"after > {turn}"):
+        db.execute(f"{shelve} WHERE id = ?", (entry.is_spare(retaken), (serial << 32) + entry.number))
     db.execute(f"DELETE FROM answers WHERE id IN (SELECT id {later})", (serial, turn))
     db.execute(f"DELETE {later}", (serial, turn))
     cancelled = f"{IN_RUN} AND turn > ?2 AND outcome = 'cancelled'"
@@ -322,3 +353,4 @@ def rewind(db: Connection, serial: int, number: int, outcome: str | None) -> Non
     if outcome is None:
         db.execute("UPDATE steps SET attempt = attempt + starts, starts = 0 WHERE id = ?", (step,))
         db.execute("DELETE FROM answers WHERE id = ?", (step,))
+    return retaken

@@ -1,0 +1,42 @@
+"""A durable run as a state machine, with no I/O and no clock, and what a host of it needs."""
+
+from taktio.durable import entrypoints
+from taktio.durable.budget import FRAMES, Spending, metered
+from taktio.durable.codec import FORMAT, Codec
+from taktio.durable.describe import digest, kind_of, name_of
+from taktio.durable.errors import diverged, parked, related
+from taktio.durable.operations import KEY, Key
+from taktio.durable.records import FINAL, AnswerRecord, Status, StepRecord
+from taktio.durable.run.machine import LINGER_SECONDS, MENDABLE, Machine, RunHost, encode_outcome
+from taktio.durable.run.replay import Replay
+from taktio.durable.run.store import RunOp, choose_wait, step_info
+
+__all__ = [
+    "FINAL",
+    "FORMAT",
+    "FRAMES",
+    "KEY",
+    "LINGER_SECONDS",
+    "MENDABLE",
+    "AnswerRecord",
+    "Codec",
+    "Key",
+    "Machine",
+    "Replay",
+    "RunHost",
+    "RunOp",
+    "Spending",
+    "Status",
+    "StepRecord",
+    "choose_wait",
+    "digest",
+    "diverged",
+    "encode_outcome",
+    "entrypoints",
+    "kind_of",
+    "metered",
+    "name_of",
+    "parked",
+    "related",
+    "step_info",
+]

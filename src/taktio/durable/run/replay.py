@@ -1,0 +1,339 @@
+"""A program, and the history that it must follow. No I/O, no clock.
+
+Steps are numbered in the order the program asks for them, and settled one at a time, each in its
+`turn`. The stepper is deterministic, so the same outcomes in the same turns bring the same requests,
+whatever was raced, timed out or locked on the way.
+"""
+
+from __future__ import annotations
+
+import sys
+from asyncio import CancelledError
+from collections import deque
+from collections.abc import Awaitable, Callable, Hashable, Iterable
+from functools import partial
+from heapq import heappop, heappush
+from inspect import isawaitable
+from math import inf
+from typing import Any
+
+from taktio import Handle, Op
+from taktio._guard import redact
+from taktio.core.lowlevel import HANDLERS, Handlers, Stepper, Submission, TaskToken
+from taktio.durable.budget import FRAMES
+from taktio.durable.codec import FORMAT, Codec
+from taktio.durable.describe import MATCHED_BY, describe, holds_own_class, id_digest, is_id_digest, name_of
+from taktio.durable.errors import OutcomeUnknown, Unrecordable, diverged, related
+from taktio.durable.operations import KEY
+from taktio.durable.records import StepRecord
+from taktio.durable.retry import SERIES
+
+_INTERRUPTIONS = KeyboardInterrupt, SystemExit
+_ROUNDS_MAX = 200  # For a program that swallows every error and asks again.
+
+
+class Replay:
+    """`open` holds the tokens that the program waits on, by step. Each has its record as `job`.
+
+    `format` is that in which the run began. An `interruptible` replay raises a `KeyboardInterrupt` or
+    `SystemExit` as soon as its program meets one.
+    """
+
+    def __init__(
+        self,
+        run_id: str,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        codec: Codec,
+        *,
+        format: int = FORMAT,
+        interruptible: bool = False,
+    ) -> None:
+        self.run_id = run_id
+        self.codec = codec
+        self.format = format
+        self.stepper = WatchfulStepper(partial(_apart, function, args))
+        self.open: dict[int, TaskToken] = {}
+        self.fresh: deque[TaskToken] = deque()  # Asked for beyond the history followed so far.
+        self.withdrawn: deque[TaskToken] = deque()
+        self.turn = self.followed = self._asked = 0
+        self._interruptible = interruptible
+        self._turns: list[tuple[int, int]] = []  # A heap of the open steps that have a recorded turn.
+        self._stranded: list[TaskToken] = []  # Asked for on the way out of an interruption.
+        self._raised: dict[int, tuple[BaseException, int]] = {}
+
+    def follow(self, entries: Iterable[StepRecord]) -> None:
+        """Take the next part of the history, in the order of its numbers, or raise `Diverged`.
+
+        Only the steps that are open at one time are kept.
+        """
+        self._advance()
+        for entry in entries:
+            self.followed += 1
+            if entry.number != self.followed:
+                raise ValueError("steps are missing")
+            turn = inf if entry.turn is None else entry.turn
+            while not self.fresh and self._turns and self._turns[0][0] < turn:
+                self._settle_recorded()
+            if not self.fresh or turn < self.turn:
+                raise self._unasked(entry)
+            token = self.fresh.popleft()
+            if not self.matches(token, entry.label, entry.digest, entry.kind):
+                how = " with other arguments" * (entry.label == token.job.label)
+                raise diverged(self.run_id, entry.number, entry.label, token.job.label + how)
+            token.job = entry
+            if entry.turn is not None:
+                heappush(self._turns, (entry.turn, entry.number))
+        self.withdrawn = deque(token for token in self.withdrawn if not token.settled)
+
+    def catch_up(self, entries: Iterable[StepRecord] = ()) -> None:
+        """Take the rest of the history, and bring the program to its end."""
+        self.follow(entries)
+        while self._turns:
+            self._settle_recorded()
+        self.withdrawn = deque(token for token in self.withdrawn if token.job.number > self.followed)
+
+    def left_open(self) -> list[TaskToken]:
+        """The steps of the history that have no outcome."""
+        return [token for number, token in self.open.items() if number <= self.followed]
+
+    def matches(self, token: TaskToken, label: str, digest: bytes, kind: str | None = None) -> bool:
+        """Whether what the program asks for is the step that was recorded so."""
+        asked = token.job
+        if is_id_digest(asked.digest):
+            return bool(asked.digest == digest or (self.format == 1 and kind in (None, asked.kind)))
+        if label != asked.label and label != describe(token.op)[1]:  # It may hold what is now a secret.
+            return False
+        if digest == asked.digest or self.format > 1:
+            return bool(digest == asked.digest)
+        # Format 1 took digests of whole transcripts, and of our classes' fields as they then were.
+        return asked.kind == "ask" or holds_own_class(getattr(token.op, "args", ()))
+
+    def settle(self, entry: StepRecord, original: BaseException | None = None) -> None:
+        """Give the program a step's outcome: a decoded copy, even the first time, as a replay will."""
+        token = self.open.pop(entry.number)
+        entry.turn = self.turn
+        self.turn += 1
+        if entry.kind != "ask" and (entry.tokens or entry.cost):
+            for _, meter in token.task.context.get(FRAMES, ()):  # Budgets that the program set itself.
+                meter.charge(entry.tokens, entry.cost)
+        if entry.outcome == "cancelled":
+            token.settle(None, CancelledError())
+        elif entry.outcome == "ok":
+            token.settle(self.codec.decode(entry.value), None)  # type: ignore[arg-type]
+        else:
+            error = self.codec.decode(entry.value)  # type: ignore[arg-type]
+            if original is not None:
+                error.__traceback__, error.__cause__ = original.__traceback__, original.__cause__
+            self._raised[id(error)] = error, entry.number
+            token.settle(None, error)
+        self._advance()
+
+    def culprit(self, error: BaseException) -> int | None:
+        """The step whose failure led to `error`."""
+        return next(
+            (self._raised[id(e)][1] for e in related(error, causes=True) if id(e) in self._raised), None
+        )
+
+    def escaped(self) -> int | None:
+        """The step whose `OutcomeUnknown` ended the program."""
+        error = self.stepper.main.exception() if self.stepper.main.done() else None
+        for each in related(error, causes=False) if error else ():
+            if isinstance(each, OutcomeUnknown) and each.run_id == self.run_id:
+                return each.step
+        return None
+
+    def abandon(self) -> None:
+        """Unwind the program, performing none of what its `finally` blocks ask for."""
+        if not self.stepper.finished:
+            self.stepper.main.cancel()
+            self._unwind([*self.open.values(), *self._stranded], CancelledError)
+
+    def rehearse(self, number: int, error: BaseException) -> list[Any]:
+        """Raise `error` at a step, and at each that follows. Gives what was asked for on the way out."""
+        self.open.pop(number).settle(None, error)
+        for token in self.open.values():
+            if token.cancellation is not None:
+                token.settle(None, CancelledError())
+        return self._unwind([], lambda: error)
+
+    def _unwind(self, tokens: list[TaskToken], error: Callable[[], BaseException]) -> list[Any]:
+        requests: list[Any] = []
+        for _ in range(_ROUNDS_MAX):
+            for token in tokens:
+                token.settle(None, error())
+            asked, withdrawn = self.stepper.run()
+            requests += [_request(token) for token in asked]
+            if not (tokens := asked + withdrawn):
+                break
+        return requests
+
+    def _advance(self) -> None:
+        again = True
+        while again:
+            again = False
+            asked, withdrawn = self.stepper.run()
+            if self.stepper.interruption is not None and self._interruptible:
+                self._stranded += asked
+                raise self.stepper.interruption
+            if withdrawn:
+                self.withdrawn += withdrawn
+            for token in asked:
+                try:
+                    description = describe(token.op)
+                except Unrecordable as refusal:
+                    token.settle(None, refusal)
+                    again = True
+                else:
+                    self._number(token, *description)
+
+    def _number(self, token: TaskToken, kind: str, label: str, digest: bytes, idempotent: bool) -> None:
+        number = origin = self._asked = self._asked + 1
+        self.open[number] = token
+        if (id := token.task.context.get(MATCHED_BY)) is not None:
+            digest = id_digest(kind, id)
+        series = token.task.context.get(SERIES)
+        if series is not None and series.op is token.op:
+            origin = series.origin = series.origin or number
+        branch = "" if token.task.parent is None else ".".join(map(str, token.task.path))
+        label = redact(label, self.codec.keys)
+        attempt = 1 if series is None or kind == "sleep" else series.attempt
+        token.job = StepRecord(
+            number, branch, kind, label, digest, int(bool(idempotent)), origin, attempt, self.turn
+        )
+        self.fresh.append(token)
+
+    def _settle_recorded(self) -> None:
+        self.turn, number = heappop(self._turns)
+        self.settle(self.open[number].job)
+
+    def _unasked(self, entry: StepRecord) -> Exception:
+        main = self.stepper.main
+        cause = main.exception() if main.done() else None
+        instead = f"it raised {cause!r}" if cause else "it had ended" if main.done() else "it was waiting"
+        error = diverged(self.run_id, entry.number, entry.label, f"nothing ({instead})")
+        error.__cause__ = cause
+        return error
+
+
+class _Uncatchable(BaseException):
+    pass
+
+
+def catches(replay: Callable[[], Replay], unknown: OutcomeUnknown) -> bool:
+    """Whether the program would catch `unknown`, found out without performing anything.
+
+    Raising it for real would run the `finally` blocks of a program that is only going to park. So it is
+    rehearsed on a copy. What the copy then asks for is clean-up, rather than an attempt to reconcile,
+    if a second copy asks for the same on an exception that no `except` clause names.
+    """
+    first = replay()
+    try:
+        requests = first.rehearse(unknown.step, unknown)
+        if isinstance(first.stepper.interruption, KeyboardInterrupt):
+            raise first.stepper.interruption
+        if first.escaped() != unknown.step:
+            return True
+    finally:
+        first.abandon()
+    if not requests:
+        return False
+    second = replay()
+    try:
+        return second.rehearse(unknown.step, _Uncatchable()) != requests
+    finally:
+        second.abandon()
+
+
+def position(token: TaskToken) -> Hashable:
+    """Where in the code a step is awaited: the frames of its branch, and of each branch above."""
+    places: list[Any] = []
+    task: Any = token.task
+    while task is not None:
+        awaited = task.coroutine
+        while frame := getattr(awaited, "cr_frame", None) or getattr(awaited, "gi_frame", None):
+            places.append((frame.f_code, frame.f_lasti))
+            awaited = getattr(awaited, "cr_await", None) or getattr(awaited, "gi_yieldfrom", None)
+        places.append(type(awaited))
+        task = task.parent
+    return tuple(places)
+
+
+def _request(token: TaskToken) -> Any:
+    try:
+        return describe(token.op)[:2]  # Not its arguments, which may quote the exception.
+    except Unrecordable:
+        return None
+
+
+async def _apart(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """A child run inherits its parent's context, but replaying it must not touch the parent's accounts."""
+    FRAMES.set(())
+    SERIES.set(None)
+    KEY.set(None)
+    MATCHED_BY.set(None)
+    program = function(*args)
+    if not isawaitable(program):
+        raise TypeError(
+            f"a run's function must be async, but {name_of(function)} returned {type(program).__name__}; "
+            "define it with `async def`, and call plain functions through durable.step"
+        )
+    return await program
+
+
+class WatchfulStepper(Stepper[Any]):
+    """Sets `interruption` when a branch ends with one, or asks for an operation while handling one.
+
+    Ctrl-C or an exit will not strike at the same place on replay. So nothing that the program does on its
+    way out, in a `finally` block or by cancelling its other branches, may go into the history.
+    """
+
+    def __init__(self, program: Callable[[], Awaitable[Any]]) -> None:
+        self.interruption: BaseException | None = None
+        self._ambient = sys.exception()  # The caller's, which may resume a run in an `except` block.
+        super().__init__(self._watched(program))
+
+    def run(self) -> tuple[list[TaskToken], list[TaskToken]]:
+        self._ambient = sys.exception()
+        return Stepper.run(self)
+
+    def spawn(self, program: Awaitable[Any], observer: Callable[[Handle[Any]], None]) -> Handle[Any]:
+        def ended(branch: Handle[Any]) -> None:
+            self._look_at(branch.exception())
+            observer(branch)
+
+        self._look_at(sys.exception())
+        return super().spawn(program, ended)
+
+    def withdraw(self, token: Any) -> None:
+        self._look_at(sys.exception())
+        super().withdraw(token)
+
+    def hand_out(self, op: Op[Any]) -> Submission:
+        if (error := sys.exception()) is not None:
+            self._look_at(error)
+        return Submission(op)
+
+    async def _watched(self, program: Callable[[], Awaitable[Any]]) -> Any:
+        HANDLERS.set(_HandOut(self.hand_out))
+        try:
+            return await program()
+        except BaseException as error:
+            self._look_at(error)
+            raise
+
+    def _look_at(self, error: BaseException | None) -> None:
+        while error is not None and error is not self._ambient and self.interruption is None:
+            if isinstance(error, _INTERRUPTIONS):
+                self.interruption = error
+            error = error.__context__
+
+
+class _HandOut(Handlers):
+    """The end of the chain. It awaits nothing itself, so it can skip the putting in force of outer links."""
+
+    __slots__ = ("serve",)
+
+    def __init__(self, hand_out: Callable[[Op[Any]], Submission]) -> None:
+        super().__init__({Op: hand_out}, None)
+        self.serve = hand_out  # type: ignore[assignment,method-assign]

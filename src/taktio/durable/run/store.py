@@ -1,0 +1,315 @@
+"""What every store offers to programs and operators, wherever it keeps its runs."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from getpass import getuser
+from typing import Any, Self, TypeVar
+
+from taktio import Op
+from taktio._guard import redact
+from taktio.core.lowlevel import discard
+from taktio.durable import entrypoints
+from taktio.durable.budget import Budget
+from taktio.durable.codec import Codec
+from taktio.durable.describe import name_of
+from taktio.durable.errors import Diverged, NotFound, diverged
+from taktio.durable.records import FINAL, AnswerRecord, RunInfo, Status, StepInfo, StepRecord, Wait
+
+T = TypeVar("T")
+
+_ID_CHARACTERS_MAX = 500
+_RESULT_CHARACTERS = 2000
+_NOTHING: Any = object()
+
+
+class RunOp(Op[T]):
+    """What `run` and `resume` make. Awaited by another durable run, it is one step of that run: its child."""
+
+    journal_kind = "child"
+
+    def __init__(
+        self,
+        store: BaseStore,
+        run_id: str,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        budget: Budget | None,
+        wait: bool,
+        is_resumption: bool,
+    ) -> None:
+        self.store = store
+        self.run_id = run_id
+        self.function = function
+        self.args = args
+        self.budget = checked_budget(budget)
+        self.wait = wait
+        self.is_resumption = is_resumption  # Whether the function and its arguments came from the store.
+
+    async def perform(self) -> T:
+        return await self.store._perform(self)
+
+    def codec(self) -> Codec:
+        return Codec(getattr(getattr(self.function, "func", self.function), "__module__", None) or "")
+
+    def other_arguments(self, recorded: str) -> Diverged:
+        asked = f"{name_of(self.function)} with other arguments"
+        return diverged(self.run_id, 0, f"a call of {recorded}", asked)
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": f"Run {self.run_id}", "kind": "step"}
+
+    def __repr__(self) -> str:
+        return f"store.run({self.run_id!r})"
+
+
+class BaseStore(ABC):
+    """What `Store` and `TemporalStore` have in common. `path` says where the runs are kept.
+
+    `run` and `resume` give programs. The other methods are for operators: they block for a moment,
+    and what they change is kept when they return.
+    """
+
+    path: str
+
+    def run(
+        self,
+        run_id: str,
+        function: Callable[..., Awaitable[T]],
+        /,
+        *args: Any,
+        budget: Budget | None = None,
+        wait: bool = False,
+    ) -> Op[T]:
+        """A program that starts `function(*args)` as a run, resumes it, or gives its recorded result.
+
+        If the run has no result yet, a `RunHalted` says why.
+
+        Args:
+            run_id: The run's name in this store.
+            function: An async function, which runs again from its start on each resumption.
+            *args: Its arguments, which must be the same each time.
+            budget: Replaces the one that the run has.
+            wait: Whether to wait for approvals, in place of raising `Parked`.
+        """
+        if not callable(function):
+            discard(function)
+            raise TypeError("store.run needs a function; write store.run(id, f, x), not store.run(id, f(x))")
+        if not isinstance(run_id, str):
+            raise TypeError(f"a run's id is text, not {type(run_id).__name__}")
+        if not (0 < len(run_id) <= _ID_CHARACTERS_MAX and run_id.isprintable()):
+            raise ValueError(
+                f"a run's id is 1 to {_ID_CHARACTERS_MAX} printable characters, not {run_id[:80]!r}"
+            )
+        return RunOp(self, run_id, function, args, budget, wait, False)
+
+    def resume(self, run_id: str, *, budget: Budget | None = None, wait: bool = False) -> Op[Any]:
+        """Like `run`, with the function and arguments that the run recorded. It imports that function."""
+        name, script, data = self._recorded_call(run_id)
+        function = entrypoints.load(run_id, name, script)
+        return RunOp(self, run_id, function, _decoded(run_id, data, function.__module__), budget, wait, True)
+
+    def arguments(self, run_id: str) -> tuple[Any, ...]:
+        """The arguments with which a run began. This imports nothing, so their classes must be loaded."""
+        return _decoded(run_id, self._recorded_call(run_id)[2], "__main__")
+
+    @abstractmethod
+    def runs(self, *, status: Status | None = None, limit: int | None = None) -> list[RunInfo]:
+        """Runs, newest first: at most `limit` of them, and only those with `status` if it is given."""
+
+    @abstractmethod
+    def status(self, run_id: str) -> RunInfo:
+        """A run's state, what it has spent and what it waits for. Raises `NotFound` for an unknown id."""
+
+    @abstractmethod
+    def history(self, run_id: str) -> list[StepInfo]:
+        """A run's steps, in the order that it asked for them."""
+
+    def approve(
+        self, run_id: str, id: str | None = None, *, by: str | None = None, note: str = "", value: Any = None
+    ) -> Wait:
+        """Say yes to an approval. Gives what was answered.
+
+        Args:
+            run_id: The run that asked, or a run whose child did.
+            id: The approval's id or step. It may be left out if only one is open.
+            by: Who answers; by default, the user's login name.
+            note: A remark, which the program gets as `Answer.note`.
+            value: Data, which the program gets as `Answer.value`.
+        """
+        return self._answer(run_id, "approval", id, _verdict("approved", by, note, value))
+
+    def deny(
+        self, run_id: str, id: str | None = None, *, by: str | None = None, note: str = "", value: Any = None
+    ) -> Wait:
+        """Say no to an approval. The arguments are those of `approve`."""
+        return self._answer(run_id, "approval", id, _verdict("denied", by, note, value))
+
+    def resolve(
+        self,
+        run_id: str,
+        id: str | int | None = None,
+        *,
+        value: Any = _NOTHING,
+        error: Exception | None = None,
+        retry: bool = False,
+        by: str | None = None,
+        note: str = "",
+    ) -> Wait:
+        """Settle an unknown outcome: the step gave `value`, failed with `error`, or is safe to `retry`.
+
+        `id` is the step's number, and the other arguments are those of `approve`.
+        """
+        if (value is not _NOTHING) + (error is not None) + retry != 1:
+            raise TypeError("say what became of the step with exactly one of value=, error= and retry=True")
+        if error is not None and not isinstance(error, Exception):
+            raise TypeError(f"error must be an exception, such as RuntimeError(text), not {error!r}")
+        verdict, value = (
+            ("retry", None) if retry else ("result", value) if error is None else ("error", error)
+        )
+        return self._answer(run_id, "unknown", id, _verdict(verdict, by, note, value))
+
+    def stop(self, run_id: str, *, by: str | None = None, note: str = "") -> bool:
+        """End a run for good, killing its tools. `by` and `note` say why. False if it had already ended."""
+        return self._stop(run_id, redact(f"stopped by {by or _user_name()}{': ' if note else ''}{note}"))
+
+    @abstractmethod
+    def reopen(self, run_id: str, *, budget: Budget | None = None) -> None:
+        """Let a run that failed, was stopped or went over budget be resumed, under `budget` if it is given.
+
+        If a step's error ended it, that step is tried again. No step that succeeded before it is.
+        """
+
+    @abstractmethod
+    def prune(self, *, older_than: float, prefix: str = "", dry_run: bool = False) -> list[str]:
+        """Delete the runs that ended at least `older_than` seconds ago, and give their ids.
+
+        Only ids that start with `prefix` are considered, and a `dry_run` deletes nothing.
+        An id that is pruned is forgotten: running it again starts afresh, and repeats its effects.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """Close the connection. Using the store again opens another."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @abstractmethod
+    async def _perform(self, op: RunOp[T]) -> T: ...
+
+    @abstractmethod
+    def _recorded_call(self, run_id: str) -> tuple[str, str | None, bytes | None]:
+        """Its function's name and file, and its arguments."""
+
+    @abstractmethod
+    def _answer(self, run_id: str, kind: str, id: str | int | None, verdict: AnswerRecord) -> Wait: ...
+
+    @abstractmethod
+    def _stop(self, run_id: str, reason: str) -> bool: ...
+
+
+def _decoded(run_id: str, arguments: bytes | None, main: str) -> tuple[Any, ...]:
+    if arguments is None:
+        raise NotFound(
+            f"the arguments of run {run_id!r} could not be recorded; "
+            f"resume it as it was started, with store.run({run_id!r}, function, *args)"
+        )
+    return tuple(Codec(main).decode(arguments))
+
+
+def _verdict(verdict: str, by: str | None, note: str, value: Any) -> AnswerRecord:
+    """Its step and its time are filled in once the question has been found."""
+    codec = Codec()
+    who, note = redact(by or _user_name(), codec.keys), redact(note, codec.keys)
+    return AnswerRecord(0, verdict, 0.0, who, note, codec.encode(value))
+
+
+def choose_wait(
+    run_id: str, status: str, waiting: tuple[Wait, ...], kind: str, id: str | int | None, now: float
+) -> Wait:
+    waits = [wait for wait in waiting if wait.kind == kind]
+    chosen = [wait for wait in waits if id is None or wait.id == str(id)]
+    chosen = chosen or [wait for wait in waits if str(wait.step) == str(id)]
+    if len(chosen) == 1:
+        (wait,) = chosen
+        if wait.deadline is not None and wait.deadline <= now:
+            raise NotFound(f"approval {wait.id!r} expired {now - wait.deadline:.0f} s ago; resume the run")
+        return wait
+    what = "open approval" if kind == "approval" else "unknown outcome"
+    if not waits:
+        state = f"it is {status}" if status in FINAL else "someone may have answered already"
+        raise NotFound(f"run {run_id!r} has no {what}: {state}")
+    found = f"more than one {what}" if chosen else f"no {what} {id!r}"
+    choices = ", ".join(f"{wait.id!r} (step {wait.step} of {wait.run_id!r})" for wait in waits)
+    raise NotFound(f"run {run_id!r} has {found}; give the id or the step of one of {choices}")
+
+
+def checked_budget(budget: Budget | None) -> Budget | None:
+    if budget is not None and not isinstance(budget, Budget):
+        raise TypeError(f"budget must be a Budget, such as Budget(cost=5), not {type(budget).__name__}")
+    return budget
+
+
+def _user_name() -> str:
+    try:
+        return getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        return f"uid {os.getuid()}"
+
+
+def step_info(codec: Codec, entry: StepRecord, verdict: AnswerRecord | None) -> StepInfo:
+    return StepInfo(
+        number=entry.number,
+        branch=tuple(int(index) for index in entry.branch.split(".") if index),
+        kind=entry.kind,
+        label=_label(codec, entry),
+        attempt=entry.attempt + max(0, entry.starts - 1),
+        started=entry.started,
+        ended=entry.ended,
+        outcome=entry.outcome or "pending",  # type: ignore[arg-type]
+        result=_text(codec, entry),
+        tokens=entry.tokens,
+        cost=entry.cost,
+        due=entry.due,
+        answer=verdict.answer(_shown(codec.decode(verdict.value))) if verdict else None,
+    )
+
+
+def _label(codec: Codec, entry: StepRecord) -> str:
+    if entry.kind != "approval":
+        return entry.label
+    return redact(f"{entry.label}: {codec.decode(entry.detail or b'')[1][:200]}", {})
+
+
+def _shown(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_shown(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): _shown(item) for key, item in value.items()}
+    return value if isinstance(value, (str, int, float, type(None))) else repr(value)
+
+
+def _said(reply: Any) -> Any:
+    """A model's or a tool's own words, and the calls that it made."""
+    fields = getattr(reply, "contents", None)
+    if not isinstance(fields, dict) or "text" not in fields:
+        return reply
+    calls = ["{name}({arguments})".format_map(call.contents) for call in fields.get("tool_calls", ())]
+    return "\n".join(filter(None, [fields["text"], *calls])) or fields.get("output")
+
+
+def _text(codec: Codec, entry: StepRecord) -> str:
+    try:
+        value = None if entry.value is None else codec.decode(entry.value)
+        if entry.kind in ("ask", "tool"):
+            value = _said(value)
+        text = "" if value is None else value if isinstance(value, str) else repr(value)
+    except (ValueError, LookupError, TypeError) as error:
+        text = f"(unreadable: {error})"
+    return redact(text[:_RESULT_CHARACTERS], {})

@@ -1,0 +1,139 @@
+"""What the runs of one store on one loop share: their commits, and listening for news.
+
+One transaction is under way at a time, on the database's thread. Whatever is handed in meanwhile goes into
+the next, so the more runs there are, the fewer syncs each pays for. The work belongs to no task: cancelling
+a run cannot hold up the others' commit.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from math import inf
+from sqlite3 import Connection
+from typing import Any
+
+from taktio import Event, ops, shield
+from taktio.core.lowlevel import Host, Waiters, current_host
+from taktio.durable.errors import StoreError
+from taktio.durable.guest import BackgroundOp, ScheduledCall
+from taktio.durable.sqlite import tables
+from taktio.durable.sqlite.database import Busy, Database
+from taktio.durable.sqlite.locks import FileLock, Listener
+
+Job = Callable[[Connection], Any]
+
+_committers: dict[tuple[Database, object], Committer] = {}
+os.register_at_fork(after_in_child=_committers.clear)
+
+
+class _Commit:
+    def __init__(self, rows: list[tuple[Any, ...]], jobs: Sequence[Job], since: float) -> None:
+        self.rows = rows
+        self.jobs = jobs
+        self.since = since  # When it began to wait; minus infinity if it is not to wait for a locked store.
+        self.outcome: tuple[Any, BaseException | None] | None = None
+        self.done = Waiters()
+
+    async def wait(self) -> None:
+        while self.outcome is None:
+            await self.done
+
+
+class Committer:
+    def __init__(self, database: Database, lock: FileLock, host: Host) -> None:
+        self._database = database
+        self._host = host
+        self._runs: dict[int, Callable[[], None]] = {}
+        self._waiting: list[_Commit] = []
+        self._writing: list[_Commit] = []
+        self._gathering = ScheduledCall(host.io_loop(), self._write)
+        self._listener = Listener(lock)
+        self._silent = Event()
+        self._listening = BackgroundOp(host, ops.Ready(self._listener.fd), self._heard)
+
+    @classmethod
+    def join(cls, database: Database, lock: FileLock, on_news: Callable[[], None]) -> Committer:
+        """The committer for the run whose lock is held."""
+        host = current_host()
+        key = database, host.io_loop()
+        committer = _committers.get(key) or _committers.setdefault(key, cls(database, lock, host))
+        committer._runs[lock.byte] = on_news
+        return committer
+
+    async def leave(self, lock: FileLock) -> None:
+        del self._runs[lock.byte]
+        if not self._runs:
+            del _committers[self._database, self._host.io_loop()]
+            self._host.io_loop().withdraw(self._listening)
+            self._host.request_tick()
+            try:
+                await shield(self._silent.wait())
+            finally:
+                self._listener.close()
+
+    async def commit(
+        self, rows: list[tuple[Any, ...]], jobs: Sequence[Job] = (), hurried: bool = False
+    ) -> Any:
+        """Save rows of `steps`, then do jobs, all in one transaction. Gives the last job's result.
+
+        One that is `hurried` or cancelled gives up on a locked store. Even so it waits to know its end, or
+        it could be written after the run has passed to another owner.
+        """
+        commit = _Commit(rows, jobs, -inf if hurried else time.monotonic())
+        self._waiting.append(commit)
+        if not self._writing:
+            if jobs or len(self._runs) > 1:  # Other runs may be about to hand in theirs.
+                self._gathering.ask()
+                self._host.request_tick()
+            else:
+                self._write()
+        try:
+            await commit.done
+        except GeneratorExit:
+            raise
+        except BaseException:
+            commit.since = -inf
+            await shield(commit.wait())
+            raise
+        result, error = commit.outcome  # type: ignore[misc]
+        if error is not None:
+            raise StoreError(str(error)) from error  # Each run needs a traceback of its own.
+        return result
+
+    def _write(self) -> None:
+        if self._waiting and not self._writing:
+            batch = self._writing = self._waiting
+            self._waiting = []
+            rows = [row for commit in batch for row in commit.rows]
+            # One statement is its own transaction, and so waits for the GIL less often.
+            simple = len(rows) <= tables.ROWS_MAX and not any(commit.jobs for commit in batch)
+            write = self._database.offload(None if simple else "BEGIN IMMEDIATE", _apply, rows, batch)
+            BackgroundOp(self._host, write, self._written)
+
+    def _written(self, results: Any, error: BaseException | None) -> None:
+        batch, self._writing = self._writing, []
+        for index, commit in enumerate(batch):
+            if not isinstance(error, Busy):
+                commit.outcome = results and results[index], error
+            elif (refusal := self._database.impatience(commit.since)) is not None:
+                commit.outcome = None, refusal
+            else:
+                continue
+            commit.done.wake_all()
+        self._waiting[:0] = [commit for commit in batch if commit.outcome is None]
+        self._write()
+
+    def _heard(self, _: None, error: BaseException | None) -> None:
+        if error is not None or not self._runs:
+            return self._silent.set()
+        for byte in self._listener.read():
+            if on_news := self._runs.get(byte):
+                on_news()
+        self._listening = BackgroundOp(self._host, ops.Ready(self._listener.fd), self._heard)
+
+
+def _apply(db: Connection, rows: list[tuple[Any, ...]], batch: list[_Commit]) -> list[Any]:
+    tables.save(db, rows)
+    return [[None, *[job(db) for job in commit.jobs]][-1] for commit in batch]

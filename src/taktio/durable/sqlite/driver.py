@@ -1,0 +1,317 @@
+"""Hosts a run's machine on this loop: performs what it queues, and commits what it changes.
+
+The one rule: no effect starts until its intent, and every outcome that the program has been given,
+is committed. The program itself may run ahead of the disk, since all it can do is ask. So one step's
+outcome and the next one's intent share a commit.
+"""
+
+from __future__ import annotations
+
+from asyncio import CancelledError
+from collections.abc import Callable
+from functools import partial
+from math import inf
+from typing import Any
+
+from taktio import Handle, ops
+from taktio.core.lowlevel import Alarm, TaskToken, Waiters, current_host
+from taktio.durable.budget import Spending, metered_task
+from taktio.durable.describe import PASSIVE
+from taktio.durable.errors import BudgetExceeded, Parked, Stopped, StoreError
+from taktio.durable.guest import guest
+from taktio.durable.operations import KEY
+from taktio.durable.records import AnswerRecord, StepRecord
+from taktio.durable.run.machine import LINGER_SECONDS, MENDABLE, Machine, encode_outcome
+from taktio.durable.run.replay import Replay
+from taktio.durable.sqlite import tables
+from taktio.durable.sqlite.commits import Committer, Job
+from taktio.durable.sqlite.database import Database
+from taktio.observe.observers import on_behalf_of
+
+_UNSAVED_MAX = 256  # Readings of the clock need no commit of their own, but must not pile up.
+
+
+class SqliteDriver:
+    """With `wait`, a run stays for its approvals."""
+
+    def __init__(
+        self,
+        run: tables.RunRow,
+        new_replay: Callable[[], Replay],
+        database: Database,
+        committer: Committer,
+        *,
+        wait: bool,
+    ) -> None:
+        self.run = run
+        self.committer = committer
+        self.machine = Machine(new_replay(), Spending(run.caps, run.id), self, run.salt)
+        self.wakeup = Waiters()
+        self._new_replay = new_replay
+        self._database = database
+        self._wait = wait
+        self._host = current_host()
+        self._clock = self._host.io_loop().backend.time
+        self._unsaved: dict[int, StepRecord] = {}
+        self._jobs: list[Job] = []
+        self._tasks: dict[TaskToken, Handle[Any]] = {}
+        self._held: dict[int, tuple[StepRecord, Alarm | None]] = {}  # Approvals, and children that parked.
+        self._unbegun: set[TaskToken] = set()  # Counted as started, though nothing has happened yet.
+        self._expired = 0.0  # The latest deadline to have passed: the wall clock may be a little behind.
+        self._time_limit: Alarm | None = None
+        self._has_news = self._closing = False
+
+    def now(self) -> float:
+        return self._clock()
+
+    def changed(self, entry: StepRecord) -> None:
+        self._unsaved[entry.number] = entry
+
+    def take(self, token: TaskToken) -> bool:
+        entry = token.job
+        if entry.kind == "approval" and entry.number not in self._held:
+            alarm = None
+            if entry.due not in (None, inf):
+                alarm = Alarm(self._host, self._until(entry.due), lambda _: self.notify(entry.due))
+            self._held[entry.number] = entry, alarm
+        return bool(entry.kind == "approval")
+
+    def cancel(self, token: TaskToken) -> bool:
+        if token in self._tasks:
+            self._tasks[token].cancel()
+        return token in self._tasks
+
+    def release(self, entry: StepRecord) -> None:
+        if entry.number in self._held and (alarm := self._held.pop(entry.number)[1]):
+            alarm.cancel()
+
+    def copy(self) -> Replay:
+        replay = self._new_replay()
+        while page := self._database.read(tables.page, self.run.serial, replay.followed):
+            replay.follow([self._unsaved.get(entry.number, entry) for entry in page])
+        replay.catch_up([self._unsaved[n] for n in sorted(self._unsaved) if n > replay.followed])
+        return replay
+
+    def notify(self, expired: float = 0.0) -> None:
+        """The store has an answer or a stop for this run, or a deadline has passed."""
+        self._has_news, self._expired = True, max(self._expired, expired)
+        self.wakeup.wake_all()
+
+    def stop(self, reason: BaseException) -> None:
+        self.machine.halt = self.machine.halt or reason
+        self.wakeup.wake_all()
+
+    async def recover(self) -> None:
+        """Bring the program to the end of its history, of which one page is in memory at a time."""
+        machine, replay, serial = self.machine, self.machine.replay, self.run.serial
+        read, spending = partial(self._database.transact, write=False), machine.spending
+        while page := await read(tables.page, serial, replay.followed):
+            replay.follow(page)
+        replay.catch_up()
+        spending.steps, spending.tokens, spending.cost = await read(tables.spent, serial)
+        spares = await read(tables.spares, serial)
+        rowids = {id(spare): rowid for rowid, spare in spares.items()}
+        machine.keep_spares(spares.values())
+        machine.on_adoption = lambda _, spare: self._jobs.append(partial(tables.use_spare, rowids[id(spare)]))
+        for token in replay.left_open():
+            if token.cancellation is None:
+                self.take(token)
+        machine.recover(await self._news())
+
+    async def drive(self) -> None:
+        """Go on until the program ends, or raise why it cannot."""
+        machine = self.machine
+        self._limit_time()
+        while True:
+            machine.advance()
+            if machine.halt is not None or machine.doubts:
+                raise machine.halt or Parked("", self.run.id)
+            if machine.replay.stepper.finished:
+                return
+            if self._has_news:
+                await self._take_news()
+            elif machine.queued:
+                await self._start_queued()
+            elif self._unsaved:
+                await self.commit()
+            elif self._held and self._may_park():
+                raise Parked("", self.run.id)
+            elif self._tasks or self._held:
+                await self.wakeup
+            else:
+                raise machine.deadlock()
+
+    async def wind_down(self) -> None:
+        """Stop what is in flight, and note what is known for the last commit."""
+        self._closing = True
+        for entry, _ in list(self._held.values()):
+            self.release(entry)
+        if self._time_limit is not None:
+            self._time_limit.cancel()
+        for task in list(self._tasks.values()):
+            task.cancel()
+        while self._tasks:
+            await self.wakeup
+        for token in self._unbegun:
+            token.job.starts -= 1
+            self.changed(token.job)
+        self.machine.close()
+
+    async def commit(self, *questions: Job, hurried: bool = False) -> Any:
+        """Save what has changed. Gives the last question's answer."""
+        entries, jobs = self._unsaved, self._jobs
+        self._unsaved, self._jobs = {}, []
+        rows = [tables.row_of(self.run.serial, entry) for entry in entries.values()]
+        try:
+            return await self.committer.commit(rows, [*jobs, *questions], hurried)
+        except BaseException:  # No later row may be saved without these.
+            self._unsaved |= entries
+            self._jobs[:0] = jobs
+            raise
+
+    def wake_at(self) -> float | None:
+        times = [token.job.due for token in self.machine.replay.open.values() if token.job.due is not None]
+        return None if (earliest := min(times, default=inf)) == inf else earliest
+
+    def _until(self, due: float) -> ops.Sleep:
+        return ops.Sleep(max(0.0, due - self.now()))
+
+    def _limit_time(self) -> None:
+        def expire(failure: BaseException | None) -> None:
+            self.stop(failure or self.machine.spending.exceeded("seconds"))
+
+        if (cap := self.machine.spending.budget.seconds) is None:
+            return
+        if self.run.seconds >= cap:
+            expire(None)
+        else:
+            self._time_limit = Alarm(self._host, ops.Sleep(cap - self.run.seconds), expire)
+
+    def _may_park(self) -> bool:
+        if self._wait and all(entry.kind == "approval" for entry, _ in self._held.values()):
+            return False
+        soon = self.now() + LINGER_SECONDS
+        return all(token.job.kind == "sleep" and token.job.due > soon for token in self._tasks)
+
+    async def _start_queued(self) -> None:
+        machine, must_commit = self.machine, len(self._unsaved) > _UNSAVED_MAX
+        for token in machine.queued:
+            entry = token.job
+            if entry.kind not in PASSIVE:
+                machine.admit(entry)
+                entry.starts += 1
+                entry.outcome = entry.due = None
+                self.changed(entry)
+                self._unbegun.add(token)
+                must_commit = True
+        if must_commit:
+            await self.commit()
+        while self._has_news and machine.halt is None:  # It may be a stop.
+            await self._take_news()
+        if machine.halt is None:
+            queued, machine.queued = machine.queued, {}
+            for token in queued:
+                self._launch(token)
+
+    def _launch(self, token: TaskToken) -> None:
+        op: Any = token.op
+        kind, spawn = token.job.kind, self._host.spawn
+        if kind == "now":
+            return self._conclude(token.job, self.now(), None)
+        if kind == "step" and op.is_async and (host := guest()) is not None:
+            spawn = host.start  # Or it would be one task that waits for another.
+        elif kind == "child" and self._wait:
+            op.wait = True
+        self._tasks[token] = spawn(self._perform(token), partial(self._ended, token))
+
+    async def _perform(self, token: TaskToken) -> Any:
+        entry = token.job
+        if entry.kind in PASSIVE:
+            return await (self._until(entry.due) if entry.kind == "sleep" else token.op)
+        self._unbegun.discard(token)
+        if (asker := token.task.context) is not None:
+            on_behalf_of(asker)
+        KEY.set(self.machine.key(entry))
+        return await metered_task(token.op, entry.kind, _StepMeter(self, entry))
+
+    def _ended(self, token: TaskToken, task: Handle[Any]) -> None:
+        del self._tasks[token]
+        self.wakeup.wake_all()
+        machine, entry, error = self.machine, token.job, task.exception()
+        if error is None:
+            self._conclude(entry, task.result(), None)
+        elif machine.replay.stepper.interruption is not None and isinstance(error, CancelledError):
+            self.changed(entry)  # A replay of the program will not have cancelled it.
+        elif isinstance(error, CancelledError) and token.cancellation is not None:
+            if token in self._unbegun:
+                self._unbegun.remove(token)
+                entry.starts -= 1
+            self._conclude(entry, None, error)
+        elif self._closing or machine.halt is not None:
+            self.changed(entry)  # The failure may be of our making: leave the step open.
+        elif isinstance(error, Parked) and entry.idempotent:
+            entry.detail, entry.due = machine.replay.codec.encode(error.waiting), error.wake_at
+            self.changed(entry)
+            self._held[entry.number] = entry, None
+            if token.cancellation is not None:
+                machine.withdraw(token)
+        elif isinstance(error, CancelledError):  # Passed on, it would cancel the owner's other runs.
+            halt = RuntimeError(
+                f"step {entry.number} of run {self.run.id!r} ({entry.label}) raised CancelledError, though "
+                "the run had not cancelled it; it counts as cut short: resume the run"
+            )
+            halt.__cause__ = error
+            self.stop(halt)
+        elif not isinstance(error, Exception) or (entry.kind == "child" and isinstance(error, MENDABLE)):
+            self.stop(error)
+        else:
+            self._conclude(entry, None, error)
+
+    def _conclude(self, entry: StepRecord, value: Any, error: BaseException | None) -> None:
+        encode = self.machine.replay.codec.encode
+        self.machine.conclude(entry, *encode_outcome(encode, entry.number, entry.label, value, error), error)
+
+    async def _take_news(self) -> None:
+        for answer in sorted((await self._news()).values(), key=lambda answer: answer.at):
+            if answer.number in self._held:
+                self.machine.answer(self.machine.replay.open[answer.number], answer)
+
+    async def _news(self) -> dict[int, AnswerRecord]:
+        self._has_news, now = False, max(self.now(), self._expired)
+        late = [entry for entry, alarm in self._held.values() if alarm and (entry.due or 0.0) <= now]
+        stored, answers = await self.commit(partial(tables.news, self.run, late))
+        if stored.status == "stopped":
+            self.stop(Stopped(stored.reason, stored.id))
+        return answers  # type: ignore[no-any-return]
+
+
+class _StepMeter:
+    """Charges a run for what happens inside a step. To halt the step, it cancels it."""
+
+    __slots__ = ("_driver", "_entry")
+
+    def __init__(self, driver: SqliteDriver, entry: StepRecord) -> None:
+        self._driver = driver
+        self._entry = entry
+
+    def admit(self, kind: str) -> None:
+        try:
+            self._driver.machine.spending.admit(kind)
+        except BudgetExceeded as exceeded:
+            self._driver.stop(exceeded)
+            raise CancelledError from None
+        self._entry.steps += 1
+        self._driver.changed(self._entry)
+        self._driver.wakeup.wake_all()
+
+    def charge(self, tokens: int, cost: float) -> None:
+        self._driver.machine.spending.charge(tokens, cost)
+        self._entry.tokens += tokens
+        self._entry.cost += cost
+
+    async def save(self) -> None:
+        try:
+            await self._driver.committer.commit([tables.row_of(self._driver.run.serial, self._entry)])
+        except StoreError as error:
+            self._driver.stop(error)
+            raise CancelledError from None

@@ -1,0 +1,187 @@
+"""A file of durable runs, as programs and operators see it."""
+
+from __future__ import annotations
+
+import os
+import time
+from sqlite3 import Connection
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from taktio.core.lowlevel import duration
+from taktio.durable import entrypoints
+from taktio.durable.budget import Budget
+from taktio.durable.codec import Codec
+from taktio.durable.errors import AlreadyRunning, NotFound
+from taktio.durable.records import FINAL, AnswerRecord, RunInfo, Status, StepInfo, Wait
+from taktio.durable.run.store import BaseStore, RunOp, checked_budget, choose_wait, step_info
+from taktio.durable.sqlite import tables
+from taktio.durable.sqlite.database import Database
+from taktio.durable.sqlite.locks import notify, store_lock
+from taktio.durable.sqlite.owner import ANSWERED, Owner
+from taktio.durable.sqlite.tables import RunRow
+
+T = TypeVar("T")
+
+
+class Store(BaseStore):
+    """A SQLite file of runs, which any number of processes and threads on one machine may share.
+
+    Args:
+        path: The file, on a local disk. One that an earlier release wrote is migrated.
+        create: Whether to make it if it is missing.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
+        if os.fspath(path) in ("", ":memory:"):
+            raise ValueError(f"a store is a file that outlives the process, not {path!r}; give a path")
+        self.path = os.path.realpath(os.path.expanduser(path))
+        self._database = Database(self.path, tables.SCHEMA, create=create)
+
+    def runs(self, *, status: Status | None = None, limit: int | None = None) -> list[RunInfo]:
+        stored = {"ready": ("parked",), "interrupted": ("interrupted", "running")}.get(
+            status or "", (status,)
+        )
+
+        def read(db: Connection) -> list[RunInfo]:
+            found: list[RunInfo] = []
+            for row in db.execute("SELECT * FROM runs ORDER BY serial DESC"):
+                if len(found) == limit:
+                    break
+                if status is None or RunRow(*row).status in stored:
+                    info = _run_info(db, RunRow(*row), self.path)
+                    if status in (None, info.status):
+                        found.append(info)
+            return found
+
+        return self._database.read(read)
+
+    def status(self, run_id: str) -> RunInfo:
+        return self._database.read(lambda db: _run_info(db, tables.find(db, run_id), self.path))
+
+    def history(self, run_id: str) -> list[StepInfo]:
+        def read(db: Connection) -> list[StepInfo]:
+            serial, codec = tables.find(db, run_id).serial, Codec(plain=True)
+            answers = tables.verdicts(db, serial, "1")
+            return [
+                step_info(codec, entry, answers.get(entry.number)) for entry in tables.history(db, serial)
+            ]
+
+        return self._database.read(read)
+
+    def reopen(self, run_id: str, *, budget: Budget | None = None) -> None:
+
+        def write(db: Connection) -> None:
+            run = tables.find(db, run_id)
+            if run.status == "done":
+                raise NotFound(f"run {run_id!r} is done, and has nothing left to do; use a new id")
+            tables.reopen(db, run)
+            caps = msgspec.json.encode(checked_budget(budget) or run.caps).decode()
+            db.execute("UPDATE runs SET budget = ? WHERE serial = ?", (caps, run.serial))
+
+        if not (lock := store_lock(self.path, run_id)).acquire():
+            raise AlreadyRunning(f"run {run_id!r} still has an owner; reopen it once that has let go", run_id)
+        try:
+            self._database.write(write)
+        finally:
+            lock.release()
+
+    def prune(self, *, older_than: float, prefix: str = "", dry_run: bool = False) -> list[str]:
+        before = time.time() - duration(older_than, "older_than")
+
+        def write(db: Connection) -> list[str]:
+            ended = db.execute(
+                f"SELECT serial, id FROM runs WHERE status IN {FINAL} AND updated <= ? ORDER BY serial",
+                (before,),
+            ).fetchall()
+            needed = "SELECT label FROM steps WHERE kind = 'child' AND turn IS NULL AND " + tables.IN_RUN
+            unfinished = db.execute(f"SELECT serial FROM runs WHERE status NOT IN {FINAL}").fetchall()
+            awaited = {label for parent in unfinished for (label,) in db.execute(needed, parent)}
+            doomed = [
+                (serial, id)
+                for serial, id in ended
+                if id.startswith(prefix)
+                and f"Child {id}" not in awaited
+                and not store_lock(self.path, id).locked()
+            ]
+            for serial, _ in () if dry_run else doomed:
+                for table in ("steps", "shelved", "answers"):
+                    db.execute(f"DELETE FROM {table} WHERE {tables.IN_RUN}", (serial,))
+                for table in ("arguments", "runs"):
+                    db.execute(f"DELETE FROM {table} WHERE serial = ?", (serial,))
+            return [id for _, id in doomed]
+
+        return self._database.write(write)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def __repr__(self) -> str:
+        return f"Store({self.path!r})"
+
+    async def _perform(self, op: RunOp[T]) -> T:
+        while (result := await Owner(op, self._database).serve()) is ANSWERED:
+            pass
+        return result  # type: ignore[no-any-return]
+
+    def _recorded_call(self, run_id: str) -> tuple[str, str | None, bytes | None]:
+        run = self._database.read(tables.find, run_id)
+        script = entrypoints.relocated(run.script, os.path.dirname(self.path).removesuffix("/.taktio"))
+        return run.function, script, self._database.read(tables.arguments, run)
+
+    def _stop(self, run_id: str, reason: str) -> bool:
+        def write(db: Connection) -> bool:
+            run = tables.find(db, run_id)
+            if run.status not in FINAL:
+                update = "UPDATE runs SET status = 'stopped', reason = ?, updated = ?, wake_at = NULL"
+                db.execute(f"{update} WHERE serial = ?", (reason, time.time(), run.serial))
+            return run.status not in FINAL
+
+        stopped = self._database.write(write)
+        notify(store_lock(self.path, run_id))
+        return stopped
+
+    def _answer(self, run_id: str, kind: str, id: str | int | None, verdict: AnswerRecord) -> Wait:
+        def write(db: Connection) -> Wait:
+            run, now = tables.find(db, run_id), time.time()
+            wait = choose_wait(run.id, run.status, tables.waits(db, run)[0], kind, id, now)
+            serial = tables.find(db, wait.run_id).serial
+            (entry,) = tables.history(db, serial, f"id = {(serial << 32) + wait.step}")
+            tables.answer(db, serial, entry, replace(verdict, number=wait.step, at=now))
+            return wait
+
+        wait = self._database.write(write)
+        notify(store_lock(self.path, wait.run_id))
+        return wait
+
+
+def _run_info(db: Connection, run: RunRow, path: str) -> RunInfo:
+    waiting, answered = tables.waits(db, run)
+    steps, tokens, cost = tables.spent(db, run.serial)
+    status: Any = run.status
+    seconds, updated = run.seconds, run.updated
+    if status == "running":
+        updated = tables.last_active(db, run)
+        if store_lock(path, run.id).locked():
+            seconds += max(0.0, time.time() - run.resumed)
+        else:
+            status, seconds = "interrupted", seconds + max(0.0, updated - run.resumed)
+    elif status == "parked" and (answered or (run.wake_at is not None and run.wake_at <= time.time())):
+        status = "ready"
+    return RunInfo(
+        id=run.id,
+        status=status,
+        function=run.function,
+        created=run.created,
+        updated=updated,
+        steps=steps,
+        seconds=seconds,
+        tokens=tokens,
+        cost=cost,
+        budget=run.caps,
+        reason=run.reason,
+        waiting=waiting,
+        wake_at=run.wake_at,
+    )
