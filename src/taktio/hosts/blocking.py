@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable
+from contextvars import Context, copy_context
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from taktio.core.fiber import running
-from taktio.core.handlers import Handlers, context_with
 from taktio.core.loop import Proactor
+from taktio.core.op import HANDLERS
 from taktio.core.programs import check_program, discard
 from taktio.core.scheduler import Handle
 from taktio.hosts.generators import AsyncGenerators
@@ -53,7 +54,7 @@ def Exec(
     try:
         _check_nothing_is_running()
         loop = loop_for(backend, watched=False)
-        context = context_with(None if dispatcher is None else _dispatching(dispatcher))
+        context = _context_for(dispatcher)
     except Exception:
         discard(program)
         raise
@@ -70,10 +71,14 @@ def Exec(
     return roots[0].result()
 
 
-def _dispatching(dispatcher: Dispatching) -> Handlers:
+def _context_for(dispatcher: Dispatching | None) -> Context:
+    """The caller's, with no handler but the dispatcher, which outlasts the program for its generators."""
+    if dispatcher is None and HANDLERS.get() is None:
+        return copy_context()
     from taktio.core.dispatch import handlers_for
+    from taktio.core.handlers import Handlers, context_with
 
-    return Handlers(handlers_for(dispatcher), None)
+    return context_with(None if dispatcher is None else Handlers(handlers_for(dispatcher), None))
 
 
 def ExecExpr(expr: Expr[T], *, dispatcher: Dispatching | None = None, backend: BackendChoice = "auto") -> T:
