@@ -84,7 +84,8 @@ def test_http_pages_in_and_a_signed_escalation_out(make, monkeypatch, address):
         def do_GET(self):
             self.send_response(200 if self.headers["Authorization"] == "Bearer dummy-secret" else 401)
             if self.path == "/1":
-                self.send_header("Link", '</2>; rel="next"')
+                self.send_header("Link", '</0>; title="a, b; rel=next"; rel=next-archive')
+                self.send_header("Link", '</2>; type="application/json"; REL = "last Next"')
             self.end_headers()
             self.wfile.write(json.dumps({"found": [{"id": self.path}]}).encode())
 

@@ -30,7 +30,8 @@ KEY_CHARACTERS_MAX = 400
 DEPTH_MAX = 64
 _TITLE_LINES_MAX = 50
 UNFINISHED = re.compile(r"^\.|^~\$|~$|\.(tmp|part|crdownload|swp)$|^(Thumbs\.db|desktop\.ini)$")
-_NEXT_PAGE = re.compile(r'<([^>]*)>\s*;\s*rel="?next\b')
+_LINK = re.compile(r'<([^<>]*+)>((?:[^",<]++|"(?:[^"\\]|\\.)*+")*+)')  # A target, and its parameters.
+_LINK_PARAMETER = re.compile(r';\s*+([^\s=;]++)\s*+=\s*+("(?:[^"\\]|\\.)*+"|[^;]*+)')
 _NOT_UTF_8 = re.compile("[\udc80-\udcff]")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
@@ -104,12 +105,21 @@ async def _fetch(intake: Intake) -> list[bytes]:
         if response.status != 200:
             raise WorkFailed(f"expected the status 200, found {response.status}")
         pages.append(response.body)
-        if not (link := _NEXT_PAGE.search(response.headers.get("link") or "")):
+        if not (link := _next_page(response.headers.get("link") or "")):
             return pages
-        url, previous = urljoin(url, link[1]), url
+        url, previous = urljoin(url, link), url
         if urlsplit(url)[:2] != urlsplit(previous)[:2]:
             raise WorkFailed("its next page is on another server, which is not trusted with the request")
     raise WorkFailed(f"it has more than the limit of {PAGES_MAX} pages; narrow the query")
+
+
+def _next_page(links: str) -> str | None:
+    """The target of the link in a Link header that has `next` among its relations (RFC 8288)."""
+    for link in _LINK.finditer(links):
+        for name, value in _LINK_PARAMETER.findall(link[2].lower()):
+            if name == "rel" and "next" in value.strip('"').split():
+                return link[1]
+    return None
 
 
 def _files(intake: Intake) -> Iterator[Path]:
