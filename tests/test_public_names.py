@@ -48,6 +48,8 @@ INTERNAL = {
 # Classes that are mostly internal, and what of them is not.
 ONLY = {
     "taktio.Token": {"op", "repeats"},
+    "taktio.http.HttpxClient": {"__init__"},
+    "taktio.http.Httpx2Client": {"__init__"},
     "taktio.http.HttpxTransport": {"__init__"},
     "taktio.http.Httpx2Transport": {"__init__"},
     "taktio.loops.Loop": {"name", "objective", "file"},

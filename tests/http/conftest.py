@@ -1,6 +1,8 @@
 import socket
 import ssl
 
+import httpx
+import httpx2
 import pytest
 import trustme
 
@@ -12,14 +14,19 @@ from tests.http.servers import Server
 def serve():
     servers = []
 
-    def start(*script, **options):
-        servers.append(Server(*script, **options))
+    def start(*script, kind=Server, **options):
+        servers.append(kind(*script, **options))
         return servers[-1]
 
     yield start
     pool.DEFAULT.close()
     for server in servers:
         server.stop()
+
+
+@pytest.fixture(params=[httpx, httpx2], ids=lambda library: library.__name__)
+def library(request):
+    return request.param
 
 
 @pytest.fixture

@@ -1,16 +1,28 @@
 """Loopback servers that say exactly the bytes a test gives them, a thread for each connection."""
 
+import gzip
 import json
 import select
 import socket
 import struct
 import threading
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+
+import brotli
+import zstandard
 
 SSE = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 END = b"0\r\n\r\n"
+ENCODERS = {
+    "gzip": partial(gzip.compress, compresslevel=1),
+    "deflate": partial(zlib.compress, level=1),
+    "br": partial(brotli.compress, quality=1),
+    "zstd": zstandard.compress,
+}
 
 
 def reply(body=b"ok", lines=b"", status=200):
@@ -32,6 +44,7 @@ class Seen:
     headers: dict
     sock: socket.socket
     file: object
+    peer: tuple
     body: bytes = b""
 
     def read_body(self):
@@ -69,21 +82,27 @@ def relay(seen):
     """What a proxy does with CONNECT. It only ever leads to loopback."""
     with socket.create_connection(("127.0.0.1", int(seen.target.rpartition(":")[2]))) as far:
         seen.sock.sendall(b"HTTP/1.1 200 Connection established\r\n\r\n")
-        while True:
-            for source in select.select([seen.sock, far], [], [])[0]:
-                if not (data := source.recv(65536)):
-                    raise ConnectionResetError
-                (far if source is seen.sock else seen.sock).sendall(data)
+        pipe(seen.sock, far)
+
+
+def pipe(near, far):
+    while True:
+        for source in select.select([near, far], [], [])[0]:
+            if not (data := source.recv(65536)):
+                raise ConnectionResetError
+            (far if source is near else near).sendall(data)
 
 
 class Server:
     """Answers each request by `script`: bytes are sent, and a function is called for more of the script."""
 
-    def __init__(self, *script, tls=None, reads_body=True):
+    def __init__(self, *script, tls=None, reads_body=True, path=None):
         self.script, self.tls, self.reads_body = script, tls, reads_body
         self.requests, self.accepted, self.closed = [], [], []
-        self.listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
-        self.port = self.listener.getsockname()[1]
+        self.listener = socket.create_server(
+            path or ("127.0.0.1", 0), family=socket.AF_UNIX if path else socket.AF_INET, backlog=1024
+        )
+        self.port = None if path else self.listener.getsockname()[1]
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
         self.stopping, self.changed = threading.Event(), threading.Condition()
         self.acceptor = threading.Thread(target=self.accept, daemon=True)
@@ -107,7 +126,8 @@ class Server:
 
     def stop(self):
         self.stopping.set()
-        socket.create_connection(("127.0.0.1", self.port)).close()
+        with socket.socket(self.listener.family) as sock:
+            sock.connect(self.listener.getsockname())
         self.acceptor.join()
         self.listener.close()
         for sock in self.accepted:
@@ -119,7 +139,8 @@ class Server:
             sock = self.listener.accept()[0]
             if self.stopping.is_set():
                 return sock.close()
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            if self.port:
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             if self.tls:
                 with suppress(OSError):
                     sock = self.tls.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
@@ -127,10 +148,15 @@ class Server:
             threading.Thread(target=self.converse, args=[sock], daemon=True).start()
 
     def converse(self, sock):
-        with suppress(OSError, ValueError), sock, sock.makefile("rb") as file:
+        with suppress(OSError, ValueError), sock:
+            self.talk(sock)
+        self.note(self.closed, sock)
+
+    def talk(self, sock):
+        with sock.makefile("rb") as file:
             while line := file.readline():
                 method, target, _ = line.decode().split()
-                seen = Seen(method, target, {}, sock, file)
+                seen = Seen(method, target, {}, sock, file, sock.getpeername())
                 while line := file.readline().strip():
                     name, _, value = line.decode("latin-1").partition(": ")
                     assert name.lower() not in seen.headers
@@ -139,7 +165,6 @@ class Server:
                     seen.read_body()
                 self.note(self.requests, seen)
                 self.play(self.script, seen)
-        self.note(self.closed, sock)
 
     def play(self, step, seen):
         if isinstance(step, bytes):

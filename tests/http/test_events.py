@@ -1,13 +1,17 @@
+import asyncio
 import gzip
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import httpx2
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import taktio
 from taktio import Exec, http, ops
+from taktio.core.lowlevel import current_host
 from taktio.http import Event, Request
 from taktio.http.parsing import EventParser
 from tests.http.servers import CHUNKED, END, SSE, after, chunk, hang_up, json_reply, reply
@@ -231,3 +235,88 @@ def test_closing_a_stream_that_another_task_is_opening_sends_nothing_more(serve,
     with pool:
         Exec(program())
     assert len(server.requests) == 3
+
+
+def lockstep(serve, answers, **options):
+    """A server that sends each answer when the semaphore is released."""
+    asked = threading.Semaphore(1)
+    return asked, serve(SSE, [[lambda _: asked.acquire() and None, answer] for answer in answers], **options)
+
+
+@pytest.mark.parametrize("tls", [False, True])
+def test_a_reader_that_keeps_up_or_falls_behind_gets_every_event_and_keeps_the_connection(
+    run, serve, authority, tls
+):
+    texts = [str(n) * (30_000 if n == 7 else 1) for n in range(20)]
+    answers = [[chunk(b"data: "), chunk(text.encode() + b"\n\n")] for text in texts]
+    asked, server = lockstep(serve, [*answers, END], tls=authority.server() if tls else None)
+
+    async def program():
+        for _ in range(2):
+            got = []
+            async for event in http.events(Request("GET", server.url, pool=pool)):
+                got.append(event.data)
+                asked.release()
+                if len(got) == 14:
+                    await ops.Nop()
+            assert got == texts
+            asked.release()
+
+    with http.Pool(verify=False) as pool:
+        run(program())
+    assert server.connections == 1
+
+
+def test_one_receive_serves_a_stream_and_is_withdrawn_when_its_reader_pauses(serve):
+    asked, server = lockstep(serve, [chunk(b"data: a\n\n")] * 30)
+
+    async def program():
+        async with http.events(Request("GET", server.url)) as stream:
+            for n in range(30):
+                await anext(stream)
+                asked.release()
+                if n == 5:
+                    before = taktio.backend_info().operations
+            submitted = taktio.backend_info().operations - before
+            await ops.Nop()
+            await ops.Nop()
+            return submitted, current_host().io_loop().outstanding()
+
+    with taktio.open_backend() as backend:
+        multishot = getattr(getattr(backend, "ring", None), "multishot_recv_bytes", 0)
+    submitted, outstanding = asyncio.run(program())
+    assert (submitted == 0 or not multishot) and not outstanding
+
+
+def test_a_stream_goes_on_under_another_loop_and_thread(serve):
+    asked, server = lockstep(serve, [chunk(b"data: %d\n\n" % n) for n in range(24)])
+    stream, got = http.events(Request("GET", server.url)), []
+
+    async def some():
+        for _ in range(6):
+            got.append(int((await anext(stream)).data))
+            asked.release()
+
+    asyncio.run(some())
+    Exec(some())
+    with ThreadPoolExecutor(1) as elsewhere:
+        elsewhere.submit(asyncio.run, some()).result()
+    Exec(some())
+    assert got == list(range(24))
+
+
+def test_a_stream_that_falls_silent_times_out(run, serve):
+    asked, server = lockstep(serve, [chunk(b"data: a\n\n")] * 6)
+
+    async def program():
+        async with http.Httpx2Client() as client, client.stream("GET", server.url) as response:
+            pieces = response.aiter_bytes()
+            for _ in range(6):
+                await anext(pieces)
+                asked.release()
+            response.request.extensions["timeout"] = {"read": 0.01}
+            await anext(pieces)
+
+    with pytest.raises(httpx2.ReadTimeout):
+        run(program())
+    server.wait_all_closed()

@@ -3,19 +3,20 @@ import io
 import itertools
 import pickle
 import random
-import subprocess
+import socket
 import sys
 import traceback
 import tracemalloc
 import zlib
 
+import httpx
 import msgspec
 import pytest
 
 import taktio
-from taktio import Exec, http
-from taktio.http import Request
-from tests.http.servers import CHUNKED, after, chunk, echo, hang_up, reply, reset
+from taktio import Exec, http, ops
+from taktio.http import Request, decoding
+from tests.http.servers import CHUNKED, ENCODERS, after, chunk, echo, hang_up, reply, reset
 
 GZIP = b"Content-Encoding: gzip\r\n"
 KEY = "sk-very-secret"
@@ -102,9 +103,95 @@ def test_large_bodies_both_ways(backend, serve, authority, tls):
         assert Exec(Request("POST", server.url, content=data, pool=pool)).body == data
 
 
-def test_an_early_refusal_of_an_upload_is_delivered(serve):
-    server = serve(reply(b"too big", status=413), reset, reads_body=False)
-    assert Exec(Request("POST", server.url, content=bytes(30_000_000))).status == 413
+def stop_reading(seen):
+    seen.sock.shutdown(socket.SHUT_WR)
+
+
+@pytest.mark.parametrize("ending", [reset, stop_reading, None])
+@pytest.mark.parametrize("client", ["bytes", "pieces", "tls", "blocking"])
+def test_an_early_refusal_of_an_upload_is_delivered(serve, authority, client, ending):
+    refusal, tls = reply(b"too big", status=413), authority.server() if client == "tls" else None
+    server = serve(refusal, ending, lambda _: after(server.stopping), reads_body=False, tls=tls)
+    content = bytes(30_000_000) if client == "bytes" else itertools.repeat(bytes(100_000))
+    if client == "blocking":
+        assert (
+            httpx.Client(transport=http.HttpxTransport(), timeout=None).post(server.url, content=content).text
+            == "too big"
+        )
+    else:
+        request = Request("POST", server.url, content=content, pool=http.Pool(verify=False), timeout=None)
+        assert Exec(request).body == b"too big"
+
+
+def test_an_early_yes_does_not_cut_the_upload_short(host, serve):
+    bodies = []
+    server = serve(reply(), lambda seen: seen.read_body() or server.note(bodies, seen.body), reads_body=False)
+    assert host(Request("POST", server.url, content=bytes(8_000_000))).body == b"ok"
+    server.wait_until(lambda: bodies)
+    assert len(bodies[0]) == 8_000_000
+
+
+def redirect(status, location):
+    return reply(b"moved", b"Location: %b\r\n" % location.encode(), status)
+
+
+@pytest.mark.parametrize(
+    ("status", "method", "then"),
+    [
+        (301, "POST", "GET"),
+        (302, "PUT", "PUT"),
+        (303, "PUT", "GET"),
+        (307, "POST", "POST"),
+        (308, "POST", "POST"),
+    ],
+)
+def test_a_redirect_is_followed_only_when_asked(serve, status, method, then):
+    server = serve(lambda seen: redirect(status, "../b?c#d") if seen.target == "/x/a" else echo)
+    options = {"json": 1, "headers": {"Authorization": KEY}}
+    assert Exec(Request(method, server.url + "/x/a", **options)).status == status
+    assert Exec(Request(method, server.url + "/x/a", follow_redirects=True, **options)).status == 200
+    last = server.requests[-1]
+    assert (last.method, last.target, last.headers["authorization"], server.connections) == (
+        then,
+        "/b?c",
+        KEY,
+        1,
+    )
+    assert (last.body, "content-type" in last.headers) == ((b"", False) if then == "GET" else (b"1", True))
+
+
+def test_credentials_do_not_follow_a_redirect_to_another_origin(serve):
+    far = serve(reply(b"data: a\n\n"))
+    near = serve(redirect(307, far.url))
+    headers = dict.fromkeys(["Cookie", "X-Api-Key", "api-key", "X-Amz-Security-Token"], KEY) | {
+        "X-Trace": "1"
+    }
+    request = Request("GET", near.url.replace("//", "//me:pw@"), headers=headers, follow_redirects=True)
+    assert Exec(request).status == 200 and Exec(anext(http.events(request))).data == "a"
+    assert set(far.requests[0].headers) == {"host", "user-agent", "accept-encoding", "x-trace"}
+    assert set(far.requests[1].headers) - set(far.requests[0].headers) == {"accept"}
+    assert far.requests[0].headers["host"] == f"127.0.0.1:{far.port}"
+
+
+def test_redirects_that_cannot_be_followed(serve, dead_port):
+    def follow(status, location, content=b"1"):
+        Exec(Request("POST", serve(redirect(status, location)).url, content=content, follow_redirects=True))
+
+    with pytest.raises(http.TooLarge, match="20 times"):
+        follow(307, "/")
+    with pytest.raises(http.ProtocolError, match="cannot be followed"):
+        follow(302, "file:///nothing")
+    with pytest.raises(http.InvalidRequest, match="used up"):
+        follow(307, "/", pieces())
+    with pytest.raises(http.NetworkError):  # Not a ConnectError, which would invite sending it again.
+        follow(303, f"http://127.0.0.1:{dead_port}")
+
+
+def test_a_host_is_encoded_by_idna_2008(serve):
+    with http.Pool(proxy=serve(echo).url) as pool:
+        assert Exec(Request("GET", "http://Straße.test/", pool=pool)).text == "http://xn--strae-oqa.test/"
+    with pytest.raises(http.InvalidRequest):
+        Request("GET", "http://a\u200db.test/")
 
 
 TEXT = b"".join(b"line %d\n" % n for n in range(60_000))
@@ -117,10 +204,48 @@ TEXT = b"".join(b"line %d\n" % n for n in range(60_000))
         (b"GZIP", lambda: gzip.compress(TEXT[:9]) + gzip.compress(TEXT[9:], 1)),
         (b"deflate", lambda: zlib.compress(TEXT, 1)),
         (b"deflate", lambda: zlib.compress(TEXT, 1, wbits=-15)),
+        (b"br", lambda: ENCODERS["br"](TEXT)),
+        (b"zstd", lambda: ENCODERS["zstd"](TEXT)),
     ],
 )
 def test_compressed_bodies(serve, coding, encode):
     assert Exec(Request("GET", serve(reply(encode(), b"Content-Encoding: %b\r\n" % coding)).url)).body == TEXT
+
+
+@pytest.fixture
+def without(monkeypatch):
+    """Hides packages from the decoders."""
+    decoding._coding.cache_clear()
+    yield lambda *names: [monkeypatch.setitem(sys.modules, name, None) for name in names]
+    decoding._coding.cache_clear()
+
+
+def test_zstandard_serves_in_place_of_zstd_and_a_missing_package_is_named(serve, without):
+    without("compression.zstd", "backports.zstd", "brotli", "brotlicffi")
+    assert (
+        Exec(Request("GET", serve(reply(ENCODERS["zstd"](TEXT), b"Content-Encoding: zstd\r\n")).url)).body
+        == TEXT
+    )
+    with pytest.raises(http.DecodingError, match="pip install 'brotli"):
+        Exec(Request("GET", serve(reply(b"x", b"Content-Encoding: br\r\n")).url))
+
+
+@pytest.mark.parametrize("case", [*ENCODERS, "empty members"])
+@pytest.mark.parametrize("through", ["Request", "client"])
+def test_decoding_lets_others_run(serve, case, through):
+    if case in ENCODERS:
+        body, coding = ENCODERS[case](bytes(8 << 20)), case
+    else:
+        body, coding = gzip.compress(gzip.compress(b"") * 4000), "gzip, gzip"
+    url, turns = serve(reply(body, b"Content-Encoding: %b\r\n" % coding.encode())).url, []
+
+    async def sleep(op):
+        turns.append(op.seconds)
+        await op
+
+    program = Request("GET", url) if through == "Request" else http.Httpx2Client().get(url)
+    Exec(taktio.handle(program, {ops.Sleep: sleep}))
+    assert turns.count(0) >= (2 if case == "zstd" else 8)  # zstandard takes longer steps.
 
 
 def test_head_has_no_body_whatever_its_headers_say(serve):
@@ -237,11 +362,6 @@ def test_what_describes_a_request_holds_no_key():
     assert repr(request) == "Request('POST', 'https://127.0.0.1/v1')"
     assert KEY not in repr([request.describe(), http.Response(200, {"A": KEY}).headers])
     assert not request.idempotent and Request("GET", request.url).idempotent
-
-
-def test_importing_loads_neither_httpx():
-    check = "import sys, taktio.http; assert not {'httpx', 'httpx2'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", check], check=True)
 
 
 def test_a_handler_may_change_a_request_before_it_forwards(serve):

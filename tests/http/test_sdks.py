@@ -5,23 +5,18 @@ import json
 import socket
 
 import anthropic
-import httpx2
 import openai
 import pytest
 
-from taktio.http import Httpx2Transport
+from taktio.http import Httpx2Client
 from tests.http.servers import END, SSE, chunk, hang_up, json_reply
 
 HI = [{"role": "user", "content": "hi"}]
 COMMON = {"id": "1", "created": 1, "model": "m"}
 
 
-def client():
-    return httpx2.AsyncClient(transport=Httpx2Transport(trust_env=False))
-
-
 def openai_at(server, **options):
-    return openai.AsyncOpenAI(base_url=server.url, api_key="dummy", http_client=client(), **options)
+    return openai.AsyncOpenAI(base_url=server.url, api_key="dummy", http_client=Httpx2Client(), **options)
 
 
 def completion(**message):
@@ -89,7 +84,7 @@ def test_anthropic(serve):
 
     async def main():
         async with anthropic.AsyncAnthropic(
-            base_url=server.url, api_key="dummy", http_client=client()
+            base_url=server.url, api_key="dummy", http_client=Httpx2Client()
         ) as sdk:
             whole = await sdk.messages.create(model="m", max_tokens=9, messages=HI)
             async with sdk.messages.stream(model="m", max_tokens=9, messages=HI) as stream:
@@ -115,7 +110,7 @@ def test_pydantic_ai_calls_a_tool(serve):
         return 2 * n
 
     async def main():
-        async with client() as http_client:
+        async with Httpx2Client() as http_client:
             provider = OpenAIProvider(base_url=serve(answer).url, api_key="dummy", http_client=http_client)
             return await Agent(OpenAIChatModel("m", provider=provider), tools=[double]).run("hi")
 
@@ -136,7 +131,7 @@ def test_mcp_over_streamable_http():
 
     async def call(url):
         async with (
-            client() as http_client,
+            Httpx2Client() as http_client,
             streamable_http_client(url, http_client=http_client) as (read, write, *_),
             ClientSession(read, write) as session,
         ):

@@ -3,6 +3,7 @@ import ssl
 from datetime import datetime
 
 import pytest
+import trustme
 
 from taktio import Exec, http
 from taktio.http import Pool, Request, urls
@@ -49,17 +50,24 @@ def test_a_bad_certificate_is_refused(serve, authority, options, reason):
         get(serve(echo, tls=authority.server(**options)).url, verify=authority.file)
 
 
-def test_client_certificates(serve, authority, tmp_path):
+@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
+def test_client_certificates(serve, authority, tmp_path, version):
     context, file = authority.server(), tmp_path / "me.pem"
-    context.verify_mode = ssl.CERT_REQUIRED
+    context.verify_mode, context.maximum_version = ssl.CERT_REQUIRED, version
     authority.ca.configure_trust(context)
     server = serve(lambda seen: reply(seen.sock.getpeercert()["subjectAltName"][0][1].encode()), tls=context)
     with pytest.raises(FileNotFoundError, match=r"me\.pem"):
         Pool(cert=file, verify=authority.file)
     authority.ca.issue_cert("me.test").private_key_and_cert_chain_pem.write_to_path(file)
     assert get(server.url, verify=authority.file, cert=file).text == "me.test"
-    with pytest.raises(http.HttpError):
+    with pytest.raises(http.TlsError, match=r"client.* certificate"):
         get(server.url, verify=authority.file)
+    trustme.CA().issue_cert("me.test").private_key_and_cert_chain_pem.write_to_path(file)
+    with (
+        http.Pool(verify=authority.file, cert=file) as pool,
+        pytest.raises(http.TlsError, match="refused the client"),
+    ):
+        Exec(Request("POST", server.url, content=bytes(3_000_000), pool=pool))
 
 
 def test_a_handshake_that_stalls_is_a_connect_timeout():

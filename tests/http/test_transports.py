@@ -11,7 +11,7 @@ import httpx2
 import pytest
 
 from taktio import http
-from tests.http.servers import CHUNKED, END, after, chunk, echo, hang_up, relay, reply, reset
+from tests.http.servers import CHUNKED, ENCODERS, END, after, chunk, echo, hang_up, relay, reply, reset
 
 OURS = {httpx: http.HttpxTransport, httpx2: http.Httpx2Transport}
 OK, GZIP = b"HTTP/1.1 200 OK\r\n", b"Content-Encoding: gzip\r\n"
@@ -35,6 +35,14 @@ AWKWARD = {
     "gzip twice": [reply(gzip.compress(gzip.compress(b"abc")), GZIP * 2)],
     "bad gzip": [reply(b"not gzip at all", GZIP)],
     "redirect": [lambda seen: reply(b"", b"Location: /b\r\n", 307) if seen.target == "/" else echo],
+    "control bytes": [b"HTTP/1.1 200 \x01\xff\r\nSet-Cookie: a=\x01\x7f\r\nContent-Length: 0\r\n\r\n"],
+    "lengths in a list": [OK + b"Content-Length: 2, 2\r\n\r\nok"],
+    "another version": [b"HTTP/2.0 999 Odd\r\nContent-Length: 0\r\n\r\n"],
+    "gzip, cut": [reply(gzip.compress(b"abc")[:-4], GZIP)],
+    "gzip, then more": [reply(gzip.compress(b"abc") + b"junk", GZIP)],
+    "gzip, empty": [reply(b"", GZIP)],
+    "brotli": [reply(ENCODERS["br"](b"abc"), b"Content-Encoding: br\r\n")],
+    "unknown coding": [reply(b"abc", b"Content-Encoding: utf-8\r\n")],
     "not http": [b"hello\r\n\r\n"],
     "bad header": [OK + b"a b: c\r\n\r\n"],
     "two lengths": [reply(b"ok", b"Content-Length: 3\r\n")],
@@ -49,11 +57,6 @@ AWKWARD = {
     "stalled head": [],
     "stalled body": [CHUNKED],
 }
-
-
-@pytest.fixture(params=OURS, ids=lambda library: library.__name__)
-def library(request):
-    return request.param
 
 
 def on_both(library, call, **options):
@@ -79,6 +82,53 @@ def on_both(library, call, **options):
 def test_awkward_servers(library, serve, case):
     server, timeout = serve(*AWKWARD[case]), library.Timeout(20, read=0.03 if "stalled" in case else 20)
     on_both(library, lambda client: client.post(server.url, content=b"hi", timeout=timeout))
+
+
+@pytest.mark.parametrize("case", ["plain", "gzip", "until close", "reset", "cut body", "stalled body"])
+def test_awkward_servers_and_the_blocking_client(library, serve, case):
+    server, timeout = serve(*AWKWARD[case]), library.Timeout(20, read=0.03 if "stalled" in case else 20)
+
+    def outcome(kind):
+        with library.Client(transport=kind(verify=False), timeout=timeout) as client:
+            try:
+                response = client.post(server.url, files={"f": b"data"})
+            except library.HTTPError as error:
+                return type(error)
+            return response.content, response.headers.raw
+
+    assert outcome(OURS[library]) == outcome(library.HTTPTransport)
+
+
+def test_a_cookie_goes_back_as_it_came(library, serve):
+    server = serve(AWKWARD["control bytes"])
+
+    async def call(client):
+        await client.get(server.url)
+        return await client.get(server.url)
+
+    on_both(library, call)
+    assert server.requests[1].headers["cookie"] == server.requests[3].headers["cookie"]
+
+
+@pytest.mark.parametrize("size", [None, 2])
+@pytest.mark.parametrize(
+    "answer", [reply(b"abcde"), reply(gzip.compress(b"abcde"), GZIP)], ids=["plain", "gzip"]
+)
+def test_reading_in_pieces(library, serve, answer, size):
+    server, states = serve(answer), []
+
+    async def call(client):
+        async with client.stream("GET", server.url) as r:
+            late = r.aiter_bytes()
+            states.append(
+                ([piece async for piece in r.aiter_bytes(size)], r.num_bytes_downloaded, r.is_closed)
+            )
+            with pytest.raises(library.StreamConsumed):
+                await anext(late)
+        return await client.get(server.url)
+
+    on_both(library, call)
+    assert states[0] == states[1]
 
 
 def test_the_server_sees_the_same_requests(library, serve):
@@ -193,7 +243,7 @@ def test_a_compression_bomb(library, serve, layers):
             library.AsyncClient(transport=OURS[library]()) as client,
             client.stream("GET", server.url) as r,
         ):
-            async for _ in r.aiter_raw():
+            async for _ in r.aiter_bytes():
                 pass
 
     with pytest.raises(library.DecodingError, match="bomb"):

@@ -1,6 +1,7 @@
-"""HTTP/1.1 and server-sent events over taktio's operations, and drop-in transports for httpx and httpx2."""
+"""HTTP/1.1 and server-sent events over taktio's operations, and drop-in clients for httpx and httpx2."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from taktio.http.errors import (
@@ -23,8 +24,8 @@ from taktio.http.response import Event, Headers, Response
 from taktio.http.streams import BodyStream, EventStream, events, stream
 
 if TYPE_CHECKING:
-    from taktio.http.for_httpx import HttpxTransport
-    from taktio.http.for_httpx2 import Httpx2Transport
+    from taktio.http.for_httpx import HttpxClient, HttpxTransport
+    from taktio.http.for_httpx2 import Httpx2Client, Httpx2Transport
 
 __all__ = [
     "BodyStream",
@@ -34,7 +35,9 @@ __all__ = [
     "EventStream",
     "Headers",
     "HttpError",
+    "Httpx2Client",
     "Httpx2Transport",
+    "HttpxClient",
     "HttpxTransport",
     "InvalidRequest",
     "NetworkError",
@@ -53,9 +56,16 @@ __all__ = [
     "stream",
 ]
 
-_LIBRARIES = {"HttpxTransport": "httpx", "Httpx2Transport": "httpx2"}
+_LIBRARIES = {
+    "HttpxClient": "httpx",
+    "HttpxTransport": "httpx",
+    "Httpx2Client": "httpx2",
+    "Httpx2Transport": "httpx2",
+}
 
 if not TYPE_CHECKING:  # Or a type checker would accept any name.
+    # `import *` asks for every name, so it is not told of those whose library is missing.
+    __all__ = [name for name in __all__ if name not in _LIBRARIES or find_spec(_LIBRARIES[name])]
 
     def __getattr__(name: str) -> Any:
         library = _LIBRARIES.get(name)

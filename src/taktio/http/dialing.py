@@ -6,18 +6,20 @@ import errno
 import os
 import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, zip_longest
+from typing import Any, ClassVar
 
 from taktio import Event, race, timeout
 from taktio.http import urls
-from taktio.http.connection import HttpConnection, TlsLayer
-from taktio.http.errors import ConnectError, HttpError, ProxyError, TlsError
+from taktio.http.connection import HttpConnection, TlsLayer, refused_certificate
+from taktio.http.errors import ConnectError, HttpError, ProxyError, TimedOut, TlsError, timed_out
+from taktio.http.parsing import HTTP2_ADVICE, ResponseParser
 from taktio.http.urls import Origin, Proxy
-from taktio.ops import Connect, Resolve
-from taktio.ops.network import AddressInfo
+from taktio.ops import Connect, Resolve, Sleep
 
 _HEAD_START_SECONDS = 0.25  # For each address over the next, as RFC 8305 advises.
 StrPath = str | os.PathLike[str]
@@ -25,99 +27,142 @@ Verify = bool | StrPath | ssl.SSLContext
 Cert = StrPath | tuple[StrPath, StrPath] | tuple[StrPath, StrPath, str]
 
 
+@dataclass
 class Dialer:
-    def __init__(self, context: ssl.SSLContext | None, proxy: Proxy | None, trust_env: bool) -> None:
-        self.context: Callable[[], ssl.SSLContext] = system_context if context is None else lambda: context
-        self.proxy_context: ssl.SSLContext | None = None
-        self.proxy = proxy
-        self._trust_env = trust_env
+    """How to open connections. `context` is a function, because making one takes tens of milliseconds."""
 
-    async def dial(self, origin: Origin) -> HttpConnection:
-        proxy = self.proxy or (urls.proxy_from_environment(origin) if self._trust_env else None)
-        try:
-            connection = HttpConnection(await _connect(proxy.origin if proxy else origin), origin)
+    context: Callable[[], ssl.SSLContext]
+    proxy: Proxy | None
+    trust_env: bool
+    proxy_context: Callable[[], ssl.SSLContext] | None = None
+    uds: str | None = None
+    local_address: str | None = None
+    socket_options: Sequence[tuple[Any, ...]] = ()
+    retries: int = 0
+
+    connection_class: ClassVar[type[HttpConnection]] = HttpConnection
+
+    def proxy_for(self, origin: Origin) -> Proxy | None:
+        if self.proxy is None and self.trust_env and self.uds is None:
+            return urls.proxy_from_environment(origin)
+        return self.proxy
+
+    async def dial(self, origin: Origin, seconds: float | None) -> HttpConnection:
+        for retry in range(self.retries):
             try:
-                await self._prepare(connection, proxy)
-            except BaseException:
-                connection.close()
+                return await self._dial_once(origin, seconds)
+            except ProxyError:
                 raise
-        except HttpError:
-            raise
-        except OSError as error:
+            except (ConnectError, TimedOut):
+                await self._pause(retry and 0.25 * 2**retry)  # As httpx does: 0, 0.5, 1, 2...
+        return await self._dial_once(origin, seconds)
+
+    async def _dial_once(self, origin: Origin, seconds: float | None) -> HttpConnection:
+        proxy, connection = self.proxy_for(origin), None
+        try:
+            async with self.connection_class.limit(seconds):
+                sock = await self._open(proxy.origin if proxy else origin, seconds)
+                connection = self.connection_class(sock, origin)
+                await self._prepare(connection, proxy, seconds)
+                return connection
+        except BaseException as error:
+            if connection is not None:
+                connection.close()
+            if isinstance(error, HttpError) or not isinstance(error, OSError):
+                raise
+            if isinstance(error, TimeoutError):
+                raise timed_out("connect", origin, seconds) from None
             raise _explain(
                 error, f"{origin} through the proxy {proxy.origin}" if proxy else origin
             ) from error
-        return connection
 
-    async def _prepare(self, connection: HttpConnection, proxy: Proxy | None) -> None:
+    async def _prepare(self, connection: HttpConnection, proxy: Proxy | None, seconds: float | None) -> None:
         origin = connection.origin
         if proxy is not None and proxy.origin.scheme == "https":
-            await _start_tls(connection, self.proxy_context or self.context(), proxy.origin.host)
+            await _start_tls(connection, (self.proxy_context or self.context)(), proxy.origin.host, seconds)
         if origin.scheme == "http":
             connection.proxy = proxy
             return
         if proxy is not None:
-            await _tunnel(connection, proxy)
-        await _start_tls(connection, self.context(), origin.tls_name or origin.host)
+            await _tunnel(connection, proxy, seconds)
+        await _start_tls(connection, self.context(), origin.tls_name or origin.host, seconds)
 
+    async def _open(self, origin: Origin, seconds: float | None) -> socket.socket:
+        if self.uds is not None:
+            return await self._connect_to((socket.AF_UNIX, socket.SOCK_STREAM, 0, "", self.uds), seconds)
+        addresses = await self._resolve(origin)
+        if self.local_address:
+            family = socket.AF_INET6 if ":" in self.local_address else socket.AF_INET
+            addresses = [address for address in addresses if address[0] == family] or addresses
+        if len(addresses) == 1:
+            return await self._connect_to(addresses[0], seconds)
+        preferred = [address for address in addresses if address[0] == addresses[0][0]]
+        others = [address for address in addresses if address[0] != addresses[0][0]]
+        return await self._connect_to_any(list(filter(None, chain(*zip_longest(preferred, others)))), seconds)
 
-async def _connect(origin: Origin) -> socket.socket:
-    addresses = await Resolve(origin.host, origin.port)
-    if len(addresses) == 1:
-        return await _connect_to(addresses[0])
-    preferred = [address for address in addresses if address[0] == addresses[0][0]]
-    others = [address for address in addresses if address[0] != addresses[0][0]]
-    return await _connect_to_any([address for address in chain(*zip_longest(preferred, others)) if address])
-
-
-async def _connect_to(address: AddressInfo) -> socket.socket:
-    sock = socket.socket(*address[:3])
-    try:
-        sock.setblocking(False)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        await Connect(sock, address[4])
-    except BaseException:
-        sock.close()
-        raise
-    return sock
-
-
-async def _connect_to_any(addresses: list[AddressInfo]) -> socket.socket:
-    """Try each when the one before has failed or had its head start, so that a dead route costs little."""
-    started, failed = [Event() for _ in addresses], [Event() for _ in addresses]
-    connected: list[socket.socket] = []
-
-    async def attempt(turn: int) -> None:
-        if turn:
-            await started[turn - 1].wait()
-            with suppress(TimeoutError):
-                async with timeout(_HEAD_START_SECONDS):
-                    await failed[turn - 1].wait()
-        started[turn].set()
+    async def _connect_to(self, address: Any, seconds: float | None) -> socket.socket:
+        sock = socket.socket(*address[:3])
         try:
-            connected.append(await _connect_to(addresses[turn]))
-        except OSError:
-            failed[turn].set()
-            for other in failed:  # Only when all have failed may a failure end the race.
-                await other.wait()
-            raise
-
-    try:
-        await race(*map(attempt, range(len(addresses))))
-        return connected.pop()
-    finally:
-        for sock in connected:
+            sock.setblocking(False)
+            if self.uds is None:
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+                if self.local_address:
+                    sock.bind((self.local_address, 0))
+            for option in self.socket_options:
+                sock.setsockopt(*option)
+            await self._connect(sock, address[4], seconds)
+        except BaseException:
             sock.close()
+            raise
+        return sock
+
+    async def _connect_to_any(self, addresses: list[Any], seconds: float | None) -> socket.socket:
+        """Try each when the one before has failed or had its head start, so a dead route costs little."""
+        started, failed = [Event() for _ in addresses], [Event() for _ in addresses]
+        connected: list[socket.socket] = []
+
+        async def attempt(turn: int) -> None:
+            if turn:
+                await started[turn - 1].wait()
+                with suppress(TimeoutError):
+                    async with timeout(_HEAD_START_SECONDS):
+                        await failed[turn - 1].wait()
+            started[turn].set()
+            try:
+                connected.append(await self._connect_to(addresses[turn], seconds))
+            except OSError:
+                failed[turn].set()
+                for other in failed:  # Only when all have failed may a failure end the race.
+                    await other.wait()
+                raise
+
+        try:
+            await race(*map(attempt, range(len(addresses))))
+            return connected.pop()
+        finally:
+            for sock in connected:
+                sock.close()
+
+    async def _pause(self, seconds: float) -> None:
+        await Sleep(seconds)
+
+    async def _resolve(self, origin: Origin) -> list[Any]:
+        return await Resolve(origin.host, origin.port)
+
+    async def _connect(self, sock: socket.socket, address: Any, seconds: float | None) -> None:
+        await Connect(sock, address)
 
 
-async def _tunnel(connection: HttpConnection, proxy: Proxy) -> None:
-    address, parser = connection.origin.address.encode(), connection.parser
-    await connection.send(b"CONNECT %b HTTP/1.1\r\nHost: %b\r\n%b\r\n" % (address, address, proxy.lines))
-    parser.expect(b"CONNECT")
-    while not parser.done:
-        parser.feed(await connection.receive())
-        if parser.error is not None:
-            raise ProxyError(f"the proxy {proxy.origin} did not open a tunnel: {parser.error}")
+async def _tunnel(connection: HttpConnection, proxy: Proxy, seconds: float | None) -> None:
+    address, parser = connection.origin.address.encode(), ResponseParser(b"CONNECT")
+    await connection.send(
+        b"CONNECT %b HTTP/1.1\r\nHost: %b\r\n%b\r\n" % (address, address, proxy.lines), seconds
+    )
+    connection.expect(parser)
+    while not parser.ended():
+        await connection.wait(seconds)
+    if parser.error is not None:
+        raise ProxyError(f"the proxy {proxy.origin} did not open a tunnel: {parser.error}")
     if not 200 <= parser.status < 300:
         advice = "; put the right user:password@ in its URL" if parser.status == 407 else ""
         raise ProxyError(
@@ -126,16 +171,18 @@ async def _tunnel(connection: HttpConnection, proxy: Proxy) -> None:
         )
 
 
-async def _start_tls(connection: HttpConnection, context: ssl.SSLContext, name: str) -> None:
+async def _start_tls(
+    connection: HttpConnection, context: ssl.SSLContext, name: str, seconds: float | None
+) -> None:
     context.set_alpn_protocols(["http/1.1"])  # Each time: an HTTP/2 client may share the context.
     layer, data = TlsLayer(context, name), b""
     while not layer.handshake(data):
-        if layer.outgoing.pending:
-            await connection.send(layer.outgoing.read())
-        if not (data := await connection.receive()):
+        await connection.send(layer.outgoing.read(), seconds)
+        if not (data := await connection.receive(seconds)):
             raise ConnectionResetError("the server closed the connection during the TLS handshake")
+        data = connection.decrypt(data)
     connection.layers.append(layer)
-    await connection.send(b"")
+    await connection.send(b"", seconds)
 
 
 def _explain(error: OSError, where: object) -> ConnectError:
@@ -145,7 +192,12 @@ def _explain(error: OSError, where: object) -> ConnectError:
             "if a private CA signed it, name the CA's file in verify= or SSL_CERT_FILE"
         )
     if isinstance(error, ssl.SSLError):
-        return TlsError(f"the TLS handshake with {where} failed: {error.reason}; check that it serves https")
+        if "no application protocol" in str(error):
+            return TlsError(f"{where} refused HTTP/1.1; if it speaks only HTTP/2, {HTTP2_ADVICE}")
+        return refused_certificate(error, where) or TlsError(
+            f"the TLS handshake with {where} failed: {error.reason}; "
+            "check that it serves https, and whether it needs a client certificate"
+        )
     advice = "; raise `ulimit -n`, or lower max_connections" if error.errno == errno.EMFILE else ""
     # `Connect`'s own words would name the address again. A resolver's codes are not errnos.
     is_errno = error.errno and not isinstance(error, socket.gaierror)

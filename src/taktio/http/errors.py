@@ -27,7 +27,7 @@ class ConnectError(HttpError, ConnectionError):
 
 
 class TlsError(ConnectError):
-    """The TLS handshake failed, as it does for a certificate that cannot be trusted."""
+    """The TLS handshake failed, as it does when either side does not trust the other's certificate."""
 
 
 class ProxyError(ConnectError):
@@ -55,11 +55,11 @@ class Truncated(ProtocolError):
 
 
 class DecodingError(ProtocolError):
-    """The body is not the gzip or deflate data that it claims to be."""
+    """The body is not the compressed data that it claims to be, or its package is not installed."""
 
 
 class TooLarge(HttpError):
-    """The response's headers, its body or one of its events went past a limit."""
+    """The response's headers, its body, one of its events or its redirects went past a limit."""
 
 
 class StatusError(HttpError):
@@ -71,3 +71,13 @@ class StatusError(HttpError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (*self.args, self.response)
+
+
+def timed_out(phase: Phase, origin: object, seconds: float | None, *, answered: bool = False) -> TimedOut:
+    what = {
+        "pool": "waiting for a free connection; close streams when done, or raise max_connections",
+        "connect": f"connecting to {origin}",
+        "write": f"sending to {origin}",
+        "read": f"waiting for {origin} to {'send more' if answered else 'answer'}",
+    }[phase]
+    return TimedOut(f"timed out after {seconds or 0:g} s {what}", phase)

@@ -1,261 +1,227 @@
 """One request and its response, from claiming a slot in the pool to giving it back.
 
-The slot and the connection go back the moment the last byte has arrived, or anything fails.
+The slot and the connection go back as soon as the reader has seen the last byte, or anything fails.
 Giving them back never waits, so no cancellation can get in its way.
 """
 
 from __future__ import annotations
 
-import ssl
-from collections.abc import Callable
-from threading import get_ident
+from collections.abc import Mapping
+from time import monotonic
+from typing import TYPE_CHECKING, Any
 
-from taktio import timeout
-from taktio.http.connection import HttpConnection
-from taktio.http.errors import HttpError, NetworkError, Phase, TimedOut, Truncated
-from taktio.http.pool import LocalPool, Pool
-from taktio.http.writing import Body, RequestHead, StreamedBody, framing_line
+from taktio.http.errors import HttpError, NetworkError, Phase, TimedOut, Truncated, timed_out
+from taktio.http.parsing import EventParser, ResponseParser
+from taktio.http.writing import Body, RequestHead, framing_line
 
-TimeLimit = Callable[[Phase], float | None]  # Seconds for one wait in that phase.
+if TYPE_CHECKING:
+    from taktio.http.pool import LocalPool
+    from taktio.http.response import Event
 
 LINGER_SECONDS = 0.05
 _LINGER_BYTES = 1 << 16
-_SEND_BYTES = 1 << 18  # The write timeout is for this much progress, not for a whole upload.
+_SMALL_REQUEST_BYTES = 1 << 12  # No socket's buffer is smaller.
 
 
 class Exchange:
-    __slots__ = (
-        "_busy",
-        "_connection",
-        "_error",
-        "_pool",
-        "head",
-        "phase",
-        "ready",
-        "request",
-        "status",
-        "time_limit",
-    )
+    """`settings["timeout"]` has the seconds for each phase, as in httpx. It is read again for each wait."""
 
-    def __init__(self, request: RequestHead, time_limit: TimeLimit) -> None:
-        self.request = request
-        self.time_limit = time_limit
-        self.phase: Phase = "pool"
-        self.status = 0
-        self.head = b""
-        self.ready = b""  # Of the body: received, and not yet read.
+    def __init__(self, request: RequestHead, settings: Mapping[str, Any]) -> None:
         self._pool: LocalPool | None = None  # While we hold a slot.
-        self._connection: HttpConnection | None = None
-        self._error: HttpError | None = None  # For `read` to raise after `ready`.
-        self._busy = False  # Whether some task is waiting in one of our methods.
+        self._connection: Any = None
+        self._settings = settings
+        self._waiting = False  # Whether some task is waiting in one of our methods.
+        self._closed = False
+        self._prepare(request)
 
-    @property
+    def _prepare(self, request: RequestHead) -> None:
+        self.request = request
+        self.parser = ResponseParser(request.method)
+        self.connection: Any = None  # The one that was used, even once it has been given back.
+        self.phase: Phase = "pool"
+        self._error: BaseException | None = None  # To raise after what came before it.
+
     def complete(self) -> bool:
-        """Whether `ready` is all the rest of the body."""
+        """Whether all the rest of the body has arrived."""
         return self._pool is None and self._error is None
 
-    async def start(self, owner: Pool, body: Body) -> None:
+    async def start(self, pool: LocalPool, body: Body) -> None:
         """Send the request, and wait for the response's head."""
-        request, pool = self.request, owner._local_pool()
+        request = self.request
         framing = framing_line(request, body)
-        self._busy = True
+        self._waiting = True
         try:
             if not pool.claim_nowait():
-                await self._queue(pool)
+                await pool.claim(self._seconds("pool"), request.origin)
             self._pool = pool
-            connection = self._connection = pool.take(request.origin)
-            if connection is not None:
+            self.connection = self._connection = pool.take(request.origin)
+            if self._connection is not None:
                 try:
-                    return await self._round_trip(connection, framing, body)
+                    return await self._round_trip(framing, body)
                 except (NetworkError, Truncated):
                     # The server may have hung up just as we wrote, or after it acted. We cannot tell which.
-                    harmless = request.idempotent and isinstance(body, bytes)
-                    if not harmless or connection.parser.started or self._error is not None:
+                    if (
+                        not (request.idempotent and type(body) is bytes)
+                        or self.parser.received
+                        or self._closed
+                    ):
                         raise
-                    connection.close()
-            await self._round_trip(await self._dial(pool), framing, body)
+                    self._connection.close()
+                    self._connection, self.parser = None, ResponseParser(request.method)
+            self.phase = "connect"
+            pool.make_room()
+            self.connection = self._connection = await pool.dialer.dial(
+                request.origin, self._seconds("connect")
+            )
+            await self._round_trip(framing, body)
         except BaseException:
-            self._release(keep=False)
+            self._release(False)
             raise
         finally:
             self._stop_waiting()
 
+    def redirect(self, request: RequestHead) -> None:
+        """Drop the response, so that `start` sends this request."""
+        self._release(False)
+        self._prepare(request)
+
     async def read(self) -> bytes:
         """More of the body as it was sent, or b"" at its end."""
-        while not self.ready and (connection := self._connection) is not None:
-            await self._receive_body(connection, self.time_limit("read"))
-        if not self.ready and self._error is not None:
-            raise self._error
-        data, self.ready = self.ready, b""
-        return data
+        parser = self.parser
+        while not parser.has_output():
+            if self._connection is None:
+                if self._error is not None:
+                    raise self._error
+                break
+            await self._receive()
+        return parser.take()
+
+    def parse_events(self, events: EventParser) -> None:
+        """From now on, the body is for `next_event`."""
+        self.parser.parse_events(events)
+        self._settle()
+
+    async def next_event(self) -> Event:
+        events: Any = self.parser.events
+        while not events.events:
+            if self._connection is None:
+                if self._error is not None:
+                    raise self._error
+                events.finish()
+                raise StopAsyncIteration
+            await self._receive()
+        event: Event = events.events[0]
+        if self._connection is not None and len(events.events) == 1 and event.data == "[DONE]":
+            await self.linger()  # Readers stop here, and a bare `break` gives no later chance.
+        return events.events.popleft()  # type: ignore[no-any-return]
 
     async def linger(self) -> None:
         """Wait a moment for a body that is about to end, so that its connection can be kept."""
-        connection = self._connection
-        if connection is None or self._busy or connection.parser.ends_with_connection():
+        parser = self.parser
+        if self._connection is None or self._waiting or parser.ends_with_connection():
             return
-        self._busy = True
+        most, deadline = parser.received + _LINGER_BYTES, monotonic() + LINGER_SECONDS
+        self._waiting = True
         try:
-            async with timeout(LINGER_SECONDS):
-                while (
-                    self._connection is not None and self._error is None and len(self.ready) < _LINGER_BYTES
-                ):
-                    connection.parser.feed(await connection.receive())
-                    self._collect(connection)
+            async with self._connection.limit(LINGER_SECONDS):
+                while self._connection is not None and not self._closed and parser.received < most:
+                    await self._connection.wait(max(0, deadline - monotonic()))
+                    self._settle()
         except TimeoutError:
             pass
-        except OSError as error:
-            self._fail(self._broken(error))
         finally:
             self._stop_waiting()
 
     def close(self) -> None:
         """Give up the rest of the body. The connection is kept if that has already arrived."""
-        connection = self._connection if self._pool and self._pool.thread == get_ident() else None
-        if self._busy:  # That task will release it.
-            self._error = _closed()
+        self._closed = True
+        connection = self._connection if self._pool is not None and self._pool.is_local() else None
+        if self._waiting:  # That task will release it.
+            self._error = _closed_early()
             if connection is not None:
                 connection.interrupt()
             return
-        if connection is not None and (data := connection.receive_nowait()):
-            connection.parser.feed(data)
-            self._collect(connection)
+        if connection is not None and not connection.busy():
+            connection.receive_nowait()
+            self._settle()
         if self._pool is not None:
-            self._fail(_closed())
+            self._fail(_closed_early())
 
     def timed_out(self, seconds: float | None) -> TimedOut:
-        origin = self.request.origin
-        what = {
-            "pool": "waiting for a free connection; close streams when done, or raise max_connections",
-            "connect": f"connecting to {origin}",
-            "write": f"sending to {origin}",
-            "read": f"waiting for {origin} to {'send more' if self.status else 'answer'}",
-        }[self.phase]
-        return TimedOut(f"timed out after {seconds or 0:g} s {what}", self.phase)
+        return timed_out(self.phase, self.request.origin, seconds, answered=self.parser.status > 0)
 
     def __del__(self) -> None:
         if self._pool is not None:
             self.close()
 
-    async def _queue(self, pool: LocalPool) -> None:
-        seconds = self.time_limit("pool")
+    def _seconds(self, phase: Phase) -> float | None:
+        limits = self._settings.get("timeout")
+        seconds: float | None = limits.get(phase) if limits else None
+        return seconds if seconds is None or seconds > 0 else 0
+
+    async def _round_trip(self, framing: bytes, body: Body) -> None:
+        if self._closed:  # While it waited for a connection.
+            raise _closed_early()
+        request, parser, connection = self.request, self.parser, self._connection
+        connection.expect(parser)
+        connection.must_close = request.closes
+        data = request.encode(framing, connection.proxy)
+        if type(body) is bytes and not request.chunked:
+            data, body = data + body, b""
+        if body != b"" or request.chunked or (len(data) > _SMALL_REQUEST_BYTES and not connection.fits(data)):
+            self.phase = "write"
+            await connection.upload(data, request, body, self._seconds("write"))
+            data = b""
+        self.phase, seconds = "read", self._seconds("read")
         try:
-            async with timeout(seconds):
-                await pool.claim()
+            while not parser.status and parser.error is None:
+                await connection.wait(seconds, data)
+                data = b""
         except TimeoutError:
             raise self.timed_out(seconds) from None
+        if not parser.status:
+            raise connection.explain(parser.error)
+        self._settle()
 
-    async def _dial(self, pool: LocalPool) -> HttpConnection:
-        self.phase, seconds = "connect", self.time_limit("connect")
-        pool.make_room()
-        try:
-            async with timeout(seconds):
-                self._connection = await pool.dialer.dial(self.request.origin)
-        except TimeoutError:
-            raise self.timed_out(seconds) from None
-        return self._connection
-
-    async def _round_trip(self, connection: HttpConnection, framing: bytes, body: Body) -> None:
-        if self._error is not None:  # Closed while it waited for a connection.
-            raise self._error
-        request, parser = self.request, connection.parser
-        head = request.encode(framing, connection.proxy)
-        parser.expect(request.method)
-        self.phase = "write"
-        if isinstance(body, bytes) and not request.chunked:
-            sent = await self._send(connection, head + body)
-        else:
-            sent = await self._send_pieces(connection, head, StreamedBody(body, request.length))
-        connection.must_close = request.closes or not sent
-        self.phase, seconds = "read", self.time_limit("read")
-        while not parser.status:
-            try:
-                async with timeout(seconds):
-                    data = await connection.receive()
-            except OSError as error:
-                raise self._failure(error, seconds) from error
-            parser.feed(data)
-            if parser.error is not None and not parser.status:
-                raise parser.error
-        self.status, self.head = parser.status, parser.head
-        self._collect(connection)
-
-    async def _send(self, connection: HttpConnection, data: bytes) -> bool:
-        """False if the server has stopped listening. It may have said why first, as with a 413."""
-        seconds = self.time_limit("write")
-        try:
-            for start in range(0, len(data), _SEND_BYTES):
-                async with timeout(seconds):
-                    await connection.send(data[start : start + _SEND_BYTES])
-        except TimeoutError:
-            raise self.timed_out(seconds) from None
-        except OSError:
-            return False
-        return True
-
-    async def _send_pieces(self, connection: HttpConnection, head: bytes, pieces: StreamedBody) -> bool:
-        sent = await self._send(connection, head)
-        while sent and (piece := await pieces.next()):
-            sent = await self._send(connection, piece)
-        return sent
-
-    async def _receive_body(self, connection: HttpConnection, seconds: float | None) -> None:
-        if self._busy:
+    async def _receive(self) -> None:
+        if self._waiting:
             raise RuntimeError("another task is already reading this response")
-        self._busy = True
+        connection = self._connection
+        seconds = self._seconds("read")
+        self._waiting = True
         try:
-            async with timeout(seconds):
-                data = await connection.receive()
-        except OSError as error:
-            self._fail(self._failure(error, seconds))
-        else:
-            connection.parser.feed(data)
-            self._collect(connection)
+            if not self.parser.ended() or connection.busy():
+                await connection.wait(seconds)
+            self._settle()
+        except TimeoutError:
+            self._fail(self.timed_out(seconds))
         finally:
             self._stop_waiting()
 
     def _stop_waiting(self) -> None:
-        self._busy = False
+        self._waiting = False
         if self._error is not None:
-            self._release(keep=False)
+            self._release(False)
 
-    def _collect(self, connection: HttpConnection) -> None:
-        parser = connection.parser
-        self.ready += parser.take()
+    def _settle(self) -> None:
+        """Give the connection back if the response is over."""
+        parser = self.parser
         if parser.error is not None:
-            self._fail(parser.error)
-        elif parser.done:
-            self._release(keep=parser.reusable and not connection.must_close and self._error is None)
+            self._fail(self.connection.explain(parser.error))
+        elif parser.done and self._connection is not None and not self._connection.busy():
+            self._release(parser.reusable and not self._connection.must_close and self._error is None)
 
-    def _fail(self, error: HttpError) -> None:
-        self._error = self._error or error
-        self._release(keep=False)
+    def _fail(self, error: BaseException) -> None:
+        if self._error is None:
+            self._error = error
+        self._release(False)
 
     def _release(self, keep: bool) -> None:
         connection, pool = self._connection, self._pool
         self._connection = self._pool = None
-        if pool is None:
-            return
-        same_thread = pool.thread == get_ident()
-        if connection is not None:
-            if keep and same_thread:
-                pool.put(connection)
-            else:
-                connection.close()
-        if same_thread:
-            pool.free_slot()
-        else:
-            pool.free_slot_threadsafe()
-
-    def _failure(self, error: OSError, seconds: float | None) -> HttpError:
-        return self.timed_out(seconds) if isinstance(error, TimeoutError) else self._broken(error)
-
-    def _broken(self, error: OSError) -> NetworkError:
-        cause = error.reason if isinstance(error, ssl.SSLError) else error.strerror
-        broken = NetworkError(f"the connection to {self.request.origin} broke: {cause}")
-        broken.__cause__ = error
-        return broken
+        if pool is not None:
+            pool.release(connection, keep)
 
 
-def _closed() -> NetworkError:
+def _closed_early() -> HttpError:
     return NetworkError("the response was closed before its body had been read")

@@ -1,7 +1,7 @@
 """Bytes to a response, and a body to server-sent events, with no I/O.
 
-httptools checks the head and takes the body's framing apart. It is given no callback for headers:
-the head is kept as one piece instead, which costs the same however many there are.
+A reply is accepted if h11, and so httpx, accepts it. What stricter parsers refuse is a danger to a
+server or a proxy, not to the last reader. The head is kept as one piece, since most of it is never read.
 """
 
 from __future__ import annotations
@@ -9,182 +9,32 @@ from __future__ import annotations
 import re
 from collections import deque
 
-from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
-
 from taktio.http.errors import HttpError, ProtocolError, TooLarge, Truncated
-from taktio.http.response import Event, Headers
+from taktio.http.response import Event
 
 MOST_HEAD_BYTES = 100 * 1024
+MOST_EVENT_BYTES = 16 << 20
+HTTP2_ADVICE = "use http.Httpx2Client(http2=True), since a Request speaks HTTP/1.1"
 
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
+_HEAD = re.compile(
+    rb"HTTP/\d\.\d [1-9]\d\d(?: [^\0\n\v\f\r]*+)?\r?\n"
+    rb"(?:[!#$%&'*+.^_`|~\w-]++:[^\0\n\v\f\r]*+\r?\n)*+\r?\n"
+)
+_FRAMING = re.compile(rb"\n(content-length|content-encoding|connection|transfer-encoding):([^\n]*+)")
 _FOLD = re.compile(rb"\r?\n[ \t]+")
-_LENGTH = re.compile(rb"(?im)^content-length:[ \t]*(\d+)(?:[ \t]*,[ \t]*\1)*[ \t]*\r?\n")
-MOST_EVENT_BYTES = 16 << 20
-
-
-class ResponseParser:
-    """Reads the responses of one connection, one at a time. `feed` never raises: it sets `error`,
-    so that what came before the fault can still be taken from `chunks`.
-    """
-
-    __slots__ = (
-        "_bodiless",
-        "_overhead",
-        "_parser",
-        "_partial",
-        "chunks",
-        "done",
-        "error",
-        "head",
-        "on_body",
-        "reusable",
-        "started",
-        "status",
-    )
-
-    def __init__(self) -> None:
-        self.chunks: list[bytes] = []
-        self.on_body = self.chunks.append
-        self.error: HttpError | None = None
-        self._partial = b""
-        self._parser = self._new_parser()
-
-    def expect(self, method: bytes) -> None:
-        self._bodiless = method in (b"HEAD", b"CONNECT")
-        self.started = self.done = self.reusable = False
-        self.status = 0  # Until the final head has come.
-        self._overhead = 0  # Bytes since the last that was of any use.
-
-    def feed(self, data: bytes) -> None:
-        """Take what arrived. Empty means that the server has closed."""
-        try:
-            if not data:
-                self._end()
-                return
-            if not self.status:
-                self.started = True
-                data = self._feed_head(data)
-            if data:
-                self._feed_body(data)
-        except HttpParserError as error:
-            if self.done:  # More followed the response. It cannot be told from the next one.
-                self.reusable = False
-            else:
-                self.error = ProtocolError(f"the response is not valid HTTP/1.1: {error}")
-        except HttpError as error:
-            self.error = error
-
-    def take(self) -> bytes:
-        data = b"".join(self.chunks)
-        self.chunks.clear()
-        return data
-
-    def ends_with_connection(self) -> bool:
-        headers = headers_of(self.head)
-        return (
-            "content-length" not in headers and "chunked" not in headers.get("transfer-encoding", "").lower()
-        )
-
-    def close(self) -> None:
-        self._parser = None  # type: ignore[assignment]  # It refers back to us.
-
-    def on_message_begin(self) -> None:
-        if self.done:
-            raise ValueError("a response that nobody asked for")
-
-    def on_message_complete(self) -> None:
-        self.done = True
-        self.reusable = self._parser.should_keep_alive()
-
-    def _new_parser(self) -> HttpResponseParser:
-        parser = HttpResponseParser(self)
-        # What h11, and so httpx, accepts. They are dangers to a server or proxy, not to the last reader.
-        parser.set_dangerous_leniencies(
-            lenient_chunked_length=True,
-            lenient_optional_cr_before_lf=True,
-            lenient_spaces_after_chunk_size=True,
-        )
-        return parser
-
-    def _feed_head(self, data: bytes) -> bytes:
-        """Returns what follows the final head."""
-        searched = 0
-        if self._partial:
-            searched, data, self._partial = len(self._partial) - 2, self._partial + data, b""
-        while found := _END_OF_HEAD.search(data, searched, MOST_HEAD_BYTES - self._overhead):
-            end = found.end()
-            head, data = data[:end], data[end:]
-            status = self._parse_head(head)
-            if status >= 200 or status == 101:
-                self.status = status
-                if self._bodiless or status == 101:
-                    self._skip_body(clean=not data and status != 101)
-                    return b""
-                return data
-            self._overhead += end
-            searched, self.done = 0, False
-        if not b"HTTP/".startswith(data.lstrip(b"\r\n")[:5]):
-            raise ProtocolError("the response does not start with 'HTTP/'; check the URL's scheme and port")
-        if self._overhead + len(data) >= MOST_HEAD_BYTES:
-            raise TooLarge(f"the response's headers are over the limit of {MOST_HEAD_BYTES} bytes")
-        self._partial = data
-        return b""
-
-    def _parse_head(self, head: bytes) -> int:
-        try:
-            self._parser.feed_data(head)
-        except HttpParserUpgrade:
-            pass
-        except HttpParserError:
-            head, self._parser = _normalize(head), self._new_parser()
-            self._parser.feed_data(head)
-        self.head = head = head.lstrip()
-        status = self._parser.get_status_code()
-        if status < 100 or not head.startswith(b"HTTP/1."):
-            raise ProtocolError("the response does not start with an HTTP/1.1 status line")
-        return status
-
-    def _skip_body(self, clean: bool) -> None:
-        # httptools cannot be told that the body which the headers describe will not come.
-        self.reusable = clean and (self.reusable or self._parser.should_keep_alive())
-        self.done = True
-        self._parser = self._new_parser()
-
-    def _feed_body(self, data: bytes) -> None:
-        before = len(self.chunks)
-        self._parser.feed_data(data)
-        if len(self.chunks) > before:
-            self._overhead = 0
-        else:
-            self._overhead += len(data)
-            if self._overhead > MOST_HEAD_BYTES:
-                raise TooLarge(f"the response's trailers are over the limit of {MOST_HEAD_BYTES} bytes")
-
-    def _end(self) -> None:
-        if not self.started:
-            raise Truncated("the server closed the connection without answering")
-        if not self.status:
-            raise Truncated("the server closed the connection in the middle of the response's headers")
-        if not self.ends_with_connection():
-            raise Truncated("the server closed the connection in the middle of the response's body")
-        self.done = True
-
-
-def headers_of(head: bytes) -> Headers:
-    return Headers(head.partition(b"\n")[2])
-
-
-def _normalize(head: bytes) -> bytes:
-    """Mend what the standard lets a client mend: folded lines, and one length given twice."""
-    head = _FOLD.sub(b" ", head)
-    lengths = set(_LENGTH.findall(head))
-    if len(lengths) == 1:
-        return _LENGTH.sub(b"", head).rstrip(b"\r\n") + b"\r\nContent-Length: %b\r\n\r\n" % lengths.pop()
-    return head
+_LENGTH_LINE = re.compile(rb"(?i)(\ncontent-length:)[^\n]*")
+_CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,20})[ \t]*(?:;.*)?\r?")
+_HTTP2_FRAME = re.compile(rb"(?s)\0..[\x04\x07]\0{5}")  # SETTINGS or GOAWAY.
+_ENDLESS = 1 << 62
+_UNCHUNKED, _SIZE_LINE, _END_OF_CHUNK, _TRAILERS = 0, 1, 2, 3  # The line that comes when no content is due.
 
 
 class EventParser:
-    """Lines are cut as bytes and decoded whole: no byte of a UTF-8 sequence is a CR or an LF."""
+    """Server-sent events as the WHATWG HTML standard parses them.
+
+    Lines are cut as bytes and decoded whole: no byte of a UTF-8 sequence is a CR or an LF.
+    """
 
     def __init__(self, limit: int) -> None:
         self.events: deque[Event] = deque()
@@ -199,7 +49,7 @@ class EventParser:
         self._id = ""
 
     def feed(self, data: bytes) -> None:
-        if self._after_cr or b"\r" in data:
+        if self._after_cr or 13 in data:
             data = self._with_plain_line_ends(data)
         lines = data.split(b"\n")
         rest = lines.pop()
@@ -209,11 +59,11 @@ class EventParser:
                 self._partial.clear()
             if self._first:
                 self._first, lines[0] = False, lines[0].removeprefix(b"\xef\xbb\xbf")
-            self._take(lines)
+            for line in lines:
+                self._take(line)
         if rest:
             self._partial += rest
-            if self._size + len(self._partial) > self._limit:
-                raise self._too_large()
+            self._check(len(self._partial))
 
     def finish(self) -> None:
         """The standard drops an unfinished event in silence. That would pass a cut answer for a whole one."""
@@ -227,30 +77,252 @@ class EventParser:
         self._after_cr = data.endswith(b"\r")
         return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
-    def _take(self, lines: list[bytes]) -> None:
-        data = self._data
-        for line in lines:
-            if not line:
-                if data:
-                    text = b"\n".join(data).decode("utf-8", "replace")
-                    self.events.append(Event(self._name or "message", text, self._id))
-                    data.clear()
-                self._name, self._size = "", 0
-                continue
-            size = self._size + len(line)
-            if size > self._limit:
-                raise self._too_large()
-            field, _, value = line.partition(b":")
-            value = value.removeprefix(b" ")
-            if field == b"data":
-                data.append(value)
-                self._size = size
-            elif field == b"event":
-                self._name = value.decode("utf-8", "replace")
-            elif field == b"id" and b"\0" not in value:
-                self._id = value.decode("utf-8", "replace")
-            elif field == b"retry" and value.isdigit() and len(value) < 100:  # int() refuses huge ones.
-                self.retry = int(value)
+    def _take(self, line: bytes) -> None:
+        if not line:
+            if self._data:
+                data = self._data.pop() if len(self._data) == 1 else b"\n".join(self._data)
+                self.events.append(Event(self._name or "message", data.decode("utf-8", "replace"), self._id))
+                del self._data[:]
+            self._name, self._size = "", 0
+            return
+        self._check(len(line))
+        if line.startswith(b"data: "):  # Nearly every line, spared the work below.
+            self._data.append(line[6:])
+            self._size += len(line)
+            return
+        field, _, value = line.partition(b":")
+        value = value.removeprefix(b" ")
+        if field == b"data":
+            self._data.append(value)
+            self._size += len(line)
+        elif field == b"event":
+            self._name = value.decode("utf-8", "replace")
+        elif field == b"id" and b"\0" not in value:
+            self._id = value.decode("utf-8", "replace")
+        elif field == b"retry" and value.isdigit() and len(value) < 100:  # int() refuses huge ones.
+            self.retry = int(value)
 
-    def _too_large(self) -> TooLarge:
-        return TooLarge(f"an event is over the limit of {self._limit} bytes; raise max_event")
+    def _check(self, more: int) -> None:
+        if self._size + more > self._limit:
+            raise TooLarge(f"an event is over the limit of {self._limit} bytes; raise max_event")
+
+
+class ResponseParser:
+    """Reads one response. `feed` never raises: it sets `error`, and what came before can still be taken.
+
+    The body goes to `chunks` or, once that is set, to `events`.
+    """
+
+    def __init__(self, method: bytes) -> None:
+        self.status = 0  # Until the final head has come.
+        self.head = b""
+        self.length = -1  # What Content-Length says, if it counts.
+        self.encoded = False  # Whether there is a Content-Encoding.
+        self.chunks: list[bytes] = []
+        self.events: EventParser | None = None
+        self.received = 0
+        self.done = False
+        self.reusable = False
+        self.error: BaseException | None = None
+        self._bodiless = method == b"HEAD" or method == b"CONNECT"
+        self._partial = b""  # Of the head, or of a line between chunks.
+        self._overhead = 0  # Bytes since the last that was of any use.
+        self._left = 0  # Bytes of content that are due.
+        self._line = _UNCHUNKED
+
+    def feed(self, data: bytes) -> None:
+        """Take what arrived. Empty means that the server has closed."""
+        self.received += len(data)
+        try:
+            if self.ended():
+                self.reusable = False  # More followed the response. It cannot be told from the next one.
+            elif not data:
+                self._end()
+            elif self.status:
+                self._feed_body(data)
+            else:
+                self._feed_body(self._feed_head(data))
+        except HttpError as error:
+            self.error = error
+
+    def ended(self) -> bool:
+        return self.done or self.error is not None
+
+    def has_output(self) -> bool:
+        return len(self.chunks if self.events is None else self.events.events) > 0
+
+    def take(self) -> bytes:
+        data = self.chunks.pop() if len(self.chunks) == 1 else b"".join(self.chunks)
+        del self.chunks[:]
+        return data
+
+    def parse_events(self, events: EventParser) -> None:
+        """Give the body to `events`: what has come of it, and the rest as it comes."""
+        self.events = events
+        try:
+            if self.chunks:
+                events.feed(self.take())
+        except HttpError as error:
+            self.error = error
+
+    def ends_with_connection(self) -> bool:
+        return self._line == _UNCHUNKED and self.length < 0
+
+    def _feed_head(self, data: bytes) -> bytes:
+        """Returns what follows the final head."""
+        searched = 0
+        if self._partial:
+            searched, data, self._partial = len(self._partial) - 2, self._partial + data, b""
+        while True:
+            found = _END_OF_HEAD.search(data, searched, MOST_HEAD_BYTES - self._overhead)
+            if found is None:
+                break
+            end = found.end()
+            self._parse_head(data[:end])
+            data = data[end:]
+            if self.status:
+                return data
+            self._overhead += end
+            searched = 0
+        _check_start(data)
+        self._hold(data, "headers")
+        return b""
+
+    def _parse_head(self, head: bytes) -> None:
+        if _HEAD.fullmatch(head) is None:
+            _check_start(head)
+            head = _FOLD.sub(b" ", head.lstrip(b"\r\n"))
+            if _HEAD.fullmatch(head) is None:
+                raise ProtocolError(
+                    "the response is not valid HTTP/1.1: its status line or a header is malformed"
+                )
+        status = (head[9] - 48) * 100 + (head[10] - 48) * 10 + head[11] - 48
+        if status < 200 and status != 101:
+            return
+        self.head = head
+        self.reusable = head.startswith(b"HTTP/1.1")
+        closes = status == 101
+        for name, value in _FRAMING.findall(head.lower()):
+            if name == b"content-length":
+                self._note_length(value.strip())
+            elif name == b"connection":
+                closes = closes or b"close" in value
+                self.reusable = self.reusable or b"keep-alive" in value
+            elif name == b"content-encoding":
+                self.encoded = True
+            elif value.strip() == b"chunked":
+                self._line = _SIZE_LINE
+            elif value.strip() != b"identity":
+                raise ProtocolError("the response has a Transfer-Encoding other than chunked")
+        if self._bodiless or status in (101, 204, 304):
+            self.length, self._line = 0, _UNCHUNKED
+        elif self._line != _UNCHUNKED:
+            self.length = -1
+        if self._line == _UNCHUNKED:
+            self._left = _ENDLESS if self.length < 0 else self.length
+        self.reusable = self.reusable and not closes and not self.ends_with_connection()
+        self.status, self.done = status, self.length == 0
+
+    def _note_length(self, value: bytes) -> None:
+        if self.length < 0 and len(value) < 19 and value.isdigit():
+            self.length = int(value)
+            return
+        value, *others = set(map(bytes.strip, value.split(b",")))
+        valid = not others and len(value) <= 20 and value.isdigit()
+        if not valid or (self.length >= 0 and self.length != int(value)):
+            raise ProtocolError("the response's Content-Length is not one whole number")
+        self.length = min(int(value), _ENDLESS)
+        before, name, *after = _LENGTH_LINE.split(self.head)  # One length given twice is shown once.
+        self.head = b"".join([before, name, b" ", value, b"\r", *after[::2]])
+
+    def _feed_body(self, data: bytes) -> None:
+        if self._partial and data:
+            data, self._partial = self._partial + data, b""
+        start, size = 0, len(data)
+        while start < size:
+            if self.done:
+                self.reusable = False
+                return
+            if self._left:
+                end = start + min(self._left, size - start)
+                self._left -= end - start
+                self._overhead = 0
+                if self.events is None:
+                    self.chunks.append(data[start:end])
+                else:
+                    self.events.feed(data[start:end])
+                self.done = not self._left and self._line == _UNCHUNKED
+                start = end
+                continue
+            end = start
+            while end < size and data[end] != 10:
+                end += 1
+            if end == size:
+                self._hold(data[start:], "trailers")
+                return
+            self._take_line(data, start, end)
+            start = end + 1
+
+    def _take_line(self, data: bytes, start: int, end: int) -> None:
+        blank = end == start or (end == start + 1 and data[start] == 13)
+        if self._line == _SIZE_LINE:
+            self._left = _chunk_size(data, start, end)
+            self._line = _END_OF_CHUNK if self._left else _TRAILERS
+        elif self._line == _TRAILERS:
+            self.done = blank
+            self._overhead += end + 1 - start
+            self._hold(b"", "trailers")
+        elif blank:
+            self._line = _SIZE_LINE
+        else:
+            raise ProtocolError("the response is not valid HTTP/1.1: a chunk is longer than its size says")
+
+    def _hold(self, data: bytes, what: str) -> None:
+        if self._overhead + len(data) >= MOST_HEAD_BYTES:
+            raise TooLarge(f"the response's {what} are over the limit of {MOST_HEAD_BYTES} bytes")
+        self._partial = data
+
+    def _end(self) -> None:
+        if not self.received:
+            raise Truncated("the server closed the connection without answering")
+        if not self.status:
+            raise Truncated("the server closed the connection in the middle of the response's headers")
+        if not self.ends_with_connection():
+            raise Truncated("the server closed the connection in the middle of the response's body")
+        self.done = True
+
+
+def _check_start(data: bytes) -> None:
+    if _HTTP2_FRAME.match(data):
+        raise ProtocolError(f"the server speaks only HTTP/2; {HTTP2_ADVICE}")
+    if not b"HTTP/".startswith(data.lstrip(b"\r\n")[:5]):
+        raise ProtocolError("the response does not start with 'HTTP/'; check the URL's scheme and port")
+
+
+def _chunk_size(data: bytes, start: int, end: int) -> int:
+    size, at = 0, start
+    while at < end and at < start + 8:  # The usual line, without the pattern below.
+        byte = data[at]
+        if 48 <= byte <= 57:
+            size = size * 16 + byte - 48
+        elif 97 <= byte <= 102:
+            size = size * 16 + byte - 87
+        elif byte == 13 and start < at == end - 1:
+            return size
+        else:
+            break
+        at += 1
+    found = _CHUNK_SIZE.fullmatch(data, start, end)
+    if found is None:
+        raise ProtocolError("the response is not valid HTTP/1.1: a chunk's size is malformed")
+    return min(int(found[1], 16), _ENDLESS)
+
+
+def header_pairs(head: bytes) -> list[tuple[bytes, bytes]]:
+    """The names and values in a head that a parser has accepted."""
+    pairs = []
+    lines = head.split(b"\n")
+    for index in range(1, len(lines) - 2):
+        name, _, value = lines[index].partition(b":")
+        pairs.append((name, value.strip()))
+    return pairs

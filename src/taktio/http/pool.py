@@ -13,19 +13,26 @@ from time import monotonic
 from typing import Self
 from weakref import WeakSet
 
+from taktio import timeout
 from taktio.core.lowlevel import Waiters, duration
 from taktio.http import urls
 from taktio.http.connection import HttpConnection
-from taktio.http.dialing import Cert, Dialer, Verify, make_context
+from taktio.http.dialing import Cert, Dialer, Verify, make_context, system_context
+from taktio.http.errors import timed_out
 from taktio.http.urls import Origin
 
 
 class Pool:
     """Connections, and how to make them. The limits are for each thread that uses it.
 
-    `verify` is True for the system's CAs, a CA file or folder, an `ssl.SSLContext`, or False.
-    `cert` is a client certificate: a PEM file, or `(certificate, key)`, or `(certificate, key, password)`.
-    Without `proxy`, the usual environment variables name one, unless `trust_env` is false.
+    Args:
+        max_connections: The most that are open at once. Further requests wait their turn.
+        max_idle: The most that are kept for reuse.
+        idle_seconds: How long one is kept.
+        verify: True for the system's CAs, a CA file or folder, an `ssl.SSLContext`, or False.
+        cert: A client certificate: a PEM file, `(certificate, key)` or `(certificate, key, password)`.
+        proxy: The URL of an http or https proxy, with `user:password@` if it needs one.
+        trust_env: Whether, without `proxy`, the usual environment variables name one.
     """
 
     def __init__(
@@ -46,7 +53,11 @@ class Pool:
             )
         self._limits = max_connections, max_idle, duration(idle_seconds, "idle_seconds")
         context = None if verify is True and cert is None else make_context(verify, cert)
-        self._dialer = Dialer(context, urls.parse_proxy(proxy, "proxy=") if proxy else None, trust_env)
+        self._dialer = Dialer(
+            system_context if context is None else lambda: context,
+            urls.parse_proxy(proxy, "proxy=") if proxy else None,
+            trust_env,
+        )
         self._local = threading.local()
 
     def close(self) -> None:
@@ -83,31 +94,35 @@ class LocalPool:
         self._waiters: Waiters | None = None
         _local_pools.add(self)
 
+    def is_local(self) -> bool:
+        """Whether the caller may touch its connections."""
+        return self.thread == threading.get_ident()
+
     def claim_nowait(self) -> bool:
         while self._freed_by_other_threads:
             self._freed_by_other_threads.pop()
-            self.free_slot()
+            self._free_slot()
         if not self._free:
             return False
         self._free -= 1
         return True
 
-    async def claim(self) -> None:
+    async def claim(self, seconds: float | None, origin: Origin) -> None:
         """Wait for a slot, after `claim_nowait` has failed."""
         if self._waiters is None:
-            self._waiters = Waiters(give_back=self.free_slot)
-        await self._waiters
+            self._waiters = Waiters(give_back=self._free_slot)
+        try:
+            async with timeout(seconds):
+                await self._waiters
+        except TimeoutError:
+            raise timed_out("pool", origin, seconds) from None
 
-    def free_slot(self) -> None:
+    def _free_slot(self) -> None:
         if self._waiters:
             self._waiters.wake_one()
         else:
             self._free += 1
             self._waiters = None  # It refers back to us, and would put off `__del__`.
-
-    def free_slot_threadsafe(self) -> None:
-        """For the garbage collector, which runs on any thread. The next request collects the slot."""
-        self._freed_by_other_threads.append(None)
 
     def take(self, origin: Origin) -> HttpConnection | None:
         """The newest idle connection that is still good."""
@@ -123,7 +138,21 @@ class LocalPool:
             connection.close()
         return None
 
-    def put(self, connection: HttpConnection) -> None:
+    def release(self, connection: HttpConnection | None, keep: bool) -> None:
+        """Free a slot, and keep or close its connection. The garbage collector may call it on any thread."""
+        local = self.is_local()
+        if connection is not None:
+            if keep and local:
+                self._keep(connection)
+            else:
+                connection.close()
+        if local:
+            self._free_slot()
+        else:
+            self._freed_by_other_threads.append(None)  # The next request collects it.
+
+    def _keep(self, connection: HttpConnection) -> None:
+        connection.detach()
         connection.expires = monotonic() + self._idle_seconds
         self._idle[connection] = None
         connections = self._by_origin.get(connection.origin)

@@ -1,9 +1,10 @@
-"""The operation."""
+"""The operation: a request, its redirects, and its whole response."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, Iterable, Mapping
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
 from functools import lru_cache
+from math import inf
 from typing import Any
 
 import msgspec
@@ -11,19 +12,25 @@ import msgspec
 import taktio
 from taktio.core.lowlevel import duration
 from taktio.http import urls
-from taktio.http.decoding import MOST_BODY_BYTES, BodyReader, is_encoded
-from taktio.http.errors import InvalidRequest, Phase, TimedOut
+from taktio.http.decoding import MOST_BODY_BYTES, Decoder, codings_in
+from taktio.http.errors import ConnectError, InvalidRequest, NetworkError, ProtocolError, TimedOut, TooLarge
 from taktio.http.exchange import Exchange
-from taktio.http.parsing import headers_of
 from taktio.http.pool import DEFAULT, Pool
-from taktio.http.response import Response
-from taktio.http.writing import Body, RequestHead, Text, make_head
+from taktio.http.response import Response, headers_of
+from taktio.http.writing import Body, RequestHead, Text, make_head, redirected, with_defaults
+
+_MOST_REDIRECTS = 20
 
 
 class Timeout(msgspec.Struct, frozen=True, kw_only=True):
-    """Seconds, or None for no limit. `read` and `write` are for each wait, not for a whole body.
+    """A request's time limits, each in seconds or None for no limit.
 
-    `total` is for the whole of an awaited `Request`. A stream has none: it lasts while bytes keep coming.
+    Args:
+        connect: For the name's look-up, TCP, the proxy's tunnel and TLS together.
+        read: For each wait for more of the response.
+        write: For each wait to send more of the request.
+        pool: For the wait for a free connection.
+        total: For the whole of an awaited `Request`. A stream has none: it lasts while bytes keep coming.
     """
 
     connect: float | None = 30.0
@@ -37,20 +44,23 @@ class Timeout(msgspec.Struct, frozen=True, kw_only=True):
             if (seconds := getattr(self, name)) is not None:
                 duration(seconds, f"the {name} timeout")
 
-    def _each_wait(self, phase: Phase) -> float | None:
-        return getattr(self, phase)  # type: ignore[no-any-return]
-
-    def _within_total(self, phase: Phase) -> float | None:
-        seconds = getattr(self, phase)
-        return None if seconds is None or seconds >= self.total else seconds
-
 
 class Request(taktio.Op[Response]):
     """An HTTP request. Awaiting it gives the whole `Response`, whatever its status.
 
-    `content` is bytes, text, a binary file, or a plain or async iterable of bytes. A number for
-    `timeout` sets every limit of `Timeout`. `max_body` limits the response's body, once decompressed.
-    `idempotent` says whether sending it twice does no harm; by default the method decides.
+    Args:
+        method: Such as "GET" or "POST".
+        url: An http or https URL. A user and password in it are sent as Basic authentication.
+        headers: They replace the defaults for Host, User-Agent, Accept-Encoding and Content-Type.
+        content: Bytes or text; or, sent in chunks, a binary file or a plain or async iterable of bytes.
+        json: A body to send as JSON, in place of `content`.
+        timeout: A `Timeout`, or the seconds for all of its limits, or None for none.
+        max_body: The most bytes to hold of the response, once decompressed.
+        pool: The `Pool` to use in place of the default one.
+        idempotent: Whether sending it twice does no harm. By default the method decides.
+        follow_redirects: Whether to follow up to 20 redirects. Where one leads to another scheme, host
+            or port, headers that may hold credentials are dropped: any whose name has auth, cookie, key,
+            token, secret, password, credential, session or signature in it.
     """
 
     __slots__ = (
@@ -58,6 +68,7 @@ class Request(taktio.Op[Response]):
         "_is_json",
         "_spent",
         "content",
+        "follow_redirects",
         "headers",
         "max_body",
         "method",
@@ -78,6 +89,7 @@ class Request(taktio.Op[Response]):
         max_body: int = MOST_BODY_BYTES,
         pool: Pool | None = None,
         idempotent: bool | None = None,
+        follow_redirects: bool = False,
     ) -> None:
         if json is not None:
             if content is not None:
@@ -90,6 +102,7 @@ class Request(taktio.Op[Response]):
         self.timeout = timeout if isinstance(timeout, Timeout) else _uniform(timeout)
         self.max_body = max_body
         self.pool = pool
+        self.follow_redirects = follow_redirects
         self._idempotent, self._is_json, self._spent = idempotent, json is not None, False
         _ = self._head  # Refuse a bad request where it is built.
 
@@ -116,23 +129,60 @@ class Request(taktio.Op[Response]):
         }
 
     def describe_result(self, response: Response) -> dict[str, Any]:
+        """The status, in the same words."""
         status = response.status
         return {"http.response.status_code": status, "error.type": str(status) if status >= 400 else None}
 
     async def perform(self) -> Response:
         limits = self.timeout
-        exchange = Exchange(self._head, limits._each_wait if limits.total is None else limits._within_total)
+        exchange = Exchange(self._head, exchange_settings(limits, True))
         try:
             async with taktio.timeout(limits.total):
-                await exchange.start(self.pool or DEFAULT, self._body())
-                body = exchange.ready
-                if not exchange.complete or len(body) > self.max_body or is_encoded(exchange.head):
-                    body = await BodyReader(exchange, self.max_body).read_all([])
-        except TimeoutError as error:
-            if limits.total is None or isinstance(error, TimedOut):
+                await self._start(exchange)
+                parser, limit = exchange.parser, self.max_body
+                if exchange.complete() and parser.received <= limit and not parser.encoded:
+                    body = parser.take()
+                else:
+                    body = await read_all(exchange, body_reader(exchange, limit), limit, [])
+        except BaseException as error:
+            exchange.close()
+            if limits.total is None or not isinstance(error, TimeoutError) or isinstance(error, TimedOut):
                 raise
             raise exchange.timed_out(limits.total) from None
-        return Response(exchange.status, headers_of(exchange.head), body)
+        return Response(parser.status, headers_of(parser.head), body)
+
+    def _start(self, exchange: Exchange) -> Awaitable[None]:
+        """Send it, and wait for the head of the last response."""
+        if self.follow_redirects:
+            return self._follow_redirects(exchange)
+        return exchange.start((self.pool or DEFAULT)._local_pool(), self._body())
+
+    async def _follow_redirects(self, exchange: Exchange) -> None:
+        pool, method = (self.pool or DEFAULT)._local_pool(), exchange.request.method
+        for _ in range(_MOST_REDIRECTS + 1):
+            acted = exchange.request.method != method  # The server took the body, and sent us to its answer.
+            try:
+                await exchange.start(pool, b"" if acted else self._body())
+            except (ConnectError, TimedOut) as error:
+                if not acted or getattr(error, "phase", None) in ("read", "write"):
+                    raise
+                # Their classes would promise that nothing was sent.
+                raise NetworkError(f"the request was answered with a redirect, but then {error}") from error
+            status = exchange.parser.status
+            location = status in (301, 302, 303, 307, 308) and headers_of(exchange.parser.head).get(
+                "location"
+            )
+            if not location:
+                return
+            try:
+                head = redirected(exchange.request, status, location)
+            except ValueError as error:
+                raise ProtocolError(
+                    f"{exchange.request.origin} sent a redirect that cannot be followed: {error}"
+                ) from None
+            await exchange.linger()
+            exchange.redirect(head)
+        raise TooLarge(f"the request was redirected over {_MOST_REDIRECTS} times, probably in a circle")
 
     def _body(self) -> Body:
         if self._spent:
@@ -189,8 +239,39 @@ def _head(
     return with_defaults(given, [(name, value) for name, value in defaults.items() if value is not None])
 
 
-def with_defaults(head: RequestHead, defaults: list[tuple[str, Text]]) -> RequestHead:
-    names = b"\n" + head.lines.lower()
-    missing = [(name, value) for name, value in defaults if f"\n{name.lower()}:".encode() not in names]
-    added = make_head(head.origin, head.method.decode(), head.target, missing)
-    return msgspec.structs.replace(head, lines=added.lines + head.lines)
+@lru_cache(64)
+def exchange_settings(limits: Timeout, whole: bool) -> dict[str, Any]:
+    """A limit that the total would reach first is left out, which saves its timer."""
+    total = limits.total if whole and limits.total is not None else inf
+    each = msgspec.structs.asdict(limits).items()
+    return {"timeout": {phase: seconds for phase, seconds in each if seconds is not None and seconds < total}}
+
+
+def body_reader(exchange: Exchange, limit: int) -> Callable[[], Awaitable[bytes]]:
+    """A function that gives the next piece of the decoded body, or b"" at its end."""
+    parser = exchange.parser
+    names = (
+        codings_in(headers_of(parser.head)["content-encoding"]) if parser.encoded and parser.length else []
+    )
+    return Decoder(names, exchange.read, limit).read if names else exchange.read
+
+
+async def read_all(
+    exchange: Exchange, read: Callable[[], Awaitable[bytes]], limit: int, pieces: list[bytes]
+) -> bytes:
+    """All the rest of a body. If this fails, `pieces` holds what came first."""
+    size = 0
+    try:
+        too_long = not exchange.complete() and exchange.parser.length > limit
+        while not too_long and (piece := await read()):
+            size += len(piece)
+            if not (too_long := size > limit):
+                pieces.append(piece)
+    finally:
+        exchange.close()
+    if too_long:
+        raise TooLarge(
+            f"the response's body is over the limit of {limit} bytes; "
+            "raise max_body, or read it with http.stream()"
+        )
+    return b"".join(pieces)

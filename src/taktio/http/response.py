@@ -75,6 +75,10 @@ class Headers(msgspec.Struct, frozen=True, gc=False):
 Mapping.register(Headers)
 
 
+def headers_of(head: bytes) -> Headers:
+    return Headers(head.partition(b"\n")[2])
+
+
 class Response(msgspec.Struct):
     """A whole response, with its body decompressed. A handler may build one with a dict for `headers`."""
 

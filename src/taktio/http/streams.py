@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from typing import Self
+from typing import Any, Self
 
-from taktio.http.decoding import BodyReader
 from taktio.http.errors import HttpError, StatusError
 from taktio.http.exchange import Exchange
-from taktio.http.parsing import MOST_EVENT_BYTES, EventParser, headers_of
-from taktio.http.pool import DEFAULT
-from taktio.http.request import Request, with_defaults
-from taktio.http.response import Event, Headers, Response
-from taktio.http.writing import RequestHead
+from taktio.http.parsing import MOST_EVENT_BYTES, EventParser
+from taktio.http.request import Request, body_reader, exchange_settings, read_all
+from taktio.http.response import Event, Headers, Response, headers_of
+from taktio.http.writing import RequestHead, with_defaults
 
 _MOST_ERROR_BYTES = 1 << 20
 
@@ -25,8 +24,9 @@ class _Stream:
 
     def __init__(self, request: Request, head: RequestHead) -> None:
         self._request: Request | None = request
-        self._exchange = Exchange(head, request.timeout._each_wait)
-        self._body: BodyReader | None = None
+        self._exchange = Exchange(head, exchange_settings(request.timeout, False))
+        self._max_body = request.max_body
+        self._read: Callable[[], Awaitable[bytes]] | None = None  # Once it is open.
 
     def close(self) -> None:
         """Stop reading, at once. The connection is kept only if the body's end has already arrived."""
@@ -41,7 +41,7 @@ class _Stream:
             self.close()
 
     async def __aenter__(self) -> Self:
-        if self._body is None:
+        if self._read is None:
             await self._open()
         return self
 
@@ -54,40 +54,53 @@ class _Stream:
     def __aiter__(self) -> Self:
         return self
 
-    async def _open(self) -> BodyReader:
+    async def _open(self) -> Callable[[], Awaitable[bytes]]:
         request, exchange = self._request, self._exchange
         if request is None:
             raise RuntimeError("this stream was closed or failed to open; make a new one to send the request")
         self._request = None  # Its body may be large, and the stream long.
-        await exchange.start(request.pool or DEFAULT, request._body())
-        self.status, self.headers = exchange.status, headers_of(exchange.head)
-        await self._accept()
-        self._body = BodyReader(exchange, request.max_body)
-        return self._body
+        try:
+            await request._start(exchange)
+            self.status, self.headers = exchange.parser.status, headers_of(exchange.parser.head)
+            await self._accept()
+            self._read = body_reader(exchange, self._max_body)
+        except BaseException:
+            exchange.close()
+            raise
+        return self._read
 
     async def _accept(self) -> None:
         """Raise if the response is not one to read."""
 
+    async def _next_piece(self) -> bytes:
+        read = self._read or await self._open()
+        try:
+            return await read()
+        except HttpError:
+            self._exchange.close()
+            raise
+
 
 class BodyStream(_Stream):
-    """What `stream` returns."""
+    """A response's body as it arrives: what `stream` returns."""
 
     async def __anext__(self) -> bytes:
-        if piece := await (self._body or await self._open()).read():
+        if piece := await self._next_piece():
             return piece
         raise StopAsyncIteration
 
     async def read(self) -> bytes:
         """All the rest of the body, within the request's `max_body`."""
-        return await (self._body or await self._open()).read_all([])
+        return await read_all(self._exchange, self._read or await self._open(), self._max_body, [])
 
 
 class EventStream(_Stream):
-    """What `events` returns."""
+    """A response's server-sent events as they arrive: what `events` returns."""
 
     def __init__(self, request: Request, max_event: int) -> None:
         super().__init__(request, with_defaults(request._head, [("Accept", "text/event-stream")]))
         self._parser = EventParser(max_event)
+        self._direct = False  # Whether the exchange feeds the parser itself, with nothing to decode.
         self._error: HttpError | None = None
 
     @property
@@ -95,12 +108,21 @@ class EventStream(_Stream):
         """The milliseconds that the server asks a client to wait before it reconnects, if it has said."""
         return self._parser.retry
 
-    async def __anext__(self) -> Event:
+    def __anext__(self) -> Coroutine[Any, Any, Event]:
+        return self._exchange.next_event() if self._direct else self._next_event()
+
+    async def _next_event(self) -> Event:
+        if self._read is None:
+            await self._open()
+        if not self._exchange.parser.encoded:
+            self._direct = True
+            self._exchange.parse_events(self._parser)
+            return await self._exchange.next_event()
         events = self._parser.events
         while not events:
             if self._error is not None:
                 raise self._error
-            if not (data := await (self._body or await self._open()).read()):
+            if not (data := await self._next_piece()):
                 self._parser.finish()
                 raise StopAsyncIteration
             try:
@@ -109,7 +131,7 @@ class EventStream(_Stream):
                 self._error = error
                 self.close()
         if len(events) == 1 and events[0].data == "[DONE]":
-            await self._exchange.linger()  # Readers stop here, and a bare `break` gives no later chance.
+            await self._exchange.linger()  # As `Exchange.next_event` does.
         return events.popleft()
 
     async def _accept(self) -> None:
@@ -122,7 +144,8 @@ class EventStream(_Stream):
             return
         pieces: list[bytes] = []
         with suppress(HttpError):  # The status says more than a fault in the body that explains it.
-            await BodyReader(self._exchange, _MOST_ERROR_BYTES).read_all(pieces)
+            read = body_reader(self._exchange, _MOST_ERROR_BYTES)
+            await read_all(self._exchange, read, _MOST_ERROR_BYTES, pieces)
         raise StatusError(
             f"expected an event stream from {self._exchange.request.origin}, got {found}; "
             "see the error's .response",
@@ -131,7 +154,11 @@ class EventStream(_Stream):
 
 
 def stream(request: Request) -> BodyStream:
-    """The response's body in decompressed pieces, whatever its status. Use it with `async with`."""
+    """The response's body in decompressed pieces, whatever its status. Use it with `async with`.
+
+    Args:
+        request: What to send.
+    """
     return BodyStream(request, request._head)
 
 
@@ -139,5 +166,9 @@ def events(request: Request, *, max_event: int = MOST_EVENT_BYTES) -> EventStrea
     """The response's server-sent events. Iterate over it, with or without `async with`.
 
     Raises `StatusError` if the response is not 2xx, and `Truncated` if it stops in the middle.
+
+    Args:
+        request: What to send.
+        max_event: The most bytes in one event.
     """
     return EventStream(request, max_event)

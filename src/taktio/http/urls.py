@@ -55,7 +55,15 @@ def origin_of(scheme: str, host: str, port: int | None, tls_name: str | None = N
         raise InvalidRequest("a URL needs a host name or an IP address after its scheme")
     if port is not None and not 0 <= port <= 65535:
         raise InvalidRequest("a URL's port must be from 0 to 65535")
-    return Origin(scheme, host, _PORTS[scheme] if port is None else port, tls_name)
+    return Origin(scheme, host, _PORTS[scheme] if port is None else port, tls_name and _ascii(tls_name))
+
+
+def _ascii(host: str) -> str:
+    if host.isascii():
+        return host
+    import idna  # Python's own codec is IDNA 2003, which turns straße into another name, strasse.
+
+    return idna.encode(host, uts46=True).decode()
 
 
 def parse(url: str) -> Url:
@@ -66,7 +74,7 @@ def parse(url: str) -> Url:
         )
     try:
         parts = urlsplit(url.strip())
-        host, port = (parts.hostname or "").encode("idna").decode(), parts.port
+        host, port = _ascii(parts.hostname or ""), parts.port
         target = quote((parts.path or "/") + (parts.query and "?") + parts.query, _KEPT_IN_TARGET)
     except ValueError:
         raise InvalidRequest(
@@ -94,18 +102,26 @@ def parse_proxy(url: str, source: str) -> Proxy:
     try:
         origin, _, authorization = parse(url if "://" in url else f"http://{url}")
     except UnsupportedScheme:
-        raise ProxyError(f"{source} must be an http:// or https:// proxy; SOCKS is not served") from None
+        raise ProxyError(
+            f"{source} must be an http:// or https:// proxy; SOCKS is served only through http.Httpx2Client"
+        ) from None
     except InvalidRequest as error:
         raise ProxyError(f"{source} is not a proxy's URL: {error}") from None
     return Proxy(origin, b"Proxy-Authorization: %b\r\n" % authorization if authorization else b"")
 
 
 def proxy_from_environment(origin: Origin) -> Proxy | None:
+    name, url = proxy_variable(origin)
+    return parse_proxy(url, name) if url else None
+
+
+def proxy_variable(origin: Origin) -> tuple[str, str]:
+    """The name and value of the one that applies, or two empty strings."""
     for name in (f"{origin.scheme}_proxy", "all_proxy"):
         if url := _variable(name):
             exempt = _variable("no_proxy").lower().replace(",", " ").split()
-            return None if any(_covers(entry, origin) for entry in exempt) else parse_proxy(url, name.upper())
-    return None
+            return ("", "") if any(_covers(entry, origin) for entry in exempt) else (name.upper(), url)
+    return "", ""
 
 
 def _variable(name: str) -> str:

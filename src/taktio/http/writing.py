@@ -6,10 +6,13 @@ import re
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from functools import lru_cache
 from typing import Any
+from urllib.parse import urljoin
 
 import msgspec
 
+from taktio.http import urls
 from taktio.http.errors import InvalidRequest
+from taktio.http.response import Headers
 from taktio.http.urls import Origin, Proxy
 from taktio.ops import Call
 
@@ -17,9 +20,13 @@ Text = str | bytes
 Body = bytes | Iterable[bytes] | AsyncIterable[bytes]
 
 _TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+_CONTROL = re.compile(rb"[\0\n\v\f\r]")  # Others pass: a cookie goes back as its server wrote it.
 _TARGET = re.compile(rb"[\x21-\x7e]+")
 _IDEMPOTENT = frozenset([b"GET", b"HEAD", b"OPTIONS", b"PUT", b"DELETE", b"TRACE"])
+_OF_ORIGIN = re.compile(
+    rb"(?i)^host$|auth|cookie|(?<!idempotency-)key|token|secret|passw|credential|session|signature|jwt"
+)
+_OF_BODY = re.compile(rb"(?i)^content-|^transfer-encoding$")
 _FILE_PIECE_BYTES = 1 << 18
 
 
@@ -34,6 +41,7 @@ class RequestHead(msgspec.Struct, gc=False):
     length: int | None = None
     chunked: bool = False
     closes: bool = False
+    upgrades: bool = False
 
     def encode(self, framing: bytes, proxy: Proxy | None) -> bytes:
         target, lines = self.target, self.lines
@@ -58,6 +66,28 @@ def make_head(
             _note_framing(head, key, line.partition(b":")[2].strip().lower())
     head.lines = b"".join(lines)
     return head
+
+
+def with_defaults(head: RequestHead, defaults: list[tuple[str, Text]]) -> RequestHead:
+    names = b"\n" + head.lines.lower()
+    missing = [(name, value) for name, value in defaults if f"\n{name.lower()}:".encode() not in names]
+    added = make_head(head.origin, head.method.decode(), head.target, missing)
+    return msgspec.structs.replace(head, lines=added.lines + head.lines)
+
+
+def redirected(head: RequestHead, status: int, location: str) -> RequestHead:
+    """The request that follows a redirect. As in browsers, a 303 or a moved POST becomes a GET."""
+    location = location.encode("latin-1").decode(errors="replace")
+    origin, target, authorization = urls.parse(urljoin(f"{head.origin}{head.target.decode()}", location))
+    method, headers = head.method.decode(), Headers(head.lines).raw()
+    if (status == 303 and method != "HEAD") or (status in (301, 302) and method == "POST"):
+        method, headers = "GET", [pair for pair in headers if not _OF_BODY.search(pair[0])]
+    if origin != head.origin:
+        headers = [pair for pair in headers if not _OF_ORIGIN.search(pair[0])]
+    following = make_head(origin, method, target, headers)
+    following.idempotent = head.idempotent or method == "GET"
+    defaults: list[tuple[str, Text]] = [("Authorization", authorization)] if authorization else []
+    return with_defaults(following, [("Host", origin.authority), *defaults])
 
 
 @lru_cache(256)
@@ -97,7 +127,7 @@ def _checked_line(name: Text, value: Text) -> tuple[bytes, bytes | None]:
 
 def _note_framing(head: RequestHead, name: bytes, value: bytes) -> None:
     if name == b"connection":
-        head.closes = b"close" in value
+        head.closes, head.upgrades = b"close" in value, b"upgrade" in value
     elif head.chunked or head.length is not None:
         raise InvalidRequest("a request may have one Content-Length or one Transfer-Encoding, not more")
     elif name == b"transfer-encoding":

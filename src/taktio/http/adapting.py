@@ -1,0 +1,147 @@
+"""Responses and errors in httpx's or httpx2's own classes. They have one interface, but share no class."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator
+from functools import partial
+from types import ModuleType
+from typing import Any, ClassVar, Self
+
+from taktio.http import errors
+from taktio.http.blocking import finish
+from taktio.http.decoding import MOST_BODY_BYTES, Decoder, can_decode, codings_in
+from taktio.http.errors import HttpError, TimedOut
+from taktio.http.exchange import Exchange
+from taktio.http.internals import ExchangeBody, count_download, plain_exchange, set_content
+
+_ERRORS = {  # The first that fits. httpx calls everything in a failed handshake a ConnectError.
+    errors.UnsupportedScheme: "UnsupportedProtocol",
+    errors.InvalidRequest: "LocalProtocolError",
+    errors.ProxyError: "ProxyError",
+    errors.ConnectError: "ConnectError",
+    errors.NetworkError: "ReadError",
+    HttpError: "RemoteProtocolError",
+}
+
+
+class Library:
+    """httpx or httpx2. `core` names its httpcore, and `lenient` the codings whose bad ends it forgives."""
+
+    def __init__(self, module: ModuleType, core: str, lenient: Collection[str]) -> None:
+        self.module: Any = module
+        self.core = core
+        self.lenient = lenient
+        self.async_body = type("AsyncBody", (_AsyncBody, module.AsyncByteStream), {})
+        self.blocking_body = type("BlockingBody", (_BlockingBody, module.SyncByteStream), {})
+
+    def error(self, error: HttpError, request: Any = None) -> Exception:
+        if isinstance(error, TimedOut):
+            name = f"{error.phase.title()}Timeout"
+        else:
+            name = next(name for kind, name in _ERRORS.items() if isinstance(error, kind))
+        return getattr(self.module, name)(str(error), request=request)  # type: ignore[no-any-return]
+
+
+class _AsyncBody(ExchangeBody):
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        try:
+            if data := await self.exchange.read():
+                return data
+        except HttpError as error:
+            raise self.library.error(error) from error
+        raise StopAsyncIteration
+
+    async def aclose(self) -> None:
+        if not self.exchange.complete():
+            await _close(self.exchange)
+
+
+class _BlockingBody(ExchangeBody):
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            while data := finish(self.exchange.read()):
+                yield data
+        except HttpError as error:
+            raise self.library.error(error) from error
+
+    def close(self) -> None:
+        finish(_close(self.exchange))
+
+
+async def _close(exchange: Exchange) -> None:
+    try:
+        if isinstance(sys.exception(), GeneratorExit | None):  # Not while failing, or cancelled.
+            await exchange.linger()
+    finally:
+        exchange.close()
+
+
+class ResponseReading:
+    """For the library's Response: a short way for a plain body, and decoding that lets the loop turn."""
+
+    library: ClassVar[Library]
+    is_closed: bool
+    is_stream_consumed: bool
+
+    async def aread(self: Any) -> bytes:
+        exchange = plain_exchange(self)
+        if exchange is None or not exchange.complete():
+            return await super().aread()  # type: ignore[misc,no-any-return]
+        content = exchange.parser.take()
+        set_content(self, content)
+        self.is_stream_consumed = self.is_closed = True
+        await self.stream.aclose()
+        return content
+
+    def aiter_bytes(self: Any, chunk_size: int | None = None) -> AsyncGenerator[bytes, None]:
+        if chunk_size is None and (exchange := plain_exchange(self)):
+            return _plain_pieces(self, exchange)
+        if not (self.is_stream_consumed or self.is_closed):
+            names = codings_in(self.headers.get("content-encoding", ""))
+            if names and can_decode(names):
+                return _decoded_pieces(self, names, chunk_size)
+        return super().aiter_bytes(chunk_size)  # type: ignore[misc,no-any-return]
+
+
+async def _plain_pieces(response: Any, exchange: Exchange) -> AsyncGenerator[bytes, None]:
+    if response.is_stream_consumed or response.is_closed:  # Since this generator was made.
+        await anext(response.aiter_raw())  # Which raises the library's error for that.
+    response.is_stream_consumed = True
+    try:
+        while data := await exchange.read():
+            count_download(response, len(data))
+            yield data
+    except HttpError as error:
+        raise response.library.error(error, response.request) from error
+    finally:
+        await response.aclose()
+
+
+async def _decoded_pieces(response: Any, names: list[str], size: int | None) -> AsyncGenerator[bytes, None]:
+    raw: AsyncIterator[bytes] = response.aiter_raw()
+    held = bytearray()
+    try:
+        decoder = Decoder(names, partial(_next_or_end, raw), MOST_BODY_BYTES, response.library.lenient)
+        while piece := await decoder.read():
+            if size is None:
+                yield piece
+                continue
+            held += piece
+            while len(held) >= size:
+                yield bytes(held[:size])
+                del held[:size]
+        if held:
+            yield bytes(held)
+    except HttpError as error:
+        raise response.library.module.DecodingError(str(error), request=response.request) from error
+    finally:
+        await raw.aclose()  # type: ignore[attr-defined]
+        await response.aclose()
+
+
+async def _next_or_end(pieces: AsyncIterator[bytes]) -> bytes:
+    return await anext(pieces, b"")

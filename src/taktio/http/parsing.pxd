@@ -1,0 +1,59 @@
+cimport cython
+
+
+cdef long long _ENDLESS
+cdef int _UNCHUNKED, _SIZE_LINE, _END_OF_CHUNK, _TRAILERS
+
+@cython.final
+cdef class EventParser:
+    cdef readonly object events, retry
+    cdef double _limit
+    cdef Py_ssize_t _size
+    cdef bytearray _partial
+    cdef bint _after_cr, _first
+    cdef list _data
+    cdef str _name, _id
+
+    @cython.locals(lines=list, rest=bytes)
+    cpdef feed(self, bytes data)
+    cdef bytes _with_plain_line_ends(self, data)
+    @cython.locals(data=bytes)
+    cdef _take(self, bytes line)
+    cdef _check(self, Py_ssize_t more)
+
+@cython.final
+cdef class ResponseParser:
+    cdef readonly int status
+    cdef readonly bytes head
+    cdef readonly long long length, received
+    cdef readonly bint encoded, done, reusable
+    cdef public object error
+    cdef list chunks
+    cdef readonly EventParser events
+    cdef bint _bodiless
+    cdef bytes _partial
+    cdef long long _overhead, _left
+    cdef int _line
+
+    cpdef feed(self, bytes data)
+    cpdef bint ended(self) noexcept
+    cpdef bint has_output(self) except -1
+    cpdef bytes take(self)
+    cpdef bint ends_with_connection(self) noexcept
+    @cython.locals(end=Py_ssize_t)
+    cdef bytes _feed_head(self, bytes data)
+    @cython.locals(status=int, closes=bint, name=bytes)
+    cdef _parse_head(self, bytes head)
+    cdef _note_length(self, value)
+    @cython.locals(start=Py_ssize_t, size=Py_ssize_t, end=Py_ssize_t)
+    cdef _feed_body(self, bytes data)
+    @cython.locals(blank=bint)
+    cdef _take_line(self, bytes data, Py_ssize_t start, Py_ssize_t end)
+    cdef _hold(self, bytes data, what)
+    cdef _end(self)
+
+cdef _check_start(data)
+@cython.locals(size=cython.longlong, at=Py_ssize_t, byte=int)
+cdef long long _chunk_size(bytes data, Py_ssize_t start, Py_ssize_t end) except -1
+@cython.locals(lines=list, index=Py_ssize_t)
+cpdef list header_pairs(bytes head)

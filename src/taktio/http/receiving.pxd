@@ -1,0 +1,61 @@
+cimport cython
+
+from taktio.core.loop cimport Proactor
+from taktio.core.op cimport Host, current_host
+from taktio.core.timers cimport Alarm, Sleep
+from taktio.core.token cimport Token
+from taktio.http.parsing cimport ResponseParser
+from taktio.ops.primitives cimport Recv, Send
+
+
+cdef Py_ssize_t _LEAST_READ_BYTES, _MOST_READ_BYTES, _MULTISHOT_BYTES, _PROMPT_READS, _READS_BEFORE_RETRY
+cdef object _WAIT
+cdef double _NEVER
+
+cdef class Receiver
+
+cdef class _Transfer(Token):
+    cdef Receiver receiver
+
+    cpdef _progress(self, value, error)
+    cpdef _wake(self)
+    cpdef _resume(self)
+
+cdef class Receiver:
+    cdef readonly object sock
+    cdef readonly list layers
+    cdef readonly ResponseParser parser
+    cdef public bint must_close
+    cdef Recv _recv
+    cdef Host _host
+    cdef Proactor _loop
+    cdef object _thread, _failure
+    cdef _Transfer _sending, _receiving
+    cdef bint _hosted, _withdrawn, _repeated, _due
+    cdef Py_ssize_t _prompt_reads
+    cdef Token _reader
+    cdef double _seconds, _deadline, _alarm_at
+    cdef Alarm _alarm
+
+    @cython.locals(host=Host)
+    cpdef wait(self, seconds, bytes request=*)
+    cpdef bint busy(self) except -1
+    cpdef expect(self, ResponseParser parser)
+    @cython.locals(parser=ResponseParser, status=int)
+    cpdef bint feed(self, bytes data) except -1
+    @cython.locals(size=Py_ssize_t)
+    cpdef resize_reads(self, Py_ssize_t last)
+    cdef bint _attach(self, Host host) except -1
+    @cython.locals(token=_Transfer)
+    cdef _Transfer _new_transfer(self, op)
+    @cython.locals(token=_Transfer, many=bint)
+    cdef _arm(self)
+    cdef _stop_receiving(self)
+    cdef _give_up(self, failure)
+    cdef _progressed(self, bytes data)
+    cdef _completed(self, _Transfer token)
+    @cython.locals(reader=Token)
+    cdef _advance(self, token)
+    cdef _after_reader(self)
+    cdef _extend_deadline(self)
+    cdef _set_alarm(self, double seconds)
