@@ -3,6 +3,7 @@ import hashlib
 import platform
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -118,7 +119,8 @@ def test_waiting_releases_the_gil_and_does_not_spin(run):
     assert run(program()) < 15 and ran
 
 
-def test_the_native_ring_without_what_came_after_linux_5_15():
+def test_the_native_ring_without_multishot_requests():
     from taktio.backends.uring.native import NativeRing
 
-    check_backend(lambda: UringBackend(NativeRing(oldest=True)))
+    kind = partial(NativeRing, oldest=True)
+    check_backend(lambda: UringBackend(kind))

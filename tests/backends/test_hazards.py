@@ -3,10 +3,8 @@
 import errno
 import gc
 import os
-import select
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from random import Random
 
@@ -48,6 +46,8 @@ def test_cancelling_a_read_as_data_arrives_loses_no_byte(run, kind, tmp_path):
                 async with timeout(random.choice([0, 0.0002])):
                     received += await op
             received += await race(turns(random.randrange(3)), op) or b""
+            if kind == "file":  # A thread reads it, and seldom wins those races.
+                received += await op
         return received
 
     with (
@@ -323,44 +323,6 @@ def test_a_closed_socket_with_a_duplicate_does_not_make_the_loop_spin(run):
             return backend_info().kernel_entries - before
 
     assert run(program()) < 25
-
-
-def test_the_descriptor_is_readable_as_soon_as_the_bytes_have_arrived(backend):
-    """An event loop sleeps on it, so any lag here is added to every reply."""
-    with socket_pair() as (near, far), Loop() as loop:
-        fd, reading = loop.fileno(), loop.submit(ops.Recv(near, 1))
-        while loop.patience() == 0:
-            loop.poll()
-        assert select.select([fd], [], [], 0)[0] == []
-        far.send(b"x")
-        assert select.select([fd], [], [], 0)[0] == [fd]
-        loop.poll()
-        assert reading.result() == b"x"
-
-
-def test_under_exec_a_completion_does_not_cut_a_blocked_write_short():
-    if backend_info().ring != "native":
-        pytest.skip("only the native ring can defer its completions")
-    size = 1 << 20
-
-    def drain(reader, far):
-        left = size - len(os.read(reader, 1))  # So the write has begun.
-        far.send(b"x")
-        while left and (chunk := os.read(reader, 512)):
-            left -= len(chunk)
-
-    async def program():
-        with socket_pair() as (near, far), pipe() as (reader, writer):
-            async with TaskGroup() as group:
-                group.create_task(ops.Recv(near, 1))
-                await turns(3)
-                thread = threading.Thread(target=drain, args=(reader, far), daemon=True)
-                thread.start()
-                assert os.write(writer, bytes(size)) == size
-                thread.join()
-
-    with ThreadPoolExecutor(1) as fresh:  # Other tests' rings still interrupt this thread as they close.
-        fresh.submit(Exec, program()).result()
 
 
 def test_bytes_that_come_after_their_reader_was_turned_away_go_to_the_next(backend):

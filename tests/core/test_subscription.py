@@ -1,4 +1,5 @@
 import socket
+from contextlib import contextmanager
 from random import Random
 
 import pytest
@@ -8,6 +9,16 @@ from taktio.testing import SimulatedBackend
 from tests.support import caught, no_leaks, socket_pair, turns
 
 PAYLOAD = Random(0).randbytes(3_000_000)
+
+
+@contextmanager
+def tcp_pair():
+    """A Unix socket never gets a multishot receive."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        near = socket.create_connection(listener.getsockname())
+        far, _ = listener.accept()
+    with near, far:
+        yield near, far
 
 
 async def send_all(sock, data=PAYLOAD):
@@ -21,13 +32,13 @@ async def collect(op, **options):
 
 
 def test_receiving_gives_every_byte_in_order(run):
-    with socket_pair() as (near, far):
+    with tcp_pair() as (near, far):
         assert run(gather(collect(ops.Recv(near, 65536)), send_all(far)))[0] == PAYLOAD
 
 
 def test_more_streams_than_there_are_provided_buffers(backend):
     async def one(number):
-        with socket_pair() as (near, far):
+        with tcp_pair() as (near, far):
             data = PAYLOAD[number : number + 100_000]
             assert (await gather(collect(ops.Recv(near, 65536)), send_all(far, data)))[0] == data
             return True
@@ -36,8 +47,8 @@ def test_more_streams_than_there_are_provided_buffers(backend):
 
 
 def test_the_native_ring_arms_once_for_many_results(monkeypatch):
-    async def program():
-        with socket_pair() as (near, far):
+    async def program(pair=tcp_pair):
+        with pair() as (near, far):
             async with subscribe(ops.Recv(near, 65536)) as chunks:
                 before = backend_info().operations
                 for _ in range(50):
@@ -48,6 +59,7 @@ def test_the_native_ring_arms_once_for_many_results(monkeypatch):
     monkeypatch.setenv("TAKTIO_RING", "native")
     assert Exec(program(), backend="uring") == 0
     assert Exec(program(), backend="selectors") == 50
+    assert Exec(program(socket_pair), backend="uring") == 50  # Some kernels would miss the stream's end.
 
 
 def test_a_slow_consumer_holds_the_sender_back(run):

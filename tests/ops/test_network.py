@@ -60,6 +60,23 @@ def test_names_resolve_off_the_loop(backend, monkeypatch):
     assert threads and threading.current_thread() not in threads
 
 
+def test_each_address_of_a_name_is_tried(backend, monkeypatch):
+    def resolve_to(*servers):
+        found = [(socket.AF_INET, socket.SOCK_STREAM, 6, "", server.getsockname()) for server in servers]
+        monkeypatch.setattr(socket, "getaddrinfo", lambda *_: found)
+
+    with socket.socket() as unheard, socket.create_server(("127.0.0.1", 0)) as listener:
+        unheard.bind(("127.0.0.1", 0))
+        resolve_to(unheard, unheard, listener)
+        with socket.socket() as client:
+            Exec(ops.Connect(client, ("tool.test", 1)))
+            assert client.getpeername() == listener.getsockname()
+        resolve_to(unheard, unheard)
+        with socket.socket() as client, pytest.raises(ConnectionRefusedError, match="tool") as raised:
+            Exec(ops.Connect(client, ("tool.test", 1)))
+        assert raised.value.__notes__ == ["127.0.0.1 was tried too: Connection refused"]
+
+
 def test_a_full_unix_backlog_is_waited_out(backend):
     async def accept_all(listener):
         for _ in range(5):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import sys
+from collections.abc import Callable
 
 from taktio.backends.selectors import SelectorBackend
 from taktio.backends.uring.backend import UringBackend
@@ -38,31 +39,33 @@ def resolve(name: object) -> tuple[str, str]:
 
 def open_backend(name: str = "auto") -> Backend:
     """A new built-in backend, for one of your own to wrap. Close it when you are done."""
-    return new_backend(name, watched=True)
+    backend = new_backend(name)
+    if isinstance(backend, UringBackend):
+        backend.movable = True
+    return backend
 
 
-def new_backend(name: str, *, watched: bool) -> Backend:
-    """Unless it is `watched` through its `fileno()`, nothing but its own `poll` waits for it."""
+def new_backend(name: str) -> Backend:
+    """One that stays on this thread."""
     name, preference = resolve(name)
     backend: SelectorBackend | UringBackend
     if name == "selectors":
         backend, reason = SelectorBackend(), "selectors was asked for"
     else:
         try:
-            ring, reason = _open_ring(preference, watched)
+            kind, reason = _choose_ring(preference)
+            backend = UringBackend(kind)
         except Exception as error:
             reason = f"io_uring is not available: {_explain(error)}"
             if name == "uring" or (preference and isinstance(error, ImportError)):
                 unset = "unset TAKTIO_RING, and " if preference else ""
                 raise BackendError(f"{reason}; {unset}use backend='auto' or 'selectors'") from error
             backend = SelectorBackend()
-        else:
-            backend = UringBackend(ring)
     backend.reason = reason
     return backend
 
 
-def _open_ring(preference: str, watched: bool) -> tuple[Ring, str]:
+def _choose_ring(preference: str) -> tuple[Callable[[], Ring], str]:
     if sys.platform != "linux":
         raise OSError(f"it needs Linux, and this is {sys.platform}")
     reason = "TAKTIO_RING asked for liburing"
@@ -74,7 +77,7 @@ def _open_ring(preference: str, watched: bool) -> tuple[Ring, str]:
                 raise
             reason = "the native ring was not compiled; install with a C compiler for full speed"
         else:
-            return NativeRing(watched=watched), "io_uring is available"
+            return NativeRing, "io_uring is available"
     from taktio.backends.uring.compatibility import check_liburing
 
     try:
@@ -83,7 +86,7 @@ def _open_ring(preference: str, watched: bool) -> tuple[Ring, str]:
         raise ImportError(str(error) if preference else f"{error}, and {reason}") from None
     from taktio.backends.uring.packaged import LiburingRing
 
-    return LiburingRing(), reason
+    return LiburingRing, reason
 
 
 def _explain(error: Exception) -> str:

@@ -16,7 +16,7 @@ from taktio.ops import leftovers
 from taktio.ops.primitives import Accept, Close, Fsync, Nop, Offload, Open, Read, Ready, Recv, Send, Write
 
 _STREAM_CHUNK_BYTES = 1 << 20  # A buffer is made before the read, so an absurd size must not reach malloc.
-_FILE_TYPES = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFBLK, stat.S_IFCHR)
+_FILE_TYPES = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFBLK)
 _MOST_BYTES = 0x7FFFF000  # Linux moves no more in one call.
 
 
@@ -40,7 +40,6 @@ class Job(Completion):
         "stop",
         "stopping",
         "streamed",
-        "terminal",
         "writes",
     )
 
@@ -63,7 +62,6 @@ class Job(Completion):
         self.sock: Any = None
         self.identity: Any = None  # Of the file that a bare descriptor named at the start.
         self.filelike = False  # Always ready, as a file is and a pipe is not.
-        self.terminal = False
         self.writes = False
         self.streamed = False  # Whether its order on its descriptor matters.
         self.lane = 0  # If so, which end of which stream it is at.
@@ -72,7 +70,7 @@ class Job(Completion):
         self.lent: Any = None  # Memory that the kernel is using.
         self.size = 0
         self.moved = 0  # Bytes written so far.
-        self.polling = False
+        self.polling = False  # Whether the ring only waits for it, and the backend makes the call.
 
     def _aim(self, op: Any) -> None:
         if isinstance(op, Nop):
@@ -115,9 +113,8 @@ class Job(Completion):
         if isinstance(target, int):
             status = os.fstat(target)
             self.fd = target
-            self.identity = status.st_dev, status.st_ino
-            self.terminal = stat.S_ISCHR(status.st_mode) and os.isatty(target)
-            self.filelike = stat.S_IFMT(status.st_mode) in _FILE_TYPES and not self.terminal
+            self.identity = leftovers.identity_from(target, status)
+            self.filelike = stat.S_IFMT(status.st_mode) in _FILE_TYPES
         else:
             self.fd = target.fileno()
             self.sock = target

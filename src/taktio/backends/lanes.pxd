@@ -16,6 +16,7 @@ cdef class Lanes:
     cdef bint join(self, Job job) except -1
     @cython.locals(head=Job, successor=Job)
     cdef Job leave(self, Job job)
+    cdef list heads(self)
     cdef list clear(self, Py_ssize_t lane)
     cdef double until_sweep(self) except -1
     cdef list sweep(self)

@@ -34,6 +34,9 @@ class Lanes:
     def head(self, lane: int) -> Job | None:
         return self._heads[lane] if 0 <= lane < len(self._heads) else None
 
+    def heads(self) -> list[Job]:
+        return [head for head in self._heads if head is not None]
+
     def join(self, job: Job) -> bool:
         """Whether it is the job's turn at once."""
         self._traffic = True
@@ -84,4 +87,4 @@ class Lanes:
         self._sweep_seconds = _SWEEP_BUSY_SECONDS if self._traffic else slower
         self._traffic = False
         self._sweep_at = monotonic() + max(self._sweep_seconds, self.busy * _SWEEP_SECONDS_PER_LANE)
-        return [head.lane for head in self._heads if head is not None and head.orphaned()]
+        return [head.lane for head in self.heads() if head.orphaned()]

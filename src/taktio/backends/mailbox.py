@@ -19,6 +19,9 @@ class Mailbox:
 
     def post(self, *letter: Any) -> None:
         self._letters.append(letter)
+        self.wake()
+
+    def wake(self) -> None:
         if not self._rung:
             self._rung = True
             with suppress(BlockingIOError):  # A full pipe is readable already.

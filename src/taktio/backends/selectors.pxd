@@ -1,10 +1,9 @@
 from taktio.backends.job cimport Job
 from taktio.backends.system cimport SystemBackend
-from taktio.ops.primitives cimport Accept, Fsync, Nop, Open, Read, Ready, Recv, Send
+from taktio.ops.primitives cimport Nop, Ready
 
 
 cdef class SelectorBackend(SystemBackend):
-    cdef readonly Py_ssize_t kernel_entries
     cdef bint _haunted
     cdef object _selector, _facade
     cdef dict _watchers
@@ -13,9 +12,7 @@ cdef class SelectorBackend(SystemBackend):
     cpdef start(self, Job job)
     cpdef abort(self, Job job)
     cpdef wait(self, timeout)
-    cpdef transfer(self, Job job, Py_ssize_t most)
-    cdef inline _attempt(self, Job job)
+    cpdef watch(self, Job job)
     cdef inline _retry(self, Job job)
-    cdef inline _watch_or_finish(self, Job job)
-    cdef inline _watch(self, Job job)
+    cdef inline _register(self, Job job)
     cdef inline _unwatch(self, Job job)

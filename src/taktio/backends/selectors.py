@@ -1,27 +1,13 @@
-"""Readiness, made to look like completion: try the call, and watch the descriptor if it would block.
-
-Files are always "ready", so they go to the thread pool. A descriptor's blocking mode is its
-owner's business, and is as it was whenever a program runs.
-"""
+"""Readiness, made to look like completion: try the call, and watch the descriptor if it would block."""
 
 from __future__ import annotations
 
-import os
-import socket
-import sys
-from collections.abc import Callable
 from selectors import EVENT_READ, EVENT_WRITE, DefaultSelector
 from typing import Any
 
 from taktio.backends.job import Job
 from taktio.backends.system import SystemBackend
-from taktio.ops.files import open_call
-from taktio.ops.primitives import Accept, Fsync, Nop, Open, Read, Ready, Recv, Send
-from taktio.ops.threads import FileCall
-
-_DONTWAIT = int(socket.MSG_DONTWAIT)
-_SEND_HONOURS_DONTWAIT = sys.platform == "linux"
-_MOST_BYTES = 1 << 30  # macOS refuses a single write past INT_MAX.
+from taktio.ops.primitives import Nop, Ready
 
 
 class SelectorBackend(SystemBackend):
@@ -30,7 +16,6 @@ class SelectorBackend(SystemBackend):
         self._facade: Any = None
         self._haunted = False
         SystemBackend.__init__(self)
-        self.kernel_entries = 0
         self._watchers: dict[int, list[Job | None]] = {}  # The reader and the writer of each descriptor.
         self._renew_selector()
 
@@ -44,15 +29,21 @@ class SelectorBackend(SystemBackend):
         return self._haunted
 
     def start(self, job: Job) -> None:
-        op = job.op
-        if isinstance(op, Nop):
+        if isinstance(job.op, Nop):
             self.finish(job, None, None)
-        elif isinstance(op, Ready):
-            self._watch_or_finish(job)
-        elif not job.streamed or job.filelike:
-            self.offload(job, self.file_call(job, _MOST_BYTES))
         else:
-            self._attempt(job)
+            self.perform(job)
+
+    def watch(self, job: Job) -> None:
+        try:
+            self._register(job)
+        except PermissionError:  # epoll's way of saying that this kind of file is always ready.
+            if isinstance(job.op, Ready):
+                self.finish(job, None, None)
+            else:
+                self.use_thread(job)
+        except OSError as error:
+            self.finish(job, None, error)
 
     def abort(self, job: Job) -> None:
         self._unwatch(job)
@@ -95,66 +86,11 @@ class SelectorBackend(SystemBackend):
             old.close()
         self._selector, self._haunted = new, False
 
-    def transfer(self, job: Job, most: int) -> Any:
-        """One non-blocking system call, which moves at most `most` bytes."""
-        op, sock = job.op, job.sock
-        if job.writes:
-            data = job.data
-            if job.moved or len(data) > most:
-                data = memoryview(data)[job.moved : job.moved + most]
-            if isinstance(op, Send) and _SEND_HONOURS_DONTWAIT and not sock.gettimeout():
-                return sock.send(data, _DONTWAIT)
-            return _without_blocking(job.fd, os.write, data)
-        if isinstance(op, Accept):
-            return _accept(sock)
-        if isinstance(op, Recv) and not sock.gettimeout():  # With a timeout, Python would wait first.
-            return sock.recv(min(job.size, most), _DONTWAIT)
-        return _without_blocking(job.fd, os.read, min(job.size, most))
-
-    def _attempt(self, job: Job) -> None:
-        self.kernel_entries += 1
-        try:
-            result = self.transfer(job, _MOST_BYTES)
-        except BlockingIOError:
-            self._watch_or_finish(job)
-        except OSError as error:
-            self.finish(job, None, error)
-        else:
-            self.returned(job, result, None)
-
     def _retry(self, job: Job) -> None:
         self._unwatch(job)
-        if isinstance(job.op, Ready):
-            self.finish(job, None, None)
-        elif job.orphaned():
-            self.again(job)
-        else:
-            self._attempt(job)
+        self.resume(job)
 
-    def file_call(self, job: Job, most: int) -> FileCall:
-        op = job.op
-        if isinstance(op, Open):
-            return open_call(op)
-        if isinstance(op, Fsync):
-            return FileCall(os.fsync, job.fd)
-        if isinstance(op, Read):
-            if job.offset < 0:
-                return FileCall(os.read, job.fd, min(job.size, most))
-            return FileCall(os.pread, job.fd, min(job.size, most), job.offset)
-        data = memoryview(job.data)[job.moved : job.moved + most]
-        if job.offset < 0:
-            return FileCall(os.write, job.fd, data)
-        return FileCall(os.pwrite, job.fd, data, job.offset + job.moved)
-
-    def _watch_or_finish(self, job: Job) -> None:
-        try:
-            self._watch(job)
-        except PermissionError:  # epoll's way of saying that this kind of file is always ready.
-            self.finish(job, None, None)
-        except OSError as error:
-            self.finish(job, None, error)
-
-    def _watch(self, job: Job) -> None:
+    def _register(self, job: Job) -> None:
         self.kernel_entries += 1
         pair = self._watchers.get(job.fd)
         if pair is None:
@@ -178,26 +114,3 @@ class SelectorBackend(SystemBackend):
             self._selector.unregister(job.fd)
             del self._watchers[job.fd]
             self._haunted = self._haunted or job.orphaned()
-
-
-def _without_blocking(fd: int, call: Callable[[int, Any], Any], argument: Any) -> Any:
-    if not os.get_blocking(fd):
-        return call(fd, argument)
-    os.set_blocking(fd, False)
-    try:
-        return call(fd, argument)
-    finally:
-        os.set_blocking(fd, True)
-
-
-def _accept(listener: socket.socket) -> tuple[socket.socket, Any]:
-    mode = listener.gettimeout()
-    listener.setblocking(False)
-    try:
-        connection, address = listener.accept()
-    except ConnectionAbortedError:  # The peer left while it was in the backlog.
-        raise BlockingIOError from None
-    finally:
-        listener.settimeout(mode)
-    connection.settimeout(socket.getdefaulttimeout())  # On macOS it inherits the listener's mode.
-    return connection, address

@@ -78,12 +78,6 @@ class SimulatedBackend(SelectorBackend):
         due = self._now + self._random.uniform(0, self._latency)
         heappush(self._late, (due, next(self._order), job, value, error))
 
-    def transfer(self, job: Job, most: int) -> Any:
-        return super().transfer(job, self._misfortune(job, most))
-
-    def file_call(self, job: Job, most: int) -> FileCall:
-        return super().file_call(job, self._misfortune(job, most))
-
     def offload(self, job: Job, op: Offload) -> None:
         if not isinstance(op, FileCall):
             super().offload(job, op)
@@ -118,8 +112,7 @@ class SimulatedBackend(SelectorBackend):
             if not self._late and self.patience() != 0:
                 self._now = timer
 
-    def _misfortune(self, job: Job, most: int) -> int:
-        """How many bytes this call may move, if it does not fail."""
+    def allowance(self, job: Job) -> int:
         size = len(job.data) - job.moved if job.writes else job.size
         if size and self._random.random() < self._errors:
             code = errno.ECONNRESET if job.sock is not None else errno.ENOSPC if job.writes else errno.EIO
@@ -127,4 +120,4 @@ class SimulatedBackend(SelectorBackend):
         is_stream = job.sock is None or job.sock.type == socket.SOCK_STREAM
         if size > 1 and is_stream and self._random.random() < self._short:
             return int(size ** self._random.random())  # Small cuts are as likely as large ones.
-        return most
+        return super().allowance(job)

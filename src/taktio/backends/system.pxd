@@ -1,5 +1,6 @@
 cimport cython
 
+from taktio.backends.calls cimport call_now, call_on_thread
 from taktio.backends.job cimport Job
 from taktio.backends.lanes cimport Lanes
 from taktio.core.backend cimport Backend, Completion
@@ -9,20 +10,22 @@ from taktio.ops.primitives cimport Accept, Close, Offload, Ready
 
 cdef dict _leftovers
 cdef list _put_backs
+cdef Py_ssize_t _MOST_BYTES
 
 cdef class SystemBackend(Backend):
     cdef readonly object mailbox
     cdef public str reason
-    cdef readonly Py_ssize_t operations, on_threads
+    cdef readonly Py_ssize_t operations, kernel_entries, on_threads
     cdef readonly bint closed
     cdef bint _inherited
     cdef list _waiting, _closing, _done
     cdef Lanes _lanes
-    cdef dict _on_files, _closing_later
+    cdef dict _on_files, _closing_later, _overdue
     cdef object _leftovers_seen
     cdef object __weakref__
 
     cpdef start(self, Job job)
+    cpdef watch(self, Job job)
     cpdef abort(self, Job job)
     cpdef wait(self, timeout)
     cpdef bint backlog(self) except -1
@@ -36,6 +39,10 @@ cdef class SystemBackend(Backend):
     cpdef wrote(self, Job job, Py_ssize_t count)
     cpdef returned(self, Job job, value, error)
     cpdef again(self, Job job)
+    cpdef perform(self, Job job)
+    cpdef resume(self, Job job)
+    cpdef Py_ssize_t allowance(self, Job job) except -1
+    cdef inline _attempt(self, Job job, bint ready)
     @cython.locals(job=Job)
     cdef inline _start_waiting(self)
     cdef inline _try_start(self, Job job)

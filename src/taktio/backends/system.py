@@ -4,6 +4,7 @@
 - Jobs start in `poll`, just before the kernel is entered. A job cancelled earlier never starts,
   and a descriptor that was closed and reused in between is noticed.
 - `Close` ends the waits on its descriptor at once. After a plain `close()`, a sweep finds them.
+- Files are always "ready", so calls on them go to the thread pool.
 """
 
 from __future__ import annotations
@@ -13,8 +14,10 @@ import sys
 import weakref
 from asyncio import CancelledError
 from functools import partial
+from time import monotonic
 from typing import Any
 
+from taktio.backends.calls import call_now, call_on_thread
 from taktio.backends.job import Job, closed_error
 from taktio.backends.lanes import Lanes
 from taktio.backends.mailbox import Mailbox
@@ -22,6 +25,10 @@ from taktio.core.backend import Backend, BackendError, Completion
 from taktio.core.token import Token
 from taktio.ops import leftovers
 from taktio.ops.primitives import Accept, Close, Offload, Ready
+from taktio.ops.threads import FileCall
+
+_MOST_BYTES = 1 << 30  # macOS refuses a single write past INT_MAX.
+_GRACE_SECONDS = 0.1  # For a cancelled call on a thread to return, before it is taken to be stuck.
 
 _leftovers = leftovers.by_descriptor
 _put_backs = leftovers.put_backs
@@ -29,12 +36,13 @@ _open_backends: weakref.WeakSet[SystemBackend] = weakref.WeakSet()
 
 
 class SystemBackend(Backend):
-    """A subclass fills in `start`, `abort`, `wait` and `release`, and calls `finish` or `wrote`."""
+    """A subclass fills in `start`, `watch`, `abort`, `wait` and `release`."""
 
     def __init__(self) -> None:
         self.mailbox: Any = Mailbox()
         self.reason = ""
         self.operations = 0
+        self.kernel_entries = 0
         self.on_threads = 0
         self.closed = False
         self._inherited = False
@@ -44,10 +52,15 @@ class SystemBackend(Backend):
         self._lanes = Lanes()
         self._on_files: dict[int, dict[Job, None]] = {}  # These may take turns, or a thread's time.
         self._closing_later: dict[int, list[Job]] = {}
+        self._overdue: dict[Job, float] = {}  # When to abandon each call that is no longer wanted.
         self._leftovers_seen = _put_backs[0]
         _open_backends.add(self)
 
     def start(self, job: Job) -> None:
+        raise NotImplementedError
+
+    def watch(self, job: Job) -> None:
+        """Call `resume` once the job's descriptor is ready."""
         raise NotImplementedError
 
     def abort(self, job: Job) -> None:
@@ -93,6 +106,9 @@ class SystemBackend(Backend):
                 self._evict(lane)
         if self._leftovers_seen is not _put_backs[0]:
             self._offer_leftovers()
+        if self._overdue:
+            self._abandon_overdue()
+            timeout = _GRACE_SECONDS if timeout is None else min(timeout, _GRACE_SECONDS)
         self._start_waiting()
         if self._done or self._waiting or self._closing:
             timeout = 0
@@ -112,6 +128,8 @@ class SystemBackend(Backend):
             return 0
         if self._lanes.busy and self._leftovers_seen is not _put_backs[0]:
             return 0
+        if self._overdue:
+            return _GRACE_SECONDS
         return self._lanes.until_sweep() if self._lanes.busy else None
 
     def wakeup_fd(self) -> int | None:
@@ -168,8 +186,39 @@ class SystemBackend(Backend):
         else:
             self.finish(job, None, job.stopping)
 
+    def perform(self, job: Job) -> None:
+        """Start a job with ordinary system calls."""
+        if isinstance(job.op, Ready):
+            self.watch(job)
+        elif job.streamed and not job.filelike:
+            self._attempt(job, False)
+        else:
+            self.use_thread(job)
+
+    def resume(self, job: Job) -> None:
+        """The descriptor that was watched for the job is ready."""
+        if isinstance(job.op, Ready):
+            self.finish(job, None, None)
+        elif job.stopping is not None or job.orphaned():
+            self.again(job)
+        else:
+            self._attempt(job, True)
+
+    def allowance(self, job: Job) -> int:
+        """How many bytes the job's next call may move. The simulator cuts calls short, and fails them."""
+        return _MOST_BYTES
+
+    def use_thread(self, job: Job) -> None:
+        if job.fd >= 0:
+            self._on_files.setdefault(job.fd, {})[job] = None
+        try:
+            self.offload(job, call_on_thread(job, self.allowance(job), self.mailbox.wake))
+        except OSError as error:
+            self.finish(job, None, error)
+
     def offload(self, job: Job, op: Offload) -> None:
         job.stop = op.launch(partial(self.mailbox.post, job))
+        job.lent = op
         self.on_threads += 1
 
     def read_mail(self) -> None:
@@ -181,8 +230,26 @@ class SystemBackend(Backend):
         """A system call made for the job has returned."""
         if job.writes and error is None:
             self.wrote(job, value)
+        elif isinstance(error, BlockingIOError) and isinstance(job.op, Accept):
+            self.again(job)
         else:
             self.finish(job, value, error)
+
+    def _attempt(self, job: Job, ready: bool) -> None:
+        self.kernel_entries += 1
+        try:
+            result = call_now(job, self.allowance(job))
+        except BlockingIOError:
+            self.watch(job)
+        except OSError as error:
+            self.finish(job, None, error)
+        else:
+            if result is not None:
+                self.returned(job, result, None)
+            elif ready:
+                self.use_thread(job)
+            else:
+                self.watch(job)
 
     def _start_waiting(self) -> None:
         waiting = self._waiting
@@ -232,9 +299,22 @@ class SystemBackend(Backend):
             self.finish(job, None, reason)
         elif job.stop is None:
             self.abort(job)
-        elif job.stop():
+        elif job.lent is not job.op and isinstance(job.lent, FileCall) and job.lent.abandon is not None:
+            self._overdue[job] = monotonic() + _GRACE_SECONDS
+        else:
+            self._stop_thread(job)
+
+    def _stop_thread(self, job: Job) -> None:
+        if job.stop():
             self.on_threads -= 1
-            self.finish(job, None, reason)
+            self.again(job)
+
+    def _abandon_overdue(self) -> None:
+        for job, deadline in list(self._overdue.items()):
+            if job.stop is None or deadline <= monotonic():
+                del self._overdue[job]
+                if job.stop is not None:
+                    self._stop_thread(job)
 
     def _join_lane(self, job: Job) -> None:
         # Both lanes: a stale writer would otherwise pass for a watcher of the new file.
@@ -259,8 +339,11 @@ class SystemBackend(Backend):
         self._leftovers_seen = _put_backs[0]
         for fd in list(_leftovers):
             head = self._lanes.head(2 * fd)
-            if head is not None and head.started and not head.finished and head.stop is None:
-                self.abort(head)
+            if head is not None and head.started and not head.finished:
+                if head.stop is None:
+                    self.abort(head)
+                else:
+                    self._overdue.setdefault(head, monotonic() + _GRACE_SECONDS)
 
     def _evict(self, lane: int) -> None:
         for job in self._lanes.clear(lane):

@@ -41,7 +41,8 @@ def backend_info() -> BackendInfo:
 def describe(backend: Any) -> BackendInfo:
     if isinstance(backend, UringBackend):
         ring = backend.ring
-        return BackendInfo("uring", ring.name, backend.reason, backend.operations, ring.entries)
+        entries = ring.entries + backend.kernel_entries
+        return BackendInfo("uring", ring.name, backend.reason, backend.operations, entries)
     if type(backend) is SelectorBackend:
         return BackendInfo("selectors", None, backend.reason, backend.operations, backend.kernel_entries)
     return BackendInfo(type(backend).__name__, None, "it was passed in", 0, 0)

@@ -55,7 +55,7 @@ def loop_for(backend: BackendChoice, *, watched: bool = True) -> Proactor:
     loops = thread.loops.by_name
     loop = loops.get(key)
     if loop is None or loop.failed is not None:
-        loop = loops[key] = Proactor(new_backend(backend, watched=watched))
+        loop = loops[key] = Proactor(new_backend(backend))
     return loop
 
 

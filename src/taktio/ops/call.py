@@ -15,7 +15,7 @@ from taktio.core.handlers import context_with
 from taktio.core.op import Op
 from taktio.core.programs import discard
 from taktio.ops.primitives import Deliver, Offload
-from taktio.ops.threads import InThread, forget
+from taktio.ops.threads import InThread, forget, no_thread_error
 
 T = TypeVar("T")
 
@@ -102,8 +102,13 @@ class _SideLoop:
     def get(self) -> asyncio.AbstractEventLoop:
         with self._lock:
             if self._loop is None:
-                self._loop = asyncio.new_event_loop()
-                threading.Thread(target=self._loop.run_forever, name="taktio-asyncio", daemon=True).start()
+                loop = asyncio.new_event_loop()
+                try:
+                    threading.Thread(target=loop.run_forever, name="taktio-asyncio", daemon=True).start()
+                except RuntimeError as refusal:
+                    loop.close()
+                    raise no_thread_error() from refusal
+                self._loop = loop
             return self._loop
 
 

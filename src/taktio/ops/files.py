@@ -7,7 +7,7 @@ import stat
 from contextlib import suppress
 
 from taktio.core.op import Op
-from taktio.ops.primitives import Bytes, Fsync, Open, Read, Ready, StrPath, Write, checked_bytes, checked_path
+from taktio.ops.primitives import Bytes, Fsync, Open, Read, StrPath, Write, checked_bytes, checked_path
 from taktio.ops.threads import FileCall, InThread, forget
 
 _CHUNK_BYTES = 1 << 16
@@ -24,7 +24,6 @@ class Stat(Op[os.stat_result]):
         self.follow_symlinks = follow_symlinks
 
     def perform(self) -> FileCall:
-        # The ring would hand statx to a thread of its own anyway.
         return FileCall(os.stat if self.follow_symlinks else os.lstat, self.path, abandon=forget)
 
     def __repr__(self) -> str:
@@ -43,12 +42,14 @@ class ReadFile(Op[bytes]):
         fd = await Open(self.path)
         try:
             status = os.fstat(fd)
-            if stat.S_ISFIFO(status.st_mode):
-                await Ready(fd)  # The ring opens a FIFO without waiting for its writer.
+            # With an offset, the ring reads what is cached without a thread.
+            seekable = stat.S_ISREG(status.st_mode) and not self.path.startswith(_KERNEL_PATHS)
             chunks: list[bytes] = []
             total = 0
             # The size is a hint: files grow, and those in /proc have none.
-            while chunk := await Read(fd, max(status.st_size - total, _CHUNK_BYTES)):
+            while chunk := await Read(
+                fd, max(status.st_size - total, _CHUNK_BYTES), total if seekable else None
+            ):
                 chunks.append(chunk)
                 total += len(chunk)
             return b"".join(chunks)
@@ -115,11 +116,6 @@ class WriteFile(Op[None]):
 
     def __repr__(self) -> str:
         return f"WriteFile({self.path!r}, <{len(self.data)} bytes>)"
-
-
-def open_call(op: Open) -> FileCall:
-    """`op`, for a thread. A FIFO may never open, so cancelling waits only for a new file."""
-    return FileCall(os.open, op.path, op.flags, op.mode, abandon=None if op.flags & os.O_EXCL else os.close)
 
 
 def _resolve(path: str) -> tuple[str, os.stat_result | None]:

@@ -5,24 +5,58 @@ records which file the descriptor named, because its number may be closed and us
 """
 
 import os
+import select
 import stat
+import sys
 from collections import deque
+from typing import Any
 
-Identity = tuple[int, int]
+Identity = tuple[int, int, int]
 
-by_descriptor: dict[int, tuple[Identity, deque[bytes]]] = {}
+# A listener's entry holds connections, which a thread accepted after their `Accept` was cancelled.
+by_descriptor: dict[int, tuple[Identity, deque[Any]]] = {}
 put_backs = [object()]  # Replaced each time, so that a backend can see that there is news.
+
+_SHARED_INODES = (0, stat.S_IFCHR) if sys.platform == "linux" else ()  # eventfds and the like; terminals
+
+
+class _Generations:
+    """Tells apart open files with one inode, without holding them open.
+
+    epoll knows a descriptor by its number and its open file, and forgets it when that file closes.
+    """
+
+    def __init__(self) -> None:
+        self._epoll: Any = None
+        self._counts: dict[int, int] = {}
+
+    def of(self, fd: int) -> int:
+        try:
+            self._epoll = self._epoll or select.epoll()
+            self._epoll.register(fd, 0)
+        except OSError:  # It is there already, or is a device such as /dev/null, whose opens are all alike.
+            return self._counts.get(fd, 0)
+        count = self._counts[fd] = self._counts.get(fd, 0) + 1
+        return count
+
+
+_generations = _Generations()
+
+
+def identity_from(fd: int, status: os.stat_result) -> Identity:
+    shared = stat.S_IFMT(status.st_mode) in _SHARED_INODES
+    return status.st_dev, status.st_ino, _generations.of(fd) if shared else 0
 
 
 def identify(fd: int) -> Identity | None:
+    """Which open file a descriptor names. None if it is closed."""
     try:
-        status = os.fstat(fd)
+        return identity_from(fd, os.fstat(fd))
     except OSError:
         return None
-    return status.st_dev, status.st_ino
 
 
-def put_back(fd: int, data: bytes) -> None:
+def put_back(fd: int, data: Any) -> None:
     identity = identify(fd)
     if not data or identity is None:
         return
@@ -36,7 +70,7 @@ def put_back(fd: int, data: bytes) -> None:
     put_backs[0] = object()
 
 
-def oldest(fd: int, size: int, fresh: bytes) -> bytes:
+def oldest(fd: int, size: int, fresh: bytes) -> Any:
     """What a read that got `fresh` should give, if bytes were put back while it was under way."""
     if not waiting(fd):
         return fresh
@@ -53,15 +87,17 @@ def waiting(fd: int) -> bool:
     return entry is not None
 
 
-def take(fd: int, size: int) -> bytes:
+def take(fd: int, size: int) -> Any:
     """Up to `size` of the bytes that `waiting` has just found. Datagrams are not joined."""
     chunks = by_descriptor[fd][1]
     chunk = chunks.popleft()
-    if len(chunk) > size:
+    if type(chunk) is bytes and len(chunk) > size:
         chunks.appendleft(chunk[size:])
-    elif not chunks:
+        return chunk[:size]
+    if not chunks:
         del by_descriptor[fd]
-    return chunk[:size]
+    return chunk
 
 
 os.register_at_fork(after_in_child=by_descriptor.clear)  # They are the parent's to read.
+os.register_at_fork(after_in_child=_generations.__init__)  # type: ignore[misc]

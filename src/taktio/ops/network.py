@@ -53,25 +53,35 @@ class Connect(Op[None]):
     async def perform(self) -> None:
         sock, address = self.sock, self.address
         is_ip = sock.family in (socket.AF_INET, socket.AF_INET6)
-        if (
-            is_ip
-            and isinstance(address, tuple)
-            and len(address) > 1
-            and address[0]
-            and not _is_literal(address[0])
-        ):
-            found = await Resolve(address[0], address[1], family=sock.family, type=sock.type)
-            address = found[0][4]
+        host = address[0] if is_ip and isinstance(address, tuple) and len(address) > 1 else None
+        candidates = [address]
+        if host and not _is_literal(host):
+            found = await Resolve(host, address[1], family=sock.family, type=sock.type)
+            candidates = [each[4] for each in found]
         await Nop()  # A cancellation that is owed must come before the peer hears of us.
+        codes: list[int] = []
+        for candidate in candidates:
+            code = await self._try(candidate, is_ip)
+            if codes and code == errno.ECONNABORTED:  # Linux spends a call on clearing the last failure.
+                code = await self._try(candidate, is_ip)
+            if not code:
+                return
+            codes.append(code)
+        error = OSError(codes[0], f"{os.strerror(codes[0])}: connecting to {address!r}")
+        for candidate, code in zip(candidates[1:], codes[1:], strict=True):
+            error.add_note(f"{candidate[0]} was tried too: {os.strerror(code)}")
+        raise error
+
+    async def _try(self, address: Any, is_ip: bool) -> int:
+        """Gives an errno, or 0."""
         backoff = Backoff()
         # A Unix listener with a full backlog says EAGAIN, and gives nothing to wait on.
-        while (code := _start_connecting(sock, address)) == errno.EAGAIN and not is_ip:
+        while (code := _start_connecting(self.sock, address)) == errno.EAGAIN and not is_ip:
             await backoff.wait()
         if code in (errno.EINPROGRESS, errno.EALREADY, errno.EINTR):
-            await Ready(sock, write=True)
-            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-        if code:
-            raise OSError(code, f"{os.strerror(code)}: connecting to {self.address!r}")
+            await Ready(self.sock, write=True)
+            code = self.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        return code
 
     def __repr__(self) -> str:
         return f"Connect({self.address!r})"

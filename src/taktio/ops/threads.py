@@ -6,6 +6,7 @@ keep the process from exiting after Ctrl-C.
 
 from __future__ import annotations
 
+import errno
 import os
 import threading
 from collections import deque
@@ -50,6 +51,12 @@ class FileCall(InThread):
 
 def forget(result: object) -> None:
     """For `abandon`, when a late result holds nothing to release."""
+
+
+def no_thread_error() -> OSError:
+    return OSError(
+        errno.EAGAIN, "this needs a thread, and none can start; raise `ulimit -u` or the pids limit"
+    )
 
 
 class _Work:
@@ -107,7 +114,11 @@ class _Pool:
     def submit(self, work: _Work) -> None:
         with self._lock:
             if not self._coming:
-                self._call()
+                try:
+                    self._call()
+                except RuntimeError as refusal:
+                    if self._threads <= self._excused:  # Otherwise one of them will get to it.
+                        raise no_thread_error() from refusal
             self._queue.append(work)
 
     def excuse(self, change: int) -> None:

@@ -55,17 +55,13 @@ cdef extern from "abi.h" nogil:
 
 cdef enum:
     OP_NOP = 0
-    OP_FSYNC = 3
     OP_POLL_ADD = 6
     OP_ACCEPT = 13
     OP_ASYNC_CANCEL = 14
-    OP_OPENAT = 18
     OP_READ = 22
-    OP_WRITE = 23
     OP_SEND = 26
     OP_RECV = 27
-    OP_SOCKET = 45
-    OP_SEND_ZC = 47
+    OP_FTRUNCATE = 55
 
     SETUP_CQSIZE = 1 << 3
     SETUP_SUBMIT_ALL = 1 << 7
@@ -73,11 +69,6 @@ cdef enum:
     SETUP_TASKRUN_FLAG = 1 << 9
     SETUP_SINGLE_ISSUER = 1 << 12
     SETUP_DEFER_TASKRUN = 1 << 13
-
-    FEAT_SINGLE_MMAP = 1 << 0
-    FEAT_NODROP = 1 << 1
-    FEAT_EXT_ARG = 1 << 8
-    FEAT_NATIVE_WORKERS = 1 << 9
 
     ENTER_GETEVENTS = 1 << 0
     ENTER_EXT_ARG = 1 << 3
@@ -90,7 +81,7 @@ cdef enum:
 
     SQE_BUFFER_SELECT = 1 << 5
     ACCEPT_MULTISHOT = 1 << 0
-    RECV_POLL_FIRST = 1 << 0
+    RWF_NOWAIT = 1 << 3
     RECV_MULTISHOT = 1 << 1
 
     CQE_BUFFER = 1 << 0

@@ -3,11 +3,12 @@ cimport cython
 from taktio.backends.job cimport Job
 from taktio.backends.system cimport SystemBackend
 from taktio.backends.uring.ring cimport Requester, Ring, Tag
+from taktio.backends.uring.watcher cimport Watcher
 from taktio.core.backend cimport Completion
 from taktio.core.loop cimport Proactor
 from taktio.core.loop cimport Table
 from taktio.core.token cimport Token
-from taktio.ops.primitives cimport Accept, Fsync, Nop, Open, Read, Ready, Recv, Send, Write
+from taktio.ops.primitives cimport Accept, Nop, Read, Recv, Send
 
 
 cdef Tag _IGNORED, _MAIL, _SLOT_BITS, _SLOT_MASK, _SERIAL_MASK
@@ -19,6 +20,11 @@ cdef class UringBackend(SystemBackend):
     cdef Tag _serial
     cdef Proactor _loop
     cdef bint _expecting_mail
+    cdef public bint movable
+    cdef object _kind, _pool
+    cdef Watcher _watcher
+    cdef Py_ssize_t _reads
+    cdef set _seekable
 
     cpdef bint backlog(self) except -1
     @cython.locals(read=Read)
@@ -26,9 +32,13 @@ cdef class UringBackend(SystemBackend):
     cpdef cancel(self, Token token)
     cdef _poll_for(self, loop, timeout)
     cpdef start(self, Job job)
+    cpdef watch(self, Job job)
+    cdef inline _give_to_ring(self, Job job)
+    cpdef patience(self)
     cpdef abort(self, Job job)
-    @cython.locals(requester=Requester)
+    @cython.locals(requester=Requester, ring=Ring, watcher=Watcher, idle=bint)
     cpdef wait(self, timeout)
+    cdef _wait_in_epoll(self, Watcher watcher, timeout)
     @cython.locals(slot=Tag)
     cdef Tag enlist(self, occupant) except 0
     cdef inline Tag _occupy(self, Token token, occupant) except 0
@@ -37,6 +47,7 @@ cdef class UringBackend(SystemBackend):
     cdef inline _queue(self, Job job, Tag tag)
     @cython.locals(more=bint)
     cdef inline _complete(self, Job job, int result)
+    @cython.locals(read=Read)
     cdef inline _complete_shortcut(self, Token token, int result)
     cdef inline _deliver(self, Job job, value, bint more)
     cdef inline _fail(self, Job job, int code)

@@ -6,6 +6,9 @@ buffer, until the kernel's last word on it.
 
 `Nop` and reads at an offset have no lane and never take two turns, so they skip the job: their
 slot holds the token, and `token.job` the buffer.
+
+The ring gets only what it can do without a kernel worker. It waits for pipes and terminals, but the
+backend reads and writes them; files go to threads, but for what is cached.
 """
 
 from __future__ import annotations
@@ -13,19 +16,18 @@ from __future__ import annotations
 import errno
 import os
 import socket
-from asyncio import CancelledError
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
 from taktio.backends.job import Job
 from taktio.backends.system import SystemBackend
-from taktio.backends.uring.ring import Requester, Ring
+from taktio.backends.uring.ring import Requester, Ring, RingPool, this_thread
+from taktio.backends.uring.watcher import Watcher
 from taktio.core.backend import BackendError, Completion
 from taktio.core.loop import Proactor, Table
 from taktio.core.token import Token
-from taktio.ops.files import open_call
-from taktio.ops.primitives import Accept, Fsync, Nop, Open, Read, Ready, Recv, Send, Write
-from taktio.ops.threads import InThread, forget
+from taktio.ops.primitives import Accept, Nop, Read, Recv, Send
 
 _IGNORED, _MAIL = 0, 1  # Tags that belong to no job.
 _SLOT_BITS = 24
@@ -33,27 +35,46 @@ _SLOT_MASK = (1 << 24) - 1
 _SERIAL_MASK = (1 << 39) - 1
 _SHORTCUT_BYTES = 1 << 20
 _CLOSING_SECONDS = 2.0
-_STOPPED = (errno.ECANCELED, errno.EINTR)  # The second, for a request that a kernel worker had begun.
+_DIRECT_READ_SECONDS = 0.001  # epoll cannot watch a disk, and a read with O_DIRECT waits for one.
+_NOT_CACHED = (errno.EAGAIN, errno.EOPNOTSUPP)
+_GIVEN_UP = (errno.ECANCELED, errno.EINTR, errno.EAGAIN)
 
 _abandoned: list[Any] = []  # Memory that the kernel may still write to.
 
 
 class UringBackend(SystemBackend):
-    def __init__(self, ring: Ring) -> None:
-        self.ring = ring
+    def __init__(self, kind: Callable[[], Ring]) -> None:
+        self.movable = False  # Whether its owner may hand it to another thread while it is idle.
+        self._kind = kind
+        self._pool: RingPool | None = this_thread.pool
+        self.ring = this_thread.pool.take(kind)
+        self._watcher: Watcher | None = None
+        self._reads = 0
+        self._seekable: set[int] = set()  # As found since the last wait.
         self._table = Table()
         self._serial = 0
         self._loop: Proactor | None = None  # While it is polling.
         SystemBackend.__init__(self)
         self._expecting_mail = False
+        if not self.ring.can_wait:
+            self.fileno()
 
     def fileno(self) -> int | None:
-        return self.ring.fileno()
+        if self._watcher is None:
+            self._watcher = Watcher(self._lanes, self.mailbox.read_fd)
+            self._watcher.update()
+        return self._watcher.epoll.fileno()  # type: ignore[no-any-return]
+
+    def patience(self) -> float | None:
+        seconds = SystemBackend.patience(self)
+        return _DIRECT_READ_SECONDS if self._reads and seconds != 0 else seconds
 
     def backlog(self) -> bool:
         return self.ring.backlog()
 
     def submit(self, token: Token) -> None:
+        if self.movable:
+            self._follow_thread()
         op = token.op
         if isinstance(op, Nop):
             self.ring.nop(self._occupy(token, token))
@@ -62,7 +83,11 @@ class UringBackend(SystemBackend):
         if isinstance(op, Read):
             read = op
             if read.offset is not None and read.size <= _SHORTCUT_BYTES:
+                if read.fd not in self._seekable:
+                    os.pread(read.fd, 0, 0)  # Refuses a pipe, whose offset the ring would ignore.
+                    self._seekable.add(read.fd)
                 token.job = self.ring.read(self._occupy(token, token), read.fd, read.size, read.offset)
+                self._reads += 1
                 self.operations += 1
                 return
         SystemBackend.submit(self, token)
@@ -70,8 +95,6 @@ class UringBackend(SystemBackend):
     def cancel(self, token: Token) -> None:
         if isinstance(token.job, Job):
             SystemBackend.cancel(self, token)
-        elif token.job is not None:
-            self.ring.cancel(_IGNORED, token.ticket)
 
     def _poll_for(self, loop: Any, timeout: float | None) -> list[Completion]:
         self._loop = loop
@@ -81,26 +104,44 @@ class UringBackend(SystemBackend):
             self._loop = None
 
     def start(self, job: Job) -> None:
-        if job.terminal and isinstance(job.op, Write):  # The ring would block in it, and the loop too.
-            self.offload(job, InThread(os.write, job.fd, job.data[job.moved :], abandon=forget))
-            return
+        if job.sock is None or job.polling or not isinstance(job.op, (Recv, Send, Accept)):
+            self.perform(job)
+        else:
+            self._give_to_ring(job)
+
+    def watch(self, job: Job) -> None:
+        job.polling = True
+        self._give_to_ring(job)
+
+    def _give_to_ring(self, job: Job) -> None:
         tag = self._occupy(job.token, job)
         try:
             self._queue(job, tag)
         except BaseException:
             self._vacate(tag)
             raise
+        if self._watcher is not None:
+            self._watcher.started.append(job)
 
     def abort(self, job: Job) -> None:
         self.ring.cancel(_IGNORED, job.token.ticket)
 
     def wait(self, timeout: float | None) -> None:
-        ring = self.ring
+        if self.movable:
+            self._follow_thread()
+        ring, watcher = self.ring, self._watcher
+        if self._seekable:
+            self._seekable.clear()
         if not self._expecting_mail:
             self._expecting_mail = True
             ring.poll(_MAIL, self.mailbox.read_fd, False)
-        ring.enter(timeout)
+        if watcher is not None and not ring.can_wait:
+            self._wait_in_epoll(watcher, timeout)
+        else:
+            ring.enter(timeout)
+        idle = True
         while ring.advance():
+            idle = False
             if ring.tag > _MAIL:
                 occupant = self._table.slots[ring.tag & _SLOT_MASK]
                 if type(occupant) is Job:
@@ -113,14 +154,45 @@ class UringBackend(SystemBackend):
                 else:
                     self._complete_shortcut(occupant, ring.result)
             elif ring.tag == _MAIL:
+                self._expecting_mail = False
                 self.read_mail()
-                ring.poll(_MAIL, self.mailbox.read_fd, False)
+        if watcher is not None:
+            if watcher.started:
+                watcher.update()
+            elif idle or not ring.can_wait:
+                if idle:
+                    watcher.wait(0)
+                watcher.update()
+
+    def _wait_in_epoll(self, watcher: Watcher, timeout: float | None) -> None:
+        self.ring.enter(0)
+        if timeout != 0 and not self.ring.backlog():
+            watcher.update()
+            self.kernel_entries += 1
+            watcher.wait(_DIRECT_READ_SECONDS if self._reads else timeout)
+            self.ring.enter(0)
 
     def release(self, inherited: bool) -> None:
-        if not inherited and self._table.live and not self._empty_the_ring():
-            _abandoned.append((self.ring, self._table))
-        else:
+        self.movable = False
+        if inherited:
             self.ring.close()
+        elif self._table.live and not self._empty_the_ring():
+            _abandoned.append((self.ring, self._table))
+        elif self._pool is not None:
+            self._pool.give_back(self._kind, self.ring)  # Its wait for our mailbox ends when that closes.
+        self._pool = None
+        if self._watcher is not None:
+            self._watcher.epoll.close()
+
+    def _follow_thread(self) -> None:
+        """Only the thread that made a ring may enter it."""
+        pool = this_thread.pool
+        if pool is not self._pool and self._pool is not None:
+            if self._table.live:
+                raise BackendError("it has another thread's operations in flight; give each thread a backend")
+            ring = pool.take(self._kind)
+            self._pool.give_back(self._kind, self.ring)
+            self._pool, self.ring, self._expecting_mail = pool, ring, False
 
     def _empty_the_ring(self) -> bool:
         deadline = monotonic() + _CLOSING_SECONDS
@@ -132,7 +204,7 @@ class UringBackend(SystemBackend):
                     self.cancel(occupant.token if isinstance(occupant, Job) else occupant)
             while self._table.live and monotonic() < deadline:
                 self.wait(0.05)
-        except BackendError:  # Only the thread that made a deferring ring may enter it.
+        except BackendError:  # Only the thread that made a ring may enter it.
             return False
         return not self._table.live
 
@@ -151,27 +223,15 @@ class UringBackend(SystemBackend):
 
     def _queue(self, job: Job, tag: int) -> None:
         ring, op = self.ring, job.op
-        if job.polling or isinstance(op, Ready):
+        if job.polling:
             ring.poll(tag, job.fd, job.writes)
         elif isinstance(op, Recv):
-            many = job.token.repeats and 0 < ring.multishot_recv_bytes <= job.size and _is_stream(job)
+            many = job.token.repeats and 0 < ring.multishot_recv_bytes <= job.size and _is_tcp(job)
             job.lent = None if many and ring.recv_many(tag, job.fd) else ring.recv(tag, job.fd, job.size)
         elif isinstance(op, Send):
             job.lent = ring.send(tag, job.fd, job.data, job.moved)
-        elif isinstance(op, Read):
-            job.lent = ring.read(tag, job.fd, job.size, job.offset)
-        elif isinstance(op, Write):
-            offset = -1 if job.offset < 0 else job.offset + job.moved
-            job.lent = ring.write(tag, job.fd, job.data, job.moved, offset)
-        elif isinstance(op, Accept):
-            ring.accept(tag, job.fd, job.token.repeats and ring.multishot_accept)
-        elif isinstance(op, Fsync):
-            ring.fsync(tag, job.fd)
         else:
-            job.lent = ring.open(tag, op.path, op.flags, op.mode)
-            if job.lent is None:
-                self.offload(job, open_call(op))
-                self._vacate(tag)
+            ring.accept(tag, job.fd, job.token.repeats and ring.multishot_accept)
 
     def _complete(self, job: Job, result: int) -> None:
         op, more = job.op, self.ring.more
@@ -180,26 +240,30 @@ class UringBackend(SystemBackend):
         if result < 0:
             self._fail(job, -result)
         elif job.polling:
-            job.polling = False
-            self.again(job)
-        elif isinstance(op, (Recv, Read)):
+            self.resume(job)
+        elif isinstance(op, Recv):
             self._deliver(job, self.ring.received(job.lent, result), more)
-        elif isinstance(op, (Send, Write)):
+        elif isinstance(op, Send):
             self.wrote(job, result)
-        elif isinstance(op, Accept):
-            self._deliver(job, _adopt(job.sock, result), more)
         else:
-            self.finish(job, result if isinstance(op, Open) else None, None)
+            self._deliver(job, _adopt(job.sock, result), more)
 
     def _complete_shortcut(self, token: Token, result: int) -> None:
         self._vacate(token.ticket)
         buffer, token.job = token.job, None
+        value = None
+        if buffer is not None:
+            self._reads -= 1
+            read: Any = token.op
+            if result != read.size and _has_more_on_disk(read, result):
+                self.operations -= 1
+                SystemBackend.submit(self, token)
+                return
+            if result >= 0:
+                value = self.ring.received(buffer, result)
         if result < 0:
-            error = CancelledError() if -result in _STOPPED else OSError(-result, os.strerror(-result))
-            self._done.append(Completion(token, error=error))
-            return
-        value = None if buffer is None else self.ring.received(buffer, result)
-        if self._loop is not None and token.owner is self._loop:
+            self._done.append(Completion(token, error=OSError(-result, os.strerror(-result))))
+        elif self._loop is not None and token.owner is self._loop:
             self._loop._succeed(token, value)
         else:
             self._done.append(Completion(token, value))
@@ -211,23 +275,36 @@ class UringBackend(SystemBackend):
             self.finish(job, value, None)
 
     def _fail(self, job: Job, code: int) -> None:
-        if code == errno.EAGAIN and job.streamed:  # Older kernels honour O_NONBLOCK.
+        if code in _GIVEN_UP:
+            # If we did not ask for that, the kernel wanted a worker and had none, so we make the call.
             job.polling = True
-            self.again(job)
+            self.again(job)  # Which finishes it, if it was told to stop.
         elif code == errno.ENOBUFS and isinstance(job.op, Recv) and job.lent is None:
             job.size = self.ring.multishot_recv_bytes - 1  # The pool is empty: bring a buffer this time.
             self.again(job)
-        elif code in _STOPPED or (code == errno.ECONNABORTED and isinstance(job.op, Accept)):
-            self.again(job)  # Which finishes it, if it was told to stop.
-        elif isinstance(job.op, Open):
-            self.finish(job, None, OSError(code, os.strerror(code), job.op.path))
+        elif code == errno.ECONNABORTED and isinstance(job.op, Accept):
+            self.again(job)
         else:
             self.finish(job, None, OSError(code, os.strerror(code)))
 
 
-def _is_stream(job: Job) -> bool:
-    """A provided buffer would cut a long datagram short."""
-    return job.sock.type == socket.SOCK_STREAM  # type: ignore[no-any-return]
+def _has_more_on_disk(read: Read, result: int) -> bool:
+    """Whether a read that fell short stopped at the end of the cache, and not of the file."""
+    if result <= 0:
+        return -result in _NOT_CACHED
+    try:
+        return (read.offset or 0) + result != os.fstat(read.fd).st_size
+    except OSError:
+        return False
+
+
+def _is_tcp(job: Job) -> bool:
+    """Whether a multishot receive is safe.
+
+    A provided buffer would cut a long datagram short, and on a Unix socket kernels from before March 2026
+    can miss the end of the stream (liburing issue 1549).
+    """
+    return job.sock.type == socket.SOCK_STREAM and job.sock.family != socket.AF_UNIX  # type: ignore[no-any-return]
 
 
 def _adopt(listener: socket.socket, fd: int) -> tuple[socket.socket, Any]:

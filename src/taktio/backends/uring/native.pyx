@@ -2,12 +2,8 @@
 
 Kernel quirks that shape it:
 
-- Under DEFER_TASKRUN (6.1), finished I/O waits until we enter, and is posted about 20 at a time. It
-  does not make the ring's descriptor readable, and on Linux 7.3 a registered eventfd hears of it 15 ms
-  late. So it is only for a ring that nobody watches.
-- Under COOP_TASKRUN (5.19), finished I/O wakes this thread if it sleeps, as a signal would, and
-  otherwise waits for its next system call.
-- Either way the SQ_TASKRUN flag says that more is waiting, so `advance` enters again while it is up.
+- Under DEFER_TASKRUN, finished I/O waits until we enter, and is posted about 20 at a time. The
+  SQ_TASKRUN flag says that more is waiting, so `advance` enters again while it is up.
 - Completions that overflow the queue are kept (NODROP), and flushed by entering.
 """
 
@@ -17,7 +13,6 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.errno cimport EAGAIN, EBUSY, EINTR, EINVAL, ETIME, errno
 from libc.stdint cimport int32_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memset
-from posix.fcntl cimport AT_FDCWD, O_CLOEXEC
 from posix cimport unistd
 from posix.mman cimport (
     MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap,
@@ -28,6 +23,7 @@ from taktio.backends.uring.ring cimport Ring, Tag
 
 import os
 
+from taktio.backends.uring.ring import TOO_OLD
 from taktio.core.backend import BackendError
 
 cdef extern from "<poll.h>":
@@ -46,9 +42,7 @@ cdef enum:
     MOST_SPARE_BYTES = 8 << 20
     MOST_BYTES = 0x7FFFF000
     MOST_REENTRIES = 64  # Bounds a tick.
-    NEEDED_FEATURES = abi.FEAT_SINGLE_MMAP | abi.FEAT_NODROP | abi.FEAT_EXT_ARG | abi.FEAT_NATIVE_WORKERS
-    DEFERRED = abi.SETUP_SINGLE_ISSUER | abi.SETUP_DEFER_TASKRUN
-    COOPERATIVE = abi.SETUP_COOP_TASKRUN | abi.SETUP_TASKRUN_FLAG | abi.SETUP_SUBMIT_ALL
+    DEFERRED = abi.SETUP_SINGLE_ISSUER | abi.SETUP_DEFER_TASKRUN | abi.SETUP_TASKRUN_FLAG
 
 
 cdef object last_error():
@@ -80,27 +74,30 @@ cdef class NativeRing(Ring):
     def __cinit__(self):
         self.fd = -1
 
-    def __init__(self, *, watched=True, oldest=False):
-        """With `oldest`, use only what Linux 5.15 has, so that those paths are tested on any kernel."""
+    def __init__(self, *, oldest=False):
+        """With `oldest`, do without multishot requests, so that those paths are tested on any kernel."""
         Ring.__init__(self, "native")
         self.early = []
         self.spares = []
         cdef abi.Params params
-        best = COOPERATIVE if watched else COOPERATIVE | DEFERRED
-        for flags in [0] if oldest else [best, COOPERATIVE, abi.SETUP_SUBMIT_ALL, 0]:
-            memset(&params, 0, sizeof(params))
-            params.flags = abi.SETUP_CQSIZE | flags
-            params.cq_entries = COMPLETIONS
-            self.fd = abi.ring_setup(SUBMISSIONS, &params)
-            if self.fd >= 0 or errno != EINVAL:
-                break
+        memset(&params, 0, sizeof(params))
+        params.flags = DEFERRED | abi.SETUP_COOP_TASKRUN | abi.SETUP_CQSIZE | abi.SETUP_SUBMIT_ALL
+        params.cq_entries = COMPLETIONS
+        self.fd = abi.ring_setup(SUBMISSIONS, &params)
         if self.fd < 0:
-            raise last_error()
-        if params.features & NEEDED_FEATURES != NEEDED_FEATURES:
-            raise OSError("it needs Linux 5.12 or later")
-        self.map_queues(&params)
-        self.probe(oldest)
-        if self.call(0, NULL) < 0:  # A seccomp filter may allow the set-up and refuse this.
+            raise OSError(EINVAL, TOO_OLD) if errno == EINVAL else last_error()
+        try:
+            self.map_queues(&params)
+        except OSError:
+            self.close()
+            raise
+        if not oldest:
+            self.multishot_recv_bytes = BUFFER_BYTES
+            # Until late in 6.8 it could give a false descriptor (liburing issue 1062). This opcode is 6.9's.
+            self.multishot_accept = self.supports(abi.OP_FTRUNCATE)
+
+    def check(self):
+        if self.call(0, NULL) < 0:
             raise last_error()
 
     cdef map_queues(self, abi.Params *params):
@@ -126,20 +123,11 @@ cdef class NativeRing(Ring):
             raise last_error()
         return address
 
-    cdef probe(self, bint oldest):
+    cdef bint supports(self, int opcode) noexcept:
         cdef abi.Probe probe
         memset(&probe, 0, sizeof(probe))
-        if abi.ring_register(self.fd, abi.REGISTER_PROBE, &probe, 256) < 0:
-            raise last_error()
-        for opcode in (
-            abi.OP_FSYNC, abi.OP_POLL_ADD, abi.OP_ACCEPT, abi.OP_ASYNC_CANCEL,
-            abi.OP_OPENAT, abi.OP_READ, abi.OP_WRITE, abi.OP_SEND, abi.OP_RECV,
-        ):
-            if not probe.ops[<int>opcode].flags & 1:
-                raise OSError(f"this kernel lacks opcode {opcode}")
-        if not oldest:  # Flags cannot be probed, but each came in the same release as an opcode.
-            self.multishot_accept = probe.ops[<int>abi.OP_SOCKET].flags & 1
-            self.multishot_recv_bytes = BUFFER_BYTES if probe.ops[<int>abi.OP_SEND_ZC].flags & 1 else 0
+        abi.ring_register(self.fd, abi.REGISTER_PROBE, &probe, 256)
+        return probe.ops[opcode].flags & 1
 
     cdef inline uint32_t queued(self) noexcept:
         return self.queued_tail - abi.load_acquire(self.sq_head)
@@ -173,7 +161,7 @@ cdef class NativeRing(Ring):
         while self.queued() == SUBMISSIONS:
             self.checked_call(0, NULL)
             if self.queued() == SUBMISSIONS:
-                self.set_completions_aside()  # Before 5.19, an overflow refuses all submissions.
+                self.set_completions_aside()  # The kernel is short of memory for overflowing completions.
         cdef abi.Sqe *sqe = &self.sqes[self.queued_tail % SUBMISSIONS]
         self.queued_tail += 1
         memset(sqe, 0, sizeof(abi.Sqe))
@@ -222,15 +210,11 @@ cdef class NativeRing(Ring):
         return PyBytes_FromStringAndSize(PyBytes_AS_STRING(buffer), count)
 
     cpdef read(self, Tag tag, int fd, Py_ssize_t size, long long offset):
-        cdef bytes buffer = self.room_for(size) if offset < 0 else PyBytes_FromStringAndSize(NULL, size)
+        cdef bytes buffer = PyBytes_FromStringAndSize(NULL, size)
         cdef abi.Sqe *sqe = self.transfer(abi.OP_READ, tag, fd, buffer, 0)
-        sqe.len = size
         sqe.off = offset
+        sqe.op_flags = abi.RWF_NOWAIT
         return buffer
-
-    cpdef write(self, Tag tag, int fd, bytes data, Py_ssize_t start, long long offset):
-        self.transfer(abi.OP_WRITE, tag, fd, data, start).off = offset
-        return data
 
     cpdef recv(self, Tag tag, int fd, Py_ssize_t size):
         cdef bytes buffer = self.room_for(size)
@@ -263,16 +247,6 @@ cdef class NativeRing(Ring):
 
     cpdef poll(self, Tag tag, int fd, bint writable):
         self.entry(abi.OP_POLL_ADD, tag, fd).op_flags = abi.poll_mask(POLLOUT if writable else POLLIN)
-
-    def open(self, Tag tag, str path, int flags, int mode):
-        cdef bytes name = os.fsencode(path)
-        cdef abi.Sqe *sqe = self.transfer(abi.OP_OPENAT, tag, AT_FDCWD, name, 0)
-        sqe.len = mode
-        sqe.op_flags = flags | O_CLOEXEC
-        return name
-
-    def fsync(self, Tag tag, int fd):
-        self.entry(abi.OP_FSYNC, tag, fd)
 
     cpdef cancel(self, Tag tag, Tag target):
         self.entry(abi.OP_ASYNC_CANCEL, tag, -1).addr = target
@@ -354,12 +328,6 @@ cdef class NativeRing(Ring):
         return self.fd
 
     def close(self):
-        self.unmap()
-
-    def __dealloc__(self):
-        self.unmap()
-
-    cdef void unmap(self) noexcept:
         if self.queues != NULL:
             munmap(self.queues, self.queues_bytes)
         if self.sqes != NULL:

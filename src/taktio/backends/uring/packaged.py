@@ -1,13 +1,11 @@
 """A ring on the `liburing` package, for installs that compiled nothing. `ring.py` documents the methods.
 
-The package holds the GIL while it waits, so this waits on the ring's descriptor instead. It cannot
-provide buffers.
+The package holds the GIL while it waits, so the backend waits in epoll instead. It cannot provide buffers.
 """
 
 from __future__ import annotations
 
 import errno
-import math
 import os
 import select
 import socket
@@ -16,13 +14,13 @@ from typing import Any
 
 import liburing
 
-from taktio.backends.uring.ring import Ring
+from taktio.backends.uring.ring import TOO_OLD, Ring
 from taktio.core.backend import BackendError
 
 _SUBMISSIONS = 2048  # The completion queue is twice that.
-_AT_POSITION = 2**64 - 1
 _RESEND_BYTES = 1 << 20  # It takes only whole bytes objects, so the rest of a short write is a copy.
-_NATIVE_WORKERS = 1 << 9
+_SETUP_FLAGS = 1 << 7 | 1 << 12 | 1 << 13  # SUBMIT_ALL, SINGLE_ISSUER and DEFER_TASKRUN
+_MOST_REENTRIES = 64  # Bounds a tick.
 _CQE_MORE = 1 << 1
 
 
@@ -30,39 +28,35 @@ class LiburingRing(Ring):
     def __init__(self) -> None:
         super().__init__("liburing")
         self._ring: Any = liburing.Ring()
-        liburing.io_uring_queue_init(_SUBMISSIONS, self._ring)
+        try:
+            liburing.io_uring_queue_init(_SUBMISSIONS, self._ring, _SETUP_FLAGS)
+        except OSError as error:
+            raise (OSError(errno.EINVAL, TOO_OLD) if error.errno == errno.EINVAL else error) from None
+        self.can_wait = False
         self._cqe = liburing.Cqe()
         self._reaped: deque[tuple[int, int, bool]] = deque()
         self._readable = select.poll()
         self._readable.register(self._ring.ring_fd, select.POLLIN)
-        try:
-            if not self._ring.features & _NATIVE_WORKERS:
-                raise OSError("it needs Linux 5.12 or later")
-            liburing.io_uring_get_events(self._ring)  # A seccomp filter may allow the set-up and refuse this.
-        except OSError:
-            self.close()
-            raise
+
+    def check(self) -> None:
+        liburing.io_uring_get_events(self._ring)
 
     def nop(self, tag: int) -> None:
         self._queue(tag, liburing.io_uring_prep_nop)
 
     def read(self, tag: int, fd: int, size: int, offset: int) -> Any:
         buffer = bytearray(size)
-        self._queue(tag, liburing.io_uring_prep_read, fd, buffer, _AT_POSITION if offset < 0 else offset)
-        return buffer
-
-    def write(self, tag: int, fd: int, data: bytes, start: int, offset: int) -> Any:
-        part = data[start : start + _RESEND_BYTES]
-        self._queue(tag, liburing.io_uring_prep_write, fd, part, _AT_POSITION if offset < 0 else offset)
-        return part
+        vector = liburing.Iovec([buffer])  # Only the vectored read takes flags.
+        self._queue(tag, liburing.io_uring_prep_readv, fd, vector, offset, os.RWF_NOWAIT)
+        return buffer, vector
 
     def recv(self, tag: int, fd: int, size: int) -> Any:
         buffer = bytearray(size)
         self._queue(tag, liburing.io_uring_prep_recv, fd, buffer)
-        return buffer
+        return (buffer,)
 
     def received(self, buffer: Any, count: int) -> bytes:
-        return bytes(memoryview(buffer)[:count])
+        return bytes(memoryview(buffer[0])[:count])
 
     def send(self, tag: int, fd: int, data: bytes, start: int) -> Any:
         part = data[start : start + _RESEND_BYTES]
@@ -75,25 +69,15 @@ class LiburingRing(Ring):
     def poll(self, tag: int, fd: int, writable: bool) -> None:
         self._queue(tag, liburing.io_uring_prep_poll_add, fd, select.POLLOUT if writable else select.POLLIN)
 
-    def open(self, tag: int, path: str, flags: int, mode: int) -> Any:
-        if not path.isascii():  # It encodes as UTF-8, whatever the file system's encoding is.
-            return None
-        self._queue(tag, liburing.io_uring_prep_open, path, flags | os.O_CLOEXEC, mode)
-        return [path]
-
-    def fsync(self, tag: int, fd: int) -> None:
-        self._queue(tag, liburing.io_uring_prep_fsync, fd)
-
     def cancel(self, tag: int, target: int) -> None:
         self._queue(tag, liburing.io_uring_prep_cancel64, target)
 
     def enter(self, timeout: float | None) -> None:
-        if self._unsubmitted():
+        for _ in range(_MOST_REENTRIES):
+            if not (liburing.io_uring_sq_ready(self._ring) or self._withheld()):
+                break
             self._submit()
-        if timeout != 0 and not self.backlog():
-            self.entries += 1
-            self._readable.poll(None if timeout is None else math.ceil(timeout * 1000))
-        self._reap()
+            self._reap()
 
     def advance(self) -> bool:
         if not self._reaped:
@@ -102,7 +86,7 @@ class LiburingRing(Ring):
         return True
 
     def backlog(self) -> bool:
-        return bool(self._reaped or self._unsubmitted() or liburing.io_uring_cq_ready(self._ring))
+        return bool(self._reaped or liburing.io_uring_sq_ready(self._ring) or self._withheld())
 
     def fileno(self) -> int:
         return int(self._ring.ring_fd)
@@ -112,8 +96,9 @@ class LiburingRing(Ring):
         if ring is not None:
             liburing.io_uring_queue_exit(ring)
 
-    def _unsubmitted(self) -> bool:
-        return bool(liburing.io_uring_sq_ready(self._ring) or liburing.io_uring_cq_has_overflow(self._ring))
+    def _withheld(self) -> bool:
+        """The package hides the flag for deferred completions, but the descriptor reports them when asked."""
+        return bool(self._readable.poll(0))
 
     def _queue(self, tag: int, prepare: Any, *arguments: Any) -> None:
         while not liburing.io_uring_sq_space_left(self._ring):

@@ -3,13 +3,12 @@ ctypedef unsigned long long Tag
 cdef class Ring:
     cdef readonly str name
     cdef public Py_ssize_t entries, multishot_recv_bytes
-    cdef public bint multishot_accept, more
+    cdef public bint can_wait, multishot_accept, more
     cdef public Tag tag
     cdef public int result
 
     cpdef nop(self, Tag tag)
     cpdef read(self, Tag tag, int fd, Py_ssize_t size, long long offset)
-    cpdef write(self, Tag tag, int fd, bytes data, Py_ssize_t start, long long offset)
     cpdef recv(self, Tag tag, int fd, Py_ssize_t size)
     cpdef bytes received(self, buffer, Py_ssize_t count)
     cpdef bint recv_many(self, Tag tag, int fd) except -1
