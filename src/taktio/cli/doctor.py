@@ -20,7 +20,7 @@ from taktio import ops
 from taktio.cli import exits
 from taktio.cli.options import add_json, add_store, open_store, store_path, temporal_address
 from taktio.cli.terminal import one_line, print_json, say
-from taktio.core import loop
+from taktio.core.lowlevel import COMPILED
 
 Finding = tuple[Literal["ok", "warning", "error"], str]
 
@@ -73,7 +73,7 @@ def _backend() -> Finding:
 
 
 def _core() -> Finding:
-    if loop.__file__.endswith(".py"):
+    if not COMPILED:
         return "warning", "not compiled; reinstall where there is a C compiler, for full speed"
     return "ok", "compiled"
 

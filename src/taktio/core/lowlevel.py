@@ -1,5 +1,6 @@
 """What the layers above the hosts may use of the core, beyond the names of `taktio` itself."""
 
+from taktio.core import fiber
 from taktio.core.fiber import running, wake
 from taktio.core.handlers import Handlers, context_with
 from taktio.core.loop import Proactor
@@ -9,7 +10,10 @@ from taktio.core.scheduler import HOSTED_BRANCH, TaskToken, current_branch
 from taktio.core.stepping import Stepper
 from taktio.core.timers import Alarm, duration
 
+COMPILED = not fiber.__file__.endswith(".py")
+
 __all__ = [
+    "COMPILED",
     "HANDLERS",
     "HOSTED_BRANCH",
     "Alarm",

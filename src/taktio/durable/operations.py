@@ -15,7 +15,7 @@ from taktio import Op
 from taktio.core.lowlevel import context_with, discard, duration, running
 from taktio.durable.describe import name_of
 from taktio.durable.guest import GuestTask, guest
-from taktio.ops.threads import InThread, forget
+from taktio.ops.lowlevel import InThread, forget
 
 if TYPE_CHECKING:
     from taktio.durable.records import Answer

@@ -15,7 +15,8 @@ from taktio.http.parsing import HTTP2_ADVICE
 from taktio.http.receiving import Receiver
 from taktio.http.urls import Origin, Proxy
 from taktio.http.writing import Body, RequestHead, StreamedBody
-from taktio.ops import Send, leftovers
+from taktio.ops import Send
+from taktio.ops.lowlevel import has_leftovers
 
 _RECORD_BYTES = 16384
 _SEND_BYTES = 1 << 18  # The write timeout is for this much progress, not for a whole upload.
@@ -133,7 +134,7 @@ class HttpConnection(Receiver):
 
     def receive_nowait(self) -> None:
         """Parse what has already arrived, if anything."""
-        if not leftovers.waiting(self.sock.fileno()):  # Or a cancelled read took bytes that come before.
+        if not has_leftovers(self.sock.fileno()):  # Or a cancelled read took bytes that come before.
             with suppress(OSError):
                 self.feed(self.sock.recv(_RECORD_BYTES))
 

@@ -18,7 +18,7 @@ from taktio import Handle, shield
 from taktio.core.lowlevel import Stepper, Submission, check_program, current_branch, running
 from taktio.observe.describing import Attributes, is_cancellation
 from taktio.observe.observers import name_of, observed
-from taktio.ops.threads import InThread
+from taktio.ops.lowlevel import InThread
 
 T = TypeVar("T")
 

@@ -1,6 +1,6 @@
 """The built-in operations. Await one in a program, or in any asyncio or trio task.
 
-The layers above may also use what `threads` and `network` list in `__all__`.
+The layers above may also use `lowlevel`.
 """
 
 from typing import TYPE_CHECKING

@@ -38,7 +38,7 @@ from taktio.durable.run import (
     entrypoints,
     parked,
 )
-from taktio.ops.primitives import Deliver, Offload
+from taktio.ops.lowlevel import Deliver, Offload
 from taktio.temporal import messages
 from taktio.temporal.connection import Target, first_input, sdk_loop
 from taktio.temporal.messages import Child, Start, check_size, encode, pack

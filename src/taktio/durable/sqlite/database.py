@@ -29,7 +29,7 @@ from weakref import WeakSet
 from taktio.core.lowlevel import Submission
 from taktio.durable.errors import StoreError
 from taktio.durable.sqlite.locks import EXCLUSIVE, FREE, SHARED, lock_bytes
-from taktio.ops.primitives import Deliver, Offload
+from taktio.ops.lowlevel import Deliver, Offload
 
 T = TypeVar("T")
 
