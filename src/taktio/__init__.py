@@ -3,7 +3,6 @@
 Each name is loaded when it is first used, so a program pays only for the parts that it asks for.
 """
 
-import gc as _gc
 from importlib import import_module as _import_module
 
 from taktio.core import host_finders as _host_finders
@@ -37,23 +36,12 @@ __all__ = sorted([*_HOMES, *_MODULES])
 _host_finders.append(lambda: _import_module("taktio.hosts.on_asyncio").find_host())
 
 
-def _load(module: str) -> object:
-    """Imports make many objects and no garbage: collecting meanwhile would be 7% of a first `Exec`."""
-    collecting = _gc.isenabled()
-    _gc.disable()
-    try:
-        return _import_module(f"taktio.{module}")
-    finally:
-        if collecting:
-            _gc.enable()
-
-
 def __getattr__(name: str) -> object:
     if name in _MODULES:
-        return _load(name)
+        return _import_module(f"taktio.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'taktio' has no attribute {name!r}")
-    value = globals()[name] = getattr(_load(_HOMES[name]), name)
+    value = globals()[name] = getattr(_import_module(f"taktio.{_HOMES[name]}"), name)
     return value
 
 

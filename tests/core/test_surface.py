@@ -65,11 +65,10 @@ def test_help_gives_every_operations_arguments_and_description():
 
 def test_a_first_exec_loads_only_what_it_needs():
     script = """
-        import asyncio, gc, sys
+        import asyncio, sys
         before = set(sys.modules)
         from taktio import Exec, ops
         Exec(ops.Nop(), backend="selectors")
-        assert gc.isenabled()
         print(*set(sys.modules) - before)
     """
     loaded = set(output_of(script).split())
