@@ -70,6 +70,8 @@ def test_a_first_exec_loads_only_what_it_needs():
         from taktio import Exec, ops
         Exec(ops.Nop(), backend="selectors")
         print(*set(sys.modules) - before)
+        assert all(ops.Nop for _ in range(200)) and set(ops.__all__) <= set(vars(ops))
+        assert "__getattr__" not in vars(ops)
     """
     loaded = set(output_of(script).split())
     assert {name.partition(".")[0] for name in loaded} <= {

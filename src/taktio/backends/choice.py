@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from taktio.backends.selectors import SelectorBackend
+from taktio.backends.system import SystemBackend
 from taktio.backends.uring.backend import UringBackend
 from taktio.backends.uring.ring import Ring
 from taktio.core.backend import Backend, BackendError
@@ -48,9 +48,9 @@ def open_backend(name: str = "auto") -> Backend:
 def new_backend(name: str) -> Backend:
     """One that stays on this thread."""
     name, preference = resolve(name)
-    backend: SelectorBackend | UringBackend
+    backend: SystemBackend
     if name == "selectors":
-        backend, reason = SelectorBackend(), "selectors was asked for"
+        backend, reason = _selectors(), "selectors was asked for"
     else:
         try:
             kind, reason = _choose_ring(preference)
@@ -60,9 +60,15 @@ def new_backend(name: str) -> Backend:
             if name == "uring" or (preference and isinstance(error, ImportError)):
                 unset = "unset TAKTIO_RING, and " if preference else ""
                 raise BackendError(f"{reason}; {unset}use backend='auto' or 'selectors'") from error
-            backend = SelectorBackend()
+            backend = _selectors()
     backend.reason = reason
     return backend
+
+
+def _selectors() -> SystemBackend:
+    from taktio.backends.selectors import SelectorBackend  # Not loaded where there is a ring.
+
+    return SelectorBackend()
 
 
 def _choose_ring(preference: str) -> tuple[Callable[[], Ring], str]:

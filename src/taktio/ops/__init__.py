@@ -3,17 +3,10 @@
 The layers above may also use `lowlevel`.
 """
 
+from contextlib import suppress
+from importlib import import_module
+from itertools import count
 from typing import TYPE_CHECKING
-
-from taktio.core.timers import Now, Sleep, ticks
-from taktio.ops.files import ReadFile, Stat, WriteFile
-from taktio.ops.primitives import Accept, Close, Fsync, Nop, Open, Read, Ready, Recv, Send, Write
-
-if TYPE_CHECKING:
-    from taktio.ops.call import Call
-    from taktio.ops.network import Connect, Resolve
-    from taktio.ops.process import Process, Spawn
-    from taktio.ops.run import Run, RunResult, RunTimeout
 
 __all__ = [
     "Accept",
@@ -42,18 +35,37 @@ __all__ = [
     "ticks",
 ]
 
-if not TYPE_CHECKING:
+# Each is loaded when a name of it is first used, so that a short program pays for no more.
+_MODULES = ("ops.primitives", "core.timers", "ops.files", "ops.call", "ops.network", "ops.process", "ops.run")
+# But a `__getattr__` slows every lookup in its module, by 7% of a `Nop`. After so many it loads all, and goes.
+_LAZY_LOOKUPS_MAX = 100
+_lookups = count()
+
+
+def _find(name: str) -> object:
+    modules = (vars(import_module(f"taktio.{module}")) for module in _MODULES)
+    return next(module[name] for module in modules if name in module)
+
+
+if TYPE_CHECKING:
+    from taktio.core.timers import Now, Sleep, ticks
+    from taktio.ops.call import Call
+    from taktio.ops.files import ReadFile, Stat, WriteFile
+    from taktio.ops.network import Connect, Resolve
+    from taktio.ops.primitives import Accept, Close, Fsync, Nop, Open, Read, Ready, Recv, Send, Write
+    from taktio.ops.process import Process, Spawn
+    from taktio.ops.run import Run, RunResult, RunTimeout
+else:
 
     def __getattr__(name):
-        """The backends load this package. What they do not need waits until one of its names is used."""
         if name not in __all__:
             raise AttributeError(f"module 'taktio.ops' has no attribute {name!r}")
-        from taktio.ops import call, network, process, run
-
-        for module in (call, network, process, run):
-            globals().update({each: getattr(module, each) for each in __all__ if hasattr(module, each)})
-        globals().pop("__getattr__", None)  # Python looks up every name of a module that has one more slowly.
-        return globals()[name]
+        if next(_lookups) >= _LAZY_LOOKUPS_MAX:
+            with suppress(ImportError, OSError):  # No descriptor is free just now.
+                for each in __all__:
+                    globals().setdefault(each, _find(each))
+                globals().pop("__getattr__", None)
+        return _find(name)
 
     def __dir__():
         return sorted({*globals(), *__all__})
