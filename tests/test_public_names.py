@@ -39,7 +39,7 @@ INTERNAL = {
     "EventStream": {"__init__"},
     "Process": {"__init__"},
     "Round": {"observed"},
-    "SimulatedBackend": {"wait", "finish", "transfer", "file_call", "offload", "release"},
+    "SimulatedBackend": {"allowance", "wait", "finish", "transfer", "file_call", "offload", "release"},
     "Spend": {"add"},
     "Suspension": {"__init__"},
     "Tool": {"ordered"},
