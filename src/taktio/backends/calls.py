@@ -21,6 +21,7 @@ from taktio.ops.threads import FileCall, forget
 
 _DONTWAIT = int(socket.MSG_DONTWAIT)
 _SEND_HONOURS_DONTWAIT = sys.platform == "linux"
+_PIPE_BYTES = 1 << 16  # What a pipe holds, unless it was enlarged.
 _NOWAIT = getattr(os, "RWF_NOWAIT", 0)
 
 
@@ -41,7 +42,7 @@ def call_now(job: Job, most: int) -> Any:
         return _accept_now(sock) if isinstance(op, Accept) else os.read(fd, size)
     if isinstance(op, Accept):
         return None
-    buffer = bytearray(size)
+    buffer = bytearray(min(size, _PIPE_BYTES) if job.pipe else size)
     count = _without_waiting(os.preadv, fd, buffer)
     return None if count is None else bytes(memoryview(buffer)[:count])
 

@@ -12,7 +12,7 @@ cdef Py_ssize_t _STREAM_CHUNK_BYTES
 @cython.no_gc
 cdef class Job(Completion):
     cdef public object op, stopping, stop, sock, identity, followers, data, lent
-    cdef public bint started, finished, streamed, filelike, writes, polling
+    cdef public bint started, finished, streamed, filelike, pipe, writes, polling
     cdef public int fd
     cdef public Py_ssize_t lane, size, moved
     cdef public long long offset

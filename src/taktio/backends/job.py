@@ -33,6 +33,7 @@ class Job(Completion):
         "moved",
         "offset",
         "op",
+        "pipe",
         "polling",
         "size",
         "sock",
@@ -62,6 +63,7 @@ class Job(Completion):
         self.sock: Any = None
         self.identity: Any = None  # Of the file that a bare descriptor named at the start.
         self.filelike = False  # Always ready, as a file is and a pipe is not.
+        self.pipe = False
         self.writes = False
         self.streamed = False  # Whether its order on its descriptor matters.
         self.lane = 0  # If so, which end of which stream it is at.
@@ -114,7 +116,9 @@ class Job(Completion):
             status = os.fstat(target)
             self.fd = target
             self.identity = leftovers.identity_from(target, status)
-            self.filelike = stat.S_IFMT(status.st_mode) in _FILE_TYPES
+            kind = stat.S_IFMT(status.st_mode)
+            self.filelike = kind in _FILE_TYPES
+            self.pipe = kind == stat.S_IFIFO
         else:
             self.fd = target.fileno()
             self.sock = target

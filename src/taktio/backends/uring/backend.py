@@ -17,6 +17,8 @@ import errno
 import os
 import socket
 from collections.abc import Callable
+from fcntl import F_GETFL, fcntl
+from select import POLLHUP, POLLIN
 from time import monotonic
 from typing import Any
 
@@ -104,7 +106,9 @@ class UringBackend(SystemBackend):
             self._loop = None
 
     def start(self, job: Job) -> None:
-        if job.sock is None or job.polling or not isinstance(job.op, (Recv, Send, Accept)):
+        if job.pipe and not job.writes and not fcntl(job.fd, F_GETFL) & (os.O_WRONLY | os.O_NONBLOCK):
+            self.watch(job)  # A child's pipe is mostly empty, and asking costs less than trying.
+        elif job.sock is None or job.polling or not isinstance(job.op, (Recv, Send, Accept)):
             self.perform(job)
         else:
             self._give_to_ring(job)
@@ -239,6 +243,8 @@ class UringBackend(SystemBackend):
             self._vacate(job.token.ticket)
         if result < 0:
             self._fail(job, -result)
+        elif job.pipe and result & (POLLIN | POLLHUP) == POLLHUP and isinstance(op, Read):
+            self.finish(job, b"", None)
         elif job.polling:
             self.resume(job)
         elif isinstance(op, Recv):
