@@ -74,7 +74,13 @@ share_instance(Nop)
 
 
 class Read(Primitive[bytes]):
-    """Up to `size` bytes, from `offset` or the descriptor's own position. Empty at end-of-file."""
+    """Up to `size` bytes, from `offset` or the descriptor's own position. Empty at end-of-file.
+
+    Args:
+        fd: An open descriptor, blocking or not.
+        size: The most bytes wanted. A stream gives at most 1 MiB at a time.
+        offset: Where in a file, leaving its position alone. A pipe, socket or terminal gives `ESPIPE`.
+    """
 
     __slots__ = ("fd", "offset", "size")
     __match_args__ = ("fd", "size", "offset")
@@ -94,7 +100,13 @@ class Read(Primitive[bytes]):
 
 
 class Write(Primitive[int]):
-    """Write all of `data`, at `offset` or the descriptor's own position. Gives its length."""
+    """Write all of `data`, at `offset` or the descriptor's own position. Gives its length.
+
+    Args:
+        fd: An open descriptor, blocking or not.
+        data: The bytes. A buffer that can change is copied.
+        offset: Where in a file, leaving its position alone. A pipe, socket or terminal gives `ESPIPE`.
+    """
 
     __slots__ = ("data", "fd", "offset")
     __match_args__ = ("fd", "data", "offset")
@@ -106,7 +118,12 @@ class Write(Primitive[int]):
 
 
 class Recv(Primitive[bytes]):
-    """Up to `size` bytes from a socket. Empty once the peer has closed."""
+    """Up to `size` bytes from a socket. Empty once the peer has closed.
+
+    Args:
+        sock: A plain socket, blocking or not.
+        size: The most bytes wanted. It gives at most 1 MiB at a time.
+    """
 
     __slots__ = ("size", "sock")
     __match_args__ = ("sock", "size")
@@ -124,7 +141,12 @@ class Recv(Primitive[bytes]):
 
 
 class Send(Primitive[int]):
-    """Send all of `data`, unmixed with any other `Send` on that socket. Gives its length."""
+    """Send all of `data`, unmixed with any other `Send` on that socket. Gives its length.
+
+    Args:
+        sock: A plain socket, blocking or not.
+        data: The bytes. A buffer that can change is copied.
+    """
 
     __slots__ = ("data", "sock")
     __match_args__ = ("sock", "data")
@@ -135,7 +157,11 @@ class Send(Primitive[int]):
 
 
 class Accept(Primitive[tuple[socket, Any]]):
-    """The next connection to a listening socket, as `(socket, address)`."""
+    """The next connection to a listening socket, as `(socket, address)`.
+
+    Args:
+        sock: A listening socket, blocking or not.
+    """
 
     __slots__ = ("sock",)
     __match_args__ = ("sock",)
@@ -149,7 +175,12 @@ class Accept(Primitive[tuple[socket, Any]]):
 
 
 class Ready(Primitive[None]):
-    """Wait until a socket or descriptor can be read or, with `write`, written."""
+    """Wait until a socket or descriptor can be read or, with `write`, written.
+
+    Args:
+        target: A socket or a descriptor.
+        write: Wait for room to write, not for something to read.
+    """
 
     __slots__ = ("target", "write")
     __match_args__ = ("target", "write")
