@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+import tracemalloc
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -378,3 +379,18 @@ def test_a_plain_function_is_refused_as_a_program_with_advice(store):
 def test_a_step_s_name_must_be_text():
     with pytest.raises(TypeError, match="name is text"):
         step(abs, 1, name=7)
+
+
+def test_resuming_holds_only_a_page_of_the_history(store):
+    async def program():
+        for _ in range(60):
+            await step(bytes, 100_000)
+        await Approval("?")
+
+    park(store.run("r", program))
+    tracemalloc.start()
+    try:
+        park(store.run("r", program))
+        assert tracemalloc.get_traced_memory()[1] < 2_000_000  # Of six million.
+    finally:
+        tracemalloc.stop()

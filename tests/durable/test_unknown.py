@@ -1,6 +1,6 @@
 """Outcomes lost in a crash, beyond the shared cases; and reopening runs that have ended."""
 
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 
@@ -191,3 +191,52 @@ def test_a_childs_unknown_outcome_is_settled_through_its_parent(store, folder):
     assert park(store.run("parent", parent)).waiting[0].run_id == "child"
     store.resolve("parent", value=3)
     assert Exec(store.run("parent", parent)) == 3
+
+
+@pytest.mark.parametrize("uncaught", [0, 20])
+def test_many_open_steps_share_a_few_rehearsals(store, uncaught):
+    entered, begun, all_begun = [], [], taktio.Event()
+
+    async def send(number):
+        begun.append(number)
+        if len(begun) == 20 + uncaught:
+            all_begun.set()
+        await taktio.Event().wait()
+
+    async def careful(number):
+        try:
+            await step(send, number, name=f"careful {number}")
+        except OutcomeUnknown:
+            return number
+
+    async def program():
+        entered.append(True)
+        return await taktio.gather(*map(careful, range(20)), *[step(send, n) for n in range(uncaught)])
+
+    Exec(taktio.race(store.run("r", program), all_begun.wait()))
+    if uncaught:
+        assert [wait.text for wait in park(store.run("r", program)).waiting] == ["send"] * 20
+    else:
+        assert Exec(store.run("r", program)) == list(range(20))
+    assert len(entered) <= 5 and len(begun) == 20 + uncaught
+
+
+def test_one_function_is_rehearsed_apart_for_callers_that_differ(store):
+    begun = taktio.Event()
+
+    async def hang():
+        begun.set()
+        await taktio.Event().wait()
+
+    async def pay(name):
+        await taktio.gather(step(hang, name=name))
+
+    async def careful():
+        with suppress(OutcomeUnknown):
+            await pay("caught")
+
+    async def program():
+        await taktio.gather(careful(), pay("uncaught"))
+
+    Exec(taktio.race(store.run("r", program), begun.wait()))
+    assert [wait.text for wait in park(store.run("r", program)).waiting] == ["uncaught"]
