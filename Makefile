@@ -6,7 +6,7 @@ CORE_TESTS := tests/core tests/ops tests/backends tests/hosts tests/testing
 SOURCES := $(shell find src -name '*.py' -o -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint bench soak sanitize sanitize-short test-plain test-install test-emulated crash test-streams test-llm test-agent-commands \
+.PHONY: demo test test-slow lint bench soak sanitize sanitize-short test-plain test-install test-emulated crash crash-short test-streams test-llm test-agent-commands \
 	loop-soak test-temporal test-temporal-long clean
 
 demo: $(VENV)/compiled
@@ -61,6 +61,10 @@ test-emulated:
 crash: $(VENV)/test $(VENV)/compiled
 	$(BIN)/python tests/long/crash.py
 	$(BIN)/python tests/long/workflow_kills.py
+
+crash-short: $(VENV)/test $(VENV)/compiled
+	$(BIN)/python tests/long/crash.py --kills 100
+	$(BIN)/python tests/long/workflow_kills.py 4
 
 test-streams: $(VENV)/test $(VENV)/compiled
 	$(BIN)/python -m tests.long.streams

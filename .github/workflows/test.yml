@@ -20,7 +20,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: make test demo test-plain
+      - run: make test demo test-plain crash-short
       - run: make lint test-install
         if: matrix.python == '3.11'
       - run: sudo apt-get update && sudo apt-get install -y qemu-user && make test-emulated sanitize-short

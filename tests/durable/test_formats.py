@@ -1,6 +1,5 @@
 """What lets a run outlive changes: tags, migration, matching by id, and a project that moves."""
 
-import pkgutil
 import shutil
 import sqlite3
 import sys
@@ -63,19 +62,14 @@ workflows.version Format
 
 
 def test_each_name_of_format_1_stands_for_exactly_one_class():
-    for package in "agents", "http", "loops", "workflows":
-        for module in pkgutil.walk_packages(
-            import_module(f"taktio.{package}").__path__, f"taktio.{package}."
-        ):
-            if module.name.split(".")[-1] not in ("transports", "httpx", "httpx2"):
-                import_module(module.name)
-    assert taktio.BackendInfo and taktio.ChannelClosed
-    modules = [module for name, module in sys.modules.items() if name.startswith("taktio.")]
-    own = {cls for module in modules for cls in vars(module).values() if isinstance(cls, type)}
-    known = [tags.tag_of(cls) for cls in own if tags.is_own(cls)]
+    for package in "agents", "agents.mcp", "http", "loops", "workflows":
+        import_module(f"taktio.{package}")
     rows = [line.split() for line in STORED_IN_FORMAT_1.strip().splitlines()]
     names = [f"taktio.{module}:{name}" for module, *classes in rows for name in classes]
-    assert [name for name in names if known.count(tags.modernised(name)) != 1] == []
+    found = {name: tags.tagged(tags.modernised(name)) for name in names}
+    known = [tags.tag_of(cls) for cls in tags.loaded_classes()]
+    lost = [name for name in names if not found[name] or known.count(tags.modernised(name)) != 1]
+    assert not lost, f"add rows to tags.FORMAT_1 for {' '.join(lost)}"
 
 
 def test_a_class_that_keeps_its_tag_may_change_its_name_and_its_fields(monkeypatch):

@@ -13,6 +13,7 @@ from importlib import import_module
 # Format 1 stored `taktio.package.module:Name`, which is `package.Name` unless this table says otherwise.
 # A run's function is still stored by its module, so one that moved is given its new path.
 FORMAT_1 = {
+    "taktio.backends.choice:BackendInfo": "hosts.BackendInfo",
     "taktio.loops.errors:Failed": "loops.WorkFailed",
     "taktio.loops.records:Format": "loops.AttemptFormat",
     "taktio.loops.records:Outcome": "loops.AttemptResult",
@@ -56,11 +57,21 @@ def tagged(tag: str) -> type | None:
     if tag not in _classes:
         package, _, name = tag.partition(".")
         getattr(import_module(f"taktio.{package}" if package in _PACKAGES else "taktio"), name, None)
-        modules = [module for path, module in list(sys.modules.items()) if path.startswith("taktio.")]
-        for value in [value for module in modules for value in list(vars(module).values())]:
-            if isinstance(value, type) and is_own(value) and tag_of(value) == tag:
-                _classes[tag] = value
+        for cls in loaded_classes():
+            if tag_of(cls) == tag:
+                _classes[tag] = cls
     return _classes.get(tag)
+
+
+def loaded_classes() -> list[type]:
+    """Those of taktio's that stand under their own names in their own modules."""
+    return [
+        value
+        for path, module in list(sys.modules.items())
+        if path.startswith("taktio.")
+        for name, value in list(vars(module).items())
+        if isinstance(value, type) and (value.__module__, value.__name__) == (path, name)
+    ]
 
 
 def _usual_tag(module: str, name: str) -> str:
