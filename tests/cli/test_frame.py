@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taktio.cli import main, terminal
-from taktio.cli.commands import COMMANDS
+from taktio.cli import COMMANDS, main, terminal
 
 OTHERS = ("workflows", "loops", "worker")  # Their own test files cover these.
 

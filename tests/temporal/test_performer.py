@@ -14,7 +14,7 @@ from temporalio.testing import ActivityEnvironment
 from taktio.durable import Budget, step
 from taktio.durable.run import Codec, Replay
 from taktio.temporal.hosting import STEPPED
-from taktio.temporal.messages import Home, Report, Spent, Ticket, pack, unpack
+from taktio.temporal.messages import Home, Report, Ticket, Totals, pack, unpack
 from taktio.temporal.performer import Performer
 
 
@@ -24,7 +24,7 @@ class Worker:
         self.replay = STEPPED["execution"] = Replay("run", self.program, (), Codec())
         self.replay.catch_up([])
         entry = self.replay.open[1].job
-        self.ticket = pack(Ticket(1, 1, entry.label, entry.digest, "key", Budget(), Spent(), 1, 0))
+        self.ticket = pack(Ticket(1, 1, entry.label, entry.digest, "key", Budget(), Totals(), 1, 0))
         handle = SimpleNamespace(id="run", run_id="execution", describe=self.describe)
         client = SimpleNamespace(get_workflow_handle=lambda *_, **__: handle)
         self.performer = Performer(client, Home("queue", "host", 0.01))

@@ -125,14 +125,14 @@ def metered_task(op: Op[T], kind: str, meter: Meter) -> Awaitable[T]:
     if kind in ("ask", "run") or HANDLERS.get() is not None or FRAMES.get():
         return metered(op, meter)
     FRAMES.set(((op, meter),))
-    HANDLERS.set(_LONE_WATCHER)
+    HANDLERS.set(_LONE_METERING)
     return op.perform()
 
 
 async def metered(op: Op[T], meter: Meter) -> T:
     """Perform an operation that `meter` has admitted, and charge it for all that is spent within."""
     chain = HANDLERS.get()
-    while chain is not None and type(chain) is not _Watcher:
+    while chain is not None and type(chain) is not _Metering:
         chain = chain.outer
     asks = kind_of(type(op)) == "ask"  # type: ignore[arg-type]
     restore = FRAMES.set((*FRAMES.get(), (op, meter)))
@@ -150,7 +150,7 @@ async def metered(op: Op[T], meter: Meter) -> T:
             FRAMES.reset(restore)
 
 
-class _Watcher(Handlers):
+class _Metering(Handlers):
     __slots__ = ()
 
     def __init__(self, outer: Handlers | None, counted: Op[Any] | None = None) -> None:
@@ -206,7 +206,7 @@ async def _charge(meters: list[Meter], outcome: Any) -> None:
 async def _forward(op: Op[Any]) -> Any:
     outer = HANDLERS.get()
     found = None if outer is None else outer.find(type(op))
-    restore = HANDLERS.set(_Watcher(outer) if found is None else _Watcher(found[1], op))
+    restore = HANDLERS.set(_Metering(outer) if found is None else _Metering(found[1], op))
     try:
         if found is None:
             return await op.perform()
@@ -217,4 +217,4 @@ async def _forward(op: Op[Any]) -> Any:
             HANDLERS.reset(restore)
 
 
-_LONE_WATCHER = _Watcher(None)
+_LONE_METERING = _Metering(None)

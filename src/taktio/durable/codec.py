@@ -164,7 +164,7 @@ class Codec:
 
     def _object(self, name: str, family: str, contents: Any) -> Any:
         if self._plain:
-            return _Sketch(name, contents)
+            return _ShownValue(name, contents)
         cls = self._find(name)
         restore = getattr(cls, "__restore__", None) if cls and tags.is_own(cls) else None
         if cls is None or not (restore or _family(cls) == family):
@@ -179,7 +179,7 @@ class Codec:
 
     def _error(self, lineage: list[str], args: list[Any], kept: dict[str, Any], message: str) -> Any:
         if self._plain:
-            return _Sketch(lineage[0], message)
+            return _ShownValue(lineage[0], message)
         for name in lineage:  # A class that is not loaded is one that no `except` clause can name.
             cls = self._find(name)
             if cls is not None and issubclass(cls, BaseException):
@@ -224,7 +224,7 @@ def retagged(data: bytes) -> bytes:
         return data  # One damaged value must not close the store to every other run.
 
 
-class _Sketch:
+class _ShownValue:
     """An object or an error, for showing."""
 
     def __init__(self, name: str, contents: Any) -> None:

@@ -11,6 +11,7 @@ import asyncio
 import os
 import threading
 from collections.abc import Awaitable, Callable, Generator
+from contextlib import suppress
 from contextvars import Context
 from math import inf, isclose
 from selectors import DefaultSelector
@@ -72,7 +73,7 @@ class ScheduledCall(Token):
         self._function()
 
 
-class _Selector(DefaultSelector):
+class _GuestSelector(DefaultSelector):
     """Stops the event loop in place of waiting, and asks the kernel only once taktio found it readable."""
 
     def __init__(self, stop: Callable[[], None]) -> None:
@@ -96,7 +97,7 @@ class _EventLoop(asyncio.SelectorEventLoop):
     """Asks for a turn whenever it is given work."""
 
     def __init__(self, loop: Proactor, turn: Callable[[], None]) -> None:
-        self.selector: Any = _Selector(self.stop)
+        self.selector: Any = _GuestSelector(self.stop)
         self._turn = ScheduledCall(loop, turn)
         super().__init__(self.selector)
 
@@ -189,20 +190,23 @@ class _Guests(dict[Proactor, Guest]):
             _inherited.extend(self.values())
 
 
-class _Thread(threading.local):
+class _PerThread(threading.local):
     def __init__(self) -> None:
         self.guests = _Guests()
 
 
 _inherited: list[Guest] = []
-_thread = _Thread()
+_thread = _PerThread()
 os.register_at_fork(after_in_child=_thread.__init__)  # type: ignore[misc]
 
 
 def guest() -> Guest | None:
     """None unless the running program's host has no event loop, and can wait for one's descriptor."""
     loop, guests = running(), _thread.guests
-    if not isinstance(loop, Proactor) or asyncio._get_running_loop() is not None:
+    if not isinstance(loop, Proactor):
+        return None
+    with suppress(RuntimeError):
+        asyncio.get_running_loop()
         return None
     if loop not in guests:  # It lasts, so that a client made in one step works in the next.
         if loop.backend.fileno() is None:

@@ -8,19 +8,30 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 from temporalio import workflow
+from temporalio.exceptions import FailureError
 
 from taktio.core.lowlevel import TaskToken
 from taktio.durable import Wait
 from taktio.durable.run import AnswerRecord, Machine, Replay, Spending, StepRecord, digest, diverged
-from taktio.temporal.children import Children
-from taktio.temporal.messages import IN_FLIGHT_MAX, Spent, StepProgress, Ticket, pack
+from taktio.temporal.messages import (
+    IN_FLIGHT_MAX,
+    STOP_CHILD,
+    Child,
+    StepProgress,
+    Ticket,
+    Totals,
+    pack,
+)
 from taktio.temporal.placement import Placement, uses_disk
 
 _STARTS_MAX = 10  # A step that kills each worker it lands on is for a person to look at.
 _INSTANT_MAX = 1000  # The clock stands still within a workflow task, so a program that polls it must yield.
+_A_STOP_AT_MOST = timedelta(seconds=60)  # A server that is gone must not keep the parent from ending.
 _LONGEST_SECONDS = 100 * 365 * 86_400.0
 
 
@@ -62,7 +73,7 @@ class TemporalDriver:
         self._children = Children()
         self._placement = placement
         self._notify = notify
-        self._reported: dict[int, Spent] = {}  # By the latest start of each step in flight.
+        self._reported: dict[int, Totals] = {}  # By the latest start of each step in flight.
         self._era = self._instant = 0
         replay.catch_up()
 
@@ -212,10 +223,10 @@ class TemporalDriver:
         if uses_disk(token.op):
             self._placement.host = home.host
         entry.starts += 1
-        self._reported[entry.number] = Spent()
+        self._reported[entry.number] = Totals()
         start = entry.number, entry.starts, entry.label, entry.digest, str(machine.key(entry))
         oldest = next(iter(machine.replay.open))
-        ticket = Ticket(*start, machine.spending.budget, Spent.of(machine.spending), oldest, self._era)
+        ticket = Ticket(*start, machine.spending.budget, Totals.of(machine.spending), oldest, self._era)
         report = await self._placement.perform(home, ticket)
         self._charge(entry, report.spent)
         del self._reported[entry.number]
@@ -231,12 +242,55 @@ class TemporalDriver:
         else:
             machine.conclude(entry, report.outcome, report.value or None)
 
-    def _charge(self, entry: StepRecord, total: Spent) -> None:
+    def _charge(self, entry: StepRecord, total: Totals) -> None:
         """Reports give running totals, and may come twice or out of order."""
         before = self._reported[entry.number]
         steps, tokens = max(0, total.steps - before.steps), max(0, total.tokens - before.tokens)
         cost = max(0.0, total.cost - before.cost)
-        self._reported[entry.number] = Spent(before.steps + steps, before.tokens + tokens, before.cost + cost)
+        self._reported[entry.number] = Totals(
+            before.steps + steps, before.tokens + tokens, before.cost + cost
+        )
         entry.steps, entry.tokens, entry.cost = entry.steps + steps, entry.tokens + tokens, entry.cost + cost
         self.machine.spending.steps += steps
         self.machine.spending.charge(tokens, cost)
+
+
+class Children:
+    """Stops the runs that a step has started, when that step is cancelled or its run ends.
+
+    Each is a workflow of its own, which may be on another server, so Temporal's parent-close policy cannot
+    reach it. The parent's history names it before it starts, so any worker can stop it.
+    """
+
+    def __init__(self) -> None:
+        self._by_step: dict[int, dict[Child, None]] = {}
+        self._stops: dict[int, list[asyncio.Task[None]]] = {}
+
+    def adopt(self, number: int, child: Child) -> None:
+        self._by_step.setdefault(number, {})[child] = None
+
+    def release(self, number: int) -> None:
+        """The step has ended by itself, so what it left running it meant to."""
+        self._by_step.pop(number, None)
+
+    def stop(self, number: int) -> None:
+        for child in self._by_step.pop(number, ()):
+            self._stops.setdefault(number, []).append(asyncio.create_task(_stop(child)))
+
+    async def stopped(self, number: int) -> None:
+        self.stop(number)
+        for stop in self._stops.get(number, ()):
+            await asyncio.shield(stop)
+
+    async def all_stopped(self) -> None:
+        for number in list(self._by_step):
+            self.stop(number)
+        for number in list(self._stops):
+            await self.stopped(number)
+
+
+async def _stop(child: Child) -> None:
+    with suppress(FailureError):
+        await workflow.execute_local_activity(
+            STOP_CHILD, pack(child), schedule_to_close_timeout=_A_STOP_AT_MOST
+        )

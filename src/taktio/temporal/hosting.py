@@ -27,7 +27,7 @@ from taktio.durable.run import (
 from taktio.temporal import messages
 from taktio.temporal.connection import sdk_loop
 from taktio.temporal.driver import TemporalDriver, mark_of, pause
-from taktio.temporal.messages import Spent, Start, StepProgress, Summary, Ticket, Turn, encode, pack, unpack
+from taktio.temporal.messages import Start, StepProgress, Summary, Ticket, Totals, Turn, encode, pack, unpack
 from taktio.temporal.placement import Placement
 
 # The programs that this process is stepping, by Temporal's run id. Activities find their operations here.
@@ -64,7 +64,7 @@ class HostedRun:
         self._seconds = 0.0
         self._busy_since: float | None = workflow.time()
         self._time_limit: asyncio.Task[None] | None = None
-        self._published: object = self._landmarks("running")
+        self._published: object = self._milestones("running")
 
     @workflow.run
     async def run(self, data: bytes) -> bytes:
@@ -135,7 +135,7 @@ class HostedRun:
         homed = asyncio.create_task(self._placement.home())  # Which shows that the program can be loaded.
         homed.add_done_callback(lambda _: self._notify())
         while not homed.done():
-            await self._rest("interrupted" if self._placement.hindrance else "running")
+            await self._rest("interrupted" if self._placement.obstacle else "running")
             if self._halt is not None:
                 return
         homed.result()
@@ -159,7 +159,7 @@ class HostedRun:
     def _status(self, driver: TemporalDriver) -> Status:
         if driver.machine.doubts or (driver.waits and driver.effects.keys() <= driver.waits.keys()):
             return "parked"
-        return "interrupted" if self._placement.hindrance else "running"
+        return "interrupted" if self._placement.obstacle else "running"
 
     def _refusal(self, driver: TemporalDriver) -> Exception | None:
         """Temporal would terminate a run at its limits, with its tools still running and no advice."""
@@ -182,9 +182,9 @@ class HostedRun:
 
     async def _rest(self, status: Status) -> None:
         self._keep_time(is_busy=status == "running")
-        if (landmarks := self._landmarks(status)) != self._published:
-            self._published = landmarks
-            self._publish(status, self._placement.hindrance)
+        if (milestones := self._milestones(status)) != self._published:
+            self._published = milestones
+            self._publish(status, self._placement.obstacle)
         await workflow.wait_condition(lambda: self._has_news)
         self._has_news = False
 
@@ -205,14 +205,14 @@ class HostedRun:
         self._time_limit = None
         self._notify()
 
-    def _landmarks(self, status: Status) -> object:
+    def _milestones(self, status: Status) -> object:
         """The memo is written when these change. Each writing is an event, so not at every step."""
         driver, spending, placement = self._driver, self._spending, self._placement
         waits = [(w.run_id, w.step, w.kind) for each in driver.waits.values() for w in each] if driver else []
         timers = list(driver.timers) if driver and waits else []
         spent = spending.steps // _STEPS_PER_MEMO, spending.tokens, spending.cost
         answers = len(driver.answers) if driver else 0
-        return status, placement.hindrance, placement.is_refused, waits, timers, spent, answers
+        return status, placement.obstacle, placement.is_refused, waits, timers, spent, answers
 
     def _publish(self, status: Status, reason: str) -> None:
         start, spending, driver = self._start, self._spending, self._driver
@@ -224,7 +224,7 @@ class HostedRun:
             redact(reason[:2000], Codec().keys),
             workflow.time(),
             self._seconds,
-            Spent.of(spending),
+            Totals.of(spending),
             is_refused=self._placement.is_refused,
         )
         if driver is not None and driver.waits and driver.machine.halt is None:

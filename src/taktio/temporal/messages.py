@@ -60,13 +60,13 @@ class Start(Struct, frozen=True):
         return FORMAT if self.function.startswith(FORMAT_MARK) else 1
 
 
-class Spent(Struct, frozen=True, array_like=True):
+class Totals(Struct, frozen=True, array_like=True):
     steps: int = 0
     tokens: int = 0
     cost: float = 0.0
 
     @classmethod
-    def of(cls, spending: Spending) -> Spent:
+    def of(cls, spending: Spending) -> Totals:
         return cls(spending.steps, spending.tokens, spending.cost)
 
 
@@ -80,7 +80,7 @@ class Summary(Struct, frozen=True):
     reason: str = ""
     updated: float = 0.0
     seconds: float = 0.0
-    spent: Spent = Spent()
+    spent: Totals = Totals()
     waiting: tuple[Wait, ...] = ()
     marks: dict[int, bytes] = {}  # By step: what an answer must quote.
     timer: float | None = None  # When the earliest sleep ends.
@@ -105,7 +105,7 @@ class Ticket(Struct, frozen=True, array_like=True):
     digest: bytes
     key: str
     budget: Budget
-    spent: Spent
+    spent: Totals
     oldest: int  # The first step still open: a worker may forget the outcomes of those before it.
     era: int  # How often the program has been rewound, after which step numbers are used again.
 
@@ -115,7 +115,7 @@ class Report(Struct, frozen=True, array_like=True):
 
     outcome: Literal["ok", "error", "cancelled", "over_budget", "lost", "refused"]
     value: bytes = b""
-    spent: Spent = Spent()
+    spent: Totals = Totals()
 
 
 class Child(Struct, frozen=True, array_like=True):
@@ -131,7 +131,7 @@ class StepProgress(Struct, frozen=True, array_like=True):
 
     number: int
     start: int
-    spent: Spent
+    spent: Totals
     waiting: tuple[Wait, ...] = ()
     child: Child | None = None
 

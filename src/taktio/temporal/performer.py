@@ -18,6 +18,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from taktio import ops
 from taktio.durable import (
     BudgetExceeded,
+    NotFound,
     Parked,
     Wait,
 )
@@ -34,23 +35,23 @@ from taktio.durable.run import (
     metered,
 )
 from taktio.temporal import messages
-from taktio.temporal.connection import first_input
+from taktio.temporal.connection import Target, first_input
 from taktio.temporal.hosting import STEPPED, new_replay
 from taktio.temporal.messages import (
     Child,
     Home,
     Report,
-    Spent,
     Start,
     StepProgress,
     Ticket,
+    Totals,
     Turn,
     encode,
     key_of,
     pack,
     unpack,
 )
-from taktio.temporal.remote import Unloadable
+from taktio.temporal.remote import Remote, Unloadable
 from taktio.temporal.store import ADOPT
 
 _CHILD_POLL_SECONDS = 1.0
@@ -80,23 +81,23 @@ class Performer:
 
     @activity.defn(name=messages.PERFORM)
     async def perform(self, data: bytes) -> bytes:
-        performance = self._performance(unpack(data, Ticket))
-        performance.watchers += 1
+        attempt = self._attempt(unpack(data, Ticket))
+        attempt.watchers += 1
         try:
-            while not (await asyncio.wait([performance.task], timeout=self._home.heartbeat_timeout / 4))[0]:
+            while not (await asyncio.wait([attempt.task], timeout=self._home.heartbeat_timeout / 4))[0]:
                 activity.heartbeat()
         except asyncio.CancelledError:
             if not activity.is_worker_shutdown():
                 activity.raise_complete_async()  # The server has given up on it. The workflow will ask again.
-            await performance.interrupt(Report("lost"))
+            await attempt.interrupt(Report("lost"))
         finally:
-            performance.watchers -= 1
-            performance.watched = time.monotonic()
-        return pack(performance.report())
+            attempt.watchers -= 1
+            attempt.watched = time.monotonic()
+        return pack(attempt.report())
 
     @activity.defn(name=messages.CANCEL)
     async def cancel(self, data: bytes) -> bytes:
-        self._performance(unpack(data, Ticket)).halt(Report("cancelled"))  # It may have overtaken its step.
+        self._attempt(unpack(data, Ticket)).halt(Report("cancelled"))  # It may have overtaken its step.
         return b""
 
     async def tidy(self) -> None:
@@ -105,28 +106,37 @@ class Performer:
         while True:
             await asyncio.sleep(self._home.heartbeat_timeout)
             for run, served in list(self._runs.items()):
-                for performance in served.performances.values():
-                    if performance.unwatched_for(grace):
-                        performance.halt(Report("lost"))
+                for attempt in served.attempts.values():
+                    if attempt.unwatched_for(grace):
+                        attempt.halt(Report("lost"))
                 if served.is_quiet(grace) and await served.owes_nothing() and served.is_quiet(grace):
                     self._runs.pop(run).follower.close()
 
     async def close(self) -> None:
         for served in self._runs.values():
-            await asyncio.gather(*[each.interrupt(Report("lost")) for each in served.performances.values()])
+            await asyncio.gather(*[each.interrupt(Report("lost")) for each in served.attempts.values()])
             served.follower.close()
 
-    def _performance(self, ticket: Ticket) -> _Performance:
+    def _attempt(self, ticket: Ticket) -> _StepAttempt:
         info = activity.info()
         run, name = (info.workflow_run_id or "", ticket.era), (ticket.number, ticket.start)
         if run not in self._runs:
             handle = self._client.get_workflow_handle(info.workflow_id or "", run_id=run[0])
             self._runs[run] = _ServedRun(handle, ticket)
         served = self._runs[run]
-        if name not in served.performances:
+        if name not in served.attempts:
             served.receive(ticket)
-            served.performances[name] = _Performance(served, ticket)
-        return served.performances[name]
+            served.attempts[name] = _StepAttempt(served, ticket)
+        return served.attempts[name]
+
+
+@activity.defn(name=messages.STOP_CHILD)
+async def stop_child(data: bytes) -> None:
+    child = unpack(data, Child)
+    target = Target.of(child.address, child.namespace, None)
+    reason = f"stopped by its parent, {activity.info().workflow_id}"
+    with suppress(NotFound):
+        await Remote(target, await target.connect()).stop(child.run_id, reason)
 
 
 class _ServedRun:
@@ -136,10 +146,10 @@ class _ServedRun:
         self.handle = handle
         self.follower = Follower(handle)
         self.spending = Spending(ticket.budget, handle.id)
-        self.performances: dict[tuple[int, int], _Performance] = {}
+        self.attempts: dict[tuple[int, int], _StepAttempt] = {}
 
     def is_quiet(self, seconds: float) -> bool:
-        return all(each.task.done() and each.unwatched_for(seconds) for each in self.performances.values())
+        return all(each.task.done() and each.unwatched_for(seconds) for each in self.attempts.values())
 
     async def owes_nothing(self) -> bool:
         """Whether no ticket can come again. One that came after it was forgotten would be performed twice."""
@@ -154,11 +164,11 @@ class _ServedRun:
         spending.budget = ticket.budget
         spending.steps, spending.tokens = max(spending.steps, spent.steps), max(spending.tokens, spent.tokens)
         spending.cost = max(spending.cost, spent.cost)
-        for name in [name for name in self.performances if name[0] < ticket.oldest]:
-            self.performances.pop(name).halt(Report("lost"))
+        for name in [name for name in self.attempts if name[0] < ticket.oldest]:
+            self.attempts.pop(name).halt(Report("lost"))
 
 
-class _Performance:
+class _StepAttempt:
     """One start of a step, and its meter. It outlives any one activity."""
 
     def __init__(self, served: _ServedRun, ticket: Ticket) -> None:
@@ -168,7 +178,7 @@ class _Performance:
         self._served = served
         self._ticket = ticket
         self._halt: Report | None = None
-        self._spent = Spent()
+        self._spent = Totals()
         self._waiting: tuple[Wait, ...] = ()
         self._children: set[Child] = set()
 
@@ -198,7 +208,7 @@ class _Performance:
 
     def charge(self, tokens: int, cost: float) -> None:
         self._served.spending.charge(tokens, cost)
-        self._spent = Spent(self._spent.steps, self._spent.tokens + tokens, self._spent.cost + cost)
+        self._spent = Totals(self._spent.steps, self._spent.tokens + tokens, self._spent.cost + cost)
 
     async def save(self) -> None:
         with suppress(RPCError):  # The totals go with the next report all the same.

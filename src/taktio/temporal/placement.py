@@ -59,11 +59,11 @@ def uses_disk(op: Any) -> bool:
 
 
 class Placement:
-    """`notify` is called when `hindrance` changes."""
+    """`notify` is called when `obstacle` changes."""
 
     def __init__(self, start: Start, notify: Callable[[], None]) -> None:
         self.host = start.host  # The machine that the run may not leave.
-        self.hindrance = ""  # Why there is no home.
+        self.obstacle = ""  # Why there is no home.
         self.is_refused = False
         self._start = pack(start)
         self._notify = notify
@@ -130,11 +130,11 @@ class Placement:
     async def _claim(self) -> Home:
         while problem := self._problem or (home := await self._find()).problem:
             self.is_refused, self._problem = True, ""
-            self._hinder(problem)
+            self._set_obstacle(problem)
             await workflow.wait_condition(lambda: not self.is_refused)
-            self._hinder("")
+            self._set_obstacle("")
         self._home, self._claiming = home, None
-        self._hinder("")
+        self._set_obstacle("")
         return home
 
     async def _find(self) -> Home:
@@ -143,7 +143,7 @@ class Placement:
             CLAIM, self._start, start_to_close_timeout=_A_CLAIM_AT_MOST
         )
         if self.host not in (None, unpack(found, Home).host):
-            self._hinder(f"its files are on {self.host}; it goes on when a worker is up there")
+            self._set_obstacle(f"its files are on {self.host}; it goes on when a worker is up there")
             found = await workflow.execute_activity(
                 CLAIM,
                 self._start,
@@ -152,6 +152,6 @@ class Placement:
             )
         return unpack(found, Home)
 
-    def _hinder(self, reason: str) -> None:
-        self.hindrance = reason
+    def _set_obstacle(self, reason: str) -> None:
+        self.obstacle = reason
         self._notify()

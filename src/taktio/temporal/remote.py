@@ -74,7 +74,7 @@ class Remote:
     def handle(self, run_id: str) -> WorkflowHandle[Any, Any]:
         return self.client.get_workflow_handle(run_id)
 
-    async def look(self, run_id: str) -> Snapshot:
+    async def look(self, run_id: str) -> RunSnapshot:
         absent = NotFound(f"Temporal has no run {run_id!r}; `taktio runs` lists those that it has")
         try:
             found = await self.handle(run_id).describe(rpc_timeout=_CALL_AT_MOST)
@@ -214,7 +214,7 @@ class Remote:
                     raise
             await asyncio.sleep(_POLL_SECONDS[1])
 
-    async def _warn_if_unserved(self, snapshot: Snapshot) -> None:
+    async def _warn_if_unserved(self, snapshot: RunSnapshot) -> None:
         run, queue = snapshot.info, snapshot.execution.task_queue
         request = DescribeTaskQueueRequest(
             namespace=self.client.namespace,
@@ -227,7 +227,7 @@ class Remote:
             advice = f"taktio worker --temporal {self._target.address} --task-queue {queue}"
             logger.warning("run %r is waiting for a worker; start one with `%s`", run.id, advice)
 
-    async def _drop_stale_waits(self, snapshot: Snapshot) -> None:
+    async def _drop_stale_waits(self, snapshot: RunSnapshot) -> None:
         """A parent hears only later that its child has been answered."""
         summary = snapshot.summary
         for child in {wait.run_id for wait in summary.waiting} - {snapshot.execution.id}:
@@ -252,7 +252,7 @@ _REFUSALS = {
 
 
 @dataclass
-class Snapshot:
+class RunSnapshot:
     """A run as the server has it. `summary` is brought up to date with what no worker has seen yet."""
 
     execution: WorkflowExecution
@@ -281,15 +281,15 @@ class Snapshot:
         )
 
 
-async def _snapshot(execution: WorkflowExecution) -> Snapshot:
+async def _snapshot(execution: WorkflowExecution) -> RunSnapshot:
     summary = unpack(await execution.memo_value(messages.MEMO), Summary)
     if execution.status not in (None, WorkflowExecutionStatus.RUNNING) and summary.status not in FINAL:
         how = execution.status.name.lower().replace("_", " ") if execution.status else ""
         summary = replace(summary, status="stopped", reason=f"{how} in Temporal", waiting=(), timer=None)
-    return Snapshot(execution, summary)
+    return RunSnapshot(execution, summary)
 
 
-async def _add_termination(client: Client, snapshot: Snapshot) -> None:
+async def _add_termination(client: Client, snapshot: RunSnapshot) -> None:
     """The server ends a run whose history is overfilled before the run itself can see that."""
     last = (await _latest_events(client, snapshot, 1))[0]
     if why := last.workflow_execution_terminated_event_attributes.reason[:500].rstrip("."):
@@ -297,7 +297,7 @@ async def _add_termination(client: Client, snapshot: Snapshot) -> None:
         snapshot.summary = replace(snapshot.summary, reason=f"terminated in Temporal ({why}){advice}")
 
 
-async def _add_unseen(client: Client, snapshot: Snapshot, attempt: int) -> None:
+async def _add_unseen(client: Client, snapshot: RunSnapshot, attempt: int) -> None:
     """A workflow task is due, so the memo may be behind the history."""
     summary = replace(snapshot.summary, is_refused=False)
     if summary.status == "running" and not summary.waiting and attempt == 1:
@@ -320,7 +320,7 @@ async def _add_unseen(client: Client, snapshot: Snapshot, attempt: int) -> None:
     snapshot.summary = summary
 
 
-async def _latest_events(client: Client, snapshot: Snapshot, most: int = 0) -> Sequence[HistoryEvent]:
+async def _latest_events(client: Client, snapshot: RunSnapshot, most: int = 0) -> Sequence[HistoryEvent]:
     request = GetWorkflowExecutionHistoryReverseRequest(
         namespace=client.namespace, execution=snapshot.execution.raw_info.execution, maximum_page_size=most
     )

@@ -14,11 +14,10 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.service import RPCError
 from temporalio.worker import Worker
 
-from taktio.temporal.children import stop_child
 from taktio.temporal.connection import Target
 from taktio.temporal.hosting import CLIENTS, HostedRun
 from taktio.temporal.messages import Home, host_queue
-from taktio.temporal.performer import Performer
+from taktio.temporal.performer import Performer, stop_child
 
 # A step that waits for a slot would pass for one whose worker is lost, so there is always a slot.
 _SLOTS = 1_000_000

@@ -139,13 +139,13 @@ class BaseStore(ABC):
             note: A remark, which the program gets as `Answer.note`.
             value: Data, which the program gets as `Answer.value`.
         """
-        return self._answer(run_id, "approval", id, _verdict("approved", by, note, value))
+        return self._answer(run_id, "approval", id, _answer_record("approved", by, note, value))
 
     def deny(
         self, run_id: str, id: str | None = None, *, by: str | None = None, note: str = "", value: Any = None
     ) -> Wait:
         """Say no to an approval. The arguments are those of `approve`."""
-        return self._answer(run_id, "approval", id, _verdict("denied", by, note, value))
+        return self._answer(run_id, "approval", id, _answer_record("denied", by, note, value))
 
     def resolve(
         self,
@@ -169,7 +169,7 @@ class BaseStore(ABC):
         verdict, value = (
             ("retry", None) if retry else ("result", value) if error is None else ("error", error)
         )
-        return self._answer(run_id, "unknown", id, _verdict(verdict, by, note, value))
+        return self._answer(run_id, "unknown", id, _answer_record(verdict, by, note, value))
 
     def stop(self, run_id: str, *, by: str | None = None, note: str = "") -> bool:
         """End a run for good, killing its tools. `by` and `note` say why. False if it had already ended."""
@@ -223,7 +223,7 @@ def _decoded(run_id: str, arguments: bytes | None, main: str) -> tuple[Any, ...]
     return tuple(Codec(main).decode(arguments))
 
 
-def _verdict(verdict: str, by: str | None, note: str, value: Any) -> AnswerRecord:
+def _answer_record(verdict: str, by: str | None, note: str, value: Any) -> AnswerRecord:
     """Its step and its time are filled in once the question has been found."""
     codec = Codec()
     who, note = redact(by or _user_name(), codec.keys), redact(note, codec.keys)

@@ -122,7 +122,7 @@ class Database:
 
     def offload(self, begin: str | None, work: Callable[..., Any], *args: Any) -> Offload:
         """`attempt` on the database's own thread, where no user's call can hold it up."""
-        return _Call(self._worker, partial(self.attempt, begin, work, *args))
+        return _WorkerCall(self._worker, partial(self.attempt, begin, work, *args))
 
     def attempt(self, begin: str | None, work: Callable[..., T], *args: Any) -> T:
         """One transaction, or `Busy` after a moment. With no `begin`, it is one statement that writes."""
@@ -339,7 +339,7 @@ def _report(call: Callable[[], Any], deliver: Deliver) -> None:
         deliver(value, None)
 
 
-class _Call(Offload):
+class _WorkerCall(Offload):
     __slots__ = ("_call", "_worker")
 
     def __init__(self, worker: _Worker, call: Callable[[], Any]) -> None:

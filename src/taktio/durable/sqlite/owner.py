@@ -34,7 +34,7 @@ from taktio.durable.sqlite.commits import Committer
 from taktio.durable.sqlite.database import Database
 from taktio.durable.sqlite.driver import SqliteDriver
 from taktio.durable.sqlite.locks import store_lock
-from taktio.durable.sqlite.tables import RunRequest, RunRow
+from taktio.durable.sqlite.tables import RunCall, RunRow
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ class Owner:
         with suppress(Unrecordable):  # The run works all the same, but cannot be resumed by its id alone.
             arguments = self._codec.encode(op.args)
         fingerprint = None if op.is_resumption else digest(op.args)
-        self._request = RunRequest(op.run_id, *locate(op.function), fingerprint, arguments, op.budget)
+        self._request = RunCall(op.run_id, *locate(op.function), fingerprint, arguments, op.budget)
 
     async def serve(self) -> Any:
         lock = store_lock(self._database.path, self._op.run_id)

@@ -64,7 +64,7 @@ class Store(BaseStore):
     def history(self, run_id: str) -> list[StepInfo]:
         def read(db: Connection) -> list[StepInfo]:
             serial, codec = tables.find(db, run_id).serial, Codec(plain=True)
-            answers = tables.verdicts(db, serial, "1")
+            answers = tables.answers_to(db, serial, "1")
             return [
                 step_info(codec, entry, answers.get(entry.number)) for entry in tables.history(db, serial)
             ]

@@ -120,7 +120,7 @@ class RunRow(Struct):
         return Budget(**msgspec.json.decode(self.budget))
 
 
-class RunRequest(Struct):
+class RunCall(Struct):
     """What `store.run` was given."""
 
     id: str
@@ -143,14 +143,14 @@ def arguments(db: Connection, run: RunRow) -> bytes | None:
     return None if row is None else bytes(row[0])
 
 
-def find_for(db: Connection, request: RunRequest) -> RunRow:
+def find_for(db: Connection, request: RunCall) -> RunRow:
     run = find(db, request.id)
     if request.digest not in (None, run.digest) and (data := arguments(db, run)) is not None:
         run.digest = present_digest(data) or run.digest
     return run
 
 
-def begin(request: RunRequest, now: float, db: Connection) -> tuple[RunRow, bool]:
+def begin(request: RunCall, now: float, db: Connection) -> tuple[RunRow, bool]:
     """Mark a run as running, unless it is over. Gives it, and whether it is new."""
     budget = msgspec.json.encode(request.budget or Budget()).decode()
     names = request.function, request.script
@@ -271,7 +271,7 @@ def spent(db: Connection, serial: int) -> tuple[int, int, float]:
     return int(row[0]), int(row[1]), round(row[2], 12)
 
 
-def verdicts(db: Connection, serial: int, where: str = "turn IS NULL") -> dict[int, AnswerRecord]:
+def answers_to(db: Connection, serial: int, where: str = "turn IS NULL") -> dict[int, AnswerRecord]:
     """Answers to the latest start of each step: by default, those that the program has not yet had."""
     query = (
         f"SELECT {NUMBER}, verdict, at, who, note, answers.value FROM answers CROSS JOIN steps "
@@ -290,14 +290,14 @@ def news(run: RunRow, late: list[StepRecord], db: Connection) -> tuple[RunRow, d
     """The run, and its new answers. A deadline is written as one, or it and a person could both win."""
     for entry in late:
         answer(db, run.serial, entry, AnswerRecord.expiry(entry))
-    return find(db, run.id), verdicts(db, run.serial)
+    return find(db, run.id), answers_to(db, run.serial)
 
 
 def waits(db: Connection, run: RunRow) -> tuple[tuple[Wait, ...], bool]:
     """What people have yet to settle, and whether they have settled enough for the run to move."""
     if run.status in FINAL:
         return (), False
-    codec, answers = Codec(plain=True), verdicts(db, run.serial)
+    codec, answers = Codec(plain=True), answers_to(db, run.serial)
     found: list[Wait] = []
     answered, stuck = bool(answers), False
     for entry in history(db, run.serial, "turn IS NULL"):
