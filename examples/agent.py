@@ -3,7 +3,7 @@
     python examples/agent.py                                    # a bundled stand-in; no account or key
     python examples/agent.py --url http://localhost:11434/v1    # Ollama, or any OpenAI-compatible endpoint
 
-A key, if the endpoint needs one, is read from OPENAI_API_KEY.
+If the endpoint needs a key, name the variable that holds it: --key-env OPENAI_API_KEY.
 """
 
 import argparse
@@ -47,8 +47,8 @@ async def work(provider):
     print(f"\n({result.turns} turns, {result.usage.total_tokens} tokens)")
 
 
-async def only_model(url):
-    headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("OPENAI_API_KEY")) else {}
+async def only_model(url, key):
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
     response = await http.Request("GET", f"{url.rstrip('/')}/models", headers=headers)
     names = [model["id"] for model in response.raise_for_status().json()["data"] or ()]
     if len(names) != 1:
@@ -60,10 +60,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--url", help="a real endpoint's base URL, ending in /v1")
     parser.add_argument("--model", help="needed only if the endpoint serves several")
+    parser.add_argument("--key-env", metavar="NAME", help="the variable that holds the endpoint's key")
     arguments = parser.parse_args()
     if arguments.url:
-        model = arguments.model or taktio.Exec(only_model(arguments.url))
-        taktio.Exec(work(OpenAI(model, base_url=arguments.url)))
+        key = os.environ[arguments.key_env] if arguments.key_env else ""
+        model = arguments.model or taktio.Exec(only_model(arguments.url, key))
+        taktio.Exec(work(OpenAI(model, base_url=arguments.url, api_key=key)))
         return
     print("This is a scripted stand-in, not a real model. Pass --url to use a real one.")
     with serving() as url:

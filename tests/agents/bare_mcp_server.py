@@ -1,4 +1,7 @@
-"""An older MCP server that starts at once and has bad manners. It writes its process id to the file named."""
+"""An older MCP server that starts at once and has bad manners. It writes its process id to the file named.
+
+With `strict` after that, it exits on a method that it does not know. With `toolless`, it has no tools.
+"""
 
 import json
 import os
@@ -8,19 +11,29 @@ import time
 with open(sys.argv[1], "w") as file:
     print(os.getpid(), file=file)
 print("Welcome! This line is not JSON.", flush=True)
+TOOLLESS = "toolless" in sys.argv
 
 
 def answer(method, params):
     if method == "initialize":
         about = {"name": "bare", "version": "1"}
-        return {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": about}
-    if method == "tools/list":
+        return {
+            "protocolVersion": "2025-06-18",
+            "capabilities": {} if TOOLLESS else {"tools": {}},
+            "serverInfo": about,
+        }
+    if method == "tools/list" and not TOOLLESS:
         names, more = (
-            (["die", "hang"], {}) if params.get("cursor") else (["pid", "say.long"], {"nextCursor": "2"})
+            (["die", "hang"], {"nextCursor": ""})
+            if params.get("cursor")
+            else (["pid", "say.long"], {"nextCursor": "2"})
         )
-        return {"tools": [{"name": name, "inputSchema": {"type": "object"}} for name in names], **more}
+        tools = [{"name": name, "inputSchema": {"type": "object"}} for name in names]
+        return {"tools": [t | {"annotations": {"readOnlyHint": t["name"] == "pid"}} for t in tools], **more}
     if method != "tools/call":
-        return None
+        return sys.exit(f"what is {method}?") if "strict" in sys.argv else None
+    if params["name"] == "pid" and params.get("arguments"):
+        return params["arguments"]["answer"]
     if params["name"] == "die":
         sys.exit("I give up")
     if params["name"] == "hang":
@@ -35,4 +48,5 @@ for line in sys.stdin:
     if "id" in request:
         result = answer(request["method"], request.get("params") or {})
         outcome = {"result": result} if result else {"error": {"code": -32601, "message": "no such method"}}
-        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **outcome}), flush=True)
+        line = json.dumps({"jsonrpc": "2.0", "id": request["id"], **outcome}).encode()
+        os.write(1, line.replace(b"BAD_BYTE", b"\xe9").replace(b"HALF", b"\\ud83d") + b"\n")

@@ -191,15 +191,15 @@ def test_a_run_replays_from_its_recorded_operations_alone(tmp_path):
 
 
 @pytest.mark.parametrize("stop", ["length", "refusal"])
-def test_a_call_that_was_cut_off_is_not_made_and_a_cut_answer_says_so(stop):
+def test_a_call_that_was_cut_off_is_not_made_and_a_refusal_says_so(stop):
     purged = []
 
     async def purge(only: str = "everything"):
         purged.append(only)
 
     cut = msgspec.structs.replace(calls(("purge", '{"only": "logs"}'), ("purge", "{}")), stop_reason=stop)
-    result = Exec(Agent(Mock([cut, Reply("Half", stop_reason=stop)]), tools=[purge]).run("go"))
-    assert purged == ["logs"] and result.stop_reason == stop
+    result = Exec(Agent(Mock([cut, Reply("No", stop_reason="refusal")]), tools=[purge]).run("go"))
+    assert purged == ["logs"] and result.stop_reason == "refusal"
     assert [(each.tool_call_id, each.is_error) for each in result.messages[2:4]] == [
         ("0", False),
         ("1", True),

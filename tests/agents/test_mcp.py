@@ -6,8 +6,21 @@ from pathlib import Path
 import pytest
 
 from taktio import Exec, Op, gather, handle, race
-from taktio.agents import Agent, MCPServer, Mock, PermanentError, Reply, ToolCall
+from taktio.agents import (
+    Agent,
+    Ask,
+    ClaudeCode,
+    Codex,
+    MCPServer,
+    Media,
+    Mock,
+    PermanentError,
+    Reply,
+    ToolCall,
+)
 from tests.agents.processes import assert_dies, assert_dies_with_its_parent, is_dead, line_written
+from tests.agents.standin import StandIn, response
+from tests.agents.test_programs import INIT, Fake, result, turn
 
 OFFICIAL = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
 BARE = [sys.executable, "-IS", str(Path(__file__).with_name("bare_mcp_server.py"))]
@@ -108,10 +121,11 @@ def test_a_failed_run_ends_its_server(bare, pid_file, host):
     assert_dies(pid_file)
 
 
+@pytest.mark.slow
 def test_a_killed_client_leaves_no_orphan(pid_file):
     script = """if True:
         import sys, taktio
-        from taktio.agents import Agent, MCPServer, Mock
+        from taktio.agents import Agent, Ask, ClaudeCode, Codex, MCPServer, Media, Mock
         deaf = MCPServer("s", command=["sh", "-c", 'read line; echo $$ > "$0"; sleep 600', sys.argv[1]])
         taktio.Exec(Agent(Mock([]), mcp_servers=[deaf]).run("go"))
     """
@@ -146,3 +160,97 @@ def test_a_replay_starts_no_server_until_a_call_is_live(bare, pid_file):
     pid_file.unlink()
     assert Exec(handle(answers(bare), replaying(journal[:]))) == first and not pid_file.exists()
     assert Exec(handle(answers(bare), replaying(journal[:2]))) == [pid_file.read_text().strip()] != first
+
+
+def test_a_server_that_exits_on_a_method_it_does_not_know(pid_file):
+    server = MCPServer("s", command=[*BARE, pid_file, "strict"])
+    assert Exec(answers(server, call("pid"))) == [pid_file.read_text().strip()]
+
+
+@pytest.mark.parametrize("manners", [[], ["strict"]])
+def test_a_server_with_no_tools(pid_file, manners):
+    assert Exec(answers(MCPServer("s", command=[*BARE, pid_file, "toolless", *manners]))) == []
+
+
+def test_results_as_servers_really_give_them(bare):
+    def text(words):
+        return [{"type": "text", "text": words}]
+
+    data = {"structuredContent": {"count": 1234}}
+    told = {
+        "caf\ufffd \ufffd": {"content": text("cafBAD_BYTE HALF")},
+        '{"count":1234}': data,
+        'Counted.\n{"count":1234}': data | {"content": text("Counted.")},
+        "There are 1234.": data | {"content": text("There are 1234.")},
+        "[audio/wav left out]": {"content": [{"type": "audio", "data": "cG5n", "mimeType": "audio/wav"}]},
+    }
+    assert Exec(answers(bare, *[call("pid", answer=each) for each in told.values()])) == list(told)
+
+
+def test_images_and_pdfs_reach_the_model(bare):
+    pdf = {"uri": "file:///a.pdf", "blob": "cGRm", "mimeType": "application/pdf"}
+    blocks = [
+        {"type": "image", "data": "cG5n", "mimeType": "image/png"},
+        {"type": "resource", "resource": pdf},
+    ]
+    done = Exec(Agent(Mock([call("pid", answer={"content": blocks}), "done"]), mcp_servers=[bare]).run("go"))
+    assert done.messages[2].parts == ["", Media(b"png", "image/png"), Media(b"pdf", "application/pdf")]
+
+
+@pytest.mark.parametrize(
+    ("limits", "offered"),
+    [
+        ({"allowed_tools": ["read"]}, []),
+        ({"allowed_tools": ["s__die", "mcp__s__hang"]}, ["s__die", "s__hang"]),
+        ({"permission": "readonly"}, ["s__pid"]),
+        ({"permission": "readonly", "allowed_tools": ["s__die"]}, []),
+    ],
+)
+def test_limits_hold_for_a_servers_tools(bare, limits, offered):
+    mock = Mock(["done"])
+    Exec(Agent(mock, mcp_servers=[bare], **limits).run("go"))
+    assert [each.name for each in mock.asks[0].tools] == offered
+
+
+def test_tools_that_may_write_run_in_order_and_all_have_properties(bare):
+    mock = Mock(["done"])
+    Exec(Agent(mock, mcp_servers=[bare], allowed_tools=["s__*"]).run("go"))
+    assert [each.ordered for each in mock.asks[0].tools] == [False, True, True, True]
+    assert mock.asks[0].tools[0].parameters == {"type": "object", "properties": {}}
+
+
+def test_limits_hold_for_a_command_line_agent(bare, tmp_path):
+    fake = Fake(tmp_path)
+    fake.prints(INIT, result())
+    Exec(Ask(ClaudeCode(program=fake.program), "?", permission="readonly", mcp_servers=[bare]))
+    flags = {"--allowed-tools=mcp__s__pid", "--disallowed-tools=mcp__s__say_long,mcp__s__die,mcp__s__hang"}
+    assert flags < set(fake["argv"].splitlines())
+    fake.prints(*turn("hi"))
+    Exec(Ask(Codex(program=fake.program), "?", allowed_tools=["s__die"], mcp_servers=[bare]))
+    assert '"enabled_tools"=["die"]' in fake["argv"]
+
+
+@pytest.mark.parametrize("status", [404, 400])
+def test_a_forgotten_session_is_started_again_and_no_call_is_made_twice(status):
+    sessions, made = [], []
+
+    def serve(request):
+        method, headers = request.body["method"], {}
+        if method == "initialize":
+            sessions.append(str(len(server.requests)))
+            about, headers = {"name": "s", "version": "1"}, {"mcp_session_id": sessions[-1]}
+            answer = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": about}
+        elif request.headers["mcp-session-id"] not in sessions:
+            return response(b"No valid session ID", status, "text/plain")
+        elif method == "tools/list":
+            answer = {"tools": [{"name": "add", "inputSchema": {"type": "object"}}]}
+        elif method == "tools/call":
+            made.append(sessions.pop())
+            answer = {"content": [{"type": "text", "text": str(len(made))}]}
+        else:
+            return response(b"", 202)
+        return response({"jsonrpc": "2.0", "id": request.body["id"], "result": answer}, **headers)
+
+    with StandIn() as server:
+        server.script += [serve] * 50
+        assert Exec(answers(MCPServer("s", url=server.url), *[call("add")] * 3)) == ["1", "2", "3"]

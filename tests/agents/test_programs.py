@@ -19,6 +19,7 @@ from taktio.agents import (
     Command,
     ContextOverflow,
     MCPServer,
+    Media,
     Message,
     ModelError,
     PermanentError,
@@ -99,7 +100,7 @@ def test_claude_is_given_everything_and_heard(fake, tmp_path, host):
         system="Be brief.",
         workspace=tmp_path / "work",
         permission="edit",
-        allowed_tools=["read", "Edit", "Bash(git *)"],
+        allowed_tools=["read", "Edit", "Bash(git *)", "db__*"],
         mcp_servers=[MCPServer("db", command=["db"], env={"TOKEN": "server-secret"})],
         schema=SCHEMA,
         on_text=heard.append,
@@ -266,3 +267,25 @@ def test_keys_that_a_program_was_given_stay_out_of_its_error():
 def test_a_listener_s_own_error_ends_the_program_and_reaches_the_caller(host):
     with pytest.raises(ZeroDivisionError):
         host(Ask(Command(["sh", "-c", "echo hi; sleep 600"]), "?", on_text=lambda text: 1 / 0))
+
+
+def test_reasoning_is_passed_to_each_program(fake):
+    fake.prints(INIT, result())
+    Exec(Ask(ClaudeCode(program=fake.program, reasoning="high"), "?"))
+    assert "--effort=high" in fake["argv"].splitlines()
+    fake.prints(*turn("hi"))
+    Exec(Ask(Codex(program=fake.program, reasoning="high"), "?", reasoning="low"))
+    assert '--config=model_reasoning_effort="low"' in fake["argv"].splitlines()
+    assert Exec(Ask(Command(["sh", "-c", "echo $TAKTIO_REASONING"]), "?", reasoning="max")).text == "max"
+
+
+def test_claude_inherits_a_clouds_credentials_only_if_it_runs_there(fake, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy-cloud")
+    fake.prints(INIT, result())
+    for env in ({}, {"CLAUDE_CODE_USE_BEDROCK": "1"}):
+        Exec(Ask(ClaudeCode(program=fake.program, env=env), "?"))
+        assert ("dummy-cloud" in fake["env"]) is bool(env)
+
+
+def test_a_program_refuses_an_image_that_it_could_not_show():
+    assert "takes only text" in str(failure(Ask(Command(["cat"]), ["?", Media(b"png", "image/png")])))

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from taktio._guard import Secrets, child_environment, protect, protect_value, quote, redact
+from taktio._guard import Secrets, child_environment, protect, protect_value, quote, redact, scrub
 
 VALUE = "dummy-0123456789abcdef"
 SECRET = """OPENAI_API_KEY AWS_SECRET_ACCESS_KEY AWS_ACCESS_KEY_ID AWS_SESSION_TOKEN GITHUB_TOKEN PGPASSWORD
@@ -53,3 +53,24 @@ def test_placeholders_stay_and_a_secret_within_another_leaves_nothing(monkeypatc
     monkeypatch.setenv("B_TOKEN", f"{VALUE}-and-more")
     monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
     assert redact(f"postgres {VALUE}-and-more \udc80") == "postgres $B_TOKEN \\udc80"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cannot reach postgres://app:{}@db.invalid/app",
+        "401 for https://api.invalid/v1?q=tea&api_key={}&page=2",
+        "headers were {{'Authorization': 'Bearer {}'}}",
+        "Settings(user='app', password='{}')",
+        '{{"client_secret": "{}"}}',
+        "bad key sk-{}",
+    ],
+)
+def test_an_errors_text_loses_what_looks_like_a_secret(text):
+    assert VALUE not in (scrubbed := scrub(text.format(VALUE)))
+    assert scrubbed[:7] == text.format("")[:7]
+
+
+def test_an_ordinary_error_keeps_its_words():
+    text = "unexpected token: foo, in basic arithmetic at https://docs.invalid/?page=2; KeyError: 'password'"
+    assert scrub(text) == text

@@ -1,4 +1,4 @@
-"""Both HTTP providers against llama.cpp. Run by run.sh; the file's name keeps it out of a plain pytest run.
+"""The three APIs against llama.cpp. Run by run.sh; the file's name keeps it out of plain pytest.
 
 The model is tiny, so these check the wire and not the answers.
 """
@@ -56,10 +56,12 @@ def url():
             server.kill()
 
 
-@pytest.fixture(params=["openai", "anthropic"])
+@pytest.fixture(params=["openai", "responses", "anthropic"])
 def connect(request, url):
-    kind, base_url = {"openai": (OpenAI, f"{url}/v1"), "anthropic": (Anthropic, url)}[request.param]
-    return lambda key=KEY: kind("smol", base_url=base_url, api_key=key)
+    if request.param == "anthropic":
+        return lambda key=KEY: Anthropic("smol", base_url=url, api_key=key)
+    api = "chat" if request.param == "openai" else "responses"
+    return lambda key=KEY: OpenAI("smol", api=api, base_url=f"{url}/v1", api_key=key)
 
 
 @pytest.fixture(params=[None, len], ids=["whole", "streamed"])
@@ -122,7 +124,7 @@ def test_a_wrong_key_is_permanent(connect):
 
 
 def test_the_demo_can_be_pointed_at_it(url):
-    argv = [sys.executable, HERE.parents[1] / "examples/agent.py", "--url", f"{url}/v1"]
-    done = subprocess.run(argv, env={"OPENAI_API_KEY": KEY}, capture_output=True, text=True)
+    argv = [sys.executable, HERE.parents[1] / "examples/agent.py", "--url", f"{url}/v1", "--key-env", "KEY"]
+    done = subprocess.run(argv, env={"KEY": KEY}, capture_output=True, text=True)
     # Whether this model finishes the task is luck, but the server must take every request.
     assert "tokens" in done.stdout or "turns" in done.stderr or "context" in done.stderr, done.stderr

@@ -1,7 +1,16 @@
 """Child processes, what they and records may see, and which failures may be tried again."""
 
 from taktio._guard.children import LINE_BYTES_MAX, Consumer, Ends, Lines, LineTooLong, communicate
-from taktio._guard.retry import backoff, is_transient, is_transient_answer, retry_after, wait_asked_by
+from taktio._guard.retry import (
+    Halt,
+    backoff,
+    halt_in,
+    is_transient,
+    is_transient_answer,
+    related,
+    retry_after,
+    wait_asked_by,
+)
 from taktio._guard.secrets import (
     Secrets,
     child_environment,
@@ -9,6 +18,7 @@ from taktio._guard.secrets import (
     protect_value,
     quote,
     redact,
+    scrub,
     secrets_among,
     secrets_sent,
 )
@@ -17,19 +27,23 @@ __all__ = [
     "LINE_BYTES_MAX",
     "Consumer",
     "Ends",
+    "Halt",
     "LineTooLong",
     "Lines",
     "Secrets",
     "backoff",
     "child_environment",
     "communicate",
+    "halt_in",
     "is_transient",
     "is_transient_answer",
     "protect",
     "protect_value",
     "quote",
     "redact",
+    "related",
     "retry_after",
+    "scrub",
     "secrets_among",
     "secrets_sent",
     "wait_asked_by",

@@ -31,6 +31,31 @@ _BROKEN_CONNECTIONS = {
 }
 
 
+class Halt(Exception):
+    """The base of errors that are for the run or a person to settle, such as a wait for an approval.
+
+    They are never tried again, nor shown to a model as a tool's failure.
+    """
+
+
+def halt_in(error: BaseException) -> Halt | None:
+    """The `Halt` that `error` is, holds in a group, or was raised in place of."""
+    return next((each for each in related(error, causes=True) if isinstance(each, Halt)), None)
+
+
+def related(error: BaseException, *, causes: bool) -> list[BaseException]:
+    """`error`, the members of its groups and, with `causes`, whatever led to any of them."""
+    found = [error]
+    for each in found:
+        near: list[BaseException | None] = list(
+            each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        )
+        if causes:
+            near.append(each.__cause__ or each.__context__)
+        found.extend(other for other in near if other is not None and other not in found)
+    return found
+
+
 class AnyHeaders(Protocol):
     """Any client's headers, which are looked up in lower case."""
 

@@ -30,6 +30,17 @@ _ADDRESS = re.compile(r"(URL|URI|PROXY|INDEX|BROKER|BACKEND|DATABASE|DB)S?$")
 _PASSWORD_IN_URL = re.compile(r"://[^/:@\s]*:[^/\s]+@")
 _SECRET_IN_URL = re.compile(r"(?<==)[^&#]+|[^/:@]+(?=@)")  # A query's values, and the password.
 
+# What gives a secret away in free text. The first group of each is kept.
+_TELLTALES = (
+    r"(://[^/:@\s]*:)[^/\s]+(?=@)",
+    r"([?&](?:sig|signature|code|[\w-]*(?:key|token|secret|signature|credential))=)[^&\s'\"]+",
+    r"(?i)(\b(?:bearer|basic) )(?=[\w.~+/=-]*[\d=_-])[\w.~+/=-]{8,}",
+    r"(?i)((?:password|passwd|secret|token|api[_-]?key|access[_-]?key)(?:['\"]: *|=|: (?=\S*\d)))"
+    r"(?:'[^'\n]*'|\"[^\"\n]*\"|[^\s,;&)}]+)",
+    r"()\b(?:[sr]k[-_]|gsk_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|AKIA|AIza|eyJ)[\w.-]{16,}",
+    r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)[^-]*",
+)
+
 # Anything shorter is a placeholder, such as "ollama", that would match ordinary text. A record needs more
 # proof than a message, since it gives back asterisks if the variable has changed by the time it is read.
 _SHORTEST, _SHORTEST_GUESSED = 8, 12
@@ -126,6 +137,14 @@ def redact(text: str, secrets: Mapping[str, bytes] | None = None) -> str:
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
+def scrub(text: str) -> str:
+    """An unforeseen error's text, less the environment's secrets and whatever else looks like one."""
+    text = _without(text, secrets_among(os.environ))
+    for pattern in _TELLTALES:
+        text = re.sub(pattern, r"\1[key]", text)
+    return text
+
+
 def secrets_among(variables: Mapping[str, str]) -> list[str]:
     """The values of those of `variables` that are secret."""
     return [variables[name].strip() for name in _secret_names(variables)]
@@ -144,10 +163,14 @@ def quote(text: str, secrets: Iterable[str] = ()) -> str:
         text: What was said.
         secrets: Values to hide besides the environment's.
     """
-    for secret in sorted([*secrets, *secrets_among(os.environ)], key=len, reverse=True):
-        if len(secret) >= _SHORTEST:
-            text = text.replace(secret, "[key]")
-    text = text.strip()
+    text = _without(text, [*secrets, *secrets_among(os.environ)]).strip()
     if len(text) > 2000:
         text = f"{text[:500]} ... {text[-1500:]}"
     return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
+
+
+def _without(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):  # One may hold another.
+        if len(secret) >= _SHORTEST:
+            text = text.replace(secret, "[key]")
+    return text

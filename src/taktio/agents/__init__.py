@@ -1,6 +1,6 @@
 """Models, tools and agents, as operations."""
 
-from taktio.agents.agent import Agent, AgentResult
+from taktio.agents.agent import Agent, AgentEvent, AgentResult
 from taktio.agents.ask import Ask
 from taktio.agents.errors import (
     ContextOverflow,
@@ -11,47 +11,65 @@ from taktio.agents.errors import (
     TransientError,
     TruncatedStream,
     TurnLimit,
+    Unfinished,
 )
+from taktio.agents.events import AgentStream, ReasoningDelta, Restart, TextDelta, ToolFinished
 from taktio.agents.mcp import MCPServer
-from taktio.agents.messages import Message, Prices, Reply, ToolCall, ToolResult, Usage
+from taktio.agents.messages import Media, Message, Native, Part, Reasoning, Reply, ToolCall, ToolResult, Usage
 from taktio.agents.permission import Permission
-from taktio.agents.providers import Mock, Provider
+from taktio.agents.pricing import Prices
+from taktio.agents.providers import Effort, Mock, Provider
 from taktio.agents.providers.anthropic import Anthropic
 from taktio.agents.providers.claude import ClaudeCode
 from taktio.agents.providers.codex import Codex
 from taktio.agents.providers.command import Command
 from taktio.agents.providers.openai import OpenAI
-from taktio.agents.tools import CallTool, Tool, ToolError, tool
+from taktio.agents.tools import ApprovalNeeded, CallTool, Deps, Tool, ToolApproval, ToolError, tool
 
 __all__ = [
     "Agent",
+    "AgentEvent",
     "AgentResult",
+    "AgentStream",
     "Anthropic",
+    "ApprovalNeeded",
     "Ask",
     "CallTool",
     "ClaudeCode",
     "Codex",
     "Command",
     "ContextOverflow",
+    "Deps",
+    "Effort",
     "InvalidOutput",
     "MCPServer",
+    "Media",
     "Message",
     "Mock",
     "ModelError",
+    "Native",
     "OpenAI",
+    "Part",
     "PermanentError",
     "Permission",
     "Prices",
     "Provider",
     "RateLimited",
+    "Reasoning",
+    "ReasoningDelta",
     "Reply",
+    "Restart",
+    "TextDelta",
     "Tool",
+    "ToolApproval",
     "ToolCall",
     "ToolError",
+    "ToolFinished",
     "ToolResult",
     "TransientError",
     "TruncatedStream",
     "TurnLimit",
+    "Unfinished",
     "Usage",
     "tool",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from inspect import isawaitable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -13,10 +13,12 @@ from msgspec.structs import replace
 from taktio import Op
 from taktio import timeout as time_limit
 from taktio.agents import schema as schemas
-from taktio.agents.errors import InvalidOutput, ModelError, TransientError
-from taktio.agents.messages import Message, Reply, add_costs
+from taktio.agents.errors import BadToolCall, InvalidOutput, ModelError, TransientError, Unfinished
+from taktio.agents.events import Restart
+from taktio.agents.messages import Media, Message, Part, Reasoning, Reply, Usage
 from taktio.agents.permission import Permission, checked_permission
-from taktio.agents.providers import Provider, check_provider
+from taktio.agents.pricing import Tally
+from taktio.agents.providers import Effort, Provider, check_provider, checked_effort
 from taktio.agents.tools import Tool
 
 if TYPE_CHECKING:
@@ -24,23 +26,61 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_PAUSES_MAX = 10
+_PLEASE_ANSWER = "Your reply held only thinking. Give your answer, or call a tool."
+
 
 class _ListenerFailed(Exception):
     """Carries an error of `on_text` past the provider, which might take it for the model's."""
 
 
-class Ask(Op[Reply[T]], Generic[T]):
-    """Ask a model once. `prompt` is text, or a transcript.
+class _Progress:
+    """One await of an `Ask`, through all its rounds."""
 
-    With `on_text` the reply is streamed to that function. With `schema`, a type or a JSON Schema, a
-    reply that does not fit is sent back up to `repairs` times. `name` says who asks, for mocks and
-    traces. `workspace` and the options after it are for command-line agents.
+    __slots__ = ("estimate", "half_characters", "has_spoken", "spent")
+
+    def __init__(self, has_spoken: bool) -> None:
+        self.has_spoken = has_spoken  # Whether a listener holds text that a new round would void.
+        self.spent = Tally()
+        self.estimate: Callable[[], tuple[Usage, float | None]] | None = None  # Of the stream under way.
+        self.half_characters: dict[bool, str] = {}  # For the text, and for the reasoning.
+
+
+class Ask(Op[Reply[T]], Generic[T]):
+    """Ask a model once.
+
+    Args:
+        provider: The model.
+        prompt: Text, a list of texts and `Media`, or a transcript.
+        system: The system prompt.
+        tools: Offered to the model. The reply holds its calls, and none is made.
+        schema: A msgspec or pydantic type, or a JSON Schema. The checked value is the reply's `output`.
+        repairs: How often a reply that misses the schema is sent back with the cause.
+        on_text: A plain or async function that is given the text as it arrives, and a `Restart` if the
+            reply begins again. Without it nothing is streamed.
+        max_tokens: The longest reply, reasoning included.
+        temperature: As the provider takes it.
+        reasoning: How hard the model thinks: "none", "minimal", "low", "medium", "high", "xhigh" or "max".
+        timeout: Seconds for the whole call. Without it, an HTTP server may be silent for 600.
+        name: Who is asking, for traces and mocks.
+        workspace: The folder of a command-line agent, which the remaining arguments are for too.
+        permission: What it may do. By default it only reads, but may call any MCP tool.
+        allowed_tools: The only built-in and MCP tools that it may use.
+        mcp_servers: Servers whose tools it may call.
+        env: More variables for its environment.
+        conversation: The `conversation` of an earlier reply, to resume.
     """
+
+    _is_repair = False
+    _must_finish = False  # An agent's: a reply that is cut short, or holds only thinking, will not do.
+    _has_void_text = False  # An earlier await failed after it had streamed something.
+    _on_reasoning: Callable[[str], Awaitable[None]] | None = None
+    _progress: _Progress | None = None
 
     def __init__(
         self,
         provider: Provider,
-        prompt: str | Sequence[Message],
+        prompt: str | Sequence[Part] | Sequence[Message],
         *,
         system: str | None = None,
         tools: Sequence[Tool] = (),
@@ -49,10 +89,11 @@ class Ask(Op[Reply[T]], Generic[T]):
         on_text: Callable[[str], object] | None = None,
         max_tokens: int | None = None,
         temperature: float | None = None,
+        reasoning: Effort | None = None,
         timeout: float | None = None,
         name: str = "",
         workspace: str | os.PathLike[str] | None = None,
-        permission: Permission = "readonly",
+        permission: Permission | None = None,
         allowed_tools: Sequence[str] | None = None,
         mcp_servers: Sequence[MCPServer] = (),
         env: Mapping[str, str] | None = None,
@@ -68,7 +109,7 @@ class Ask(Op[Reply[T]], Generic[T]):
         if schema is not None:
             schemas.check_schema(schema)
         self.provider = provider
-        self.messages = (Message("user", prompt),) if isinstance(prompt, str) else transcript(prompt)
+        self.messages = _messages_of(prompt)
         if not self.messages:
             raise ValueError("the transcript is empty; give Ask some text, or at least one Message")
         self.system = system
@@ -78,15 +119,16 @@ class Ask(Op[Reply[T]], Generic[T]):
         self.on_text = on_text
         self.max_tokens = max_tokens
         self.temperature = temperature
+        self.reasoning = checked_effort(reasoning) or provider.reasoning
         self.timeout = timeout
         self.name = name
         self.workspace = None if workspace is None else os.fspath(workspace)
-        self.permission = checked_permission(permission)
+        self.permission = checked_permission(permission or "readonly")
+        self._mcp_only_reads = permission == "readonly"
         self.allowed_tools = allowed_tools
         self.mcp_servers = mcp_servers
         self.env = env
         self.conversation = conversation
-        self._is_repair = False
 
     @property
     def idempotent(self) -> bool:
@@ -130,66 +172,122 @@ class Ask(Op[Reply[T]], Generic[T]):
         }
 
     async def perform(self) -> Reply[T]:
+        progress = _Progress(self._has_void_text)
         try:
             async with time_limit(self.timeout):
-                return await self._answer()
+                reply = await self._with(_progress=progress)._answer(progress)
+            progress.has_spoken = False
+            return reply
         except _ListenerFailed as carrier:
             error: Exception = carrier.args[0]
+        except ModelError as failure:
+            _charge(failure, progress)
+            raise
         except TimeoutError:
             if self.timeout is None:
                 raise
-            error = TransientError(f"{self.provider!r} did not finish in {self.timeout:g} s")
+            error = _charge(
+                TransientError(f"{self.provider!r} did not finish in {self.timeout:g} s"), progress
+            )
+        finally:
+            self._has_void_text = progress.has_spoken
         raise error
 
     async def emit(self, text: str) -> None:
         """For providers: pass a piece of the reply to `on_text`."""
+        if text and self.on_text is not None:
+            await self._tell(self.on_text, text)
+
+    async def emit_reasoning(self, text: str) -> None:
+        """For providers: pass a piece of the model's thinking to the agent's stream."""
+        if text and self._on_reasoning is not None:
+            await self._tell(self._on_reasoning, text)
+
+    async def emit_reply(self, reply: Reply[Any]) -> None:
+        """For providers: pass on all of a reply that did not come in pieces."""
+        if self.on_text is not None:
+            await self.emit_reasoning(reply.reasoning)
+            await self.emit(reply.text)
+
+    async def _tell(self, listener: Callable[[str], object], text: str) -> None:
+        if (progress := self._progress) is not None:
+            progress.has_spoken = True
+            if progress.half_characters or not text.isascii():
+                # A server may split a surrogate pair between two pieces.
+                is_text = listener is self.on_text
+                text = progress.half_characters.pop(is_text, "") + text
+                if "\ud800" <= text[-1] <= "\udbff":
+                    text, progress.half_characters[is_text] = text[:-1], text[-1]
+                text = well_formed(text)
         try:
-            if text and self.on_text is not None and isawaitable(waiting := self.on_text(text)):
+            if text and isawaitable(waiting := listener(text)):
                 await waiting
         except Exception as error:
             raise _ListenerFailed(error) from None
 
-    async def _answer(self) -> Reply[T]:
-        reply = await self._call()
-        if self.schema is None:
-            return reply
-        try:
-            ask, repairs = self, self.repairs
-            while not reply.tool_calls:
+    async def _answer(self, progress: _Progress) -> Reply[T]:
+        ask, repairs, reminders, pauses = self, self.repairs, 1, _PAUSES_MAX
+        said: list[Message] = []  # The rounds so far.
+        while not (reply := await ask._call(progress)).tool_calls:
+            changes: dict[str, Any] = {}
+            if self._must_finish and reply.is_paused and pauses:
+                more, pauses, progress.has_spoken = [], pauses - 1, False
+            elif self.schema is not None:
                 try:
                     value = schemas.parse(reply.text) if reply.output is None else reply.output
-                    return replace(reply, output=schemas.conform(value, self.schema))
+                    reply = replace(reply, output=schemas.conform(value, self.schema))
+                    break
                 except schemas.Mismatch as mismatch:
                     if repairs <= 0 or _is_hopeless(reply):
                         raise _invalid(reply, mismatch) from None
-                    ask, repairs = ask._repair(reply, mismatch), repairs - 1
-                again = await ask._call()
-                reply = replace(
-                    again, usage=reply.usage + again.usage, cost=add_costs(reply.cost, again.cost)
-                )
-        except ModelError as error:
-            error.tokens += reply.usage.total_tokens
-            error.cost = add_costs(error.cost, reply.cost)
-            raise
+                    complaint = f"That answer cannot be used: {mismatch}\n{schemas.in_words(self.schema)}"
+                more, repairs = [Message("user", complaint)], repairs - 1
+                # The work is done, and must not be done twice.
+                changes = {"_is_repair": True, "permission": "readonly", "mcp_servers": ()}
+            elif not self._must_finish or not (reply.stop_reason == "length" or _only_thinks(reply)):
+                break
+            elif reply.stop_reason == "length" or not reminders:
+                raise _unfinished(reply)
+            else:
+                more, reminders = [Message("user", _PLEASE_ANSWER)], reminders - 1
+            said += [reply.message, *more]
+            ask = ask._with(messages=(*self.messages, *said), conversation=reply.conversation, **changes)
+        if said and (reply.thinking or reply.layout or pauses < _PAUSES_MAX):
+            reply = replace(reply, earlier=tuple(said))
+        return replace(reply, usage=progress.spent.usage, cost=progress.spent.cost)
+
+    async def _call(self, progress: _Progress, *, may_repeat: bool = True) -> Reply[Any]:
+        if progress.has_spoken:
+            progress.half_characters.clear()
+            await self.emit(Restart())
+            progress.has_spoken = False
+        try:
+            reply = await self.provider.reply(self)
+        except BadToolCall:
+            if not may_repeat:
+                raise
+            _add_estimate(progress)
+            return await self._call(progress, may_repeat=False)
+        prices = self.provider.prices
+        progress.estimate = None
+        progress.spent.add(
+            reply.usage, prices.cost(reply.usage) if prices and reply.cost is None else reply.cost
+        )
         return reply
 
-    async def _call(self) -> Reply[Any]:
-        reply = await self.provider.reply(self)
-        if reply.cost is None and self.provider.prices is not None:
-            return replace(reply, cost=self.provider.prices.cost(reply.usage))
-        return reply
-
-    def _repair(self, reply: Reply[Any], mismatch: schemas.Mismatch) -> Ask[T]:
-        complaint = f"That answer cannot be used: {mismatch}\n{schemas.in_words(self.schema)}"
-        ask: Ask[T] = Ask(self.provider, self.messages)
-        vars(ask).update(vars(self), _is_repair=True)
-        ask.messages = (*self.messages, reply.message, Message("user", complaint))
-        ask.conversation = reply.conversation
-        ask.permission, ask.mcp_servers = "readonly", ()  # The work is done, and must not be done twice.
+    def _with(self, **changes: Any) -> Ask[T]:
+        """A copy with other attributes, which are not checked again."""
+        ask = Op.__new__(type(self))
+        ask.__dict__ = self.__dict__ | changes
         return ask
 
     def __repr__(self) -> str:
         return f"Ask({self.provider!r}, <{len(self.messages)} messages>)"
+
+
+def _messages_of(prompt: Any) -> tuple[Message, ...]:
+    is_parts = isinstance(prompt, (list, tuple)) and prompt and isinstance(prompt[0], (str, Media))
+    return (Message("user", prompt),) if is_parts or isinstance(prompt, (str, Media)) else transcript(prompt)
 
 
 def transcript(messages: Sequence[Message | Mapping[str, Any]]) -> tuple[Message, ...]:
@@ -198,6 +296,46 @@ def transcript(messages: Sequence[Message | Mapping[str, Any]]) -> tuple[Message
         return msgspec.convert(messages, tuple[Message, ...])
     except msgspec.ValidationError as error:
         raise ValueError(f"not a transcript: {error}; a system prompt goes in system=") from None
+
+
+def as_reply(value: Any, ask: Ask[T]) -> Reply[T]:
+    """A call's reply, from whatever a person gave in settling its unknown outcome."""
+    if isinstance(value, Reply):
+        return value
+    text = value if isinstance(value, str) else "" if value is None else schemas.to_json(value).decode()
+    try:
+        output = None if ask.schema is None else schemas.conform(schemas.parse(text), ask.schema)
+    except schemas.Mismatch as mismatch:
+        raise _invalid(Reply(text), mismatch) from None
+    return Reply(text, output, conversation=ask.conversation)
+
+
+def well_formed(text: str) -> str:
+    """`text` with its surrogates joined in pairs, or else replaced, so that UTF-8 can hold it."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def add_spending(error: ModelError, spent: Tally) -> None:
+    """Make an error's `tokens` and `cost` cover what was spent before it."""
+    spent.add(Usage(error.tokens), error.cost)
+    error.tokens, error.cost = spent.usage.total_tokens, spent.cost
+
+
+def _add_estimate(progress: _Progress) -> None:
+    if (estimate := progress.estimate) is not None:
+        progress.estimate = None
+        progress.spent.add(*estimate())
+
+
+def _charge(error: ModelError, progress: _Progress) -> ModelError:
+    _add_estimate(progress)
+    add_spending(error, progress.spent)
+    return error
+
+
+def _only_thinks(reply: Reply[Any]) -> bool:
+    is_silent = reply.stop_reason == "end" and not reply.text.strip()
+    return is_silent and any(isinstance(part, Reasoning) for part in reply.parts)
 
 
 def _is_hopeless(reply: Reply[Any]) -> bool:
@@ -209,5 +347,14 @@ def _is_hopeless(reply: Reply[Any]) -> bool:
 def _invalid(reply: Reply[Any], mismatch: schemas.Mismatch) -> InvalidOutput:
     cause = {"length": "it was cut off; raise max_tokens", "refusal": "the model refused"}
     error = InvalidOutput(f"the reply does not fit its schema: {cause.get(reply.stop_reason, mismatch)}")
+    error.text = reply.text
+    return error
+
+
+def _unfinished(reply: Reply[Any]) -> Unfinished:
+    if reply.stop_reason == "length":
+        error = Unfinished("the reply was cut short by the token limit; raise max_tokens, or lower reasoning")
+    else:
+        error = Unfinished("the model gave only its thinking, twice; lower reasoning, or reword the prompt")
     error.text = reply.text
     return error

@@ -11,21 +11,46 @@ from typing import Any
 from taktio import http
 from taktio._guard import is_transient_answer
 
+__all__ = [
+    "BadToolCall",
+    "ContextOverflow",
+    "InvalidOutput",
+    "ModelError",
+    "NotInstalled",
+    "PermanentError",
+    "RateLimited",
+    "TransientError",
+    "TruncatedStream",
+    "TurnLimit",
+    "Unfinished",
+    "classify",
+]
+
 _OVERFLOW_CODES = ("context_length_exceeded", "exceed_context_size_error", "request_too_large")
+_BAD_CALL_CODES = ("tool_use_failed", "output_parse_failed", "json_validate_failed")  # Groq's.
 _RATE_LIMIT_CODES = ("rate_limit", "rate_limit_error", "rate_limit_exceeded")
 
 
 class ModelError(Exception):
-    """A model call failed. `tokens` and `cost` are what it is known to have spent even so."""
+    """A model call failed.
+
+    `tokens` and `cost` are what it spent even so, which for a stream that broke is an estimate. From an
+    `Agent` they cover the whole run, and `messages` is the transcript so far, to go on from.
+
+    Args:
+        message: What went wrong.
+        status: The HTTP status, if there was one.
+        retry_after: The seconds to wait from the failure, if the provider said.
+    """
 
     tokens = 0
     cost: float | None = None
-    messages: Sequence[dict[str, Any]] = ()  # From an `Agent`: the transcript so far, to go on from.
+    messages: Sequence[dict[str, Any]] = ()
 
     def __init__(self, message: str, *, status: int | None = None, retry_after: float | None = None) -> None:
         super().__init__(message)
         self.status = status
-        self.retry_after = retry_after  # Seconds from the failure, where the provider said.
+        self.retry_after = retry_after
 
 
 class TransientError(ModelError):
@@ -38,6 +63,10 @@ class RateLimited(TransientError):
 
 class TruncatedStream(TransientError):
     """The reply stopped before its end."""
+
+
+class BadToolCall(TransientError):
+    """The server could not read a call that the model wrote."""
 
 
 class PermanentError(ModelError):
@@ -58,6 +87,12 @@ class InvalidOutput(PermanentError):
     text = ""
 
 
+class Unfinished(PermanentError):
+    """An agent's last reply was cut by the token limit, or held only thinking. `text` is what there was."""
+
+    text = ""
+
+
 class TurnLimit(PermanentError):
     """An agent was still calling tools when its turns ran out."""
 
@@ -66,6 +101,10 @@ def classify(status: int | None, *codes: object, headers: http.Headers | None = 
     """The class of a refusal. An event within a stream has no status."""
     if any(code in _OVERFLOW_CODES for code in codes):
         return ContextOverflow
+    if any(code in _BAD_CALL_CODES for code in codes):
+        return (
+            BadToolCall if is_transient_answer(500, headers or {}) else PermanentError
+        )  # As a fault of its own.
     if not is_transient_answer(status, headers or {}, codes, model=True):
         return PermanentError
     return (

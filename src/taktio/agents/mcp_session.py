@@ -7,56 +7,87 @@ lives on whichever loop `ops.Call` first offers, and requests are sent over to t
 from __future__ import annotations
 
 import asyncio
+import json
 import os
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable
+from base64 import b64decode
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from contextvars import Context
+from itertools import islice
 from typing import Any, TypeVar
 
 import anyio
 import httpx2
 import msgspec
-from mcp import Client, types
+import pydantic
+from mcp import Client, MCPError, SessionNotFoundError, types
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import ConnectionClosedError
 from mcp.shared.message import SessionMessage
 
 from taktio import http, ops
 from taktio._guard import Ends, Lines, child_environment, communicate, quote
-from taktio.agents.mcp import MCPServer, ToolListing
-from taktio.agents.tools import ToolError
+from taktio.agents.mcp import NotBegun, ServerConnection, ToolListing
+from taktio.agents.messages import PDF, Media, ToolResult
+from taktio.agents.providers.endpoint import mended
 
 T = TypeVar("T")
 
 TOOLS_MAX = 2000
 _GOODBYE_SECONDS = 2
+_VALUES_COMPARED = 200
+_NO_SUCH_SESSION = re.compile(rb"(?i)(valid|unknown|expired) session|session( id)? (not found|expired)")
+_SHOWN_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", PDF)  # What every provider takes.
 
 
 class Session:
-    def __init__(self, server: MCPServer) -> None:
+    def __init__(self, connection: ServerConnection) -> None:
         self.is_over = False
-        self._server = server
+        self._connection = connection
+        self._server = connection.server
         self._loop: asyncio.AbstractEventLoop | None = None
         self._task: asyncio.Task[None] | None = None
         self._process: ops.Process | None = None
         self._client: Client | None = None
         self._stderr = Ends(1000)
         self._failure = "it was closed"
+        self._may_begin_again = False
+        self._has_exited = False
+        self._is_listed = False
+        self._under_way = 0
         self._settled = asyncio.Event()  # The handshake is over, one way or the other.
         self._closing = asyncio.Event()
 
-    async def list_tools(self) -> list[ToolListing]:
-        return await ops.Call(self._request, _list_tools)
+    @property
+    def is_open(self) -> bool:
+        return self._task is not None and not self._task.done()
 
-    async def call_tool(self, name: str, arguments: dict[str, Any]) -> str:
-        result = await ops.Call(self._request, lambda client: client.call_tool(name, arguments))
-        text = "\n".join(map(_text_of, result.content))
-        if not text and result.structured_content is not None:
-            text = msgspec.json.encode(result.structured_content).decode()
-        if result.is_error:
-            raise ToolError(text)
-        return text
+    async def list_tools(self) -> list[ToolListing]:
+        return await ops.Call(self._request, self._list)
+
+    async def call_tool(self, name: str, arguments: dict[str, Any]) -> ToolResult:
+        async def call(client: Client) -> types.CallToolResult:
+            # Or the client would list them after the call, where a lost session would pass for one before it.
+            if not self._is_listed:
+                await self._list(client)
+            return await _call_tool(client, name, arguments)
+
+        return _result_of(await ops.Call(self._request, call))
+
+    async def _list(self, client: Client) -> list[ToolListing]:
+        offers = client.server_capabilities
+        # A server may exit on a method that it lacks. One that declares nothing at all may yet have tools.
+        has_none = offers.tools is None and (offers.resources is not None or offers.prompts is not None)
+        try:
+            listings = [] if has_none else await _list_tools(client)
+        except ConnectionClosedError:
+            if offers.tools is not None:
+                raise
+            listings = []
+        self._is_listed = True
+        return listings
 
     async def close(self) -> None:
         self.is_over = True
@@ -86,12 +117,20 @@ class Session:
             self._task = asyncio.create_task(self._hold())
         await self._settled.wait()
         if self._client is None:
-            raise self._error(self._failure)
+            raise self._error(self._failure, NotBegun if self._may_begin_again else ConnectionError)
+        self._under_way += 1
         try:
             async with asyncio.timeout(self._server.timeout):
                 return await use(self._client)
+        except SessionNotFoundError:
+            self.is_over = self._may_begin_again = True
+            raise self._error("it forgets its sessions", NotBegun) from None
         except Exception as error:
             raise self._error(self._describe(error)) from None
+        finally:
+            self._under_way -= 1
+            if self.is_over and not self._under_way:
+                self._closing.set()
 
     async def _close(self) -> None:
         self._closing.set()
@@ -99,15 +138,19 @@ class Session:
             await asyncio.wait([self._task], timeout=2 * _GOODBYE_SECONDS)
 
     async def _hold(self) -> None:
+        mode = "legacy" if self._connection.is_legacy else "auto"
         try:
             async with AsyncExitStack() as stack:
                 transport = self._over_stdio() if self._server.command else self._over_http()
                 async with asyncio.timeout(self._server.timeout):
-                    self._client = await stack.enter_async_context(Client(transport))
+                    self._client = await stack.enter_async_context(Client(transport, mode=mode))
                 self._settled.set()
                 await self._closing.wait()
         except Exception as error:
             self._failure = self._describe(error)
+            # An older server may exit on `server/discover`, with which the client begins.
+            if mode == "auto" and self._has_exited and not self._settled.is_set():
+                self._connection.is_legacy = self._may_begin_again = True
         finally:
             self.is_over, self._client = True, None
             self._settled.set()
@@ -121,11 +164,11 @@ class Session:
             return f"{error.filename} was not found; install it, or correct the server's command or cwd"
         return str(error) or type(error).__name__
 
-    def _error(self, cause: str) -> ConnectionError:
+    def _error(self, cause: str, kind: type[ConnectionError] = ConnectionError) -> ConnectionError:
         server = self._server
         cause = re.sub(r"(https?://)(?:[^/\s]*@)?([^/?\s']*)[^\s']*", r"\1\2", cause)  # A URL may hold a key.
         said = f"MCP server {server.name} failed: {cause}\n{self._stderr}"
-        return ConnectionError(quote(said, server._secrets()))
+        return kind(quote(said, server._secrets()))
 
     @asynccontextmanager
     async def _over_http(self) -> AsyncIterator[Any]:
@@ -133,8 +176,9 @@ class Session:
 
         def new_client(*_: Any, **__: Any) -> httpx2.AsyncClient:
             limits = httpx2.Timeout(server.timeout, read=None)  # The server's event stream may be quiet.
+            hooks: Any = {"response": [_as_not_found]}
             return httpx2.AsyncClient(
-                transport=http.Httpx2Transport(), headers=server.headers, timeout=limits
+                transport=http.Httpx2Transport(), headers=server.headers, timeout=limits, event_hooks=hooks
             )
 
         if server.transport == "sse":
@@ -151,15 +195,20 @@ class Session:
         to_client, from_server = anyio.create_memory_object_stream[SessionMessage | Exception]()
         to_server, from_client = anyio.create_memory_object_stream[SessionMessage]()
 
+        is_leaving = False
+
         async def deliver(line: bytes) -> None:
             # Servers print banners to stdout, and go on talking after the client has left.
-            with suppress(ValueError, anyio.BrokenResourceError):
-                await to_client.send(SessionMessage(types.jsonrpc_message_adapter.validate_json(line)))
+            with suppress(ValueError, RecursionError, anyio.BrokenResourceError):
+                # An answer that is dropped for one bad character is waited for until the timeout.
+                message = mended(json.loads(line.decode("utf-8-sig", "replace"), strict=False))
+                await to_client.send(SessionMessage(types.jsonrpc_message_adapter.validate_python(message)))
 
         async def receive() -> None:
             with to_client:
                 try:
                     await communicate(process, Lines(deliver), self._stderr)
+                    self._has_exited = not is_leaving
                 finally:
                     self.is_over = True
                     self._closing.set()
@@ -177,26 +226,91 @@ class Session:
                 pumps.start_soon(receive)
                 pumps.start_soon(send)
                 yield from_server, to_server
+                is_leaving = True
                 await process.close_stdin()  # The protocol's way to say goodbye.
                 with anyio.move_on_after(_GOODBYE_SECONDS):
                     await process.wait()
                 pumps.cancel_scope.cancel()
 
 
+async def _as_not_found(response: httpx2.Response) -> None:
+    """The protocol has 404 for a session that is not known, but many servers answer 400."""
+    is_refused = response.status_code == 400 and "mcp-session-id" in response.request.headers
+    if is_refused and _NO_SUCH_SESSION.search(await response.aread()):
+        response.status_code = 404
+
+
 async def _list_tools(client: Client) -> list[ToolListing]:
-    listings: list[ToolListing] = []
-    cursor = None
-    while len(listings) <= TOOLS_MAX:
-        page = await client.list_tools(cursor=cursor)
+    listings: dict[str, ToolListing] = {}
+    cursors: list[str | None] = [None]
+    while max(len(listings), len(cursors)) <= TOOLS_MAX:
+        try:
+            page = await client.list_tools(cursor=cursors[-1])
+        except MCPError as error:
+            if error.code != types.METHOD_NOT_FOUND or isinstance(error, SessionNotFoundError):
+                raise
+            return list(listings.values())
         for tool in page.tools:
-            hints = tool.annotations
-            idempotent = hints is not None and bool(hints.read_only_hint or hints.idempotent_hint)
-            listings.append(ToolListing(tool.name, tool.description or "", tool.input_schema, idempotent))
-        if not (cursor := page.next_cursor):
-            return listings
+            hints = tool.annotations or types.ToolAnnotations()
+            only_reads = bool(hints.read_only_hint)
+            idempotent = only_reads or bool(hints.idempotent_hint)
+            listings[tool.name] = ToolListing(
+                tool.name, tool.description or "", tool.input_schema, idempotent, not only_reads
+            )
+        if not page.next_cursor or page.next_cursor in cursors:
+            return list(listings.values())
+        cursors.append(page.next_cursor)
     raise ValueError(f"it lists more than {TOOLS_MAX} tools")
 
 
-def _text_of(block: Any) -> str:
-    text = getattr(getattr(block, "resource", block), "text", None)
-    return str(getattr(block, "uri", f"[{block.type} left out]") if text is None else text)
+async def _call_tool(client: Client, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+    try:
+        return await client.call_tool(name, arguments)
+    except pydantic.ValidationError as error:
+        for fault in error.errors():  # The client insists on `content`, which servers leave out.
+            if fault["type"] == "missing" and fault["loc"][-1] == "content":
+                return types.CallToolResult.model_validate({**fault["input"], "content": []})
+        raise
+
+
+def _result_of(result: types.CallToolResult) -> ToolResult:
+    parts = list(map(_part_of, result.content))
+    text = "\n".join([part for part in parts if isinstance(part, str) and part.strip()])
+    data = result.structured_content
+    if data is not None and not (text and _is_told(data, text)):
+        text = f"{text}\n{msgspec.json.encode(data).decode()}".lstrip()
+    return ToolResult(text, result.is_error, tuple([part for part in parts if isinstance(part, Media)]))
+
+
+def _part_of(block: Any) -> str | Media:
+    body = getattr(block, "resource", block)
+    if (text := getattr(body, "text", None)) is not None:
+        return str(text)
+    kind, data = getattr(body, "mime_type", None), getattr(body, "data", None) or getattr(body, "blob", None)
+    if data and kind in _SHOWN_TYPES:
+        with suppress(ValueError):
+            return Media(b64decode(data), kind)
+    return str(getattr(block, "uri", f"[{kind or block.type} left out]"))
+
+
+def _is_told(data: Any, text: str) -> bool:
+    """Whether the text gives the structured content already, as JSON or not, and is no mere summary of it."""
+    return all(
+        any(
+            form in text
+            for form in (
+                str(value),
+                json.dumps(value).strip('"'),
+                json.dumps(value, ensure_ascii=False).strip('"'),
+            )
+        )
+        for value in islice(_values_in(data), _VALUES_COMPARED)
+    )
+
+
+def _values_in(data: Any) -> Iterator[Any]:
+    if isinstance(data, (dict, list)):
+        for each in data.values() if isinstance(data, dict) else data:
+            yield from _values_in(each)
+    elif data is not None:
+        yield data

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, get_args, get_origin, get_type_hints
 
 import msgspec
+
+__all__ = ["Mismatch", "check_schema", "closed", "conform", "in_words", "json_schema", "parse"]
 
 _FENCED = re.compile(r"^```(?:json)?[ \t\r]*\n(.*?)^```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
 _REMOTE = re.compile(rb'"\$ref":"([^#"][^"]*)"')
@@ -22,12 +25,69 @@ def json_schema(schema: Any) -> dict[str, Any]:
     return dict(schema) if isinstance(schema, Mapping) else _of_type(schema)
 
 
+def needs_pydantic(kind: Any, seen: set[int] | None = None) -> bool:
+    """Whether a type holds, at any depth, a model or a bound that msgspec would refuse or ignore."""
+    if "pydantic" not in sys.modules and "annotated_types" not in sys.modules:
+        return False
+    if id(kind) in (seen := set() if seen is None else seen):
+        return False
+    if isinstance(kind, type):
+        seen.add(id(kind))
+    package = (kind if isinstance(kind, type) else type(kind)).__module__.partition(".")[0]
+    if package in ("pydantic", "pydantic_core", "annotated_types") or hasattr(kind, "__pydantic_validator__"):
+        return True
+    inner = [*get_args(kind), *filter(None, [get_origin(kind), getattr(kind, "__value__", None)])]
+    if isinstance(kind, type) and getattr(kind, "__annotations__", None):
+        inner += get_type_hints(kind, include_extras=True).values()
+        inner += [field.default for field in getattr(kind, "__dataclass_fields__", {}).values()]
+    return any(needs_pydantic(each, seen) for each in inner)
+
+
+def has_meta(kind: Any) -> bool:
+    """Whether an annotation has a `msgspec.Meta`, which pydantic would ignore."""
+    return isinstance(kind, msgspec.Meta) or any(map(has_meta, get_args(kind)))
+
+
+def decoder(kind: Any, *, strict: bool) -> Callable[[str | bytes], Any]:
+    """A function from JSON to the type. It raises `ValueError` or `msgspec.DecodeError`."""
+    return _reading(kind, strict)[1]
+
+
+@lru_cache(maxsize=512)
+def _reading(kind: Any, strict: bool) -> tuple[dict[str, Any], Callable[[str | bytes], Any]]:
+    if not needs_pydantic(kind):
+        return msgspec.json.schema(kind), msgspec.json.Decoder(kind, strict=strict).decode
+    from pydantic import TypeAdapter, ValidationError
+
+    if has_meta(kind):
+        raise TypeError(f"{kind} mixes msgspec.Meta with pydantic, which ignores it; use pydantic.Field")
+    adapter = TypeAdapter(kind)
+
+    def decode(text: str | bytes) -> Any:
+        try:
+            return adapter.validate_json(text)
+        except ValidationError as error:
+            faults = [(each["msg"], ".".join(map(str, ("$", *each["loc"])))) for each in error.errors()[:10]]
+            raise ValueError("; ".join(f"{fault} - at `{place}`" for fault, place in faults)) from None
+
+    return adapter.json_schema(), decode
+
+
+def to_json(value: Any) -> bytes:
+    """Any value as JSON. What has no such form is given as its text."""
+    return msgspec.json.encode(value, enc_hook=_plain)
+
+
+def _plain(value: Any) -> Any:
+    return value.model_dump(mode="json", by_alias=True) if hasattr(value, "model_dump") else str(value)
+
+
 @lru_cache(maxsize=512)
 def _of_type(kind: Any) -> dict[str, Any]:
-    schema = msgspec.json.schema(kind)
+    schema = _reading(kind, True)[0]
     if "$ref" not in schema:
         return schema
-    reference, definitions = schema["$ref"], schema["$defs"]
+    reference, definitions = schema["$ref"], dict(schema["$defs"])
     name = reference.rpartition("/")[2]
     root = dict(definitions[name])
     if msgspec.json.encode(reference) not in msgspec.json.encode(definitions):  # It is not recursive.
@@ -74,11 +134,11 @@ def parse(text: str) -> Any:
 
 def conform(value: Any, schema: Any) -> Any:
     """`value` as the schema's type, or as it is for a JSON Schema."""
-    encoded = msgspec.json.encode(value)
+    encoded = to_json(value)
     if not isinstance(schema, Mapping):
         try:
-            return msgspec.json.decode(encoded, type=schema)
-        except msgspec.ValidationError as error:
+            return decoder(schema, strict=True)(encoded)
+        except (msgspec.ValidationError, ValueError) as error:
             raise Mismatch(str(error)) from None
     value = msgspec.json.decode(encoded)
     for problem in _validator(msgspec.json.encode(dict(schema))).iter_errors(value):

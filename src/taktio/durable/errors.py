@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from taktio._guard import Halt
+from taktio._guard import related as related
+
 if TYPE_CHECKING:
     from taktio.durable.records import Wait
 
@@ -16,7 +19,7 @@ class RunHalted(Exception):
         self.run_id = run_id
 
 
-class Parked(RunHalted):
+class Parked(RunHalted, Halt):
     """The run waits for a person. Run it again after an answer, or at `wake_at` if that is set."""
 
     waiting: tuple[Wait, ...] = ()
@@ -33,7 +36,7 @@ class BudgetExceeded(RunHalted):
     limit = ""
 
 
-class Diverged(RunHalted):
+class Diverged(RunHalted, Halt):
     """The program asked for something other than what its history holds. The history is untouched."""
 
     step = 0
@@ -45,7 +48,7 @@ class AlreadyRunning(RunHalted):
     """Another process, thread or task is driving the run."""
 
 
-class OutcomeUnknown(Exception):
+class OutcomeUnknown(Halt):
     """An effect that is not idempotent was cut short, and may or may not have happened."""
 
     def __init__(self, label: str, run_id: str, step: int, key: str) -> None:
@@ -91,16 +94,3 @@ def parked(run_id: str, waiting: tuple[Wait, ...], wake_at: float | None) -> Par
     halt = Parked(f"run {run_id!r} is parked, waiting for {'; '.join(needs) or 'a deadline'}", run_id)
     halt.waiting, halt.wake_at = waiting, wake_at
     return halt
-
-
-def related(error: BaseException, *, causes: bool) -> list[BaseException]:
-    """`error`, the members of its groups and, with `causes`, whatever led to any of them."""
-    found = [error]
-    for each in found:
-        near: list[BaseException | None] = list(
-            each.exceptions if isinstance(each, BaseExceptionGroup) else ()
-        )
-        if causes:
-            near.append(each.__cause__ or each.__context__)
-        found.extend(other for other in near if other is not None and other not in found)
-    return found

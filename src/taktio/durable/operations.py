@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from uuid import UUID
 
 from taktio import Op
+from taktio._guard import Halt
 from taktio.core.lowlevel import context_with, discard, duration, running
 from taktio.durable.describe import name_of
 from taktio.durable.guest import GuestTask, guest
@@ -89,6 +90,10 @@ def step(
     return Step(function, args, idempotent, name)
 
 
+class CannotPark(Halt, RuntimeError):
+    """An approval was asked for where no run can wait for it."""
+
+
 class Approval(Op["Answer"]):
     """Ask a person, and park the run until they answer or `timeout` seconds pass.
 
@@ -106,7 +111,7 @@ class Approval(Op["Answer"]):
         self.timeout = None if timeout is None else duration(timeout, "timeout")
 
     async def perform(self) -> Answer:
-        raise RuntimeError(
+        raise CannotPark(
             "an Approval needs a run that it can park: await it in the program given to store.run, "
             "and not inside a step or a tool"
         )

@@ -6,24 +6,31 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from inspect import isawaitable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from taktio.agents.errors import PermanentError
-from taktio.agents.messages import Prices, Reply, ToolCall
+from taktio.agents.messages import Reply, ToolCall
+from taktio.agents.pricing import Prices
 
 if TYPE_CHECKING:
     from taktio.agents.ask import Ask
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Line = str | ToolCall | Reply[Any] | Exception
 
 
 class Provider(ABC):
-    """A way to reach a model. Subclass it, and write `reply`, to add one."""
+    """A way to reach a model. Subclass it, and write `reply`, to add one.
+
+    `name` and `model` are for traces and journals, and `prices` for a reply that comes with no cost.
+    `runs_tools` says that it is a whole agent, which acts on the workspace by itself.
+    """
 
     name = "custom"
     model = ""
     prices: Prices | None = None
-    runs_tools = False  # Whether it is a whole agent, which acts on the workspace by itself.
+    reasoning: Effort | None = None
+    runs_tools = False
 
     @abstractmethod
     async def reply(self, ask: Ask[Any]) -> Reply[Any]:
@@ -33,15 +40,25 @@ class Provider(ABC):
         return f"{type(self).__name__}({self.model!r})"
 
 
+def checked_effort(reasoning: Effort | None) -> Effort | None:
+    if reasoning is not None and reasoning not in get_args(Effort):
+        raise ValueError(f"reasoning must be one of {', '.join(get_args(Effort))}, not {reasoning!r}")
+    return reasoning
+
+
 def check_provider(provider: object) -> None:
     if not isinstance(provider, Provider):
         raise TypeError(f"expected a provider first, as OpenAI(model), not a {type(provider).__name__}")
 
 
 class Mock(Provider):
-    """Answers each call with the next line of `script`, or with what the function `script` gives for it.
+    """A provider that follows a script. `asks` lists the calls so far.
 
-    A line is text, a tool call, a whole reply, or an error to raise. `asks` lists the calls so far.
+    Args:
+        script: A line for each call, or a function from the `Ask` to one. A line is text, a `ToolCall`,
+            a whole `Reply`, or an error to raise.
+        model: The name that its replies give.
+        prices: What their tokens cost.
     """
 
     name = "mock"
@@ -70,7 +87,7 @@ class Mock(Provider):
         if isinstance(line, ToolCall):
             return Reply(tool_calls=(line,), model=self.model, stop_reason="tool_calls")
         reply = Reply(line, model=self.model) if isinstance(line, str) else line
-        await ask.emit(reply.text)
+        await ask.emit_reply(reply)
         return reply
 
     def _next_line(self, ask: Ask[Any]) -> Line:

@@ -2,86 +2,161 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from taktio import http
 from taktio.agents.ask import Ask
-from taktio.agents.errors import TruncatedStream
-from taktio.agents.messages import Message, Reply, StopReason, ToolCall, Usage
-from taktio.agents.providers.endpoint import Endpoint, Events, Refused, arguments_of, system_of
+from taktio.agents.errors import PermanentError
+from taktio.agents.messages import (
+    PDF,
+    Media,
+    Message,
+    Native,
+    Part,
+    Reasoning,
+    Reply,
+    StopReason,
+    ToolCall,
+    Usage,
+    reply_of,
+    thinking_part,
+)
+from taktio.agents.pricing import Prices
+from taktio.agents.providers import Effort
+from taktio.agents.providers.endpoint import (
+    Dialect,
+    Endpoint,
+    ErrorInBody,
+    ReplyReader,
+    Destination,
+    arguments_of,
+    result_text,
+    system_of,
+)
 from taktio.agents.schema import closed
 
-_MAX_TOKENS = 8192  # The API has no default.
+_MAX_TOKENS = 8192  # For the answer. The API has no default.
+_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 22528, "max": 22528}
+# From 4.6 on, models take an effort. Earlier ones, and other makers', take a budget of tokens.
+_ADAPTIVE = re.compile(r"claude-(?!3|\w+-4(?![-.][6-9](?!\d)))")
+_THINKING_TYPES = ("thinking", "redacted_thinking")
+_CACHED = {"cache_control": {"type": "ephemeral"}}
 _STOPS: dict[str | None, StopReason] = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
-    "pause_turn": "length",  # The server's own tools have used up the turn, and the answer is unfinished.
+    "pause_turn": "length",
     "refusal": "refusal",
 }
 
 
-class _Block(Struct):
-    """A content block, or a change to one or to the message."""
+class Anthropic(Endpoint):
+    """A model behind Anthropic's Messages API, or behind any server that imitates it.
 
-    type: str = ""
-    text: str = ""
-    id: str = ""
-    name: str = ""
-    input: Any = {}
-    partial_json: str = ""
-    thinking: str = ""
-    signature: str = ""
-    data: str = ""
+    Args:
+        model: The model's name.
+        base_url: The part before /v1. By default `ANTHROPIC_BASE_URL`, or else Anthropic's.
+        api_key: By default `ANTHROPIC_API_KEY`, which is sent only to Anthropic or to `ANTHROPIC_BASE_URL`.
+        headers: More headers for each request.
+        options: More fields for each request's body. Any `tools` are offered besides the agent's.
+        reasoning: How hard the model thinks, where the `Ask` or `Agent` does not say.
+        cache: Have the prompt cached, so the next turn pays a tenth for it. Writing costs a quarter more.
+        prices: What its tokens cost, if not the list prices.
+        pool: The connections to use, with their TLS and proxy settings.
+    """
+
+    name = "anthropic"
+    _prefix = "ANTHROPIC"
+    _home = "https://api.anthropic.com"
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        options: Mapping[str, Any] | None = None,
+        reasoning: Effort | None = None,
+        cache: bool = True,
+        prices: Prices | None = None,
+        pool: http.Pool | None = None,
+    ) -> None:
+        dialect = MessagesApi(cache and "cache_control" not in repr(options))  # Or the caller sees to it.
+        super().__init__(dialect, model, base_url, api_key, headers, options, reasoning, prices, pool)
+
+    def _standard_headers(self, key: str) -> dict[str, str]:
+        return {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
+
+
+class _BlockFields(Struct):
+    """What is read of a content block, or of a change to one or to the message."""
+
+    type: str | None = None
+    text: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Any = None
+    partial_json: str | None = None
+    thinking: str | None = None
+    signature: str | None = None
+    content: Any = None
+    citations: list[Any] | None = None
+    citation: Any = None
     stop_reason: str | None = None
 
 
-class _Spent(Struct, frozen=True):
+class _MessageUsage(Struct, frozen=True):
     input_tokens: int | None = None
     output_tokens: int | None = None
     cache_read_input_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
 
+    def counted(self) -> Usage:
+        fresh, output, read, written = (count or 0 for count in msgspec.structs.astuple(self))
+        return Usage(fresh + read + written, output, read, written)
 
-class _Message(Struct):
-    content: list[_Block] | None = None
-    model: str = ""
+
+class _MessageBody(Struct):
+    content: list[dict[str, Any]] | None = None
+    model: str | None = None
     stop_reason: str | None = None
-    usage: _Spent = _Spent()
+    usage: _MessageUsage | None = None
     error: Any = None
 
 
-class _Event(Struct):
-    type: str
-    index: int = 0
-    message: _Message | None = None
-    content_block: _Block | None = None
-    delta: _Block | None = None
-    usage: _Spent | None = None
+class _MessageEvent(Struct):
+    type: str | None = None
+    index: int | None = None
+    message: _MessageBody | None = None
+    content_block: dict[str, Any] | None = None
+    delta: _BlockFields | None = None
+    usage: _MessageUsage | None = None
     error: Any = None
 
 
-_decode_message = msgspec.json.Decoder(_Message).decode
-_decode_event = msgspec.json.Decoder(_Event).decode
+_BODY, _EVENT = msgspec.json.Decoder(_MessageBody), msgspec.json.Decoder(_MessageEvent)
 
 
-class Anthropic(Endpoint):
-    """A Messages endpoint. `base_url` is the part before /v1."""
+class MessagesApi(Dialect):
+    name = "messages"
+    path = "/v1/messages"
 
-    name = "anthropic"
-    _prefix = "ANTHROPIC"
-    _home = "https://api.anthropic.com"
-    _path = "/v1/messages"
+    def __init__(self, caches: bool) -> None:
+        self._caches = caches
 
-    def _standard_headers(self, key: str) -> dict[str, str]:
-        return {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
-
-    def _body(self, ask: Ask[Any], at_home: bool) -> dict[str, Any]:
-        body: dict[str, Any] = {"model": self.model, "messages": _written(ask.messages)}
-        body["max_tokens"] = ask.max_tokens or _MAX_TOKENS
+    def body(
+        self, ask: Ask[Any], messages: Sequence[Message], target: Destination, effort: Effort | None
+    ) -> dict[str, Any]:
+        turns = _written(messages, target)
+        body: dict[str, Any] = {"model": target.model, "messages": turns, **_limits(ask, target, effort)}
         if system := system_of(ask):
             body["system"] = system
         if ask.tools:
@@ -89,79 +164,135 @@ class Anthropic(Endpoint):
                 {"name": t.name, "description": t.description, "input_schema": t.parameters}
                 for t in ask.tools
             ]
+        if self._caches:  # Once for what every run shares, and once for this run's next turn.
+            if system:
+                body["system"] = [{"type": "text", "text": system, **_CACHED}]
+            elif ask.tools:
+                body["tools"][-1] |= _CACHED
+            if turns and turns[-1]["role"] == "user":
+                turns[-1]["content"][-1] |= _CACHED
         # Other servers may make a format a grammar, which leaves no way to call a tool.
-        constrained = ask.schema is not None and (at_home or not ask.tools or ask._is_repair)
+        constrained = ask.schema is not None and (target.at_home or not ask.tools or ask._is_repair)
         if constrained and (schema := closed(ask.schema, all_required=False)):
-            body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
+            body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
         if ask.on_text is not None:
             body["stream"] = True
         return body
 
-    def _read_whole(self, body: bytes) -> Reply[Any]:
-        message = _decode_message(body)
+    def read_whole(self, body: bytes, reader: ReplyReader, target: Destination) -> Reply[Any]:
+        message = reader.decode(_BODY, body)
         if message.error:
-            raise Refused(message.error)
+            raise ErrorInBody(message.error)
         if message.content is None:
             raise msgspec.ValidationError("it has no `content`")
-        return self._reply(message, [[block] for block in message.content])
+        return _reply(message, [(block, []) for block in message.content], target)
 
-    async def _read_stream(self, events: Events, ask: Ask[Any]) -> Reply[Any]:
-        message = _Message()
-        blocks: defaultdict[int, list[_Block]] = defaultdict(list)
-        async for data in events:
-            match event := _decode_event(data):
-                case _Event("message_start", message=_Message() as message):
-                    pass
-                case _Event("content_block_start", content_block=_Block() as part) | _Event(
-                    "content_block_delta", delta=_Block() as part
-                ):
-                    blocks[event.index].append(part)
-                    await ask.emit(part.text)
-                case _Event("message_delta", delta=_Block() as change):
-                    counts = msgspec.structs.asdict(event.usage or _Spent())  # Totals so far, not increments.
+    async def read_stream(self, reader: ReplyReader, target: Destination) -> Reply[Any] | None:
+        message = _MessageBody()
+        starts: dict[int, dict[str, Any]] = {}
+        changes: defaultdict[int, list[_BlockFields]] = defaultdict(list)
+        async for data in reader:
+            match event := reader.decode(_EVENT, data):
+                case _MessageEvent("content_block_delta", delta=_BlockFields() as change):
+                    changes[event.index or 0].append(change)
+                    await reader.hear(change.text, change.thinking, change.partial_json)
+                case _MessageEvent("content_block_start", content_block=dict(block)):
+                    starts[event.index or 0], first = block, msgspec.convert(block, _BlockFields)
+                    await reader.hear(first.text if first.type == "text" else None, first.thinking, None)
+                case _MessageEvent("message_start", message=_MessageBody() as message):
+                    reader.known = (message.usage or _MessageUsage()).counted()
+                    starts = dict(enumerate(message.content or ()))
+                case _MessageEvent("message_delta"):
+                    counts = msgspec.structs.asdict(event.usage or _MessageUsage())  # Totals, not increments.
                     given = {name: count for name, count in counts.items() if count is not None}
-                    message.usage = msgspec.structs.replace(message.usage, **given)
-                    message.stop_reason = change.stop_reason
-                case _Event("message_stop"):
-                    return self._reply(message, [blocks[index] for index in sorted(blocks)])
-                case _Event("error"):
-                    raise Refused(event.error)
-        raise TruncatedStream(f"{self!r} ended its stream before the reply was finished")
+                    message.usage = msgspec.structs.replace(message.usage or _MessageUsage(), **given)
+                    message.stop_reason = (event.delta and event.delta.stop_reason) or message.stop_reason
+                case _MessageEvent("message_stop"):
+                    places = sorted({*starts, *changes})
+                    return _reply(
+                        message, [(starts.get(i, {"type": "text"}), changes[i]) for i in places], target
+                    )
+                case _MessageEvent("error"):
+                    raise ErrorInBody(event.error)
+        return None
 
-    def _reply(self, message: _Message, blocks: list[list[_Block]]) -> Reply[Any]:
-        """Each of `blocks` is a block's start, and then its changes."""
-        text, calls, thinking = [], [], []
-        for parts in blocks:
-            first = parts[0]
-            if first.type == "text":
-                text += [part.text for part in parts]
-            elif first.type == "tool_use":
-                arguments = "".join([part.partial_json for part in parts])
-                calls.append(
-                    ToolCall(first.id, first.name, arguments or msgspec.json.encode(first.input).decode())
-                )
-            elif first.type == "thinking":
-                thought, signature = "".join(p.thinking for p in parts), "".join(p.signature for p in parts)
-                thinking.append({"type": "thinking", "thinking": thought, "signature": signature})
-            elif first.type == "redacted_thinking":
-                thinking.append({"type": "redacted_thinking", "data": first.data})
-        fresh, output, read, written = (count or 0 for count in msgspec.structs.astuple(message.usage))
-        return Reply(
-            "".join(text),
-            tool_calls=tuple(calls),
-            usage=Usage(fresh + read + written, output, read, written),
-            model=message.model or self.model,
-            stop_reason=_STOPS.get(message.stop_reason, "tool_calls" if calls else "end"),
-            thinking=tuple(thinking),
+
+def _limits(ask: Ask[Any], target: Destination, effort: Effort | None) -> dict[str, Any]:
+    budget = _BUDGETS.get(effort or "", 0)
+    limits: dict[str, Any] = {"max_tokens": ask.max_tokens or _MAX_TOKENS + budget}  # Thinking counts too.
+    if effort == "none":
+        limits["thinking"] = {"type": "disabled"}
+    elif effort and _ADAPTIVE.search(target.model):
+        limits["thinking"] = {"type": "adaptive", "display": "summarized"}
+        limits["output_config"] = {"effort": "low" if effort == "minimal" else effort}
+    elif effort:
+        if limits["max_tokens"] <= (least := _BUDGETS["minimal"]):
+            raise PermanentError(
+                f"{target.model} needs over {least} tokens in order to think; raise max_tokens"
+            )
+        budget = max(least, min(budget, limits["max_tokens"] * 3 // 4))
+        limits["thinking"] = {"type": "enabled", "budget_tokens": budget}
+    return limits
+
+
+def _reply(
+    message: _MessageBody, blocks: list[tuple[dict[str, Any], list[_BlockFields]]], target: Destination
+) -> Reply[Any]:
+    parts = [part for block, changes in blocks for part in _parts(block, changes, target.origin)]
+    usage, stop = (message.usage or _MessageUsage()).counted(), message.stop_reason
+    return reply_of(
+        parts, usage, message.model or target.model, _STOPS.get(stop), is_paused=stop == "pause_turn"
+    )
+
+
+def _parts(block: dict[str, Any], changes: list[_BlockFields], origin: str) -> Iterator[Part]:
+    first = msgspec.convert(block, _BlockFields)
+
+    def joined(name: str) -> str:
+        return "".join([getattr(each, name) or "" for each in (first, *changes)])
+
+    if first.type == "text":
+        if text := joined("text"):
+            if citations := [*(first.citations or ()), *[each.citation for each in changes if each.citation]]:
+                yield Native({"citations": citations}, origin, True)
+            yield text
+    elif first.type == "tool_use":
+        if notes := {
+            name: value
+            for name, value in block.items()
+            if name == "caller" and value != {"type": "direct"} and value
+        }:
+            yield Native(notes, origin, True)
+        arguments = joined("partial_json") or json.dumps(
+            first.input or {}, ensure_ascii=False, separators=(",", ":")
         )
+        yield ToolCall(first.id or "", first.name or "", arguments)
+    elif first.type == "thinking":
+        yield thinking_part(
+            {"type": "thinking", "thinking": joined("thinking"), "signature": joined("signature")}
+        )
+    elif first.type == "redacted_thinking":
+        yield thinking_part(block)
+    else:
+        with suppress(ValueError):  # It had no input, or that was cut short.
+            block["input"] = json.loads(joined("partial_json"))
+        if summary := "".join([each.content for each in changes if isinstance(each.content, str)]):
+            block["content"] = summary
+        yield Native(block, origin)
 
 
-def _written(messages: Sequence[Message]) -> list[dict[str, Any]]:
+def _written(messages: Sequence[Message], target: Destination) -> list[dict[str, Any]]:
     """Turns that alternate: the results of one turn's calls must all be in the next."""
     turns: list[dict[str, Any]] = []
     for message in messages:
         role = "assistant" if message.role == "assistant" else "user"
-        blocks = _blocks(message)
+        blocks = list(_blocks(message, target))
+        if message.role == "tool":
+            content = blocks if message.layout else result_text(message)
+            result = {"type": "tool_result", "tool_use_id": _id(message.tool_call_id)}
+            blocks = [result | {"content": content, "is_error": message.is_error}]
+        elif blocks and blocks[-1].get("type") in _THINKING_TYPES:  # A turn may not end with one.
+            blocks.append({"type": "text", "text": "[no answer]"})
         if turns and turns[-1]["role"] == role:
             turns[-1]["content"] += blocks
         elif blocks:
@@ -169,15 +300,23 @@ def _written(messages: Sequence[Message]) -> list[dict[str, Any]]:
     return turns
 
 
-def _blocks(message: Message) -> list[dict[str, Any]]:
-    if message.role == "tool":
-        result = {"type": "tool_result", "tool_use_id": message.tool_call_id}
-        return [result | {"content": message.content, "is_error": message.is_error}]
-    text = (
-        [{"type": "text", "text": message.content}] if message.content.strip() else []
-    )  # A blank one is refused.
-    calls = [
-        {"type": "tool_use", "id": call.id, "name": call.name, "input": msgspec.Raw(arguments_of(call))}
-        for call in message.tool_calls
-    ]
-    return [*message.thinking, *text, *calls]
+def _blocks(message: Message, target: Destination) -> Iterator[dict[str, Any]]:
+    for part, fields in target.parts_of(message):
+        if isinstance(part, str):
+            if part.strip():  # A blank one is refused.
+                yield {"type": "text", "text": part, **fields}
+        elif isinstance(part, ToolCall):
+            given = msgspec.Raw(arguments_of(part))
+            yield {"type": "tool_use", "id": _id(part.id), "name": part.name, "input": given, **fields}
+        elif isinstance(part, Media):
+            inline = {"type": "base64", "media_type": part.media_type, "data": part._base64()}
+            source = {"type": "url", "url": part.url} if part.url else inline
+            yield {"type": "document" if part.media_type == PDF else "image", "source": source}
+        # Other servers leave their thinking unsigned, and Anthropic refuses that.
+        elif not (isinstance(part, Reasoning) and target.at_home and part.data.get("signature") == ""):
+            yield part.data
+
+
+def _id(call_id: str) -> str:
+    """Other providers' ids may hold characters that this one refuses."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", call_id)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -18,6 +21,7 @@ from taktio.agents.errors import (
     TruncatedStream,
     classify,
 )
+from taktio.agents.mcp import ToolLimits, limits_for_program
 from taktio.agents.messages import Reply, StopReason, Usage
 from taktio.agents.providers.command import (
     CodingAgent,
@@ -77,6 +81,8 @@ class _ClaudeEvents:
                 pass  # A subagent's.
             case {"type": "stream_event", "event": {"delta": {"type": "text_delta", "text": str(text)}}}:
                 await self._ask.emit(text)
+            case {"type": "stream_event", "event": {"delta": {"thinking": str(text)}}}:
+                await self._ask.emit_reasoning(text)
             case {"type": "assistant"}:
                 self.error_code = event.get("error")
             case {"type": "rate_limit_event", "rate_limit_info": {"status": "rejected", "resetsAt": at}}:
@@ -86,22 +92,40 @@ class _ClaudeEvents:
 
 
 class ClaudeCode(CodingAgent):
-    """Claude Code, signed in as it already is. `arguments` are added to its command line."""
+    """Claude Code, signed in as it already is.
+
+    Args:
+        model: The model. By default, the program's own choice.
+        program: Its path, if it is not `claude` on PATH.
+        arguments: Added to its command line.
+        env: More variables for it. It inherits no secrets but its maker's.
+        reasoning: How hard the model thinks, where the `Ask` or `Agent` does not say.
+        prices: What its tokens cost, if not what it reports.
+    """
 
     name = "claude"
-    _own_variables = ("ANTHROPIC_", "CLAUDE_", "AWS_")
     _how_to_get = "install it with `npm install -g @anthropic-ai/claude-code`"
+
+    def _own_variables(self, env: Mapping[str, str]) -> tuple[str, ...]:
+        clouds = {"BEDROCK": "AWS_", "VERTEX": "GOOGLE_", "FOUNDRY": "AZURE_"}
+        settings = {**os.environ, **env}
+        in_use = [prefix for cloud, prefix in clouds.items() if settings.get(f"CLAUDE_CODE_USE_{cloud}")]
+        return ("ANTHROPIC_", "CLAUDE_", "AWS_BEARER_TOKEN_BEDROCK", *in_use)
 
     async def reply(self, ask: Ask[Any]) -> Reply[Any]:
         before, events = Conversation.parse(ask.conversation), _ClaudeEvents(ask)
         prompt = prompt_of(ask, resuming=bool(before.session))
+        limits, effort = await limits_for_program(ask), ask.reasoning or self.reasoning
+        env = {"MAX_THINKING_TOKENS": "0"} if effort == "none" else {}
         with (scratch := Scratch()):
-            argv = self._argv(ask, before.session, scratch)
+            argv = self._argv(ask, before.session, scratch, limits)
+            if effort not in (None, "none"):
+                argv.append(f"--effort={'low' if effort == 'minimal' else effort}")
             if ask.schema is not None and (schema := json_schema(ask.schema)).get("type") == "object":
                 argv.append(f"--json-schema={msgspec.json.encode(schema).decode()}")
             elif ask.schema is not None:
                 prompt += f"\n\n{in_words(ask.schema)}"
-            status, stderr = await self._run(ask, argv, prompt, Lines(events.hear), {})
+            status, stderr = await self._run(ask, argv, prompt, Lines(events.hear), env)
         if (result := events.result) is None:
             kind = TruncatedStream if events.model or status < 0 else PermanentError
             raise kind(self._quote(ask, f"claude ended with status {status} and no result: {stderr}"))
@@ -124,10 +148,10 @@ class ClaudeCode(CodingAgent):
             conversation=str(after),
         )
 
-    def _argv(self, ask: Ask[Any], session: str, scratch: Scratch) -> list[str]:
+    def _argv(self, ask: Ask[Any], session: str, scratch: Scratch, limits: ToolLimits) -> list[str]:
         # Values are joined to their flags, so that none can be taken for a flag.
         argv = [self._program, "-p", "--verbose", "--output-format=stream-json"]
-        argv += [f"--permission-mode={_MODES[ask.permission]}", *_tool_flags(ask)]
+        argv += [f"--permission-mode={_MODES[ask.permission]}", *_tool_flags(ask, limits)]
         if ask.on_text is not None:
             argv.append("--include-partial-messages")
         if self.model:
@@ -136,8 +160,8 @@ class ClaudeCode(CodingAgent):
             argv.append(f"--resume={session}")
         if ask.system:
             argv.append(f"--append-system-prompt-file={scratch.file('system.md', ask.system)}")
-        if ask.mcp_servers:
-            argv.append(f"--mcp-config={scratch.file('mcp.json', mcp_config(ask.mcp_servers))}")
+        if limits:
+            argv.append(f"--mcp-config={scratch.file('mcp.json', mcp_config(limits))}")
         return argv + self._arguments
 
     async def _failure(self, ask: Ask[Any], result: _ClaudeResult, events: _ClaudeEvents) -> ModelError:
@@ -153,8 +177,14 @@ class ClaudeCode(CodingAgent):
         return error
 
 
-def _tool_flags(ask: Ask[Any]) -> list[str]:
-    named = [CLAUDE_NAMES.get(name, name) for name in ask.allowed_tools or ()]
+def _tool_flags(ask: Ask[Any], limits: ToolLimits) -> list[str]:
+    ours = tuple([f"{prefix}{server.name}" for server in ask.mcp_servers for prefix in ("", "mcp__")])
+    rules = [
+        rule
+        for rule in ask.allowed_tools or ()
+        if not any(f"{rule}__".startswith(f"{each}__") for each in ours)
+    ]
+    named = [CLAUDE_NAMES.get(name, name) for name in rules]
     flags = []
     if ask.permission == "readonly":
         # Withheld, not just left unapproved: the user's settings may approve anything.
@@ -166,5 +196,15 @@ def _tool_flags(ask: Ask[Any]) -> list[str]:
         flags.append(f"--tools={','.join(_READING)}")
     # The mode approves the file tools within the workspace; naming one would approve it everywhere.
     approved = [rule for rule in named if rule not in _FILE_TOOLS]
-    approved += [f"mcp__{server.name}" for server in ask.mcp_servers]
+    denied = []
+    for server, names in limits.items():
+        if names is None:
+            approved.append(f"mcp__{server.name}")
+        else:
+            usable, withheld = (
+                [re.sub(r"[^\w-]", "_", f"mcp__{server.name}__{n}") for n in each] for each in names
+            )
+            approved += usable
+            denied += withheld
+    flags += [f"--disallowed-tools={','.join(denied)}"] if denied else []
     return [*flags, f"--allowed-tools={','.join(approved)}"] if approved else flags

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shlex
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -21,7 +22,9 @@ from taktio.agents.errors import (
     TruncatedStream,
     classify,
 )
+from taktio.agents.mcp import ToolLimits, limits_for_program
 from taktio.agents.messages import Reply, Usage
+from taktio.agents.pricing import prices_of
 from taktio.agents.providers.command import CodingAgent, Conversation, Scratch, event_in, prompt_of
 from taktio.agents.schema import closed, in_words
 
@@ -60,6 +63,8 @@ class _CodexEvents:
             case {"type": "item.completed", "item": {"type": "agent_message", "text": str(text)}}:
                 await self._ask.emit(f"\n\n{text}" if self.text else text)
                 self.text = text
+            case {"type": "item.completed", "item": {"type": "reasoning", "text": str(text)}}:
+                await self._ask.emit_reasoning(text)
             case {"type": "turn.failed", "error": {"message": str(message)}}:
                 self.failure = message
             case {"type": "turn.completed", "usage": usage}:
@@ -67,11 +72,22 @@ class _CodexEvents:
 
 
 class Codex(CodingAgent):
-    """OpenAI's Codex, signed in as it already is. `arguments` are added after `codex exec`."""
+    """OpenAI's Codex, signed in as it already is.
+
+    Args:
+        model: The model. By default, the program's own choice.
+        program: Its path, if it is not `codex` on PATH.
+        arguments: Added after `codex exec`.
+        env: More variables for it. It inherits no secrets but its maker's.
+        reasoning: How hard the model thinks, where the `Ask` or `Agent` does not say.
+        prices: What its tokens cost, if not the list prices of `model`.
+    """
 
     name = "codex"
-    _own_variables = ("OPENAI_", "CODEX_", "AZURE_OPENAI_")
     _how_to_get = "install it with `npm install -g @openai/codex`"
+
+    def _own_variables(self, env: Mapping[str, str]) -> tuple[str, ...]:
+        return "OPENAI_", "CODEX_", "AZURE_OPENAI_"
 
     async def reply(self, ask: Ask[Any]) -> Reply[Any]:
         before, events = Conversation.parse(ask.conversation), _CodexEvents(ask)
@@ -79,12 +95,15 @@ class Codex(CodingAgent):
         argv = [self._program, "exec", "--json", "--skip-git-repo-check"]
         argv += [f"--sandbox={_SANDBOXES[ask.permission]}", '--config=approval_policy="never"']
         argv += [f"--model={self.model}"] if self.model else []
+        if effort := ask.reasoning or self.reasoning:
+            argv.append(f'--config=model_reasoning_effort="{effort}"')
+        limits = await limits_for_program(ask)
         with (scratch := Scratch()):
             if ask.schema is not None:
                 parts.append(in_words(ask.schema))
                 if (schema := closed(ask.schema, all_required=True)) is not None:
                     argv.append(f"--output-schema={scratch.file('schema.json', schema)}")
-            servers, env = _mcp_settings(ask, scratch)
+            servers, env = _mcp_settings(limits, scratch)
             argv += [
                 *servers,
                 *self._arguments,
@@ -99,7 +118,9 @@ class Codex(CodingAgent):
             kind = TruncatedStream if events.thread or status < 0 else PermanentError
             raise kind(self._quote(ask, f"codex ended with status {status} and no result: {stderr}"))
         after = Conversation(events.thread, events.usage)
-        return Reply(events.text, usage=after.since(before)[0], model=self.model, conversation=str(after))
+        usage, prices = after.since(before)[0], ask.provider.prices or self.prices or prices_of(self.model)
+        cost = None if prices is None else prices.cost(usage)
+        return Reply(events.text, usage=usage, cost=cost, model=self.model, conversation=str(after))
 
     def _failure(self, ask: Ask[Any], message: str) -> ModelError:
         text = self._quote(ask, f"codex failed: {message}")
@@ -108,15 +129,16 @@ class Codex(CodingAgent):
         return next((kind for start, kind in _OPENINGS if re.match(start, message)), PermanentError)(text)
 
 
-def _mcp_settings(ask: Ask[Any], scratch: Scratch) -> tuple[list[str], dict[str, str]]:
+def _mcp_settings(limits: ToolLimits, scratch: Scratch) -> tuple[list[str], dict[str, str]]:
     """Flags and variables. A server's own variables and headers may be keys, so stay off the command line."""
     flags: list[str] = []
     env: dict[str, str] = {}
-    for server in ask.mcp_servers:
+    for server, names in limits.items():
         if server.url and server.transport == "sse":
             raise PermanentError(f"codex cannot reach {server!r} over SSE; use its streamable HTTP address")
         table: dict[str, Any] = {"default_tools_approval_mode": "approve", "tool_timeout_sec": server.timeout}
         table |= {"startup_timeout_sec": server.timeout, "required": True}
+        table |= {} if names is None else {"enabled_tools": names[0]}
         if server.url:
             variables = {h: f"TAKTIO_MCP_SECRET_{len(env) + i}" for i, h in enumerate(server.headers)}
             env.update({variables[header]: value for header, value in server.headers.items()})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
@@ -26,17 +26,20 @@ from taktio._guard import (
 )
 from taktio.agents.ask import Ask
 from taktio.agents.errors import NotInstalled, PermanentError, TransientError
-from taktio.agents.mcp import MCPServer
-from taktio.agents.messages import Prices, Reply, Usage
-from taktio.agents.providers import Provider
+from taktio.agents.mcp import MCPServer, limits_for_program
+from taktio.agents.messages import Media, Reply, Usage
+from taktio.agents.pricing import Prices
+from taktio.agents.providers import Effort, Provider, checked_effort
 from taktio.agents.schema import in_words, json_schema
+
+# These may hold a password, but are its only way to a model.
+_PROXIES = ("HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY", "https_proxy", "http_proxy", "all_proxy")
 
 
 class Program(Provider):
     """Runs once for each call, in the workspace, with the prompt on its standard input."""
 
     runs_tools = True
-    _own_variables: tuple[str, ...] = ()  # How the names of the keys that it may inherit begin.
     _how_to_get = "install it"
 
     def __init__(self, model: str, env: Mapping[str, str] | None, prices: Prices | None) -> None:
@@ -44,11 +47,16 @@ class Program(Provider):
         self.prices = prices
         self._env = dict(env or {})
 
+    def _own_variables(self, env: Mapping[str, str]) -> tuple[str, ...]:
+        """How the names begin of the secrets that it may inherit, given the variables that are added."""
+        return ()
+
     async def _run(
         self, ask: Ask[Any], argv: list[str], prompt: str, stdout: Consumer, env: Mapping[str, str]
     ) -> tuple[int, str]:
         """Gives the exit status, and the ends of what went to stderr."""
-        environment = {**child_environment(self._own_variables), **(ask.env or {}), **env, **self._env}
+        added = {**(ask.env or {}), **env, **self._env}
+        environment = child_environment((*self._own_variables(added), *_PROXIES)) | added
         if os.sep in argv[0]:  # It is the caller's path, not one in the workspace.
             argv = [os.path.abspath(argv[0]), *argv[1:]]
         try:
@@ -72,7 +80,7 @@ class Program(Provider):
 
 
 class CodingAgent(Program):
-    """A maker's own agent. Unless `program` says otherwise, its command is its `name`."""
+    """A maker's own agent, whose command is its `name`."""
 
     def __init__(
         self,
@@ -81,9 +89,11 @@ class CodingAgent(Program):
         program: str | os.PathLike[str] | None = None,
         arguments: Sequence[str] = (),
         env: Mapping[str, str] | None = None,
+        reasoning: Effort | None = None,
         prices: Prices | None = None,
     ) -> None:
         super().__init__(model, env, prices)
+        self.reasoning = checked_effort(reasoning)
         self._program = os.fspath(program or self.name)
         self._arguments = list(arguments)
 
@@ -143,11 +153,13 @@ def prompt_of(ask: Ask[Any], *, resuming: bool) -> str:
     fresh = list(takewhile(lambda message: message.role == "user", reversed(ask.messages)))[::-1]
     earlier = () if resuming else ask.messages[: len(ask.messages) - len(fresh)]
     parts = [f"<{message.role}>\n{message.content}\n</{message.role}>" for message in earlier]
+    if any(isinstance(part, Media) for message in (*earlier, *fresh) for part in message.layout):
+        raise PermanentError(f"{ask.provider!r} takes only text; put the file in the workspace, and name it")
     heading = ["The conversation so far:"] if earlier else []
     return "\n\n".join([*heading, *parts, *[message.content for message in fresh]])
 
 
-def mcp_config(servers: Sequence[MCPServer]) -> dict[str, Any]:
+def mcp_config(servers: Iterable[MCPServer]) -> dict[str, Any]:
     """Servers in the `mcpServers` form that most agents read."""
     entries: dict[str, Any] = {}
     for server in servers:
@@ -166,6 +178,11 @@ class Command(Program):
     """Any program that reads a prompt on its standard input and prints its answer.
 
     Exit status 75 (EX_TEMPFAIL) or death by a signal is a transient failure; any other but 0 is permanent.
+
+    Args:
+        argv: The program and its arguments.
+        model: Given to it as `TAKTIO_MODEL`.
+        env: More variables for it. It inherits no secrets.
     """
 
     name = "command"
@@ -192,11 +209,17 @@ class Command(Program):
 
         parts = [ask.system, prompt_of(ask, resuming=False), ask.schema is not None and in_words(ask.schema)]
         env = {"TAKTIO_PERMISSION": ask.permission, "TAKTIO_MODEL": self.model}
+        if ask.reasoning is not None:
+            env["TAKTIO_REASONING"] = ask.reasoning
+        limits = await limits_for_program(ask)
         with (scratch := Scratch()):
             if ask.schema is not None:
                 env["TAKTIO_SCHEMA_FILE"] = scratch.file("schema.json", json_schema(ask.schema))
-            if ask.mcp_servers:
-                env["TAKTIO_MCP_FILE"] = scratch.file("mcp.json", mcp_config(ask.mcp_servers))
+            if limits:
+                config = mcp_config(limits)
+                for server, names in limits.items():
+                    config["mcpServers"][server.name] |= {} if names is None else {"tools": names[0]}
+                env["TAKTIO_MCP_FILE"] = scratch.file("mcp.json", config)
             status, stderr = await self._run(ask, self._argv, "\n\n".join(p for p in parts if p), hear, env)
         if status:
             kind = TransientError if status == os.EX_TEMPFAIL or status < 0 else PermanentError

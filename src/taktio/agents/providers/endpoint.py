@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import json
 import os
-from abc import abstractmethod
-from collections.abc import Callable, Mapping
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import urlsplit
 
 import msgspec
+from msgspec.structs import replace
 
 from taktio import http
 from taktio._guard import protect_value, quote, retry_after, secrets_sent
-from taktio.agents.ask import Ask
+from taktio.agents.ask import Ask, well_formed
 from taktio.agents.errors import (
     ContextOverflow,
     ModelError,
@@ -21,29 +26,73 @@ from taktio.agents.errors import (
     TruncatedStream,
     classify,
 )
-from taktio.agents.messages import Prices, Reply, ToolCall
-from taktio.agents.providers import Provider
+from taktio.agents.messages import THINKING, Message, Native, Part, Reasoning, Reply, ToolCall, Usage
+from taktio.agents.pricing import Prices, cost_of, estimate_tokens
+from taktio.agents.providers import Effort, Provider, checked_effort
 from taktio.agents.schema import in_words
+
+T = TypeVar("T")
 
 REPLY_CHARACTERS_MAX = 64 << 20
 
-# Anthropic and vLLM have no code for an overflow, only a fixed phrase in a 400's error object.
-_OVERFLOW_PHRASES = ("prompt is too long", "maximum context length")
+# These have no code, only fixed phrases in a 400's error object.
+_OVERFLOW = re.compile("prompt is too long|maximum context length|exceeds the maximum number of tokens")
+_STALE = re.compile(
+    r"`signature` in `thinking`|`(redacted_)?thinking` block|encrypted[ _]content|hought signature"
+)
 _WILL_NOT_MEND = (http.InvalidRequest, http.TlsError, http.TooLarge)
+_USUAL_TIMEOUT, _CALLERS_TIMEOUT = http.Timeout(), http.Timeout(read=None, write=None, pool=None)
+_NOT_OPTIONS = {"messages": "the prompt", "input": "the prompt", "stream": "on_text= or Agent.stream"}
 
 
-class Refused(Exception):
+class ErrorInBody(Exception):
     """A body or an event held an error object, which is this exception's argument."""
 
 
-class Events:
-    """The data of a stream's events, up to a limit on their total size."""
+class Destination(NamedTuple):
+    """Where a request goes."""
 
-    def __init__(self, stream: http.EventStream) -> None:
-        self._stream = stream
+    api: str
+    host: str
+    model: str
+    at_home: bool  # It is the maker's own service.
+
+    @property
+    def origin(self) -> str:
+        return f"{self.api} {self.host} {self.model}"
+
+    def parts_of(self, message: Message) -> Iterator[tuple[Part, dict[str, Any]]]:
+        """A message's parts, each with its annotations, less what another provider wrote for itself."""
+        fields: dict[str, Any] = {}
+        for part in message.parts:
+            if isinstance(part, (Reasoning, Native)) and not self._understands(part.origin):
+                continue
+            if isinstance(part, Native) and part.annotates:
+                fields = part.data
+            else:
+                yield part, fields
+                fields = {}
+
+    def _understands(self, origin: str) -> bool:
+        api, host, model = [*origin.split(" ", 2), "", ""][:3]
+        return api == self.api and (origin == THINKING or host == self.host or model == self.model)
+
+
+class ReplyReader:
+    """What a server sends for one call: decodes it, and passes a stream's pieces on."""
+
+    def __init__(self, ask: Ask[Any]) -> None:
+        self.known = Usage()  # What a stream has said of its usage before its end.
+        self.characters = 0
+        self.needs_mending = False
+        self._ask = ask
         self._size = 0
 
-    def __aiter__(self) -> Events:
+    def follow(self, stream: http.EventStream) -> ReplyReader:
+        self._stream = stream
+        return self
+
+    def __aiter__(self) -> ReplyReader:
         return self
 
     async def __anext__(self) -> str:
@@ -56,70 +105,120 @@ class Events:
             )
         return data
 
+    def decode(self, decoder: msgspec.json.Decoder[T], data: str | bytes) -> T:
+        try:
+            return decoder.decode(data)
+        except msgspec.ValidationError:
+            raise
+        except (msgspec.DecodeError, UnicodeError) as error:
+            # A token may end in the middle of a character, and msgspec refuses half of one.
+            try:
+                value = json.loads(data if isinstance(data, str) else data.decode(errors="replace"))
+            except ValueError:
+                raise error from None
+        self.needs_mending = True
+        return msgspec.convert(value, decoder.type)  # type: ignore[no-any-return]
+
+    async def hear(self, text: str | None, reasoning: str | None, arguments: str | None) -> None:
+        self.characters += len(text or "") + len(reasoning or "") + len(arguments or "")
+        if reasoning:
+            await self._ask.emit_reasoning(reasoning)
+        if text:
+            await self._ask.emit(text)
+
+
+class Dialect(ABC):
+    """How one API writes a request and reads a reply."""
+
+    name: str
+    path: str
+
+    @abstractmethod
+    def body(
+        self, ask: Ask[Any], messages: Sequence[Message], target: Destination, effort: Effort | None
+    ) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def read_whole(self, body: bytes, reader: ReplyReader, target: Destination) -> Reply[Any]: ...
+
+    @abstractmethod
+    async def read_stream(self, reader: ReplyReader, target: Destination) -> Reply[Any] | None:
+        """Gives None if the stream ends before the reply does."""
+
 
 class Endpoint(Provider):
-    """A model behind a URL.
-
-    `base_url` and `api_key` default to the environment's, as read at each call. `options` are added to the
-    body of each request, and `pool` gives the TLS and proxy settings.
-    """
+    """A model behind a URL."""
 
     _prefix: str  # Of its environment variables.
     _home: str  # The maker's own address.
-    _path: str
 
     def __init__(
         self,
+        dialect: Dialect,
         model: str,
-        *,
-        base_url: str | None = None,
-        api_key: str | None = None,
-        headers: Mapping[str, str] | None = None,
-        options: Mapping[str, Any] | None = None,
-        prices: Prices | None = None,
-        pool: http.Pool | None = None,
+        base_url: str | None,
+        api_key: str | None,
+        headers: Mapping[str, str] | None,
+        options: Mapping[str, Any] | None,
+        reasoning: Effort | None,
+        prices: Prices | None,
+        pool: http.Pool | None,
     ) -> None:
         self.model = model
         self.prices = prices
+        self.reasoning = checked_effort(reasoning)
+        self._dialect = dialect
         self._base_url = base_url
         self._given_key: Callable[[], str | None] = lambda: api_key  # Hidden from what prints attributes.
         self._variable = f"{self._prefix}_API_KEY"
-        protect_value(api_key or "")
-        self._headers = dict(headers or {})
+        self._headers = {name.lower(): value for name, value in (headers or {}).items()}
         self._options = dict(options or {})
         self._pool = pool
+        for name in self._options.keys() & _NOT_OPTIONS:
+            raise ValueError(f"options cannot set {name!r}, which comes from {_NOT_OPTIONS[name]}; remove it")
+        protect_value(api_key or "")
 
     @abstractmethod
     def _standard_headers(self, key: str) -> dict[str, str]: ...
 
-    @abstractmethod
-    def _body(self, ask: Ask[Any], at_home: bool) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def _read_whole(self, body: bytes) -> Reply[Any]: ...
-
-    @abstractmethod
-    async def _read_stream(self, events: Events, ask: Ask[Any]) -> Reply[Any]: ...
-
     async def reply(self, ask: Ask[Any]) -> Reply[Any]:
-        streaming = False
+        messages: Sequence[Message] = ask.messages
+        while True:
+            try:
+                return await self._exchange(ask, messages)
+            except PermanentError as error:
+                # Reasoning is signed over all that came before it, which the caller may since have changed.
+                if not (
+                    error.status == 400 and _STALE.search(str(error)) and (fewer := _less_reasoning(messages))
+                ):
+                    raise
+                messages = fewer
+
+    async def _exchange(self, ask: Ask[Any], messages: Sequence[Message]) -> Reply[Any]:
+        reader, streaming, base = ReplyReader(ask), False, self._base()
         try:
-            request = self._request(ask)
+            request, target = self._request(ask, messages, base)
             if ask.on_text is None:
                 response = await request
             else:
                 try:
                     async with http.events(request) as stream:
                         streaming = True
-                        return await self._read_stream(Events(stream), ask)
+                        if ask._progress is not None:
+                            ask._progress.estimate = lambda: self._estimate(ask, request, reader, base)
+                        if reply := await self._dialect.read_stream(reader.follow(stream), target):
+                            return self._finished(ask, reply, reader, base)
+                        raise TruncatedStream(f"{self!r} ended its stream before the reply was finished")
                 except http.StatusError as error:
                     response = error.response
             if response.status != 200:
                 raise self._rejection(response)
-            reply = self._decoded(response.body)
-            await ask.emit(reply.text)  # A server may ignore the request to stream.
+            reply = self._finished(ask, self._decoded(response.body, reader, target), reader, base)
+            await ask.emit_reply(reply)  # A server may ignore the request to stream.
             return reply
-        except Refused as refused:
+        except ErrorInBody as refused:
+            if ask._progress is not None and not reader.characters:
+                ask._progress.estimate = None  # It never began.
             failure = self._failure(refused.args[0], None)
         except http.HttpError as error:
             failure = _kind_of(error, streaming)(self._quote(f"{self!r}: {error}"))
@@ -129,70 +228,196 @@ class Endpoint(Provider):
             )
         raise failure  # Out here, so that it holds no reference to what the server said.
 
-    def _decoded(self, body: bytes) -> Reply[Any]:
+    def _decoded(self, body: bytes, reader: ReplyReader, target: Destination) -> Reply[Any]:
         try:
-            return self._read_whole(body)
+            return self._dialect.read_whole(body, reader, target)
         except msgspec.DecodeError as error:
             # A gateway that has sent its status early can fail only by stopping short.
             if isinstance(error, msgspec.ValidationError) or body.lstrip()[:1] not in (b"{", b""):
                 raise
         raise TruncatedStream(f"{self!r} ended its answer before the reply was finished")
 
-    def _key(self) -> str:
-        given = self._given_key()
-        return (os.environ.get(self._variable, "") if given is None else given).strip()
+    def _finished(self, ask: Ask[Any], reply: Reply[Any], reader: ReplyReader, base: str) -> Reply[Any]:
+        if reader.needs_mending:
+            reply = mended(reply)
+        if reply.cost is None and (cost := self._cost(ask, reply.usage, reply.model, base)) is not None:
+            return replace(reply, cost=cost)
+        return reply
+
+    def _cost(self, ask: Ask[Any], usage: Usage, model: str, base: str) -> float | None:
+        if (prices := ask.provider.prices or self.prices) is not None:
+            return prices.cost(usage)
+        if not usage.total_tokens:  # The server did not say, which does not make it free.
+            return None
+        cost = cost_of(usage, model, base)
+        return cost_of(usage, self.model, base) if cost is None and model != self.model else cost
+
+    def _estimate(
+        self, ask: Ask[Any], request: Any, reader: ReplyReader, base: str
+    ) -> tuple[Usage, float | None]:
+        guess = estimate_tokens(request.content, reader.characters)
+        usage = (
+            replace(reader.known, output_tokens=guess.output_tokens) if reader.known.input_tokens else guess
+        )
+        return usage, self._cost(ask, usage, self.model, base)
 
     def _base(self) -> str:
         return (self._base_url or os.environ.get(f"{self._prefix}_BASE_URL") or self._home).strip()
 
-    def _request(self, ask: Ask[Any]) -> http.Request:
-        base, mark, query = self._base().partition("?")
-        base, key = base.rstrip("/"), self._key()
-        if base == self._home and not key and not self._headers:
+    def _key(self, base: str) -> str:
+        if (given := self._given_key()) is not None:
+            return given.strip()
+        is_meant = _is_within(base, self._home) or _site(base) == _site(
+            os.environ.get(f"{self._prefix}_BASE_URL", "")
+        )
+        return os.environ.get(self._variable, "").strip() if is_meant else ""
+
+    def _request(
+        self, ask: Ask[Any], messages: Sequence[Message], address: str
+    ) -> tuple[http.Request, Destination]:
+        base, mark, query = address.partition("?")
+        dialect, key = self._dialect, self._key(address)
+        target = Destination(dialect.name, _site(base)[1], self.model, _is_within(base, self._home))
+        if target.at_home and not key and not self._headers:
             raise PermanentError(f"{self!r} has no key; set {self._variable}, or pass api_key=")
-        body = self._body(ask, base == self._home)
+        body = dialect.body(ask, messages, target, ask.reasoning or self.reasoning)
         if ask.temperature is not None:
             body["temperature"] = ask.temperature
-        body.update(self._options)
-        headers = self._standard_headers(key) | {name.lower(): v for name, v in self._headers.items()}
-        url = f"{base.removesuffix(self._path)}{self._path}{mark}{query}"
-        # A model call changes nothing, and llama.cpp hangs up after a stream despite promising keep-alive.
-        return http.Request("POST", url, headers=headers, json=body, pool=self._pool, idempotent=True)
+        if self._options:
+            body = _with_options(body, self._options)
+        try:
+            content = msgspec.json.encode(body)
+        except UnicodeEncodeError:  # As from a file name that is not UTF-8.
+            content = msgspec.json.encode(mended(body))
+        request = http.Request(
+            "POST",
+            f"{base.rstrip('/').removesuffix(dialect.path)}{dialect.path}{mark}{query}",
+            headers={"content-type": "application/json"} | self._standard_headers(key) | self._headers,
+            content=content,
+            timeout=_USUAL_TIMEOUT if ask.timeout is None else _CALLERS_TIMEOUT,
+            pool=self._pool,
+            # A model call changes nothing, and llama.cpp hangs up after a stream despite its keep-alive.
+            idempotent=True,
+        )
+        return request, target
 
     def _rejection(self, response: http.Response) -> ModelError:
-        said: Any = response.text
-        with suppress(ValueError, RecursionError):
-            said = response.json()
-        failure = self._failure(said.get("error", said) if isinstance(said, dict) else said, response)
+        failure = self._failure(response.text, response)
         failure.retry_after = retry_after(response.headers)
         return failure
 
     def _failure(self, error: Any, response: http.Response | None) -> ModelError:
         status, headers = (None, None) if response is None else (response.status, response.headers)
-        match error:
-            case {"details": {"error_code": code}} | {"code": code}:
-                pass
-            case _:
-                code = None
-        fields = error if isinstance(error, dict) else {}
-        if status is None and isinstance(code, int):  # As llama.cpp and vLLM report within a stream.
-            status = code
-        message = str(fields.get("message", error))
-        kind = classify(status, code, fields.get("type"), headers=headers)
-        if status == 400 and fields and any(phrase in message for phrase in _OVERFLOW_PHRASES):
+        layers = list(_layers(error))
+        objects = [layer for layer in layers if isinstance(layer, dict)]
+        codes = [each.get(name) for each in objects for name in ("error_code", "code", "type", "status_code")]
+        if status in (None, 200):  # As llama.cpp, vLLM and gateways report within a stream.
+            status = next((code for code in codes if isinstance(code, int) and code >= 400), status)
+        said = [layer.get("message") if isinstance(layer, dict) else layer for layer in layers]
+        message = ": ".join(dict.fromkeys(text for text in said if text and isinstance(text, str))) or str(
+            error
+        )
+        kind = classify(status, *codes, headers=headers)
+        if status == 400 and objects and _OVERFLOW.search(message):
             kind = ContextOverflow
-        advice = {401: f"; check {self._variable} or api_key=", 404: "; check the model and base_url"}
-        answer = f"{self!r} answered {status or 'with an error'}: {message}{advice.get(status or 0, '')}"
+        answer = f"{self!r} answered {status or 'with an error'}: {message}{self._advice(status)}"
         return kind(self._quote(answer), status=status)
 
+    def _advice(self, status: int | None) -> str:
+        if status in (401, 403) and self._given_key() is None and not self._key(self._base()):
+            places = f"its maker or {self._prefix}_BASE_URL"
+            return f"; no key was sent, and {self._variable} goes only to {places}; pass api_key="
+        return {401: f"; check {self._variable} or api_key=", 404: "; check the model and base_url"}.get(
+            status or 0, ""
+        )
+
     def _quote(self, text: str) -> str:
-        return quote(text, [self._key(), *secrets_sent(self._base(), self._headers)])
+        return quote(text, [(self._given_key() or "").strip(), *secrets_sent(self._base(), self._headers)])
+
+
+@lru_cache(maxsize=256)
+def _site(url: str) -> tuple[str, str, int | None]:
+    with suppress(ValueError):  # The request will say what is wrong with it.
+        parts = urlsplit(url.strip())
+        return parts.scheme, parts.hostname or "", parts.port or {"https": 443, "http": 80}.get(parts.scheme)
+    return "", url, None
+
+
+@lru_cache(maxsize=256)
+def _is_within(url: str, home: str) -> bool:
+    """Whether `url` is at the maker's host, or at a regional one below it."""
+    (scheme, host, port), (home_scheme, home_host, home_port) = _site(url), _site(home)
+    return (scheme, port) == (home_scheme, home_port) and f".{host}".endswith(f".{home_host}")
 
 
 def _kind_of(error: http.HttpError, streaming: bool) -> type[ModelError]:
     if isinstance(error, http.Truncated) or (streaming and isinstance(error, http.NetworkError)):
         return TruncatedStream
     return PermanentError if isinstance(error, _WILL_NOT_MEND) else TransientError
+
+
+def _layers(error: Any, depth: int = 0) -> Iterator[Any]:
+    """An error's objects and texts, outermost first. A gateway wraps its upstream's, often as JSON text."""
+    if isinstance(error, str):
+        with suppress(ValueError, RecursionError):
+            error = json.loads(error)
+    if isinstance(error, list):
+        error = error[0] if error else None
+    yield error
+    if isinstance(error, dict) and depth < 8:
+        for name in ("error", "detail", "details", "metadata", "raw", "innererror"):
+            if error.get(name):
+                yield from _layers(error[name], depth + 1)
+
+
+def _with_options(body: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Options add to the request's tools, lists and objects, and replace only its plain values."""
+    merged = dict(body)
+    for name, value in options.items():
+        ours = body.get(name)
+        if ours and (
+            name in ("system", "instructions") or (name == "tools" and not isinstance(value, (list, tuple)))
+        ):
+            raise PermanentError(f"options would replace the agent's {name}; remove {name!r} from options")
+        if isinstance(ours, list) and isinstance(value, (list, tuple)):
+            value = [*ours, *[each for each in value if each not in ours]]
+        elif (
+            isinstance(ours, dict)
+            and isinstance(value, dict)
+            and value.get("type", ours.get("type")) == ours.get("type")
+        ):
+            value = ours | value
+        merged[name] = value
+    return merged
+
+
+def _less_reasoning(messages: Sequence[Message]) -> list[Message] | None:
+    """The transcript without the reasoning of earlier runs or, if it has none, without any."""
+    latest = max((place for place, each in enumerate(messages) if each.role == "user"), default=0)
+    for end in (latest, len(messages)):
+        if any(isinstance(part, Reasoning) for each in messages[:end] for part in each.parts):
+            return [*map(_without_reasoning, messages[:end]), *messages[end:]]
+    return None
+
+
+def _without_reasoning(message: Message) -> Message:
+    if message.role != "assistant":
+        return message
+    return Message("assistant", [part for part in message.parts if not isinstance(part, (Reasoning, Native))])
+
+
+def mended(value: T) -> T:
+    """A copy in which all text is well formed."""
+    found: Any = value
+    if isinstance(found, str):
+        found = well_formed(found)
+    elif isinstance(found, (list, tuple)):
+        found = type(found)(map(mended, found))
+    elif isinstance(found, dict):
+        found = {mended(key): mended(each) for key, each in found.items()}
+    elif isinstance(found, msgspec.Struct):
+        found = type(found)(*mended(msgspec.structs.astuple(found)))
+    return found  # type: ignore[no-any-return]
 
 
 def system_of(ask: Ask[Any]) -> str | None:
@@ -202,6 +427,15 @@ def system_of(ask: Ask[Any]) -> str | None:
     return f"{ask.system}\n\n{in_words(ask.schema)}" if ask.system else in_words(ask.schema)
 
 
+def result_text(message: Message) -> str:
+    """A tool's result, which servers refuse if it is an empty error."""
+    return (
+        message.content
+        if message.content.strip() or not message.is_error
+        else "The tool failed, and gave no reason."
+    )
+
+
 _object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
@@ -209,6 +443,6 @@ def arguments_of(call: ToolCall) -> str:
     """A call's arguments as a JSON object. Servers refuse a transcript with any other, even their own."""
     try:
         _object(call.arguments)
-    except (msgspec.DecodeError, RecursionError):
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
         return "{}"
     return call.arguments

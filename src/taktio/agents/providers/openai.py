@@ -1,197 +1,282 @@
-"""OpenAI's chat completions, which Ollama, vLLM, llama.cpp and most gateways serve too."""
+"""OpenAI, and its Responses API."""
 
 from __future__ import annotations
 
-from typing import Any
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
+from taktio import http
 from taktio.agents.ask import Ask
 from taktio.agents.errors import TruncatedStream
-from taktio.agents.messages import Message, Reply, StopReason, ToolCall, Usage
-from taktio.agents.providers.endpoint import Endpoint, Events, Refused, arguments_of, system_of
-from taktio.agents.schema import json_schema
+from taktio.agents.messages import (
+    PDF,
+    Media,
+    Message,
+    Native,
+    Part,
+    Reasoning,
+    Reply,
+    StopReason,
+    ToolCall,
+    reply_of,
+)
+from taktio.agents.pricing import Prices
+from taktio.agents.providers import Effort
+from taktio.agents.providers.chat import CachedTokens, ChatCompletions, dollars, tools_and_format, usage_of
+from taktio.agents.providers.endpoint import (
+    Dialect,
+    Endpoint,
+    ErrorInBody,
+    ReplyReader,
+    Destination,
+    arguments_of,
+    result_text,
+    system_of,
+)
 
-_STOPS: dict[str | None, StopReason] = {
-    "length": "length",
-    "model_length": "length",  # Mistral.
-    "content_filter": "refusal",
-}
-_GAVE_UP = ("error", "abort", "aborted", "insufficient_system_resource")  # Each server has its own word.
-
-
-# A whole reply and a chunk of a stream have one shape, and servers send null for almost any part of it.
-class _Function(Struct):
-    name: str | None = None
-    arguments: str | dict[str, Any] | None = None
-
-
-class _Call(Struct):
-    index: int | None = None
-    id: str | None = None
-    function: _Function | None = None
-
-
-class _Said(Struct):
-    content: str | None = None
-    refusal: str | None = None
-    tool_calls: list[_Call] | None = None
-
-
-class _Choice(Struct):
-    message: _Said | None = None
-    delta: _Said | None = None
-    finish_reason: str | None = None
-
-
-class _Cached(Struct):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-
-
-class _Spent(Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    prompt_tokens_details: _Cached | None = None
-    cost: float | dict[str, Any] | None = None  # OpenRouter gives dollars.
-
-
-class _Chunk(Struct):
-    choices: list[_Choice] | None = None
-    model: str | None = None
-    usage: _Spent | None = None
-    error: Any = None
-
-
-_decode = msgspec.json.Decoder(_Chunk).decode
-
-
-class _Draft:
-    """A reply, as its chunks arrive."""
-
-    def __init__(self, model: str) -> None:
-        self.finish_reason: str | None = None
-        self.has_begun = False
-        self._model = model
-        self._text: list[str] = []
-        self._refused = False
-        self._calls: list[tuple[str, str, list[str]]] = []
-        self._open_calls: dict[int | None, tuple[str, str, list[str]]] = {}
-        self._spent = _Spent()
-
-    def add(self, chunk: _Chunk) -> str:
-        """Gives the new text."""
-        if chunk.error:
-            raise Refused(chunk.error)
-        self._model = chunk.model or self._model
-        self._spent = chunk.usage or self._spent
-        if not chunk.choices:
-            return ""
-        self.has_begun = True
-        choice = chunk.choices[0]
-        self.finish_reason = choice.finish_reason or self.finish_reason
-        said = choice.delta or choice.message or _Said()
-        for call in said.tool_calls or ():
-            self._add_call(call, whole=choice.delta is None)
-        self._refused |= bool(said.refusal)
-        self._text.append(text := said.content or said.refusal or "")
-        return text
-
-    def _add_call(self, part: _Call, whole: bool) -> None:
-        function = part.function or _Function()
-        call = self._open_calls.get(part.index)
-        # Some servers give every call the same index, or none.
-        if whole or call is None or (function.name and part.id and part.id != call[0]):
-            call = (part.id or f"call_{len(self._calls)}", function.name or "", [])
-            self._open_calls[part.index] = call
-            self._calls.append(call)
-        piece = function.arguments or ""
-        call[2].append(piece if isinstance(piece, str) else msgspec.json.encode(piece).decode())
-
-    def reply(self) -> Reply[Any]:
-        if self.finish_reason in _GAVE_UP:
-            raise TruncatedStream(f"the server gave up in the middle of its reply: {self.finish_reason}")
-        spent, cached = self._spent, self._spent.prompt_tokens_details or _Cached()
-        calls = tuple([ToolCall(id, name, "".join(pieces) or "{}") for id, name, pieces in self._calls])
-        stop = _STOPS.get(self.finish_reason, "tool_calls" if calls else "end")
-        return Reply(
-            "".join(self._text),
-            tool_calls=calls,
-            usage=Usage(
-                spent.prompt_tokens or 0,
-                spent.completion_tokens or 0,
-                cached.cached_tokens or 0,
-                cached.cache_write_tokens or 0,
-            ),
-            cost=spent.cost if isinstance(spent.cost, float) else None,
-            model=self._model,
-            stop_reason="refusal" if self._refused else stop,
-        )
+# Other models refuse a request for encrypted reasoning.
+_ENCRYPTS = re.compile(r"(^|[/.])(o\d|gpt-[5-9]|grok-[4-9]|codex)(?!.*-chat)")
+_ANNOTATIONS: tuple[str, ...] = ("id", "status", "phase", "namespace")
 
 
 class OpenAI(Endpoint):
-    """A chat-completions endpoint. `base_url` ends in /v1, as in "http://localhost:11434/v1"."""
+    """A model behind OpenAI's API, or behind any server that imitates it.
+
+    Args:
+        model: The model's name.
+        api: "chat" for chat completions, which most servers have, or "responses".
+        base_url: Such as "http://localhost:11434/v1". By default `OPENAI_BASE_URL`, or else OpenAI's.
+        api_key: By default `OPENAI_API_KEY`, which is sent only to OpenAI or to `OPENAI_BASE_URL`.
+        headers: More headers for each request.
+        options: More fields for each request's body. Any `tools` are offered besides the agent's.
+        reasoning: How hard the model thinks, where the `Ask` or `Agent` does not say.
+        prices: What its tokens cost, if not the list prices.
+        pool: The connections to use, with their TLS and proxy settings.
+    """
 
     name = "openai"
     _prefix = "OPENAI"
     _home = "https://api.openai.com/v1"
-    _path = "/chat/completions"
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        api: Literal["chat", "responses"] = "chat",
+        base_url: str | None = None,
+        api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        options: Mapping[str, Any] | None = None,
+        reasoning: Effort | None = None,
+        prices: Prices | None = None,
+        pool: http.Pool | None = None,
+    ) -> None:
+        if api not in ("chat", "responses"):
+            raise ValueError(f"api must be 'chat' or 'responses', not {api!r}")
+        dialect = ChatCompletions() if api == "chat" else Responses(bool((options or {}).get("store")))
+        super().__init__(dialect, model, base_url, api_key, headers, options, reasoning, prices, pool)
 
     def _standard_headers(self, key: str) -> dict[str, str]:
         return {"authorization": f"Bearer {key}"} if key else {}
 
-    def _body(self, ask: Ask[Any], at_home: bool) -> dict[str, Any]:
-        messages = [{"role": "system", "content": system}] if (system := system_of(ask)) else []
-        body: dict[str, Any] = {"model": self.model, "messages": [*messages, *map(_written, ask.messages)]}
-        # Other servers make a format a grammar, which leaves no way to call a tool: it is one or the other.
-        if ask.tools and (at_home or not ask._is_repair):
-            body["tools"] = [
-                {
-                    "type": "function",
-                    "function": {"name": t.name, "description": t.description, "parameters": t.parameters},
-                }
-                for t in ask.tools
-            ]
-        if ask.schema is not None and (at_home or "tools" not in body):
-            schema = json_schema(ask.schema)
-            if schema.get("type") == "object":
-                body["response_format"] = {
-                    "type": "json_schema",
-                    "json_schema": {"name": "answer", "schema": schema},
-                }
-        if ask.max_tokens is not None:  # OpenAI's newer models refuse the old name, and Ollama lacks the new.
-            body["max_completion_tokens" if at_home else "max_tokens"] = ask.max_tokens
+
+class _ItemPart(Struct):
+    text: str | None = None
+    refusal: str | None = None
+
+
+class _OutputItem(Struct):
+    content: list[_ItemPart] | None = None
+    summary: list[_ItemPart] | None = None
+    call_id: str | None = None
+    id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+
+
+class _ResponseUsage(Struct):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    total_tokens: int | None = None
+    input_tokens_details: CachedTokens | None = None
+    cost: Any = None
+
+
+class _ResponseBody(Struct):
+    output: list[dict[str, Any]] | None = None
+    status: str | None = None
+    incomplete_details: dict[str, Any] | None = None
+    model: str | None = None
+    usage: _ResponseUsage | None = None
+    error: Any = None
+
+
+class _ResponseEvent(Struct):
+    type: str | None = None
+    delta: Any = None
+    item: dict[str, Any] | None = None
+    output_index: int | None = None
+    summary_index: int | None = None
+    response: _ResponseBody | None = None
+    error: Any = None
+
+
+_BODY, _EVENT = msgspec.json.Decoder(_ResponseBody), msgspec.json.Decoder(_ResponseEvent)
+
+
+class Responses(Dialect):
+    """Each request holds the whole transcript, so that it can be repeated, and nothing need be stored."""
+
+    name = "responses"
+    path = "/responses"
+
+    def __init__(self, is_stored: bool) -> None:
+        self._is_stored = is_stored
+
+    def body(
+        self, ask: Ask[Any], messages: Sequence[Message], target: Destination, effort: Effort | None
+    ) -> dict[str, Any]:
+        items = [item for message in messages for item in self._items(message, target)]
+        body: dict[str, Any] = {"model": target.model, "input": items, "store": False}
+        if system := system_of(ask):
+            body["instructions"] = system
+        tools, format = tools_and_format(ask, target)
+        if tools:  # Here strict is the default, and it would make every argument required.
+            body["tools"] = [{"type": "function", **each, "strict": False} for each in tools]
+        if format:
+            body["text"] = {"format": {"type": "json_schema", **format, "strict": False}}
+        if ask.max_tokens is not None:
+            body["max_output_tokens"] = ask.max_tokens
+        if effort is not None:
+            is_shown = effort != "none" and ask._on_reasoning is not None
+            body["reasoning"] = {"effort": effort} | ({"summary": "auto"} if is_shown else {})
+        if effort not in (None, "none") or _ENCRYPTS.search(target.model):
+            body["include"] = ["reasoning.encrypted_content"]
         if ask.on_text is not None:
-            body |= {"stream": True, "stream_options": {"include_usage": True}}
+            body["stream"] = True
         return body
 
-    def _read_whole(self, body: bytes) -> Reply[Any]:
-        draft = _Draft(self.model)
-        draft.add(_decode(body))
-        if not draft.has_begun:
-            raise msgspec.ValidationError("it has no `choices`")
-        return draft.reply()
+    def _items(self, message: Message, target: Destination) -> list[dict[str, Any]]:
+        if message.role == "user":
+            return [{"role": "user", "content": _content(message) if message.layout else message.content}]
+        if message.role == "tool":
+            text = f"Error: {result_text(message)}" if message.is_error else message.content
+            output = _content(msgspec.structs.replace(message, content=text)) if message.layout else text
+            return [{"type": "function_call_output", "call_id": message.tool_call_id, "output": output}]
+        items: list[dict[str, Any]] = []
+        for part, fields in target.parts_of(message):
+            if isinstance(part, str):
+                content = [{"type": "output_text", "text": part, "annotations": []}]
+                items.append({"type": "message", "role": "assistant", "content": content, **fields})
+            elif isinstance(part, ToolCall):
+                call = {"call_id": part.id, "name": part.name, "arguments": arguments_of(part)}
+                items.append({"type": "function_call", **call, **fields})
+            elif isinstance(part, Native) or (
+                isinstance(part, Reasoning)
+                and (self._is_stored or part.data.keys() & {"encrypted_content", "content"})
+            ):
+                items.append(part.data)
+        while items and items[-1].get("type") == "reasoning":  # It is refused without what it led to.
+            items.pop()
+        return items
 
-    async def _read_stream(self, events: Events, ask: Ask[Any]) -> Reply[Any]:
-        draft = _Draft(self.model)
-        async for data in events:
+    def read_whole(self, body: bytes, reader: ReplyReader, target: Destination) -> Reply[Any]:
+        response = reader.decode(_BODY, body)
+        if response.output is None and not response.error:
+            raise msgspec.ValidationError("it has no `output`")
+        return _reply(response, response.output or [], target)
+
+    async def read_stream(self, reader: ReplyReader, target: Destination) -> Reply[Any] | None:
+        done: dict[int, dict[str, Any]] = {}
+        async for data in reader:
             if data == "[DONE]":
                 break
-            await ask.emit(draft.add(_decode(data)))
-        if draft.finish_reason is None:
-            raise TruncatedStream(f"{self!r} ended its stream before the reply was finished")
-        return draft.reply()
+            match event := reader.decode(_EVENT, data):
+                case _ResponseEvent("response.output_text.delta" | "response.refusal.delta", str(piece)):
+                    await reader.hear(piece, None, None)
+                case _ResponseEvent(
+                    "response.reasoning_summary_text.delta" | "response.reasoning_text.delta", str(piece)
+                ):
+                    await reader.hear(None, piece, None)
+                case _ResponseEvent("response.reasoning_summary_part.added") if event.summary_index:
+                    await reader.hear(None, "\n\n", None)
+                case _ResponseEvent(_, str(piece)):
+                    await reader.hear(None, None, piece)
+                case _ResponseEvent("response.output_item.done", item=dict(item)):
+                    done[len(done) if event.output_index is None else event.output_index] = item
+                case _ResponseEvent(
+                    "response.completed" | "response.incomplete" | "response.failed" | "response.done",
+                    response=_ResponseBody() as response,
+                ):
+                    response.status = response.status or str(event.type).removeprefix("response.")
+                    final = response.output or []  # Some servers leave it empty, having sent each item.
+                    return _reply(
+                        response, final if len(final) > len(done) else [done[i] for i in sorted(done)], target
+                    )
+                case _ if event.error or event.type == "error":
+                    raise ErrorInBody(event.error or data)
+        return None
 
 
-def _written(message: Message) -> dict[str, Any]:
-    if message.role == "tool":
-        content = f"Error: {message.content}" if message.is_error else message.content
-        return {"role": "tool", "tool_call_id": message.tool_call_id, "content": content}
-    if not message.tool_calls:
-        return {"role": message.role, "content": message.content}
-    calls = [
-        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments_of(call)}}
-        for call in message.tool_calls
-    ]
-    return {"role": "assistant", "content": message.content or None, "tool_calls": calls}
+def _reply(response: _ResponseBody, items: list[dict[str, Any]], target: Destination) -> Reply[Any]:
+    if response.error:
+        raise ErrorInBody(response.error)
+    if response.status in ("failed", "cancelled", "in_progress", "queued"):
+        raise TruncatedStream(f"the server gave no finished reply: its status is {response.status}")
+    stop: StopReason | None = None
+    if response.status == "incomplete":
+        stop = (
+            "refusal" if (response.incomplete_details or {}).get("reason") == "content_filter" else "length"
+        )
+    parts = [part for item in items for part in _parts(item, target.origin)]
+    if any(
+        each.get("refusal")
+        for item in items
+        if item.get("type") == "message"
+        for each in item.get("content") or ()
+    ):
+        stop = "refusal"
+    spent = response.usage or _ResponseUsage()
+    usage = usage_of(spent.input_tokens, spent.output_tokens, spent.total_tokens, spent.input_tokens_details)
+    return reply_of(parts, usage, response.model or target.model, stop, cost=dollars(spent.cost))
+
+
+def _parts(given: dict[str, Any], origin: str) -> Iterator[Part]:
+    kind, fields = given.get("type"), {name: value for name, value in given.items() if value is not None}
+    if kind not in ("message", "function_call", "reasoning"):
+        yield Native(fields, origin)
+        return
+    item = msgspec.convert(given, _OutputItem)
+    text = "".join([part.text or part.refusal or "" for part in item.content or ()])
+    if kind == "reasoning":
+        kept = {name: value for name, value in fields.items() if value and name != "status"}
+        kept.setdefault("summary", [])
+        yield Reasoning(text or "\n\n".join([part.text or "" for part in item.summary or ()]), kept, origin)
+        return
+    if notes := {name: fields[name] for name in _ANNOTATIONS if name in fields}:
+        yield Native(notes, origin, True)
+    yield (
+        text
+        if kind == "message"
+        else ToolCall(item.call_id or item.id or "", item.name or "", item.arguments or "{}")
+    )
+
+
+def _content(message: Message) -> list[dict[str, Any]]:
+    content: list[dict[str, Any]] = []
+    for part in message.parts:
+        if isinstance(part, str) and part:
+            content.append({"type": "input_text", "text": part})
+        elif isinstance(part, Media) and part.media_type != PDF:
+            content.append({"type": "input_image", "image_url": part._address(), "detail": "auto"})
+        elif isinstance(part, Media) and part.url:
+            content.append({"type": "input_file", "file_url": part.url})
+        elif isinstance(part, Media):
+            content.append(
+                {"type": "input_file", "filename": part.name or "file.pdf", "file_data": part._address()}
+            )
+    return content
