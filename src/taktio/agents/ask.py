@@ -244,14 +244,16 @@ class Ask(Op[Reply[T]], Generic[T]):
                 more, repairs = [Message("user", complaint)], repairs - 1
                 # The work is done, and must not be done twice.
                 changes = {"_is_repair": True, "permission": "readonly", "mcp_servers": ()}
-            elif not self._must_finish or not (reply.stop_reason == "length" or _only_thinks(reply)):
+            elif not (self._must_finish and _only_thinks(reply)):
                 break
-            elif reply.stop_reason == "length" or not reminders:
-                raise _unfinished(reply)
+            elif not reminders:
+                raise _unfinished(reply, self)
             else:
                 more, reminders = [Message("user", _PLEASE_ANSWER)], reminders - 1
             said += [reply.message, *more]
             ask = ask._with(messages=(*self.messages, *said), conversation=reply.conversation, **changes)
+        if self._must_finish and reply.stop_reason == "length" and not reply.tool_calls:
+            raise _unfinished(reply, self)
         if said and (reply.thinking or reply.layout or pauses < _PAUSES_MAX):
             reply = replace(reply, earlier=tuple(said))
         return replace(reply, usage=progress.spent.usage, cost=progress.spent.cost)
@@ -351,10 +353,11 @@ def _invalid(reply: Reply[Any], mismatch: schemas.Mismatch) -> InvalidOutput:
     return error
 
 
-def _unfinished(reply: Reply[Any]) -> Unfinished:
+def _unfinished(reply: Reply[Any], ask: Ask[Any]) -> Unfinished:
+    who = ask.name or repr(ask.provider)
     if reply.stop_reason == "length":
-        error = Unfinished("the reply was cut short by the token limit; raise max_tokens, or lower reasoning")
+        error = Unfinished(f"the reply of {who} was cut short (length); raise max_tokens, or lower reasoning")
     else:
-        error = Unfinished("the model gave only its thinking, twice; lower reasoning, or reword the prompt")
+        error = Unfinished(f"{who} gave only its thinking, twice; lower reasoning, or reword the prompt")
     error.text = reply.text
     return error

@@ -32,11 +32,11 @@ from taktio.agents.messages import (
 from taktio.agents.pricing import Prices
 from taktio.agents.providers import Effort
 from taktio.agents.providers.endpoint import (
+    Destination,
     Dialect,
     Endpoint,
     ErrorInBody,
     ReplyReader,
-    Destination,
     arguments_of,
     result_text,
     system_of,

@@ -26,10 +26,10 @@ from taktio.agents.messages import (
 )
 from taktio.agents.providers import Effort
 from taktio.agents.providers.endpoint import (
+    Destination,
     Dialect,
     ErrorInBody,
     ReplyReader,
-    Destination,
     arguments_of,
     result_text,
     system_of,

@@ -28,11 +28,11 @@ from taktio.agents.pricing import Prices
 from taktio.agents.providers import Effort
 from taktio.agents.providers.chat import CachedTokens, ChatCompletions, dollars, tools_and_format, usage_of
 from taktio.agents.providers.endpoint import (
+    Destination,
     Dialect,
     Endpoint,
     ErrorInBody,
     ReplyReader,
-    Destination,
     arguments_of,
     result_text,
     system_of,
