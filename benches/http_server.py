@@ -5,16 +5,18 @@ Run as a module, it prints its plain port, its TLS port and its CA's file, and s
 
 import asyncio
 import json
+import random
 import resource
 import ssl
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
 ANSWER = "The quick brown fox jumps over the lazy dog. " * 6
-EVENTS = 100
+EVENT_SECONDS = 0.02  # 50 events a second, as a model's tokens come.
 _COMMON = {"id": "chatcmpl-1", "created": 1, "model": "stand-in"}
 _HEAD = (
     b"HTTP/1.1 200 OK\r\nDate: Thu, 01 Jan 2026 00:00:00 GMT\r\nServer: stand-in\r\n"
@@ -55,17 +57,20 @@ class Chat(asyncio.Protocol):
         self.url = url
 
     def on_message_complete(self):
-        if self.url.startswith(b"/stream"):
+        if self.url.startswith(b"/stream/"):  # Then the number of events.
             self.transport.write(STREAM_HEAD)
-            self.send_tokens(EVENTS)
+            start = time.monotonic() + random.uniform(0, EVENT_SECONDS)  # Streams are not in step.
+            self.send_later(start, int(self.url.split(b"/")[2]))
         else:
             self.transport.write(COMPLETION)
 
-    def send_tokens(self, left):
-        """One write for each, a few milliseconds apart, as a model's tokens come."""
+    def send_later(self, when, left):
+        asyncio.get_running_loop().call_later(when - time.monotonic(), self.send_token, when, left)
+
+    def send_token(self, when, left):
         self.transport.write(TOKEN if left else END)
         if left:
-            asyncio.get_running_loop().call_later(0.004, self.send_tokens, left - 1)
+            self.send_later(when + EVENT_SECONDS, left - 1)
 
 
 async def serve(folder):
