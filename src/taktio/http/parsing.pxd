@@ -2,6 +2,7 @@ cimport cython
 
 
 cdef long long _ENDLESS
+cdef dict _names
 cdef int _UNCHUNKED, _SIZE_LINE, _END_OF_CHUNK, _TRAILERS
 
 @cython.final
@@ -42,7 +43,8 @@ cdef class ResponseParser:
     cpdef bint ends_with_connection(self) noexcept
     @cython.locals(end=Py_ssize_t)
     cdef bytes _feed_head(self, bytes data)
-    @cython.locals(status=int, closes=bint, name=bytes)
+    @cython.locals(status=int, closes=bint, name=bytes, lines=list, line=bytes, value=bytes,
+                   index=Py_ssize_t, colon=Py_ssize_t)
     cdef _parse_head(self, bytes head)
     cdef _note_length(self, value)
     @cython.locals(start=Py_ssize_t, size=Py_ssize_t, end=Py_ssize_t)
@@ -52,8 +54,13 @@ cdef class ResponseParser:
     cdef _hold(self, bytes data, what)
     cdef _end(self)
 
+@cython.locals(index=Py_ssize_t, line=bytes)
+cdef bint _is_irregular(bytes head, list lines) except -1
+@cython.locals(at=Py_ssize_t)
+cdef Py_ssize_t _colon_in(bytes line) except -1
+cdef bytes _learn(name)
 cdef _check_start(data)
 @cython.locals(size=cython.longlong, at=Py_ssize_t, byte=int)
 cdef long long _chunk_size(bytes data, Py_ssize_t start, Py_ssize_t end) except -1
-@cython.locals(lines=list, index=Py_ssize_t)
+@cython.locals(lines=list, line=bytes, index=Py_ssize_t, colon=Py_ssize_t)
 cpdef list header_pairs(bytes head)

@@ -17,16 +17,18 @@ MOST_EVENT_BYTES = 16 << 20
 HTTP2_ADVICE = "use http.Httpx2Client(http2=True), since a Request speaks HTTP/1.1"
 
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
-_HEAD = re.compile(
-    rb"HTTP/\d\.\d [1-9]\d\d(?: [^\0\n\v\f\r]*+)?\r?\n"
-    rb"(?:[!#$%&'*+.^_`|~\w-]++:[^\0\n\v\f\r]*+\r?\n)*+\r?\n"
-)
-_FRAMING = re.compile(rb"\n(content-length|content-encoding|connection|transfer-encoding):([^\n]*+)")
+_STATUS_LINE = re.compile(rb"HTTP/\d\.\d [1-9]\d\d(?: .*)?")
+_NOT_CONTROL = bytes(set(range(256)) - set(b"\0\n\v\f\r"))
+_LINE_END = re.compile(rb"\r?\n")
 _FOLD = re.compile(rb"\r?\n[ \t]+")
 _LENGTH_LINE = re.compile(rb"(?i)(\ncontent-length:)[^\n]*")
 _CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,20})[ \t]*(?:;.*)?\r?")
 _HTTP2_FRAME = re.compile(rb"(?s)\0..[\x04\x07]\0{5}")  # SETTINGS or GOAWAY.
 _ENDLESS = 1 << 62
+_MOST_NAMES = 1024
+_NAME = re.compile(rb"[!#$%&'*+.^_`|~\w-]+")
+_FRAMING_NAMES = (b"content-length", b"content-encoding", b"connection", b"transfer-encoding")
+_names: dict[bytes, bytes] = {}  # Found valid. Each maps to its lower case if it bears on framing, or to b"".
 _UNCHUNKED, _SIZE_LINE, _END_OF_CHUNK, _TRAILERS = 0, 1, 2, 3  # The line that comes when no content is due.
 
 
@@ -189,30 +191,38 @@ class ResponseParser:
         return b""
 
     def _parse_head(self, head: bytes) -> None:
-        if _HEAD.fullmatch(head) is None:
+        lines = head.split(b"\r\n")
+        if _is_irregular(head, lines):
             _check_start(head)
-            head = _FOLD.sub(b" ", head.lstrip(b"\r\n"))
-            if _HEAD.fullmatch(head) is None:
-                raise ProtocolError(
-                    "the response is not valid HTTP/1.1: its status line or a header is malformed"
-                )
+            head = _LINE_END.sub(b"\r\n", _FOLD.sub(b" ", head.lstrip(b"\r\n")))
+            lines = head.split(b"\r\n")
+            if _is_irregular(head, lines):
+                raise ProtocolError("the response is not valid HTTP/1.1: its status line or a header is malformed")
         status = (head[9] - 48) * 100 + (head[10] - 48) * 10 + head[11] - 48
         if status < 200 and status != 101:
             return
         self.head = head
         self.reusable = head.startswith(b"HTTP/1.1")
         closes = status == 101
-        for name, value in _FRAMING.findall(head.lower()):
+        for index in range(1, len(lines) - 2):
+            line = lines[index]
+            colon = _colon_in(line)
+            name = _names.get(line[:colon])
+            if name is None:
+                name = _learn(line[:colon])
+            if not name:
+                continue
+            value = line[colon + 1 :].strip().lower()
             if name == b"content-length":
-                self._note_length(value.strip())
+                self._note_length(value)
             elif name == b"connection":
                 closes = closes or b"close" in value
                 self.reusable = self.reusable or b"keep-alive" in value
             elif name == b"content-encoding":
                 self.encoded = True
-            elif value.strip() == b"chunked":
+            elif value == b"chunked":
                 self._line = _SIZE_LINE
-            elif value.strip() != b"identity":
+            elif value != b"identity":
                 raise ProtocolError("the response has a Transfer-Encoding other than chunked")
         if self._bodiless or status in (101, 204, 304):
             self.length, self._line = 0, _UNCHUNKED
@@ -292,6 +302,35 @@ class ResponseParser:
         self.done = True
 
 
+def _is_irregular(head: bytes, lines: list[bytes]) -> bool:
+    """Whether it has a bad status line, a folded line, or any control byte but those that end lines."""
+    if len(head.translate(None, _NOT_CONTROL)) != 2 * len(lines) - 2:
+        return True
+    for index in range(1, len(lines) - 2):
+        line = lines[index]
+        if not line or line[0] == 32 or line[0] == 9:
+            return True
+    return lines[0] != b"HTTP/1.1 200 OK" and _STATUS_LINE.fullmatch(lines[0]) is None
+
+
+def _colon_in(line: bytes) -> int:
+    for at in range(len(line)):
+        if line[at] == 58:
+            return at
+    raise ProtocolError("the response is not valid HTTP/1.1: a header has no colon")
+
+
+def _learn(name: bytes) -> bytes:
+    if _NAME.fullmatch(name) is None:
+        raise ProtocolError("the response is not valid HTTP/1.1: a header's name is malformed")
+    framing = name.lower() if name.lower() in _FRAMING_NAMES else b""
+    if len(_names) >= _MOST_NAMES:
+        _names.clear()
+    if len(name) < 100:
+        _names[name] = framing
+    return framing
+
+
 def _check_start(data: bytes) -> None:
     if _HTTP2_FRAME.match(data):
         raise ProtocolError(f"the server speaks only HTTP/2; {HTTP2_ADVICE}")
@@ -321,8 +360,9 @@ def _chunk_size(data: bytes, start: int, end: int) -> int:
 def header_pairs(head: bytes) -> list[tuple[bytes, bytes]]:
     """The names and values in a head that a parser has accepted."""
     pairs = []
-    lines = head.split(b"\n")
+    lines = head.split(b"\r\n")
     for index in range(1, len(lines) - 2):
-        name, _, value = lines[index].partition(b":")
-        pairs.append((name, value.strip()))
+        line = lines[index]
+        colon = _colon_in(line)
+        pairs.append((line[:colon], line[colon + 1 :].strip()))
     return pairs
