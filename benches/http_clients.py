@@ -57,7 +57,9 @@ async def aiohttp_client(ca):
         async with session.post(url, headers=HEADERS, json=BODY) as response:
             if events:  # The least parsing that would serve.
                 lines = response.content
-                check_events([line[6:-1].decode() async for line in lines if line.startswith(b"data: ")], events)
+                check_events(
+                    [line[6:-1].decode() async for line in lines if line.startswith(b"data: ")], events
+                )
             else:
                 check(await response.json())
 
@@ -81,7 +83,9 @@ async def pyreqwest_client(ca):
                 chunks.append(chunk)
         check_chunks(chunks, events)
 
-    builder = ClientBuilder().timeout(timedelta(seconds=SECONDS)).add_root_certificate_pem(Path(ca).read_bytes())
+    builder = (
+        ClientBuilder().timeout(timedelta(seconds=SECONDS)).add_root_certificate_pem(Path(ca).read_bytes())
+    )
     async with builder.build() as client:
         yield call
 
@@ -93,14 +97,21 @@ async def aiosonic_client(ca):
     from aiosonic.timeout import Timeouts
 
     async def call(url, events):
-        response = await client.post(url, headers=HEADERS, json=BODY, ssl=context if url.startswith("https") else None)
+        response = await client.post(
+            url, headers=HEADERS, json=BODY, ssl=context if url.startswith("https") else None
+        )
         if events:
             check_chunks([chunk async for chunk in response.read_chunks()], events)
         else:
             check(await response.json())
 
-    context, pools = ssl.create_default_context(cafile=ca), {":default": PoolConfig(500, max_conn_requests=None)}
-    timeouts = Timeouts(sock_connect=SECONDS, sock_read=SECONDS, pool_acquire=SECONDS, request_timeout=SECONDS)
+    context, pools = (
+        ssl.create_default_context(cafile=ca),
+        {":default": PoolConfig(500, max_conn_requests=None)},
+    )
+    timeouts = Timeouts(
+        sock_connect=SECONDS, sock_read=SECONDS, pool_acquire=SECONDS, request_timeout=SECONDS
+    )
     connector = aiosonic.TCPConnector(pools, timeouts, pool_cls=aiosonic.pools.SmartPool)
     async with aiosonic.HTTPClient(connector) as client:
         yield call
@@ -109,7 +120,9 @@ async def aiosonic_client(ca):
 def canned(httpx2, paced):
     """A transport that does no I/O, to show what the layers above it cost."""
     head, _, body = COMPLETION.partition(b"\r\n\r\n")
-    whole, streamed = ([line.split(b": ") for line in it.strip().splitlines()[1:]] for it in (head, STREAM_HEAD))
+    whole, streamed = (
+        [line.split(b": ") for line in it.strip().splitlines()[1:]] for it in (head, STREAM_HEAD)
+    )
     token = TOKEN.partition(b"\r\n")[2][:-2]
 
     class Events(httpx2.AsyncByteStream):
@@ -151,7 +164,9 @@ def httpx2_on(transport, ca):
         from pyqwest import HTTPTransport, HTTPVersion
         from pyqwest.httpx2 import AsyncPyqwestTransport
 
-        inner = HTTPTransport(tls_ca_cert=Path(ca).read_bytes(), http_version=HTTPVersion.HTTP1, enable_otel=False)
+        inner = HTTPTransport(
+            tls_ca_cert=Path(ca).read_bytes(), http_version=HTTPVersion.HTTP1, enable_otel=False
+        )
         chosen = AsyncPyqwestTransport(inner)
     elif transport == "stock":
         chosen = httpx2.AsyncHTTPTransport(**options)
@@ -184,14 +199,18 @@ async def openai_client(transport, ca):
     import openai
 
     async def call(url, events):
-        answer = await sdk(url).chat.completions.create(model="stand-in", messages=MESSAGES, stream=bool(events))
+        answer = await sdk(url).chat.completions.create(
+            model="stand-in", messages=MESSAGES, stream=bool(events)
+        )
         if events:
             assert [chunk.choices[0].delta.content async for chunk in answer] == ["word "] * events
         else:
             assert answer.choices[0].message.content == ANSWER
 
     async with httpx2_on(transport, ca) as client:
-        sdk = for_each_url(lambda base: openai.AsyncOpenAI(base_url=base, api_key="dummy", http_client=client))
+        sdk = for_each_url(
+            lambda base: openai.AsyncOpenAI(base_url=base, api_key="dummy", http_client=client)
+        )
         yield call
 
 

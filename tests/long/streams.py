@@ -20,7 +20,7 @@ from taktio import http, ops
 
 ROUNDS = 20
 FLOOD = "x" * 65536
-MOST_KIB_A_STREAM = {"http": 40, "https": 120}
+MOST_KIB_A_STREAM = {"http": 14, "https": 60}
 MOST_KIB_OF_GROWTH_A_STREAM = 4
 
 
@@ -69,18 +69,26 @@ async def hold(url, count):
     async def hear(stream, text):
         assert (await anext(stream)).data == text
 
-    async def round_of(text):
-        await taktio.gather(*[hear(stream, text) for stream in streams], say(text))
+    async def keep_up(stream):
+        for number in range(ROUNDS):
+            await hear(stream, str(number))
+            heard[number] += 1
+            if heard[number] == count:
+                all_heard[number].set()
+
+    async def lead():
+        for number in range(ROUNDS):
+            await say(number)
+            await all_heard[number].wait()
+            sizes.append(resident_kib())
 
     await say("hello")
     before, descriptors = resident_kib(), len(os.listdir("/proc/self/fd"))
     streams = [http.events(http.Request("GET", url)) for _ in range(count)]
     for start in range(0, count, 250):
         await taktio.gather(*[stream.__aenter__() for stream in streams[start : start + 250]])
-    sizes = []
-    for number in range(ROUNDS):
-        await round_of(str(number))
-        sizes.append(resident_kib())
+    sizes, heard, all_heard = [], [0] * ROUNDS, [taktio.Event() for _ in range(ROUNDS)]
+    await taktio.gather(*map(keep_up, streams), lead())
     await say("flood")
     await ops.Sleep(0.5)
     each, growth = (max(sizes) - before) / count, (resident_kib() - max(sizes[:10])) / count
@@ -102,7 +110,9 @@ def check(scheme, host, count):
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
             print(f"{scheme} under {host}, ", end="", flush=True)
             program = hold(f"{scheme}://127.0.0.1:{server.stdout.readline().strip()}", int(count))
-            {"Exec": taktio.Exec, "uvloop": uvloop.run}[host](program)
+            {"Exec": taktio.Exec, "uvloop": uvloop.run, "our loop": lambda it: taktio.aio.run(it)}[host](
+                program
+            )
 
 
 THIS = [sys.executable, "-m", "tests.long.streams"]
@@ -115,5 +125,10 @@ if __name__ == "__main__":
         case ["check", *arguments]:
             check(*arguments)
         case arguments:  # A process for each, so that none runs in memory that another has freed.
-            for scheme, host in [("http", "Exec"), ("http", "uvloop"), ("https", "uvloop")]:
+            for scheme, host in [
+                ("http", "Exec"),
+                ("http", "uvloop"),
+                ("http", "our loop"),
+                ("https", "uvloop"),
+            ]:
                 subprocess.run([*THIS, "check", scheme, host, *(arguments or ["5000"])], check=True)

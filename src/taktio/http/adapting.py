@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator
-from functools import partial
+from functools import cached_property, partial
 from types import ModuleType
 from typing import Any, ClassVar, Self
 
@@ -34,6 +34,12 @@ class Library:
         self.lenient = lenient
         self.async_body = type("AsyncBody", (_AsyncBody, module.AsyncByteStream), {})
         self.blocking_body = type("BlockingBody", (_BlockingBody, module.SyncByteStream), {})
+
+    @cached_property
+    def codings(self) -> list[str]:
+        """Those that it would decode. It leaves any other body as it came, and so must we."""
+        client = self.module.AsyncClient(transport=self.module.AsyncBaseTransport())
+        return codings_in(client.headers["accept-encoding"])
 
     def error(self, error: HttpError, request: Any = None) -> Exception:
         if isinstance(error, TimedOut):
@@ -101,7 +107,7 @@ class ResponseReading:
         if chunk_size is None and (exchange := plain_exchange(self)):
             return _plain_pieces(self, exchange)
         if not (self.is_stream_consumed or self.is_closed):
-            names = codings_in(self.headers.get("content-encoding", ""))
+            names = codings_in(self.headers.get("content-encoding", ""), self.library.codings)
             if names and can_decode(names):
                 return _decoded_pieces(self, names, chunk_size)
         return super().aiter_bytes(chunk_size)  # type: ignore[misc,no-any-return]

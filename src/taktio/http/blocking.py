@@ -59,7 +59,7 @@ class BlockingConnection(HttpConnection):
             except BlockingIOError:
                 listening = select.POLLIN if self._expects_early_reply() else 0
                 if self._poll(select.POLLOUT | listening, seconds) & select.POLLIN:
-                    await self.wait(seconds)
+                    self.receive_nowait()
                 if self._is_refused():
                     raise BrokenPipeError from None
 

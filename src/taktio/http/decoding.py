@@ -89,10 +89,11 @@ def _coding(name: str) -> _Coding | None:
     return None
 
 
-def codings_in(header: str) -> list[str]:
+def codings_in(
+    header: str, known: Collection[str] = ("gzip", "x-gzip", "deflate", "br", "zstd")
+) -> list[str]:
     """Those that a Content-Encoding names, outermost first."""
-    names = [name.strip().removeprefix("x-") for name in reversed(header.lower().split(","))]
-    return [name for name in names if name in ("gzip", "deflate", "br", "zstd")]
+    return [name for name in map(str.strip, reversed(header.lower().split(","))) if name in known]
 
 
 def can_decode(names: list[str]) -> bool:

@@ -197,7 +197,9 @@ class ResponseParser:
             head = _LINE_END.sub(b"\r\n", _FOLD.sub(b" ", head.lstrip(b"\r\n")))
             lines = head.split(b"\r\n")
             if _is_irregular(head, lines):
-                raise ProtocolError("the response is not valid HTTP/1.1: its status line or a header is malformed")
+                raise ProtocolError(
+                    "the response is not valid HTTP/1.1: its status line or a header is malformed"
+                )
         status = (head[9] - 48) * 100 + (head[10] - 48) * 10 + head[11] - 48
         if status < 200 and status != 101:
             return
