@@ -26,6 +26,7 @@ HOSTS = {
     "exec": taktio.Exec,
     "asyncio": lambda program: asyncio.run(taktio.aio.Exec(program)),
     "uvloop": lambda program: uvloop.run(_plain_task(program)),
+    "eventloop": lambda program: taktio.aio.run(_plain_task(program)),
     "trio": lambda program: trio.run(taktio.aio.Exec, program),
 }
 
@@ -80,6 +81,14 @@ def pytest_configure():
 def pytest_itemcollected(item):
     if item.path.name.startswith("slow_"):
         item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_modifyitems(items):
+    def is_uvloop_again(item):  # Which is what `taktio.aio.run` takes without the native ring.
+        chosen = item.callspec.params if hasattr(item, "callspec") else {}
+        return chosen.get("host") == "eventloop" and chosen.get("backend", "native") != "native"
+
+    items[:] = [item for item in items if not is_uvloop_again(item)]
 
 
 def pytest_collection_finish():

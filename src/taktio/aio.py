@@ -14,9 +14,10 @@ from taktio.core.fiber import running
 from taktio.core.groups import gather
 from taktio.core.op import current_host
 from taktio.core.programs import check_program, discard
+from taktio.hosts.eventloop import new_event_loop, run
 from taktio.hosts.loops import CHOSEN, BackendChoice, detach, loop_for
 
-__all__ = ["Exec", "ExecError", "ExecErrorExpr", "ExecExpr"]
+__all__ = ["Exec", "ExecError", "ExecErrorExpr", "ExecExpr", "new_event_loop", "run"]
 
 T = TypeVar("T")
 

@@ -297,13 +297,19 @@ def test_doctor(taktio, store, monkeypatch):
     Exec(store.run("r", count_to, 1))
     findings = taktio("doctor", "--json")
     assert findings["backend"]["detail"].startswith("selectors")
+    assert "uses uvloop's event loop" in findings["asyncio"]["detail"]
     assert (findings["io"]["status"], findings["programs"]["status"]) == ("ok", "warning")
     assert findings["store"]["detail"].endswith("1 done")
 
     monkeypatch.setenv("TAKTIO_BACKEND", "epoll")
     Path("notes.txt").write_text("my notes\n" * 200)
     findings = taktio("doctor", "--json", "--store", "notes.txt", code=1)
-    assert {name for name in findings if findings[name]["status"] == "error"} == {"backend", "io", "store"}
+    assert {name for name in findings if findings[name]["status"] == "error"} == {
+        "backend",
+        "asyncio",
+        "io",
+        "store",
+    }
 
 
 def test_a_workflow_resumes_with_its_own_report(taktio, monkeypatch):

@@ -21,6 +21,7 @@ from taktio.cli import exits
 from taktio.cli.options import add_json, add_store, open_store, store_path, temporal_address
 from taktio.cli.terminal import one_line, print_json, say
 from taktio.core.lowlevel import COMPILED
+from taktio.hosts.eventloop import choose_event_loop
 
 Finding = tuple[Literal["ok", "warning", "error"], str]
 
@@ -40,6 +41,7 @@ def doctor(arguments: Namespace) -> int:
         "version": _version,
         "backend": _backend,
         "core": _core,
+        "asyncio": _event_loop,
         "io": _io,
         "descriptors": _descriptors,
         "store": lambda: _store(arguments),
@@ -76,6 +78,14 @@ def _core() -> Finding:
     if not COMPILED:
         return "warning", "not compiled; reinstall where there is a C compiler, for full speed"
     return "ok", "compiled"
+
+
+def _event_loop() -> Finding:
+    choice = choose_event_loop()
+    status: Literal["ok", "warning"] = (
+        "ok" if choice.name == "taktio" or sys.platform != "linux" else "warning"
+    )
+    return status, f"taktio.aio.run uses {choice.name}'s event loop: {choice.reason}"
 
 
 def _io() -> Finding:

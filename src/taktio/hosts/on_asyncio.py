@@ -305,8 +305,13 @@ def _own(chosen: tuple[Proactor, int] | None) -> Proactor | None:
     return chosen[0] if chosen is not None and chosen[1] == get_ident() else None
 
 
+def _turned_by(event_loop: Any) -> Proactor | None:
+    """The proactor of taktio's own event loop, which has set up its host already."""
+    return getattr(event_loop, "_taktio_proactor", None)
+
+
 def _asyncio_host(event_loop: Any, chosen: tuple[Proactor, int] | None) -> AsyncioHost:
-    loop = _own(chosen) or loop_for("auto")
+    loop = _own(chosen) or _turned_by(event_loop) or loop_for("auto")
     hosts = thread.asyncio_hosts
     for host in hosts:
         if host.event_loop is event_loop and host.loop is loop and (host.attached() or loop.failed):
