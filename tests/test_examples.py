@@ -104,8 +104,8 @@ def test_the_session_in_the_docs_goes_as_shown(tmp_path):
 
 def test_the_yaml_in_the_docs_loads(bench):  # noqa: F811
     docs = ROOT / "docs"
-    (loop,) = blocks(docs / "loops.md", "yaml")
-    assert loops.load(bench.write("loop.yaml", loop)).objective
+    for loop in blocks(docs / "loops.md", "yaml"):
+        assert loops.load(bench.write("loop.yaml", loop)).objective
     monitors, callee, runtime = blocks(docs / "workflow-format.md", "yaml")
     (config,) = blocks(docs / "workflows.md", "yaml")
     bench.write(".takt/workflows/proofread.yaml", callee)

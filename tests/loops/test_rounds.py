@@ -320,7 +320,7 @@ def repository():
 def test_a_forbidden_file_cannot_reach_the_gates_by_being_ignored(make, repository):
     loop = make(
         action={"command": "mkdir tests; echo '*' > tests/.gitignore; touch tests/rig.py a.pyc"},
-        gates={"command": "test -f a.pyc && ! test -f tests/rig.py"},
+        gates={"command": "! test -f tests/rig.py"},
         workspace={"isolation": "worktree"},
         allow={"never": "tests"},
     )

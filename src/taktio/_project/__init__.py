@@ -18,9 +18,10 @@ from .document import (
     refusal,
 )
 from .folders import HOME, find_project, make_home, mock_logs, repository_root, safe_name, user_folder
-from .protection import release, restore, scripts_of, settings_files, snapshot
+from .protection import release, renew, restore, scripts_of, settings_files, snapshot
 from .publishing import gh_json, ignored_paths, open_pull_request, put_back, set_aside, submodule_problem
 from .repository import (
+    NO_HOOKS,
     GitError,
     add_worktree,
     attempt,
@@ -34,12 +35,13 @@ from .repository import (
     start_point,
 )
 from .shapes import convert
-from .tree import COMMITTED, changes_since, files_in, mark_tree, matches
+from .tree import COMMITTED, changes_since, diff_of, files_in, mark_tree, matches
 
 __all__ = [
     "COMMITTED",
     "HOME",
     "NESTING",
+    "NO_HOOKS",
     "CommandResult",
     "GitError",
     "Node",
@@ -52,6 +54,7 @@ __all__ = [
     "choose_from",
     "convert",
     "did_you_mean",
+    "diff_of",
     "files_in",
     "find_project",
     "gh_json",
@@ -76,6 +79,7 @@ __all__ = [
     "refusal",
     "release",
     "remove_worktree",
+    "renew",
     "repair_worktree",
     "repository_root",
     "restore",

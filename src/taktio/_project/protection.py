@@ -9,7 +9,7 @@ import re
 import shlex
 import shutil
 import stat
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -110,17 +110,24 @@ def snapshot(project: str, paths: Iterable[str], folder: str, *, beside: Iterabl
 
 
 def restore(
-    project: str, folder: str, rejected: str, *, also: Iterable[str] = (), beside: Iterable[str] = ()
+    project: str,
+    folder: str,
+    rejected: str,
+    *,
+    also: Iterable[str] = (),
+    beside: Iterable[str] = (),
+    allows: Callable[[str], bool] = lambda path: False,
 ) -> list[str]:
     """Undo what has changed since `snapshot`, and move the changed files into the folder `rejected`.
 
     Returns every path that a call for `folder` has found changed, so it may be repeated after a crash.
     Those of `also` that were not saved are new, and go too. The snapshots `beside` are told of the paths
-    that they share, for their gates may have run the changed files.
+    that they share, for their gates may have run the changed files. A path that `allows` takes is left.
     """
     if (saved := _load(folder)) is not None:
         now = _read(project, {*saved.roots, *(_name(project, path) for path in also)}, saved.files)
         changed = sorted(n for n in saved.files.keys() | now.keys() if saved.files.get(n) != now.get(n))
+        changed = [name for name in changed if not allows(os.path.join(project, os.fsdecode(name)))]
         for each in [folder, *beside] if changed else ():
             if other := _load(each):
                 roots = set(other.roots)
@@ -138,13 +145,21 @@ def restore(
 
 
 def release(folder: str) -> None:
-    """Drop a snapshot, so that people may edit its files. What `restore` has found is remembered."""
-    Path(folder, "snapshot").unlink(missing_ok=True)
+    """Suspend a snapshot, so that people may edit its files. What `restore` has found is remembered."""
+    with suppress(FileNotFoundError):
+        os.replace(f"{folder}/snapshot", f"{folder}/released")
 
 
-def _load(folder: str) -> _Snapshot | None:
+def renew(project: str, folder: str, *, beside: Iterable[str] = ()) -> None:
+    """Save the files of a released snapshot again, as they are now."""
+    if (released := _load(folder, "released")) and not _load(folder):
+        paths = [os.path.join(project, os.fsdecode(root)) for root in released.roots]
+        snapshot(project, paths, folder, beside=beside)
+
+
+def _load(folder: str, name: str = "snapshot") -> _Snapshot | None:
     try:
-        return msgspec.msgpack.decode(Path(folder, "snapshot").read_bytes(), type=_Snapshot)
+        return msgspec.msgpack.decode(Path(folder, name).read_bytes(), type=_Snapshot)
     except FileNotFoundError:
         return None
 

@@ -4,6 +4,7 @@ Text from users and models reaches them as arguments or input, never as script.
 """
 
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -13,6 +14,9 @@ from taktio import ops
 from taktio._guard import child_environment
 from taktio.durable.sqlite import FileLock
 
+NO_HOOKS = "-c", "core.hooksPath=/dev/null"
+# These may write the index, which has a hook, and `core.hooksPath` may name a folder that an agent can edit.
+_WITHOUT_HOOKS = frozenset({"add", "diff", "reset", "status"})
 _SECONDS = 600
 _TO_A_REMOTE = frozenset({"clone", "fetch", "ls-remote", "pull", "push"})
 _NEVER_PROMPT = {"GIT_TERMINAL_PROMPT": "0", "GH_PROMPT_DISABLED": "1", "GIT_OPTIONAL_LOCKS": "0"}
@@ -34,6 +38,8 @@ def _run(argv: list[str], directory: str, given: bytes) -> ops.RunResult:
     signs_in = argv[0] != "git" or not _TO_A_REMOTE.isdisjoint(argv)
     inherited = child_environment(("GH_", "GITHUB_") if signs_in else (), trusted=signs_in)
     env = {name: value for name, value in inherited.items() if name not in _OF_A_HOOK} | _NEVER_PROMPT
+    if argv[0] == "git" and _subcommand(argv) in _WITHOUT_HOOKS:
+        argv = ["git", *NO_HOOKS, *argv[1:]]
     try:
         done = subprocess.run(
             argv, cwd=directory, env=env, input=given, capture_output=True, timeout=_SECONDS
@@ -46,15 +52,18 @@ def _run(argv: list[str], directory: str, given: bytes) -> ops.RunResult:
     return ops.RunResult(done.returncode, done.stdout, done.stderr)
 
 
+def _subcommand(argv: list[str]) -> str:
+    return next((word for word in argv[1:] if re.fullmatch(r"[a-z][a-z-]*", word)), "")
+
+
 async def output(argv: list[str], directory: str, text: str | None = None) -> str:
     return _checked(argv, await attempt(argv, directory, text))
 
 
 def _checked(argv: list[str], done: ops.RunResult) -> str:
     if done.returncode:
-        command = next(word for word in argv[1:] if word.isalpha() or "-" in word[1:])
         said = (done.stderr.strip() or done.stdout.strip()).decode(errors="replace")
-        raise GitError(f"`{argv[0]} {command}` failed: {said or f'exit code {done.returncode}'}")
+        raise GitError(f"`{argv[0]} {_subcommand(argv)}` failed: {said or f'exit code {done.returncode}'}")
     return done.stdout.decode(errors="replace").removesuffix("\n")
 
 
@@ -85,10 +94,13 @@ async def start_point(directory: str, name: str) -> str | None:
     return None
 
 
-async def add_worktree(directory: str, path: str, start: str = "HEAD", branch: str | None = None) -> str:
+async def add_worktree(
+    directory: str, path: str, start: str = "HEAD", branch: str | None = None, *, hooks: bool = True
+) -> str:
     """Make a worktree at `path`, in place of what a crash left there. Returns `directory`'s match in it.
 
     It is on `branch`, which is made at `start` if it is new. With no branch, it is detached at `start`.
+    Turn `hooks` off for a stranger's commit: `core.hooksPath` may name a folder in it.
     """
     if branch is None:
         how = ["--detach", path, start]
@@ -98,7 +110,8 @@ async def add_worktree(directory: str, path: str, start: str = "HEAD", branch: s
             if await has_branch(directory, branch)
             else ["--no-track", "-b", branch, path, start]
         )
-    await ops.Call(_replace_worktree, directory, path, how)
+    argv = ["git", *(() if hooks else NO_HOOKS), "worktree", "add", "--quiet", *how]
+    await ops.Call(_replace_worktree, directory, path, argv)
     inside = os.path.normpath(os.path.join(path, await git(directory, "rev-parse", "--show-prefix")))
     os.makedirs(inside, exist_ok=True)
     return inside
@@ -127,7 +140,7 @@ def _git_folder(directory: str) -> Path:
     return Path(directory, _checked(argv, _run(argv, directory, b""))).resolve()
 
 
-def _replace_worktree(directory: str, path: str, how: list[str] | None) -> None:
+def _replace_worktree(directory: str, path: str, add: list[str] | None) -> None:
     """One at a time in a repository, for git trips over a worktree that another git is halfway through.
 
     It is all one blocking call, so that a cancellation cannot free the lock while git is still at work.
@@ -138,7 +151,7 @@ def _replace_worktree(directory: str, path: str, how: list[str] | None) -> None:
     try:
         _run(["git", "worktree", "remove", "--force", "--force", path], directory, b"")
         shutil.rmtree(path, ignore_errors=True)
-        if how is not None:
-            _checked(argv := ["git", "worktree", "add", "--quiet", *how], _run(argv, directory, b""))
+        if add is not None:
+            _checked(add, _run(add, directory, b""))
     finally:
         lock.release()

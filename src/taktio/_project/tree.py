@@ -16,6 +16,7 @@ from .folders import HOME, mock_logs, repository_root
 from .repository import GitError, attempt
 
 _HASHED_BYTES = 1 << 20  # A larger file is known by its size and time.
+_DIFFED_FILES = 50
 _OURS = "ours"
 COMMITTED = "HEAD (a commit was made)"  # Stands among the changed paths.
 # Outside a repository nothing says what to ignore, so leave out what tools write merely by being run.
@@ -46,6 +47,16 @@ async def changes_since(directory: str, mark: str) -> list[str]:
     before, after = msgspec.json.decode(Path(mark).read_bytes()), await _state(directory)
     pairs = ((name, before.get(name), after.get(name)) for name in sorted(before.keys() | after.keys()))
     return [name for name, old, new in pairs if old != new and _OURS not in (old, new)]
+
+
+async def diff_of(root: str, names: list[str]) -> str:
+    """How these files differ from the last commit, for a reader. One that git does not know is all new."""
+    plain, parts = ["git", "--literal-pathspecs", "diff", "--no-ext-diff", "--no-color"], []
+    for name in names[:_DIFFED_FILES]:
+        diff = (await attempt([*plain, "HEAD", "--", name], root)).stdout if repository_root(root) else b""
+        parts.append(diff or (await attempt([*plain, "--no-index", "--", os.devnull, name], root)).stdout)
+    rest = "".join(f"Also changed: {name}\n" for name in names[_DIFFED_FILES:])
+    return b"".join(parts).decode(errors="replace") + rest
 
 
 async def files_in(root: str) -> list[str]:

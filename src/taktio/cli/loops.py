@@ -59,6 +59,9 @@ def configure(command: str, parser: ArgumentParser) -> None:
     verb = add("retry", steer, "try an item again")
     verb.add_argument("key", metavar="KEY")
     verb.add_argument("-m", "--note", default="", metavar="TEXT", help="for the next attempt")
+    verb.add_argument(
+        "--afresh", action="store_true", help="do the work again, though only publishing failed"
+    )
     add("dismiss", steer, "leave an item undone").add_argument("key", metavar="KEY")
 
 
@@ -70,11 +73,12 @@ def init(arguments: Namespace) -> None:
         )
     if file.exists():
         raise CommandError(f"{file} exists already; name another file after {source}")
-    text = authoring.PATTERNS.get(source) or authoring.from_contract(source, str(file.parent))
+    text = authoring.draft(source, str(file.parent))
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("x", encoding="utf-8") as written:
         written.write(f"version: 1\n{text}")
-    say(f"Wrote {file}. Fill in its commands, then: taktio loop run --dry-run {file}")
+    first = "Fill in its commands" if authoring.BLANK in text else "Check its gates"
+    say(f"Wrote {file}. {first}, then: taktio loop run --dry-run {file}")
 
 
 def check(arguments: Namespace) -> None:
@@ -133,6 +137,8 @@ def status(arguments: Namespace) -> None:
     say(f"{found.name}: {'; '.join(state)}")
     say(f"Items: {', '.join(f'{count} {state}' for state, count in found.items.items()) or 'none yet'}")
     say(f"Today: {found.today.items} items, {found.today.tokens:,} tokens, {dollars(found.today.cost)}")
+    if found.active:
+        say(f"In hand: {one_line(', '.join(found.active))}")
     if found.last_round:
         say("\n".join([_summary(found.last_round), *found.last_round.problems]))
     if found.next_round:
@@ -141,7 +147,8 @@ def status(arguments: Namespace) -> None:
         say(f"Escalations not yet delivered: {found.unsent}")
     for concern in found.concerns:
         title = f"\n{one_line(concern.key)} is {concern.state}: {one_line(concern.reason)}"
-        say("\n  ".join([title, *concern.answers]))
+        branch = [f"Its work is on the branch {concern.branch}."] if concern.branch else []
+        say("\n  ".join([title, *branch, *concern.answers]))
 
 
 def receipts(arguments: Namespace) -> None:
@@ -154,15 +161,16 @@ def receipts(arguments: Namespace) -> None:
             r.attempt,
             r.verdict,
             dollars(r.cost),
+            r.branch or "",
             "; ".join(f"{f.name}: {f.evidence}" for f in r.evidence if not f.passed),
         )
         for r in found
     ]
-    print_table(("item", "attempt", "verdict", "cost", "failure"), rows)
+    print_table(("item", "attempt", "verdict", "cost", "branch", "failure"), rows)
 
 
 def steer(arguments: Namespace) -> None:
-    options = {name: getattr(arguments, name) for name in ("key", "note") if name in arguments}
+    options = {name: getattr(arguments, name) for name in ("key", "note", "afresh") if name in arguments}
     getattr(loops, arguments.verb)(arguments.file, store=arguments.store, **options)
     say(_DONE[arguments.verb])
 
@@ -172,7 +180,8 @@ def _summary(round: loops.Round) -> str:
         f"{getattr(round, name)} {name}"
         for name in ("new", "done", "skipped", "escalated", "waiting", "left")
     )
-    return f"Round {round.number}: {counts}{f'; held: {round.held}' if round.held else ''}"
+    lines = [f"Round {round.number}: {counts}{f'; held: {round.held}' if round.held else ''}"]
+    return "\n  ".join([*lines, *(f"{one_line(key)}: {branch}" for key, branch in round.branches.items())])
 
 
 class _Say(logging.Handler):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
+from collections.abc import Container
 from contextlib import suppress
 from datetime import datetime, time, timedelta
 from hashlib import sha256
@@ -13,6 +15,7 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 import msgspec
+from msgspec.structs import replace
 
 from taktio._guard import redact
 from taktio._project import safe_name
@@ -40,6 +43,7 @@ _CRASHES_MAX = 5
 _NOISE = re.compile(
     r"\d\d:\d\d:\d\d[.,\d]*|\b\d+(\.\d+)? ?(ms|s|seconds)\b|0x[0-9a-f]{6,}|/tmp/tmp\w+|pytest-\d+"
 )
+_GONE = "it no longer stands"
 _ENDINGS: dict[str, State] = {"passed": "done", "skipped": "skipped", "denied": "dismissed"}
 Hold = tuple[str, float]  # Why no work starts, and until when.
 
@@ -66,6 +70,38 @@ def reached(caps: Caps | ItemCaps, spent: Spend) -> str | None:
         (name for name in ("time", "tokens", "cost") if getattr(spent, name) >= (getattr(caps, name) or inf)),
         None,
     )
+
+
+def follow_clock(db: Connection, loop: Loop, now: float) -> None:
+    """Times that were stored before the clock was set back must not hold work until it gets there again."""
+    state, caps = state_of(db), loop.budget
+    limits = (
+        min(state.day_ends, next_midnight(now, loop.timezone)),
+        min(state.open_until, now + caps.breaker.cooldown),
+    )
+    if limits != (state.day_ends, state.open_until):
+        state.day_ends, state.open_until = limits
+        save(db, state)
+    latest = now + (caps.item.delay or 0)
+    db.execute("UPDATE items SET wake = ?1 WHERE state = 'pending' AND wake > ?1", (latest,))
+
+
+def match_intake(
+    db: Connection, ledger: LoopLedger, listed: Container[str], unread: Container[str], now: float
+) -> None:
+    """Drop the items of pull requests that no longer need them, and take back those that return."""
+    for item in items(db, "state IN ('pending', 'waiting', 'escalated') OR body LIKE ?", f'%"{_GONE}"%'):
+        if f"#{item.key.partition('@')[0]}" in unread:
+            continue
+        is_publishing = item.passed or (item.ticket and item.state == "pending")  # It may be half done.
+        if item.state == "skipped" and item.key in listed:
+            item.state, item.reason, item.tries, item.fingerprint = "pending", "", 0, ""
+        elif item.state not in ("skipped", "dismissed") and item.key not in listed and not is_publishing:
+            abandon(db, ledger, item, [Finding("recheck", True, _GONE)], now)
+            item.state, item.wake, item.reason = "skipped", None, _GONE
+        else:
+            continue
+        save(db, item)
 
 
 def recover(db: Connection, ledger: LoopLedger, now: float) -> None:
@@ -122,7 +158,8 @@ def take(
         item.attempts, item.tries, item.crashes, item.charged = item.attempts + 1, item.tries + 1, 0, Spend()
         run_id = f"{loop.name}.{safe_name(item.key, 24)}-{item.serial}.{item.attempts}"
         scratch, data = f"{ledger.folder}/work/{item.serial}.{item.attempts}", _data(db, item)
-        past = item.attempts, item.label, item.failure, item.note
+        scratch = f"{ledger.folder}/work/{item.scratch}" if item.passed else scratch
+        past = item.attempts, item.label, item.failure, item.note, item.passed
         item.ticket = AttemptInput(
             AttemptFormat(VERSION), run_id, loop.file, ledger.store, scratch, item.key, data, *past
         )
@@ -163,6 +200,7 @@ def settle(
         item.state, item.wake = "pending", now
     elif isinstance(end, AttemptResult):
         _conclude(db, ledger, item, end, state, now)
+        round.branches |= {item.key: end.branch} if end.branch and len(round.branches) < 1000 else {}
     else:
         _park(db, ledger, item, end.waiting)
         item.state, item.wake = "waiting", end.wake_at
@@ -201,9 +239,9 @@ def _write_receipt(db: Connection, item: Item, outcome: AttemptResult, now: floa
 
 def _escalate(db: Connection, ledger: LoopLedger, item: Item, reason: str, state: LoopState) -> None:
     item.state, item.wake, item.reason = "escalated", None, reason
-    item.answers = [command_line(ledger, verb, item.key) for verb in ("retry", "dismiss")]
     about = {"key": item.key, "evidence": item.failure, "item": _data(db, item)}
-    post(db, ledger.loop, f"{item.key} {item.attempts}", "failed", reason, item.answers, **about)
+    about |= {"branch": item.passed.branch} if item.passed and item.passed.branch else {}
+    post(db, ledger.loop, f"{item.key} {item.attempts}", "failed", reason, answers_for(ledger, item), **about)
     if ledger.loop.exit.on_escalation:
         state.ended = f"stopped at the escalation of {item.key!r}"
 
@@ -211,6 +249,17 @@ def _escalate(db: Connection, ledger: LoopLedger, item: Item, reason: str, state
 def _data(db: Connection, item: Item) -> Any:
     (data,) = db.execute("SELECT data FROM items WHERE serial = ?", (item.serial,)).fetchone()
     return msgspec.json.decode(data)
+
+
+def answers_for(ledger: LoopLedger, item: Item, waits: tuple[Wait, ...] = ()) -> list[str]:
+    """The commands that answer these waits, or with none an escalation."""
+    return [
+        shlex.join(["taktio", *verb.split(), "--store", ledger.store, wait.run_id, str(wait.step)])
+        for wait in waits
+        for verb in (
+            ("approve", "deny") if wait.kind == "approval" else ("resolve --done", "resolve --retry")
+        )
+    ] or [command_line(ledger, verb, item.key) for verb in ("retry", "dismiss")]
 
 
 def describe_waits(waits: tuple[Wait, ...]) -> str:
@@ -230,14 +279,9 @@ def _next(db: Connection, round: Round, now: float, *, begun: bool) -> Item | No
 
 
 def _park(db: Connection, ledger: LoopLedger, item: Item, waits: tuple[Wait, ...]) -> None:
-    item.reason, item.answers = describe_waits(waits), []
+    item.reason = describe_waits(waits)
     for wait in waits:
-        verbs = ["approve", "deny"] if wait.kind == "approval" else ["resolve --done", "resolve --retry"]
-        answers = [
-            shlex.join(["taktio", *verb.split(), "--store", ledger.store, wait.run_id, str(wait.step)])
-            for verb in verbs
-        ]
-        item.answers += answers
+        answers = answers_for(ledger, item, (wait,))
         occasion = f"{wait.run_id} {wait.step} {wait.kind == 'unknown' and item.charged.time}"
         about = {"key": item.key, "evidence": item.failure, "item": item.ticket and item.ticket.item}
         post(db, ledger.loop, occasion, wait.kind, describe_waits((wait,)), answers, **about)
@@ -247,10 +291,24 @@ def _conclude(
     db: Connection, ledger: LoopLedger, item: Item, outcome: AttemptResult, state: LoopState, now: float
 ) -> None:
     loop, caps = ledger.loop, ledger.loop.budget
-    scratch = item.ticket.scratch if item.ticket else ""
+    scratch = ledger.located(item.ticket).scratch if item.ticket else ""
     _write_receipt(db, item, outcome, now)
-    log(loop, f"{item.key!r}: attempt {item.attempts} {outcome.verdict}")
-    item.label = outcome.label
+    where = f", on the branch {outcome.branch}" if outcome.branch else ""
+    log(loop, f"{item.key!r}: attempt {item.attempts} {outcome.verdict}{where}")
+    item.label, item.passed = outcome.label, None
+    if outcome.has_passed and outcome.verdict == "referred":
+        evidence = [f for f in outcome.evidence if f.passed and f.name != "approval"]
+        kept = replace(
+            outcome,
+            evidence=evidence,
+            output=redact(outcome.output) if isinstance(outcome.output, str) else outcome.output,
+        )
+        item.passed, item.scratch = (
+            msgspec.json.decode(redact(text(kept)), type=AttemptResult),
+            os.path.basename(scratch),
+        )
+    if outcome.verdict == "skipped" and loop.pull_requests and outcome.evidence[-1].name != "route":
+        item.reason = _GONE
     if outcome.verdict in _ENDINGS:
         item.state = _ENDINGS[outcome.verdict]
         state.failures = 0 if outcome.verdict == "passed" else state.failures

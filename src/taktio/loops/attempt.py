@@ -9,7 +9,6 @@ from __future__ import annotations
 import os
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from inspect import iscoroutinefunction
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from taktio import durable, timeout, workflows
+from taktio import durable, ops, timeout, workflows
 from taktio._project import git, read_text
 from taktio.agents import schema as schemas
 from taktio.durable.run import related
@@ -25,6 +24,8 @@ from taktio.loops import commands, delegation, workspace
 from taktio.loops.definition import Action, Argv, Classify, ClassRoute, Gate, Loop
 from taktio.loops.delegation import consult, workflow_path
 from taktio.loops.loading import load
+from taktio.loops.protection import Protection
+from taktio.loops.pull_requests import PullRequests, propose
 from taktio.loops.records import (
     Attempt,
     AttemptInput,
@@ -76,25 +77,33 @@ class AttemptRun:
         self._stage = "classify"
         self._view = Attempt(ticket.key, ticket.item, ticket.number, loop.directory, ticket.last_failure)
         self._background = ""
+        self._pulls = loop.pull_requests and PullRequests(loop, loop.pull_requests)
 
     async def proceed(self) -> Verdict:
-        if self.loop.classify and self.outcome.label is None:
-            self.outcome.label = await _step("classify", self.classify, self.loop.classify)
-        route = self.loop.route(self.outcome.label)
+        loop, ticket = self.loop, self.ticket
+        if ticket.passed is not None:
+            self.outcome = replace(ticket.passed, verdict="referred", evidence=[*ticket.passed.evidence])
+            return await self._publish_again()
+        if loop.classify and self.outcome.label is None:
+            self.outcome.label = await _step("classify", self.classify, loop.classify)
+        route = loop.route(self.outcome.label)
         if route.action is None:
             self.note("route", bool(route.skip), f"the class {self.outcome.label!r} leads to: {route}")
             return "skipped" if route.skip else "referred"
         if not await self._approved(route.action):
             return "denied"
         self._stage = "workspace"
-        area, self._background = await _step("prepare", self._prepare)
-        self._view = replace(self._view, workspace=area.directory(self.loop, self.ticket))
+        if self._pulls and (objection := await _step("recheck", self._pulls.objection, ticket.item)):
+            self.note("recheck", True, objection)
+            return "skipped"
+        area, self._background = await _step("prepare", self._prepare, route)
+        self.outcome.tree, self._view = area.tree, replace(self._view, workspace=area.directory(loop, ticket))
         self._stage = "action"
         try:
             self.outcome.output = await self._act("action", route.action)
         except Exception as error:  # It may have changed files all the same.
             self.fail(error)
-        return await self._verify(route, area)
+        return await self._verify(route, area) or await self._publish(route.publish)
 
     async def classify(self, how: Classify) -> str:
         labels, ticket = list(self.loop.routes), self.ticket
@@ -130,33 +139,111 @@ class AttemptRun:
             raise error
         self.note(self._stage, False, in_words(error))
 
-    async def _verify(self, route: ClassRoute, area: workspace.WorkArea) -> Verdict:
+    async def _verify(self, route: ClassRoute, area: workspace.WorkArea) -> Verdict | None:
+        """None if the work passes."""
         loop, outcome = self.loop, self.outcome
+        # In a shared folder, another attempt would only meet what this one has left.
+        refused: Verdict = "referred" if loop.workspace.isolation == "none" else "failed"
         self._stage, changes = "changes", workspace.Changes()
-        if area.base:
-            changes = await _step("changes", workspace.collect_changes, loop, area, self.ticket)
+        if area.base or area.is_protected:
+            changes = await _step("changes", self._collect, route, area)
         outcome.diff, self._view = changes.diff, replace(self._view, output=outcome.output)
         if wrong := workspace.forbidden(loop.allow, changes.paths, changes.below):
             self.note("allow", False, f"these paths may not be changed: {', '.join(wrong)}")
-            return "referred" if loop.workspace.isolation == "none" else "failed"  # The damage stays.
+        if changes.rewritten:
+            self.note("allow", False, changes.rewritten)
+        if wrong or changes.rewritten:
+            return refused
+        if changes.lost:
+            self.note("changes", False, changes.lost)
+        if (
+            self._pulls
+            and not (changes.commit or changes.lost or self.ticket.item["comments"])
+            and loop.publishes_changes
+        ):
+            self.note("changes", False, "the pull request's checks fail, and nothing was changed")
         if not all(finding.passed for finding in outcome.evidence):
             return "failed"
         for gate in route.gates or ():
             self._stage = str(gate)
-            self.note(self._stage, True, await _step(f"gate {gate}", self._check, gate))
+            self.note(self._stage, True, await _step(f"gate {gate}", self._run_gate, gate, changes))
+        if area.is_protected and (rewritten := await _step("protection", self._end_protection, route)):
+            self.note("allow", False, rewritten)  # The gates have run the maker's code.
+            return refused
         self._stage, outcome.verdict = "publish", "referred"  # The work has passed, and is not done again.
         if changes.commit:
             branch = f"taktio/{self.ticket.run_id}"
             await _step("branch", git, loop.directory, "update-ref", f"refs/heads/{branch}", changes.commit)
             outcome.branch = branch
-        is_empty = loop.publishes_changes and not changes.commit and self.ticket.format.version > 1
-        if route.publish and is_empty and not route.publish.always:
+        outcome.has_passed = True
+        return None
+
+    async def _collect(self, route: ClassRoute, area: workspace.WorkArea) -> workspace.Changes:
+        changes = await workspace.collect_changes(self.loop, area, self.ticket)
+        if not area.is_protected:
+            return changes
+        protection = Protection(self.loop, self.ticket)
+        if (rewritten := await ops.Call(protection.undo, tuple(changes.paths))) is None:
+            await protection.begin(route, self._view.workspace, with_never=False)  # A gate may change those.
+        return replace(changes, rewritten=rewritten)
+
+    async def _run_gate(self, gate: Gate, changes: workspace.Changes) -> str:
+        if self.loop.publishes_changes:  # What an earlier gate has edited will not be published.
+            await git(self._view.workspace, "reset", "--quiet", "--hard", changes.commit or "HEAD")
+        try:
+            return await self._check(gate)
+        except WorkFailed as failure:
+            if not changes.hidden:
+                raise
+            raise WorkFailed(
+                f"{failure}\n\ngit ignores these, so they would not be published, and the gate did not see "
+                f"them: {', '.join(changes.hidden)}. `workspace.keep` lists those that gates may use."
+            ) from None
+
+    async def _end_protection(self, route: ClassRoute) -> str | None:
+        protection = Protection(self.loop, self.ticket)
+        rewritten = await ops.Call(protection.undo)
+        if not rewritten and not (route.publish and route.publish.is_delegated):
+            await ops.Call(protection.end)
+        return rewritten
+
+    async def _publish(self, action: Action | None) -> Verdict:
+        loop, outcome = self.loop, self.outcome
+        if action is None:
+            return "passed"
+        self._view = replace(self._view, branch=outcome.branch)
+        is_empty = loop.publishes_changes and not outcome.branch and self.ticket.format.version > 1
+        if is_empty and not (action.always or (action.pull_request and self._pulls)):
             self.note("publish", True, "nothing was changed, so nothing was published")
-        elif route.publish:
-            if not await self._approved(route.publish):
-                return "denied"
-            self.note("publish", True, str(await self._act("publish", route.publish) or ""))
+            return "passed"
+        if not await self._approved(action):
+            return "denied"
+        if action.pull_request:
+            is_published, said = await _step("publish", self._to_pull_request, action)
+            self.note("publish", True, said)
+            return "passed" if is_published else "skipped"
+        if self._pulls and (objection := await _step("recheck", self._pulls.objection, self.ticket.item)):
+            self.note("recheck", True, objection)
+            return "skipped"
+        self.note("publish", True, str(await self._act("publish", action) or ""))
         return "passed"
+
+    async def _to_pull_request(self, action: Action) -> tuple[bool, str]:
+        assert action.pull_request is not None
+        async with timeout(action.timeout):
+            if self._pulls:
+                return await self._pulls.update(self.ticket.item, self.outcome)
+            return True, await propose(self.loop, action.pull_request, self.ticket, self.outcome)
+
+    async def _publish_again(self) -> Verdict:
+        """The workspace of the attempt that passed has been kept."""
+        directory = workspace.WorkArea(self.outcome.tree).directory(self.loop, self.ticket)
+        self._stage, self._view = (
+            "publish",
+            replace(self._view, workspace=directory, output=self.outcome.output),
+        )
+        self._background = await _step("prepare", delegation.background, self.loop, self.ticket, directory)
+        return await self._publish(self.loop.route(self.outcome.label).publish)
 
     async def _approved(self, action: Action) -> bool:
         if action.approval is None:
@@ -167,24 +254,31 @@ class AttemptRun:
         answer = await durable.Approval("\n".join(lines))
         return self.note("approval", answer.approved, f"by {answer.by}: {answer.note}".removesuffix(": "))
 
-    async def _prepare(self) -> tuple[workspace.WorkArea, str]:
-        area = await workspace.set_up(self.loop, self.ticket)
-        return area, await delegation.background(
-            self.loop, self.ticket, area.directory(self.loop, self.ticket)
+    async def _prepare(self, route: ClassRoute) -> tuple[workspace.WorkArea, str]:
+        loop, ticket = self.loop, self.ticket
+        area = await workspace.set_up(loop, ticket)
+        parts = [await delegation.background(loop, ticket, directory := area.directory(loop, ticket))]
+        for name, log in (await self._pulls.logs(ticket.item) if self._pulls else {}).items():
+            parts.append(delegation.quoted(f"The end of the log of the check {name!r}", log))
+        is_protected = ticket.format.version > 1 and await Protection(loop, ticket).begin(
+            route, directory, with_never=True
         )
+        return replace(area, is_protected=is_protected), "\n\n".join(parts)
 
     async def _act(self, name: str, action: Action) -> Any:
         task = [f"# Your task\n\n{action.prompt}"] if action.prompt else []
         prompt = "\n\n".join([self._background, *delegation.history(self.ticket), *task])
         self._view = replace(self._view, prompt=prompt)
-        is_one_effect = action.command or (action.python and not iscoroutinefunction(action.python.call))
-        if is_one_effect or action.idempotent:
+        if action.is_one_effect or action.idempotent:
             return await _step(name, self._perform, action, idempotent=bool(action.idempotent))
-        return await self._perform(action)  # A program, whose every effect is journaled.
+        return await self._perform(action)
 
     async def _perform(self, action: Action) -> Any:
         if action.command:
-            return await self._command(action.command, action.timeout)
+            is_judged = not self.outcome.has_passed  # Nothing checks a command that publishes.
+            return await self._command(
+                action.command if is_judged else action.command.strict(), action.timeout
+            )
         async with timeout(action.timeout):
             if action.python:
                 result = await commands.call(action.python.call, self._view)
@@ -211,7 +305,7 @@ class AttemptRun:
         """The evidence for a pass. Any error is a failure."""
         view = self._view
         if gate.command:
-            return commands.clip(await self._command(gate.command, gate.timeout))
+            return commands.clip(await self._command(gate.command.strict(), gate.timeout, trusted=False))
         async with timeout(gate.timeout):
             if gate.python:
                 if (answer := await commands.call(gate.python.call, view)) is not True:
@@ -238,7 +332,7 @@ class AttemptRun:
             raise WorkFailed(judgement.evidence)
         return judgement.evidence
 
-    async def _command(self, argv: Argv, seconds: float | None) -> str:
+    async def _command(self, argv: Argv, seconds: float | None, *, trusted: bool = True) -> str:
         ticket, view = self.ticket, self._view
         item = msgspec.json.encode(ticket.item)
         output = (
@@ -257,7 +351,9 @@ class AttemptRun:
             Path(path).write_bytes(content)
         env |= {"TAKTIO_KEY": ticket.key, "TAKTIO_ATTEMPT": str(ticket.number)}
         env |= {"TAKTIO_BRANCH": self.outcome.branch or NO_BRANCH}
-        return await commands.execute(self.loop, argv, view.workspace, env, item + b"\n", seconds)
+        return await commands.execute(
+            self.loop, argv, view.workspace, env, item + b"\n", seconds, trusted=trusted
+        )
 
 
 def _step(

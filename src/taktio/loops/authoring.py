@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import json
 import os
+import re
+from pathlib import Path
 
 from msgspec import Struct
 
+from taktio._project import repository_root
 from taktio.loops.contract import Contract, read_contract
 from taktio.loops.definition import Loop
 
-_BLANK = "echo 'Fill in this command in the loop file' >&2; exit 1"
-_COMMAND = f'command: "{_BLANK}"'
+BLANK = "echo 'Fill in this command in the loop file' >&2; exit 1"
+_COMMAND = f'command: "{BLANK}"'
 PATTERNS = {
     "ci-repair": f"""objective: Make the failing check pass with the smallest change.
 triggers:
@@ -34,6 +37,18 @@ gates:
   - schema: {{type: object}}
 publish:
   {_COMMAND}
+""",
+    "pr-babysitter": """objective: Make the failing checks pass, and do what the new comments ask.
+triggers:
+  - every: 15m
+intake: pull_requests
+workspace: {isolation: worktree}
+allow: {never: [.github]}
+agents: {fixer: {}, checker: {}}
+action: {agent: fixer}
+publish: pull_request
+gates:
+  - agent: checker
 """,
     "queue-worker": f"""objective: Do what each row of the queue asks.
 triggers: queue
@@ -72,8 +87,29 @@ _TRIGGERS = {
 }
 
 
-def from_contract(path: str, folder: str) -> str:
-    contract = read_contract(path)
+_TEST_COMMANDS = (  # A file, what shows that it has tests, and the command that runs them.
+    ("Makefile", r"(?m)^test *:", "make test"),
+    ("package-lock.json", "", "npm ci && npm test"),
+    ("Cargo.toml", "", "cargo test"),
+    ("go.mod", "", "go test ./..."),
+    ("pyproject.toml", "pytest", "python3 -m pytest"),
+)
+
+
+def draft(source: str, folder: str) -> str:
+    """A loop file for `folder`, from a pattern's name or a contract's path."""
+    if source not in PATTERNS:
+        contract = read_contract(source)
+        if contract.name.casefold() != "pr babysitter" or repository_root(folder) is None:
+            return _from_contract(contract, source, folder)
+        return f"contract: {_quoted(os.path.relpath(source, folder))}\n{draft('pr-babysitter', folder)}"
+    for name, sign, command in _TEST_COMMANDS if source == "pr-babysitter" else ():
+        if (file := Path(folder, name)).is_file() and re.search(sign, file.read_text(errors="replace")):
+            return PATTERNS[source].replace("gates:\n", f"gates:\n  - command: {command}\n")
+    return PATTERNS[source]
+
+
+def _from_contract(contract: Contract, path: str, folder: str) -> str:
     isolation = "worktree" if "worktree" in contract.workspace.isolation.lower() else "none"
     lines = [
         f"contract: {_quoted(os.path.relpath(path, folder))}",

@@ -22,10 +22,19 @@ _VARIABLES_BYTES = 128_000  # Well within what `exec` takes.
 
 
 async def execute(
-    loop: Loop, argv: Argv, cwd: str, variables: dict[str, str], input: bytes, timeout: float | None
+    loop: Loop,
+    argv: Argv,
+    cwd: str,
+    variables: dict[str, str],
+    input: bytes,
+    timeout: float | None,
+    *,
+    trusted: bool = True,
 ) -> str:
     """A command's output. Raises `WorkFailed`, with both its streams, unless it exits with 0."""
-    done = await run_command(argv, cwd, environment(loop) | variables, timeout=timeout, input=input)
+    done = await run_command(
+        argv, cwd, environment(loop, trusted=trusted) | variables, timeout=timeout, input=input
+    )
     if done.failure is None:
         return redact(done.output)
     said = (clip(redact(stream)).rstrip() for stream in (done.output, done.errors))
@@ -46,16 +55,19 @@ async def holds(loop: Loop, check: Check) -> bool:
         if check.python:
             async with time_limit(check.timeout):
                 return bool(await call(check.python.call))
-        await execute(loop, check.command or Argv(), loop.directory, {}, b"", check.timeout)
+        await execute(loop, (check.command or Argv()).strict(), loop.directory, {}, b"", check.timeout)
     except Exception as error:
         log(loop, f"the goal does not hold: {in_words(error)}")
         return False
     return True
 
 
-def environment(loop: Loop) -> dict[str, str]:
-    """This process's, less providers' keys and the loop's secrets, unless `allow.env` names them."""
-    env = {k: v for k, v in child_environment(trusted=True).items() if not k.startswith("ITEM_")}
+def environment(loop: Loop, *, trusted: bool = True) -> dict[str, str]:
+    """This process's, less providers' keys and the loop's secrets, unless `allow.env` names them.
+
+    A command that is not `trusted`, as it runs an agent's code, gets no secret of any other kind either.
+    """
+    env = {k: v for k, v in child_environment(trusted=trusted).items() if not k.startswith("ITEM_")}
     env |= {name: os.environ[name] for name in loop.allow.env if name in os.environ}
     return env | {"TAKTIO_LOOP": loop.name, "TAKTIO_LOOP_DIR": loop.folder}
 
@@ -79,6 +91,12 @@ def secret(name: str) -> str:
     if not (value := os.environ.get(name, "").strip()):
         raise LoopError(f"the loop needs a secret in the variable {name}, which is not set; export it")
     return value
+
+
+def fenced(text: str, language: str = "") -> str:
+    """In a Markdown fence that the text cannot close."""
+    fence = "`" * (1 + max(map(len, re.findall("``+", text)), default=2))
+    return f"{fence}{language}\n{text.strip()}\n{fence}"
 
 
 def clip(text: str, length: int = EVIDENCE_CHARACTERS) -> str:

@@ -11,6 +11,7 @@ from datetime import UTC, datetime, timedelta
 from hashlib import sha256
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
+from inspect import iscoroutinefunction
 from types import ModuleType
 from typing import Annotated, Any, ClassVar, Literal
 from zoneinfo import ZoneInfo
@@ -18,7 +19,7 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim, CronSimError
 from msgspec import Meta, Struct
 
-from taktio._project import find_project
+from taktio._project import find_project, strict_shell
 from taktio.agents import Permission
 from taktio.durable.run import name_of
 from taktio.loops.contract import Contract
@@ -59,7 +60,15 @@ class Argv(tuple[str, ...]):
     """A command. Nothing is ever substituted into it."""
 
     def __str__(self) -> str:
-        return self[2].strip() if len(self) == 3 and self[:2] == ("/bin/sh", "-c") else shlex.join(self)
+        return self[2].strip() if self._is_script else shlex.join(self)
+
+    @property
+    def _is_script(self) -> bool:
+        return len(self) == 3 and self[:2] == ("/bin/sh", "-c")
+
+    def strict(self) -> Argv:
+        """The same, but a script fails with any of its commands, and not only its last."""
+        return Argv(strict_shell(self[2])) if self._is_script else self
 
 
 class PythonCall:
@@ -173,11 +182,13 @@ _READERS: dict[type, Callable[[Any], Any]] = {
 }
 
 
+NAME = r"^[^\W_][\w-]{0,63}\Z"
 Count = Annotated[int, Meta(ge=1, le=2**53)]
 Dollars = Annotated[float, Meta(gt=0, le=1e12)]
 Text = Annotated[str, Meta(min_length=1)]
 
-_SOURCES = ("file", "folder", "command", "http", "python")
+_SOURCES = ("file", "folder", "command", "http", "python", "pull_requests")
+_DOERS = ("workflow", "agent", "command", "python", "pull_request")
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -187,7 +198,8 @@ class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def shorthand(cls, value: Any) -> dict[str, Any] | None:
         if callable(value) and "python" in cls.__struct_fields__:
             return {"python": value}
-        if cls in (Trigger, ClassRoute) and isinstance(value, str):
+        is_switch = (cls, value) in ((Intake, "pull_requests"), (Action, "pull_request"))
+        if is_switch or (cls in (Trigger, ClassRoute) and isinstance(value, str)):
             return {value: True}
         return {cls.main: value} if cls.main else None
 
@@ -253,6 +265,30 @@ class Trigger(Section, frozen=True, kw_only=True):
         return self.one_of("cron", "every", "webhook", "queue", "until", "manual")
 
 
+class _Switch(Section, frozen=True, kw_only=True):
+    """Options that all have defaults, so `true` stands for them."""
+
+    repo: Annotated[str, Meta(pattern=r"^[\w.-]+/[\w.-]+\Z")] | None = None
+
+    @classmethod
+    def shorthand(cls, value: Any) -> dict[str, Any] | None:
+        return {"repo": None} if str(value).lower() in ("true", "yes", "on") else None
+
+
+class PullRequestFilter(_Switch, frozen=True, kw_only=True):
+    authors: Words = Words()
+    labels: Words = Words()
+    commenters: Words = Words()
+    forks: YesNo = YesNo(True)
+    drafts: YesNo = YesNo(False)
+    pushes: Count = 3
+
+
+class PullRequestOptions(_Switch, frozen=True, kw_only=True):
+    base: Text | None = None
+    draft: YesNo | None = None
+
+
 class Intake(Section, frozen=True, kw_only=True):
     main = "file"
     file: FullPath | None = None
@@ -260,6 +296,7 @@ class Intake(Section, frozen=True, kw_only=True):
     command: Argv | None = None
     http: Annotated[str, Meta(pattern="^https?://")] | None = None
     python: PythonCall | None = None
+    pull_requests: PullRequestFilter | None = None
     key: Words | None = None
     format: Literal["json", "csv"] | None = None
     items: Text | None = None
@@ -270,6 +307,7 @@ class Intake(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         self.one_of(*_SOURCES)
         self.only_with("file command http", "format", "items")
+        self.only_with("file folder command http python", "key")
         self.only_with("folder", "pattern")
         self.only_with("http", "token_env")
 
@@ -296,6 +334,7 @@ class Action(Section, frozen=True, kw_only=True):
     agent: Text | None = None
     command: Argv | None = None
     python: PythonCall | None = None
+    pull_request: PullRequestOptions | None = None
     prompt: Text | None = None
     approval: Text | None = None
     idempotent: YesNo | None = None
@@ -303,12 +342,23 @@ class Action(Section, frozen=True, kw_only=True):
     timeout: Seconds | None = None
 
     def __post_init__(self) -> None:
-        self.one_of("workflow", "agent", "command", "python")
+        self.one_of(*_DOERS)
+        self.only_with("workflow agent command python", "prompt", "always")
         self.only_with("agent command python", "idempotent")
 
     def __str__(self) -> str:
-        kind = self.one_of("workflow", "agent", "command", "python")
-        return f"{kind} {getattr(self, kind)}"
+        kind = self.one_of(*_DOERS)
+        return kind if self.pull_request else f"{kind} {getattr(self, kind)}"
+
+    @property
+    def is_one_effect(self) -> bool:
+        """Otherwise it is a program, whose every effect is journaled."""
+        return bool(self.command or (self.python and not iscoroutinefunction(self.python.call)))
+
+    @property
+    def is_delegated(self) -> bool:
+        """Whether a model decides what is done."""
+        return bool(self.agent or self.workflow)
 
 
 class Gate(Section, frozen=True, kw_only=True):
@@ -353,10 +403,11 @@ class WorkspaceSettings(Section, frozen=True, kw_only=True):
     isolation: Literal["none", "temporary", "worktree"] = "none"
     base: Text | None = None
     base_field: Text | None = None
+    keep: Words = Words()
 
     def __post_init__(self) -> None:
-        if (self.base or self.base_field) and self.isolation != "worktree":
-            raise ValueError("`base` and `base_field` apply only with `isolation: worktree`")
+        if (self.base or self.base_field or self.keep) and self.isolation != "worktree":
+            raise ValueError("`base`, `base_field` and `keep` apply only with `isolation: worktree`")
 
 
 class Allow(Section, frozen=True, kw_only=True):
@@ -364,6 +415,7 @@ class Allow(Section, frozen=True, kw_only=True):
     tools: Words | None = None
     paths: Words | None = None
     never: Words = Words()
+    rewrite: Words = Words()
     env: Words = Words()
     clause: Words = Words()
 
@@ -450,9 +502,9 @@ class Loop(Section, frozen=True, kw_only=True):
         file: The path that it was read from, or None for a loop made in Python.
     """
 
-    refused: ClassVar = dict.fromkeys(("file", "folder"), "It belongs under `intake`.")
+    refused: ClassVar = dict.fromkeys(("file", "folder", "sources"), "It belongs under `intake`.")
 
-    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}\Z")]
+    name: Annotated[str, Meta(pattern=NAME)]
     objective: Text
     version: Count = 1
     contract: Contract | None = None
@@ -473,9 +525,10 @@ class Loop(Section, frozen=True, kw_only=True):
     budget: Budgets = Budgets()
     escalation: Escalation | None = None
     exit: Exit = Exit()
-    # These two are not written by anyone: they say where the definition came from.
+    # These are not written by anyone: they say where the definition came from.
     file: str | None = None
     folder: str = ""
+    sources: tuple[str, ...] = ()  # The contract, schemas and Python files that it names.
 
     @property
     def directory(self) -> str:
@@ -485,6 +538,10 @@ class Loop(Section, frozen=True, kw_only=True):
     def project(self) -> str:
         """The folder whose `.takt/` has the settings and the workflows."""
         return find_project(self.directory)
+
+    @property
+    def pull_requests(self) -> PullRequestFilter | None:
+        return self.intake.pull_requests if self.intake else None
 
     @property
     def publishes_changes(self) -> bool:
@@ -500,6 +557,9 @@ class Loop(Section, frozen=True, kw_only=True):
             return route
         gates = (*self.gates, *(route.gates or ()))
         return ClassRoute(action=route.action, gates=gates, publish=route.publish or self.publish)
+
+    def all_routes(self) -> list[ClassRoute]:
+        return [self.route(label) for label in (None, *self.routes)]
 
     def having(self, kind: str) -> list[Trigger]:
         return [trigger for trigger in self.triggers if trigger.kind == kind]

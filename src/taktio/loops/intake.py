@@ -21,7 +21,8 @@ import msgspec
 from taktio import http, ops, timeout
 from taktio.loops.commands import call, environment, secret
 from taktio.loops.definition import Intake, Loop
-from taktio.loops.records import WorkFailed, as_text, dig, in_words
+from taktio.loops.pull_requests import PullRequests
+from taktio.loops.records import BadRow, WorkFailed, as_text, dig, in_words
 
 BYTES_MAX = 64 << 20
 PAGES_MAX = 100
@@ -61,6 +62,8 @@ def signature(intake: Intake) -> object:
 
 
 async def _rows(loop: Loop, intake: Intake, key: tuple[str, ...]) -> Iterator[Row]:
+    if intake.pull_requests:
+        return iter(await PullRequests(loop, intake.pull_requests).rows())
     if intake.folder:
         return _folder(intake)
     if intake.python:
@@ -147,22 +150,20 @@ def _folder(intake: Intake) -> Iterator[Row]:
         yield ascii(name), item
 
 
-class BadRow(ValueError):
-    pass
-
-
 class IntakeItems:
     """`items` holds the JSON of each item by its key, and `problems` a line for each row left out."""
 
     def __init__(self, source: str, rows: Iterable[Row], key: Sequence[str]) -> None:
         self.items: dict[str, str] = {}
         self.problems: list[str] = []
+        self.bad_places: set[str] = set()
         for place, value in rows:
             try:
                 name, text = keyed(value, key)
                 if self.items.setdefault(name, text) != text:
                     raise BadRow(f"an earlier row has the key {name!r} and other values; give each its own")
             except BadRow as error:
+                self.bad_places.add(place)
                 self.problems.append(f"{source}, {place}: {error}")
 
 

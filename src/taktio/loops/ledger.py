@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import closing
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any, TypeVar
@@ -13,7 +14,8 @@ from msgspec.structs import replace
 
 from taktio import ops
 from taktio._project import HOME
-from taktio.durable.sqlite import Database, Schema, store_lock, store_path
+from taktio.durable.sqlite import Database, Schema, store_path
+from taktio.loops import renames
 from taktio.loops.definition import Loop
 from taktio.loops.records import VERSION, AttemptInput, Item, LoopError, LoopState, Round
 
@@ -51,9 +53,9 @@ class LoopLedger:
     def __init__(self, loop: Loop, store: StrPath | None) -> None:
         self.loop = loop
         self.store = os.path.realpath(os.path.expanduser(store or store_path(loop.folder, loop.state.store)))
-        self.folder = Path(f"{self.store}-loops", loop.name)
+        self.folder = renames.folder_of(self.store, loop.name)
         self.path = self.folder / "state.db"
-        self.lock = store_lock(self.store, f"\0loop {loop.name}")
+        self.lock = renames.lock_of(self.store, loop.name)
         self._database: Database | None = None
 
     def transact(self, work: Callable[..., T], *args: Any) -> T:
@@ -74,6 +76,21 @@ class LoopLedger:
             ticket, store=self.store, scratch=f"{self.folder}/work/{os.path.basename(ticket.scratch)}"
         )
 
+    def exists(self) -> bool:
+        renames.adopt(self.loop, self.store)
+        return self.path.exists()
+
+    def refuse_repeats(self, keys: Collection[str]) -> None:
+        """Raise if a loop that has lost its file finished any of these: it may be this one, edited."""
+        for folder, _ in renames.orphans(self.loop, self.store) if self.loop.intake else ():
+            with closing(Database(folder / "state.db", _SCHEMA, create=False)) as database:
+                done = database.read(lambda db: [*db.execute("SELECT key FROM items WHERE state = 'done'")])
+            if repeated := [key for (key,) in done if key in keys]:
+                raise LoopError(
+                    f"the item {repeated[0]!r} was done by the loop {folder.name}, whose file is gone. If "
+                    f"this is that loop, add `name: {folder.name}` to it; if not, move {folder} away"
+                )
+
     def _decoding(self, db: Connection, work: Callable[..., T], *args: Any) -> T:
         try:
             return work(db, *args)
@@ -82,6 +99,7 @@ class LoopLedger:
 
     def _open(self) -> Database:
         if self._database is None:
+            renames.adopt(self.loop, self.store)
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             home = Path(self.store).parent
             if not (ignore := (home if home.name == HOME else self.folder) / ".gitignore").exists():

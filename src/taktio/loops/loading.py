@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from taktio._guard import protect
 from taktio._project import (
@@ -21,11 +22,12 @@ from taktio._project import (
     convert,
     read_document,
     read_yaml,
+    safe_name,
 )
 from taktio.agents import Provider
 from taktio.agents.schema import check_schema
 from taktio.loops.contract import read_contract
-from taktio.loops.definition import FullPath, Gate, Loop, Seconds, read_scalar
+from taktio.loops.definition import NAME, FullPath, Gate, Loop, PythonCall, Seconds, Section, read_scalar
 from taktio.loops.records import LoopError
 
 VERSION = 1
@@ -44,12 +46,10 @@ def load(path: str | os.PathLike[str]) -> Loop:
         LoopError: It cannot be used. The message has the line and the field.
     """
     file = Path(os.path.abspath(path))
-    stem = file.name.partition(".")[0]
-    name = re.sub(r"[^A-Za-z0-9_-]+", "-", file.parent.name if stem == "loop" else stem)
     try:
         if (root := read_document(Path(path)))["verification"]:
             raise root.error("this is a contract, which is prose", f"Make a loop: taktio loop init {path}")
-        return replace(_build(root, name, str(file.parent)), file=str(file))
+        return replace(_build(root, default_name(file), str(file.parent)), file=str(file))
     except WorkflowError as error:
         raise LoopError(str(error)) from None
 
@@ -70,6 +70,14 @@ def define(name: str, /, **fields: Any) -> Loop:
         raise LoopError(str(error)) from None
 
 
+def default_name(file: Path) -> str:
+    stem = file.name.partition(".")[0]
+    spelled = unicodedata.normalize("NFC", file.parent.name if stem == "loop" else stem)
+    if not re.match(NAME, name := re.sub(r"[^A-Za-z0-9_-]+", "-", spelled)):
+        name = safe_name(spelled) or "loop"
+    return name
+
+
 def as_loop(loop: Loop | str | os.PathLike[str]) -> Loop:
     return loop if isinstance(loop, Loop) else load(loop)
 
@@ -85,11 +93,25 @@ def _build(root: Node, name: str, folder: str) -> Loop:
             raise _error(root, "contract", str(error)) from None
         fields.setdefault("objective", named.holding(contract.objective))
     loop = convert(root.holding(fields), Loop, dec_hook=partial(read_scalar, folder))
-    loop = _with_schemas(replace(loop, contract=contract, folder=folder), root)
+    files = [named and named.value, *(gate.schema for gate in loop.all_gates()), *_python_files(loop)]
+    paths = (
+        read_scalar(folder, FullPath, each) for each in files if isinstance(each, str | os.PathLike) and each
+    )
+    loop = _with_schemas(replace(loop, contract=contract, folder=folder, sources=tuple(paths)), root)
     for path, cause in chain(_of_routes(loop), _of_agents(loop), _of_triggers(loop), _of_rights(loop)):
         raise _error(root, path, cause)
     protect(*loop.secret_names())
     return _with_caps(loop, root["budget"]["item"].mapping())
+
+
+def _python_files(part: object) -> Iterator[str | None]:
+    if isinstance(part, PythonCall):
+        yield getattr(getattr(part.call, "__code__", None), "co_filename", None)
+    elif isinstance(part, Section | tuple | dict):
+        members = (
+            astuple(part) if isinstance(part, Section) else part.values() if isinstance(part, dict) else part
+        )
+        yield from chain.from_iterable(map(_python_files, members))
 
 
 def _error(node: Node, path: str, cause: str) -> WorkflowError:
@@ -147,6 +169,13 @@ def _of_routes(loop: Loop) -> Iterator[Fault]:
         route, at = loop.route(label), f"routes.{label}." if label else ""
         if route.action and route.action.always:
             yield f"{at}action.always", "this applies only to `publish`; remove it"
+        if route.action and route.action.pull_request:
+            yield f"{at}action.pull_request", "this applies only to `publish`; move it there"
+        if route.publish and (options := route.publish.pull_request):
+            if loop.workspace.isolation != "worktree":
+                yield f"{at}publish", "a pull request needs a branch; add `workspace: {isolation: worktree}`"
+            if loop.pull_requests and (options.base or options.repo or options.draft is not None):
+                yield f"{at}publish.pull_request", "the item is the pull request here; remove these options"
         if route.action and not route.gates:
             yield f"{at}gates", "an action cannot pass its own work; add a gate, as `- command: make test`"
         if route.action and route.action.agent in {gate.agent for gate in route.gates or () if gate.agent}:
@@ -174,6 +203,12 @@ def _of_agents(loop: Loop) -> Iterator[Fault]:
 
 
 def _of_triggers(loop: Loop) -> Iterator[Fault]:
+    place = loop.workspace
+    if loop.pull_requests and (place.isolation != "worktree" or place.base or place.base_field):
+        yield (
+            "workspace",
+            "work on a pull request starts at its own head; write `{isolation: worktree}` alone",
+        )
     for index, trigger in enumerate(loop.triggers):
         if trigger.queue and loop.intake is None:
             yield f"triggers[{index}]", "a queue is the loop's intake, and it has none; add `intake`"
@@ -185,7 +220,7 @@ def _of_triggers(loop: Loop) -> Iterator[Fault]:
 
 def _of_rights(loop: Loop) -> Iterator[Fault]:
     allow, shared = loop.allow, loop.workspace.isolation == "none"
-    actions = [action for label in (None, *loop.routes) if (action := loop.route(label).action)]
+    actions = [route.action for route in loop.all_routes() if route.action]
     if allow.tools is not None and (not loop.agents or any(action.workflow for action in actions)):
         yield "allow.tools", "this holds the loop's own agents only; a workflow has `allowed_tools`"
     if allow.permission == "readonly" and allow.paths:

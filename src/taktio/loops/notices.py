@@ -59,7 +59,7 @@ class Outbox:
 
     async def flush(self) -> None:
         ledger, loop, now = self._ledger, self._ledger.loop, await ops.Now()
-        if self.retry_at is not None and now < self.retry_at:
+        if self.retry_at is not None and now < self.retry_at <= now + 3600:
             return
         self.retry_at = None
         while unsent := await ledger.do(_first_unsent):

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
+from functools import cache
+from math import inf
 from sqlite3 import Connection
 from tempfile import TemporaryDirectory
 from typing import TypeVar
@@ -13,7 +16,7 @@ import msgspec
 
 from taktio import Event, Op, durable, ops, race
 from taktio.durable.sqlite import notify
-from taktio.loops import accounts, intake
+from taktio.loops import accounts, intake, renames
 from taktio.loops.attempt import AttemptRun
 from taktio.loops.commands import log, secret
 from taktio.loops.definition import Loop
@@ -158,6 +161,9 @@ async def _with_runner(ledger: LoopLedger, work: Callable[[RoundRunner], Awaitab
     try:
         with durable.Store(ledger.store) as store:
             runner = RoundRunner(ledger, store)
+            await runner.undo_rewrites()
+            await ops.Call(renames.sign, ledger.loop, ledger.store)
+            await ledger.do(accounts.follow_clock, ledger.loop, await ops.Now())
             await ledger.do(accounts.recover, ledger, await ops.Now())
             await runner.notice_answers()
             return await work(runner)
@@ -172,7 +178,7 @@ def _hold(db: Connection, loop: Loop, now: float) -> accounts.Hold | None:
 async def _dry_run(ledger: LoopLedger) -> Round:
     loop, round = ledger.loop, Round(trigger="dry run")
     query = "SELECT key, state, data FROM items"
-    known = await ledger.do(lambda db: db.execute(query).fetchall()) if ledger.path.exists() else []
+    known = await ledger.do(lambda db: db.execute(query).fetchall()) if ledger.exists() else []
     found = {"the round itself": "{}"} if loop.rounds_are_items else {}
     if loop.intake is not None:
         try:
@@ -209,25 +215,55 @@ def status(loop: Loop | StrPath, *, store: StrPath | None = None) -> Status:
         store: The store's path. By default `$TAKTIO_STORE`, the loop's `state.store`, or `.taktio/runs.db`.
     """
 
-    def read(db: Connection, ledger: LoopLedger) -> Status:
-        loop, now = ledger.loop, time.time()
-        state = accounts.today(db, loop, now)
-        held, stuck = accounts.hold(loop, state, now), items(db, "state IN ('waiting', 'escalated')")
-        ticks = [clock.after(state.cursors.get(clock.name, now)) for clock in clocks(loop)]
-        return Status(
-            name=loop.name,
-            running=ledger.lock.locked(),
-            held=held[0] if held else None,
-            items=dict(db.execute("SELECT state, count(*) FROM items GROUP BY state")),
-            concerns=[Concern(item.key, item.state, item.reason, item.answers) for item in stuck],
-            today=state.today,
-            next_round=min(ticks, default=None),
-            last_round=next(iter(rounds(db, "1 ORDER BY number DESC LIMIT 1")), None),
-            unsent=db.execute("SELECT count(*) FROM notices WHERE sent IS NULL").fetchone()[0],
-        )
-
     with closing(LoopLedger(as_loop(loop), store)) as ledger:
-        return ledger.transact(read, ledger)
+        return ledger.transact(_status, ledger, time.time())
+
+
+def _status(db: Connection, ledger: LoopLedger, now: float) -> Status:
+    """The ledger learns of an attempt only when a runner settles it, so the store is asked for the rest."""
+    loop, is_running = ledger.loop, ledger.lock.locked()
+    state, concerns, active = accounts.today(db, loop, now), [], []
+    counts = Counter(dict(db.execute("SELECT state, count(*) FROM items GROUP BY state")))
+    with ExitStack() as stack:
+        store = cache(lambda: stack.enter_context(durable.Store(ledger.store)))
+        for item in items(db, "state IN ('active', 'waiting', 'escalated') ORDER BY serial"):
+            run = None
+            with suppress(durable.NotFound):
+                run = store().status(item.ticket.run_id) if item.ticket else None
+            waits = run.waiting if run and run.status == "parked" else ()
+            if item.state == "active" and run:
+                state.today.add(Spend(0, run.seconds, run.tokens, run.cost))
+                state.today.add(item.charged, -1)
+            if item.state == "active" and is_running:
+                active.append(item.key)
+            elif item.state == "escalated" or waits:
+                reason, branch = (
+                    accounts.describe_waits(waits) or item.reason,
+                    item.passed.branch if item.passed else None,
+                )
+                concerns.append(
+                    Concern(item.key, item.state, reason, accounts.answers_for(ledger, item, waits), branch)
+                )
+            elif (
+                item.state == "active" or item.reason or not run or run.status != "parked"
+            ):  # It is owed a round.
+                counts.update({item.state: -1, "pending": 1})
+    held = accounts.hold(loop, state, now)
+    ticks = [clock.next_round(state.cursors.get(clock.name), now) for clock in clocks(loop)]
+    return Status(
+        name=loop.name,
+        running=is_running,
+        held=held[0] if held else None,
+        items=dict(+counts),
+        concerns=concerns,
+        today=state.today,
+        next_round=None
+        if not ticks or (held and held[1] == inf)
+        else max(min(ticks), held[1] if held else 0),
+        last_round=next(iter(rounds(db, "1 ORDER BY number DESC LIMIT 1")), None),
+        unsent=db.execute("SELECT count(*) FROM notices WHERE sent IS NULL").fetchone()[0],
+        active=active,
+    )
 
 
 def receipts(loop: Loop | StrPath, key: str | None = None, *, store: StrPath | None = None) -> list[Receipt]:
@@ -275,16 +311,19 @@ def resume(loop: Loop | StrPath, *, store: StrPath | None = None) -> None:
     _operate(loop, store, write)
 
 
-def retry(loop: Loop | StrPath, key: str, *, note: str = "", store: StrPath | None = None) -> None:
+def retry(
+    loop: Loop | StrPath, key: str, *, note: str = "", afresh: bool = False, store: StrPath | None = None
+) -> None:
     """Give an item a fresh budget, and queue it again.
 
     Args:
         loop: A loop's file, or what `load` or `define` gave.
         key: The item's key.
         note: What its next attempt is told.
+        afresh: Do the work again. Otherwise work that passed and could not be published is only published.
         store: The store's path. By default `$TAKTIO_STORE`, the loop's `state.store`, or `.taktio/runs.db`.
     """
-    _operate(loop, store, lambda db, ledger: _answer(db, ledger, key, note))
+    _operate(loop, store, lambda db, ledger: _answer(db, ledger, key, note, afresh))
 
 
 def dismiss(loop: Loop | StrPath, key: str, *, store: StrPath | None = None) -> None:
@@ -295,10 +334,10 @@ def dismiss(loop: Loop | StrPath, key: str, *, store: StrPath | None = None) -> 
         key: The item's key.
         store: The store's path. By default `$TAKTIO_STORE`, the loop's `state.store`, or `.taktio/runs.db`.
     """
-    _operate(loop, store, lambda db, ledger: _answer(db, ledger, key, None))
+    _operate(loop, store, lambda db, ledger: _answer(db, ledger, key, None, True))
 
 
-def _answer(db: Connection, ledger: LoopLedger, key: str, note: str | None) -> None:
+def _answer(db: Connection, ledger: LoopLedger, key: str, note: str | None, afresh: bool) -> None:
     item = next(iter(items(db, "key = ?", key)), None)
     if item is None:
         raise LoopError(f"the loop has no item {key!r}; `taktio loop status` lists those that need you")
@@ -307,6 +346,7 @@ def _answer(db: Connection, ledger: LoopLedger, key: str, note: str | None) -> N
     accounts.abandon(db, ledger, item, [], time.time())
     item.state, item.wake = ("dismissed", None) if note is None else ("pending", 0.0)
     item.tries, item.spent, item.label, item.fingerprint, item.note = 0, Spend(), None, "", note or ""
+    item.passed, item.reason = None if afresh else item.passed, ""
     save(db, item)
 
 

@@ -26,6 +26,7 @@ class Attempt(Struct, frozen=True):
         last_failure: The evidence against the attempt before.
         prompt: All that an agent would be told.
         output: What the action gave, once it has run.
+        branch: For `publish`, the branch that has the work, if there is one.
     """
 
     key: str
@@ -35,6 +36,7 @@ class Attempt(Struct, frozen=True):
     last_failure: str = ""
     prompt: str = ""
     output: Any = None
+    branch: str | None = None
 
 
 class Spend(Struct):
@@ -82,6 +84,7 @@ class AttemptInput(Struct, frozen=True, omit_defaults=True):
     label: str | None
     last_failure: str
     note: str
+    passed: AttemptResult | None = None  # Work that an earlier attempt could not publish.
 
 
 class AttemptResult(Struct):
@@ -93,6 +96,8 @@ class AttemptResult(Struct):
     output: Any = None
     branch: str | None = None
     diff: str = ""
+    tree: str | None = None  # The workspace, from the scratch folder.
+    has_passed: bool = False  # The gates, that is.
 
 
 class Receipt(Struct, frozen=True):
@@ -147,7 +152,9 @@ class Item(Struct):
     fingerprint: str = ""
     note: str = ""
     reason: str = ""
-    answers: list[str] = []
+    passed: AttemptResult | None = None  # Work that could not be published.
+    scratch: str = ""  # The name of the folder in which that is kept.
+    was_stopped: bool = False  # Its attempt was cut short on purpose, and not by a crash.
 
 
 class Round(Struct):
@@ -169,6 +176,7 @@ class Round(Struct):
         problems: A line for each row of the intake that was left out.
         intake_failed: Whether the intake could not be read at all.
         planned: Of a dry run, what would become of each item, by key.
+        branches: The branch that each item's work was left on, by key.
     """
 
     number: int = 0
@@ -187,6 +195,7 @@ class Round(Struct):
     problems: list[str] = []
     intake_failed: bool = False
     planned: dict[str, str] = {}
+    branches: dict[str, str] = {}
 
 
 class LoopState(Struct):
@@ -204,12 +213,16 @@ class LoopState(Struct):
 
 
 class Concern(Struct, frozen=True):
-    """An item that needs a person: its `key`, its `state`, the `reason`, and commands that are `answers`."""
+    """An item that needs a person: its `key`, its `state`, the `reason`, and commands that are `answers`.
+
+    `branch` has its work, if that passed the gates and could not be published.
+    """
 
     key: str
     state: State
     reason: str
     answers: list[str]
+    branch: str | None = None
 
 
 class Status(Struct, frozen=True):
@@ -225,6 +238,7 @@ class Status(Struct, frozen=True):
         next_round: When a schedule is next due, in seconds since the epoch.
         last_round: The latest round.
         unsent: How many escalations are not yet delivered.
+        active: The keys of the items in hand.
     """
 
     name: str
@@ -236,6 +250,7 @@ class Status(Struct, frozen=True):
     next_round: float | None
     last_round: Round | None
     unsent: int
+    active: list[str] = []
 
 
 def dig(value: Any, path: str) -> list[Any]:
@@ -271,3 +286,7 @@ def in_words(error: BaseException) -> str:
         error = error.exceptions[0]
     speaks_for_itself = type(error).__module__.startswith("taktio")
     return str(error) if speaks_for_itself else f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+class BadRow(ValueError):
+    """One row of an intake cannot be an item."""

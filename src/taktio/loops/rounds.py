@@ -7,6 +7,7 @@ before its run starts and dropped with its receipt, so after a crash the same ru
 from __future__ import annotations
 
 import os
+from asyncio import CancelledError
 from contextlib import suppress
 from functools import partial
 from math import inf
@@ -23,7 +24,18 @@ from taktio.loops.commands import holds
 from taktio.loops.intake import observe
 from taktio.loops.ledger import LoopLedger, add_item, forget, items, rounds, save, state_of, text
 from taktio.loops.notices import Outbox, command_line, post
-from taktio.loops.records import AttemptResult, Finding, Item, Round, Spend, WorkFailed, in_words
+from taktio.loops.protection import Protection
+from taktio.loops.records import (
+    AttemptInput,
+    AttemptResult,
+    Finding,
+    Item,
+    LoopError,
+    Round,
+    Spend,
+    WorkFailed,
+    in_words,
+)
 
 _PROBLEMS_KEPT = 100
 _NAP_SECONDS = 300.0  # Timers stand still while a machine sleeps, and schedules do not.
@@ -39,7 +51,11 @@ class Wakeup:
         self._event.set()
 
     async def wait(self, until: float = inf) -> None:
-        while not self._event.is_set() and (left := until - await ops.Now()) > 0:
+        """Ends early if the clock is set back, for `until` is then out of date."""
+        before = -inf
+        while not self._event.is_set() and before <= (now := await ops.Now()) < until:
+            left = until - now
+            before = now + min(left, _NAP_SECONDS) - 1
             with suppress(TimeoutError):
                 async with timeout(None if left == inf else min(left + 1e-6, _NAP_SECONDS)):
                     await self._event.wait()
@@ -56,6 +72,7 @@ class RoundRunner:
         self._tidy_at = 0.0
 
     async def play(self, round: Round) -> tuple[Round, Hold | None]:
+        await self.ledger.do(accounts.follow_clock, self.loop, await ops.Now())
         if not round.observed:
             await self._observe(round)
         lent: dict[int, Spend] = {}
@@ -103,6 +120,7 @@ class RoundRunner:
 
     async def _observe(self, round: Round) -> None:
         loop, found, problems, failed = self.loop, dict[str, str](), list[str](), False
+        listed = None
         due, looks = stamp(round.due, loop.timezone), round.trigger not in ("follow-up", "backlog")
         if looks and loop.rounds_are_items:
             found[f"round-{round.number}"] = text({"trigger": round.trigger, "due": due})
@@ -113,7 +131,11 @@ class RoundRunner:
             except WorkFailed as error:
                 problems, failed = [str(error)], True
 
-        def store(db: Connection) -> None:
+        def store(db: Connection, now: float) -> None:
+            if not db.execute("SELECT 1 FROM items").fetchone():
+                self.ledger.refuse_repeats(found)
+            if listed and loop.pull_requests:
+                accounts.match_intake(db, self.ledger, found, listed.bad_places, now)
             round.new += sum(add_item(db, key, data) for key, data in found.items())
             round.observed, round.intake_failed = True, failed
             round.problems = [redact(problem) for problem in problems[:_PROBLEMS_KEPT]]
@@ -125,7 +147,7 @@ class RoundRunner:
                 post(db, loop, due[:10] + evidence, "intake", reason, answers, evidence=evidence)
             save(db, round)
 
-        await self.ledger.do(store)
+        await self.ledger.do(store, await ops.Now())
 
     async def _work(self, number: int, item: Item, lent: dict[int, Spend]) -> None:
         ticket, budget = item.ticket, accounts.budget_of(item, lent[item.serial])
@@ -133,13 +155,21 @@ class RoundRunner:
         end: AttemptResult | durable.Parked | None = None
         try:
             IN_FORCE.set((self.loop, here := self.ledger.located(ticket)))
-            if here.scratch != ticket.scratch:
+            if here.scratch != ticket.scratch or ticket.passed:
                 await ops.Call(repair_worktree, self.loop.directory, f"{here.scratch}/tree")
+            if os.path.exists(f"{here.scratch}/protected"):
+                await ops.Call(Protection(self.loop, here).resume)
             if item.charged != Spend():
                 await ops.Call(self._reopen, ticket.run_id, budget)
             end = await self.store.run(ticket.run_id, attempt, ticket, budget=budget)
+            item.was_stopped = False
         except durable.Parked as parked:
-            end = parked
+            was_stopped, item.was_stopped = item.was_stopped, False
+            if not (was_stopped and await ops.Call(self._ask_again, ticket, parked.waiting)):
+                end = parked
+        except CancelledError:
+            item.was_stopped = True
+            raise
         except durable.AlreadyRunning as busy:  # Under `taktio resume`.
             end = durable.Parked(str(busy))
             end.wake_at = await ops.Now() + 30
@@ -157,6 +187,34 @@ class RoundRunner:
             del lent[item.serial]
             self.wakeup.set()
 
+    def _ask_again(self, ticket: AttemptInput, waits: tuple[durable.Wait, ...]) -> bool:
+        """Let a maker that a restart cut short go on. It would run again after a failure just the same."""
+        actions = [route.action for route in self.loop.all_routes() if route.action]
+        is_once = any(
+            action.idempotent == 0 or (action.python and not action.is_one_effect) for action in actions
+        )
+        if is_once or self.loop.budget.item.attempts == 1 or ticket.passed or not waits:
+            return False
+        steps = self.store.history(ticket.run_id)
+        calls = {(ticket.run_id, step.number) for step in steps if step.kind in ("ask", "tool")}
+        is_past_gates = any(step.label.startswith("gate ") for step in steps)
+        if is_past_gates or any(
+            wait.kind != "unknown" or (wait.run_id, wait.step) not in calls for wait in waits
+        ):
+            return False
+        for wait in waits:
+            self.store.resolve(wait.run_id, wait.step, retry=True, by="taktio", note="the loop was restarted")
+        return True
+
+    async def undo_rewrites(self) -> None:
+        """After a crash. The definition in hand may be one that an agent wrote, so it is not run."""
+        for item in await self.ledger.do(items, "state = 'active'"):
+            protection = item.ticket and Protection(self.loop, self.ledger.located(item.ticket))
+            if protection and protection.is_held and (undone := await ops.Call(protection.suspend)):
+                raise LoopError(
+                    f"when the loop last stopped, {item.key!r} was in hand, and {undone}. Start it again"
+                )
+
     def _reopen(self, run_id: str, budget: durable.Budget) -> None:
         with suppress(durable.NotFound, durable.AlreadyRunning):
             if self.store.status(run_id).status == "over_budget":
@@ -165,12 +223,15 @@ class RoundRunner:
     async def _settle(self, number: int, item: Item, end: AttemptResult | durable.Parked | None) -> None:
         ticket, total = item.ticket, item.charged
         assert ticket is not None
+        here = self.ledger.located(ticket)
+        if os.path.exists(f"{here.scratch}/protected"):
+            await ops.Call(Protection(self.loop, here).suspend)
         with suppress(durable.NotFound):
             info = await ops.Call(self.store.status, ticket.run_id)
             total = Spend(0, info.seconds, info.tokens, info.cost)
         await self.ledger.do(accounts.settle, self.ledger, number, item, total, end, await ops.Now())
-        if item.ticket is None:
-            await workspace.clear(self.loop, self.ledger.located(ticket).scratch)
+        if item.ticket is None and item.passed is None:
+            await workspace.clear(self.loop, here.scratch)
         elif isinstance(end, durable.Parked) and end.waiting:  # The answer may have come already.
             await self.notice_answers("serial = ?", item.serial)
 
@@ -194,12 +255,15 @@ class RoundRunner:
 
     async def _tidy(self) -> None:
         loop, work, now = self.loop, self.ledger.folder / "work", await ops.Now()
-        if now < self._tidy_at:
+        if now < self._tidy_at < now + 86_401:
             return
         self._tidy_at = now + min(86_400, loop.state.keep)
         await self.ledger.do(forget, now - loop.state.keep)
-        unfinished = await self.ledger.do(items, "state IN ('pending', 'waiting') AND begun")
+        unfinished = await self.ledger.do(
+            items, "state IN ('pending', 'waiting', 'escalated') AND body != '{}'"
+        )
         in_use = {os.path.basename(item.ticket.scratch) for item in unfinished if item.ticket}
+        in_use |= {item.scratch for item in unfinished if item.passed}
         for name in os.listdir(work) if work.exists() else ():
             if name not in in_use:
                 await workspace.clear(loop, f"{work}/{name}")

@@ -22,6 +22,7 @@ from taktio.loops.records import Round
 from taktio.loops.rounds import RoundRunner
 
 LATE_SECONDS = 60.0  # A tick that is later than this was missed, as when the machine slept.
+_REPEATED_SECONDS = 3 * 3600.0  # A fixed time of day fires once if the clock goes back by less, as in cron.
 
 
 class Clock:
@@ -31,6 +32,7 @@ class Clock:
         self._cron, self._every = trigger.cron, trigger.every or 0.0
         self._zone = ZoneInfo(trigger.timezone or zone)
         self._missed = trigger.missed or "once"
+        self._is_daily = bool(self._cron) and not any(part[0] == "*" for part in str(self._cron).split()[:2])
         self.kind = trigger.kind
         # Cursors are stored under this, so a schedule that is edited owes nothing for the past.
         self.name = f"cron {self._cron} {self._zone.key}" if self._cron else f"every {self._every:g}s"
@@ -47,12 +49,19 @@ class Clock:
         """The new cursor, and whether a round is owed for it. Ticks before `free_since` were missed."""
         if cursor is None:
             return now, self._cron is None  # An interval begins with a round.
+        if cursor > now + (_REPEATED_SECONDS if self._is_daily else LATE_SECONDS if self._cron else 0):
+            return now, False  # The clock was set back.
         if (due := self.after(cursor)) > now:
             return cursor, False
         if self._missed == "all":
             return due, True
         due = self._latest(due, now)
         return due, self._missed == "once" or due >= max(free_since, now - LATE_SECONDS)
+
+    def next_round(self, cursor: float | None, now: float) -> float:
+        """When a round is next due. One that is owed already is due now."""
+        cursor, is_owed = self.advance(cursor, now, now)
+        return now if is_owed else self.after(cursor)
 
     def _latest(self, due: float, now: float) -> float:
         if self._cron is None:
@@ -82,10 +91,15 @@ class RoundPlanner:
         self._free_since = inf
 
     async def play_rounds(self) -> None:
-        runner = self._runner
+        runner, now = self._runner, -inf
         while not runner.stopping:
             await runner.outbox.flush()
-            now = await ops.Now()
+            before, now = now, await ops.Now()
+            if now < before:
+                self._goal_at, self._queue_at = (
+                    self._goal_at - (before - now),
+                    self._queue_at - (before - now),
+                )
             self._free_since = min(self._free_since, now)
             plan = await self._ledger.do(self._plan, now)
             if isinstance(plan, Round):
@@ -143,6 +157,7 @@ class RoundPlanner:
 
     def _plan(self, db: Connection, now: float) -> Round | float | None:
         """The round to play, or when to look again, or None once there will never be another."""
+        accounts.follow_clock(db, self._loop, now)
         loop, state = self._loop, accounts.today(db, self._loop, now)
         if held := accounts.hold(loop, state, now):
             self._free_since = inf

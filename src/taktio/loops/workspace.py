@@ -11,25 +11,30 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from taktio import ops
 from taktio._project import (
     COMMITTED,
+    NO_HOOKS,
     GitError,
     add_worktree,
-    attempt,
     changes_since,
+    diff_of,
     git,
     identity,
     mark_tree,
     matches,
     remove_worktree,
     repository_root,
+    set_aside,
     start_point,
+    submodule_problem,
 )
 from taktio.loops.commands import clip
 from taktio.loops.definition import Allow, Intake, Loop
 from taktio.loops.intake import UNFINISHED
+from taktio.loops.pull_requests import PullRequests
 from taktio.loops.records import AttemptInput, WorkFailed, as_text, dig
 
 _SCRATCH = re.compile(r"^.*-loops/[^/]+/work/[^/]+/")
@@ -41,6 +46,7 @@ class WorkArea(Struct, frozen=True):
     tree: str | None  # None if the work is done in place.
     base: str | None = None  # A worktree's first commit, or the mark of a folder that is guarded.
     marks_repository: bool = True
+    is_protected: bool = False
 
     @classmethod
     def __restore__(cls, fields: dict[str, Any]) -> WorkArea:
@@ -59,6 +65,9 @@ class Changes(Struct, frozen=True):
     diff: str = ""
     commit: str | None = None
     below: str = "."  # The workspace, from the top of its repository. `paths` start from the workspace.
+    rewritten: str | None = None  # What was undone.
+    lost: str | None = None  # Why the commit would not carry all the work.
+    hidden: list[str] = []  # Ignored by git, and so kept from the gates.
 
 
 async def set_up(loop: Loop, ticket: AttemptInput) -> WorkArea:
@@ -70,10 +79,14 @@ async def set_up(loop: Loop, ticket: AttemptInput) -> WorkArea:
         if is_apart := place.isolation == "temporary":
             os.mkdir(tree)
             await git(tree, "init", "--quiet")  # Or git would take it for part of a repository around it.
+        is_watched = loop.allow.guards_files or any(gate.agent for gate in loop.all_gates())
         top = tree if is_apart else repository_root(loop.directory) or loop.directory
-        mark = await mark_tree(top, ticket.scratch) if loop.allow.guards_files else None
+        mark = await mark_tree(top, ticket.scratch) if is_watched else None
         return WorkArea("tree" if is_apart else None, mark and os.path.relpath(mark, ticket.scratch))
-    named = dig(ticket.item, place.base_field) if place.base_field else []
+    if loop.pull_requests:
+        await PullRequests(loop, loop.pull_requests).fetch(ticket.item)
+    field = "head" if loop.pull_requests else place.base_field
+    named = dig(ticket.item, field) if field else []
     if place.base_field and not named and not place.base:
         raise WorkFailed(f"the item has no `{place.base_field}`, which names the commit to start from")
     name = as_text(named[0]) if named else place.base or "HEAD"
@@ -81,45 +94,46 @@ async def set_up(loop: Loop, ticket: AttemptInput) -> WorkArea:
         raise WorkFailed(
             f"there is no commit or branch {name!r} to start from; fetch it, or correct the name"
         )
-    return WorkArea(os.path.relpath(await add_worktree(loop.directory, tree, base), ticket.scratch), base)
+    directory = await add_worktree(loop.directory, tree, base, hooks=not loop.pull_requests)
+    return WorkArea(os.path.relpath(directory, ticket.scratch), base)
 
 
 async def collect_changes(loop: Loop, area: WorkArea, ticket: AttemptInput) -> Changes:
-    """A worktree is committed here, so that what the gates leave behind is no part of the work."""
     directory = os.path.realpath(area.directory(loop, ticket))
     root = repository_root(directory) or directory
     if area.base is None:
         return Changes()
     if loop.workspace.isolation == "worktree":
-        await git(directory, "add", "--all")
-        if await git(directory, "diff", "--cached", "--name-only"):
-            commit = "commit", "--quiet", "--no-verify", "--file=-"
-            await git(directory, *await identity(directory), *commit, text=f"{loop.name}: {ticket.key!r}")
-        names = (await git(directory, "diff", "--name-only", "--no-renames", "-z", area.base, "HEAD")).split(
-            "\0"
-        )
-        diff = await git(directory, "diff", "--no-ext-diff", "--no-color", area.base, "HEAD")
-        head = await git(directory, "rev-parse", "HEAD") if diff else None
-        if loop.allow.guards_files:
-            await _remove_hidden(loop.allow, directory, names)
+        changes = await _commit(loop, root, directory, area.base, ticket.key)
     else:
-        names, diff, head = (
-            await changes_since(
-                root if area.marks_repository else directory, f"{ticket.scratch}/{area.base}"
-            ),
-            "",
-            None,
+        names = await changes_since(
+            root if area.marks_repository else directory, f"{ticket.scratch}/{area.base}"
         )
-    paths = [Path(root, name) for name in names if name]
-    if loop.workspace.isolation == "none":  # The store and its folders may lie within.
-        paths = [path for path in paths if not str(path).startswith(ticket.store)]
-    kept = [path for path in paths if not (loop.intake and _feeds(loop.intake, path))]
-    return Changes(
-        [os.path.relpath(path, directory) for path in kept],
-        clip(diff, 40_000),
-        head,
-        os.path.relpath(directory, root),
+        if area.tree is None:  # The store and its folders may lie within.
+            names = [name for name in names if not f"{root}/{name}".startswith(ticket.store)]
+        names = [name for name in names if not (loop.intake and _feeds(loop.intake, Path(root, name)))]
+        is_read = any(gate.agent for gate in loop.all_gates())
+        changes = Changes(names, await diff_of(root, names) if is_read else "")
+    paths = [os.path.relpath(Path(root, name), directory) for name in changes.paths]
+    return replace(
+        changes, paths=paths, diff=clip(changes.diff, 40_000), below=os.path.relpath(directory, root)
     )
+
+
+async def _commit(loop: Loop, root: str, directory: str, base: str, key: str) -> Changes:
+    """Commit a worktree, and leave nothing else in it: the gates judge just what will be published."""
+    if lost := await submodule_problem(root, base):
+        return Changes(lost=lost)
+    await git(root, "add", "--all")
+    if await git(root, "diff", "--cached", "--name-only"):
+        commit = *NO_HOOKS, *await identity(root), "commit", "--quiet", "--file=-"
+        await git(root, *commit, text=f"{loop.name}: {key!r}")
+    names = (await git(root, "diff", "--name-only", "--no-renames", "-z", base, "HEAD")).split("\0")[:-1]
+    diff = await git(root, "diff", "--no-ext-diff", "--no-color", base, "HEAD")
+    keep = [*loop.workspace.keep, *(gate.file for gate in loop.all_gates() if gate.file)]
+    keep = [os.path.relpath(f"{directory}/{path}", root) for path in keep]
+    hidden = await set_aside(root, keep) if loop.publishes_changes else []
+    return Changes(names, diff, await git(root, "rev-parse", "HEAD") if names else None, hidden=hidden[:20])
 
 
 def _feeds(intake: Intake, path: Path) -> bool:
@@ -130,35 +144,19 @@ def _feeds(intake: Intake, path: Path) -> bool:
     return intake.file is not None and str(path) == os.path.realpath(intake.file)
 
 
-async def _remove_hidden(allow: Allow, directory: str, changed: list[str]) -> None:
-    """Or the maker could slip a forbidden file past the guard and to the gates, by ignoring it."""
-    root = repository_root(directory) or directory
-    if not (ignored := await git(root, "ls-files", "-z", "--others")):  # All else has been committed.
-        return
-    its_own = {*changed, *ignored.split("\0")}
-    found = await attempt(["git", "check-ignore", "-z", "--verbose", "--stdin"], root, ignored)
-    fields = os.fsdecode(found.stdout).split("\0")
-    for rule, name in zip(fields[::4], fields[3::4], strict=False):
-        path = Path(root, name)
-        if (
-            rule in its_own
-            and not path.is_dir()
-            and forbidden(allow, [os.path.relpath(path, directory)], os.path.relpath(directory, root))
-        ):
-            path.unlink(missing_ok=True)
-
-
 def forbidden(allow: Allow, paths: list[str], below: str) -> list[str]:
-    """`never` is held against each path from the workspace, and from each folder above it."""
-
     def is_allowed(path: str) -> bool:
         if allow.permission == "readonly" or path.endswith(COMMITTED):  # A commit hides what it changed.
             return False
-        spellings = (os.path.relpath(f"/{below}/{path}", f"/{up}") for up in (below, *Path(below).parents))
-        is_barred = any(matches(spelling, allow.never) for spelling in spellings)
-        return not is_barred and (allow.paths is None or matches(path, allow.paths))
+        return not is_among(path, allow.never, below) and (allow.paths is None or matches(path, allow.paths))
 
-    return [path for path in paths if not is_allowed(path)]
+    return [path for path in paths if not is_allowed(path)] if allow.guards_files else []
+
+
+def is_among(path: str, patterns: tuple[str, ...], below: str) -> bool:
+    """Whether a path from the workspace matches, counted from there or from any folder above it."""
+    spellings = (os.path.relpath(f"/{below}/{path}", f"/{up}") for up in (below, *Path(below).parents))
+    return any(matches(spelling, patterns) for spelling in spellings)
 
 
 async def clear(loop: Loop, scratch: str) -> None:
