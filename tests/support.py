@@ -1,6 +1,7 @@
 """What the tests of the proactor share."""
 
 import os
+import select
 import socket
 import subprocess
 import sys
@@ -86,6 +87,12 @@ def eventually(condition, seconds=20):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.002)
+
+
+def yield_often():
+    """On a thread: needs the GIL again and again, and gives a loop that spins many turns to show it."""
+    for _ in range(300):
+        select.select([], [], [], 1e-6)
 
 
 async def until(condition):

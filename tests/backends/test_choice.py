@@ -2,7 +2,6 @@ import errno
 import hashlib
 import platform
 import sys
-import threading
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from taktio import BackendError, Exec, Loop, backend_info, open_backend, ops
 from taktio.backends.uring import compatibility
 from taktio.backends.uring.backend import UringBackend
 from taktio.testing import check_backend
-from tests.support import output_of
+from tests.support import output_of, yield_often
 
 # Makes one system call fail, as a container's seccomp profile does.
 FORBID = """
@@ -108,15 +107,11 @@ def test_calls_to_exec_share_one_backend(backend):
 
 def test_waiting_releases_the_gil_and_does_not_spin(run):
     async def program():
-        thread = threading.Timer(0.03, lambda: ran.append(True))
-        thread.start()
         before = backend_info().kernel_entries
-        await ops.Call(thread.join)
-        await ops.Sleep(0.03)
+        await ops.Call(yield_often)
         return backend_info().kernel_entries - before
 
-    ran = []
-    assert run(program()) < 15 and ran
+    assert run(program()) < 15
 
 
 def test_the_native_ring_without_multishot_requests():

@@ -11,7 +11,7 @@ from random import Random
 import pytest
 
 from taktio import Exec, Loop, TaskGroup, backend_info, gather, ops, race, timeout
-from tests.support import caught, descriptors, eventually, no_leaks, pipe, socket_pair, turns
+from tests.support import caught, descriptors, eventually, no_leaks, pipe, socket_pair, turns, yield_often
 
 
 def test_the_kernel_never_writes_to_a_cancelled_reads_buffer(run):
@@ -238,7 +238,7 @@ def test_a_fork_leaves_the_parents_ring_whole_and_gives_the_child_its_own(run):
 
     def in_child(far, expected):
         def main():
-            Exec(gather(ops.Send(far, b"child"), ops.Call(int), ops.Sleep(0.001)))
+            Exec(gather(ops.Send(far, b"child"), ops.Call(int), ops.Sleep(0)))
             os._exit(backend_info().ring != expected)
 
         try:
@@ -319,7 +319,7 @@ def test_a_closed_socket_with_a_duplicate_does_not_make_the_loop_spin(run):
             await gather(caught(ops.Recv(near, 1)), close_later(near))
             far.send(b"x")
             before = backend_info().kernel_entries
-            await race(ops.Recv(other, 1), ops.Sleep(0.03))
+            await race(ops.Recv(other, 1), ops.Call(yield_often))
             return backend_info().kernel_entries - before
 
     assert run(program()) < 25

@@ -17,7 +17,7 @@ def test_blocking_functions_run_together_off_the_loop(run):
 def test_any_kind_of_asyncio_function(run):
     async def uses_asyncio(value):
         async with asyncio.timeout(20):
-            await asyncio.sleep(0.001)
+            await asyncio.sleep(0)
             await ops.Nop()
         return value
 
@@ -48,7 +48,7 @@ def test_cancelling_unwinds_a_coroutine_and_abandons_a_thread(run):
             log.append("coroutine")
             await asyncio.sleep(60)
         finally:
-            await asyncio.sleep(0.001)
+            await asyncio.sleep(0)
             log.append("cleaned")
 
     def blocked():

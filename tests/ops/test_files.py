@@ -1,5 +1,6 @@
 import errno
 import os
+import select
 import threading
 from random import Random
 
@@ -8,7 +9,7 @@ import pytest
 from taktio import Exec, gather, ops, race
 from taktio.core.either import attempt
 from taktio.testing import SimulatedBackend
-from tests.support import caught, no_leaks, pipe, turns
+from tests.support import caught, no_leaks, pipe, turns, until
 
 DATA = Random(0).randbytes(2_500_000)
 
@@ -178,7 +179,10 @@ def test_a_write_never_goes_on_into_the_heir_of_its_descriptor(backend, tmp_path
 def test_a_stalled_terminal_does_not_stall_the_loop(backend):
     controller, terminal = os.openpty()
     try:
-        assert Exec(race(ops.Write(terminal, DATA), ops.Sleep(0.02))) is None
+        assert (
+            Exec(race(ops.Write(terminal, DATA), until(lambda: not select.select([], [terminal], [], 0)[1])))
+            is None
+        )
     finally:
         os.close(controller)
         os.close(terminal)

@@ -4,8 +4,8 @@ from taktio.ops.primitives cimport Nop, Ready
 
 
 cdef class SelectorBackend(SystemBackend):
-    cdef bint _haunted
-    cdef object _selector, _facade
+    cdef bint _has_stale_entries
+    cdef object _selector, _outer
     cdef dict _watchers
 
     cpdef bint backlog(self) except -1
@@ -13,6 +13,5 @@ cdef class SelectorBackend(SystemBackend):
     cpdef abort(self, Job job)
     cpdef wait(self, timeout)
     cpdef watch(self, Job job)
-    cdef inline _retry(self, Job job)
     cdef inline _register(self, Job job)
     cdef inline _unwatch(self, Job job)

@@ -13,20 +13,20 @@ from taktio.ops.primitives import Nop, Ready
 class SelectorBackend(SystemBackend):
     def __init__(self) -> None:
         self._selector: Any = None
-        self._facade: Any = None
-        self._haunted = False
+        self._outer: Any = None
+        self._has_stale_entries = False
         SystemBackend.__init__(self)
         self._watchers: dict[int, list[Job | None]] = {}  # The reader and the writer of each descriptor.
         self._renew_selector()
 
     def fileno(self) -> int | None:
-        if self._facade is None:  # It stays the same when the selector behind it is renewed.
-            self._facade = DefaultSelector()
-            self._facade.register(self._selector.fileno(), EVENT_READ)
-        return self._facade.fileno()  # type: ignore[no-any-return]
+        if self._outer is None:  # It stays the same when the selector behind it is renewed.
+            self._outer = DefaultSelector()
+            self._outer.register(self._selector.fileno(), EVENT_READ)
+        return self._outer.fileno()  # type: ignore[no-any-return]
 
     def backlog(self) -> bool:
-        return self._haunted
+        return self._has_stale_entries
 
     def start(self, job: Job) -> None:
         if isinstance(job.op, Nop):
@@ -50,45 +50,43 @@ class SelectorBackend(SystemBackend):
         self.again(job)
 
     def wait(self, timeout: float | None) -> None:
-        if self._haunted:
+        if self._has_stale_entries:
             self._renew_selector()
         if self._done and not (self._watchers or self.on_threads):
             return
         self.kernel_entries += 1
         for key, events in self._selector.select(timeout):
             if key.data is None:
-                self.read_mail()
+                self.collect_results()
                 continue
             reader, writer = key.data
             if writer is not None and events & EVENT_WRITE:
-                self._retry(writer)
+                self._unwatch(writer)
+                self.resume(writer)
             if reader is not None and events & EVENT_READ:
-                self._retry(reader)
+                self._unwatch(reader)
+                self.resume(reader)
 
     def release(self, inherited: bool) -> None:
-        for selector in self._selector, self._facade:
+        for selector in self._selector, self._outer:
             if selector is not None:
                 selector.close()
 
     def _renew_selector(self) -> None:
         """epoll cannot drop a closed descriptor that has a duplicate somewhere, and reports it for ever."""
         old, new = self._selector, DefaultSelector()
-        new.register(self.mailbox.read_fd, EVENT_READ)
+        new.register(self.wakeups.read_fd, EVENT_READ)
         for fd, pair in list(self._watchers.items()):
             if any(job is not None and job.orphaned() for job in pair):
                 del self._watchers[fd]  # The sweep will fail its jobs.
             else:
                 new.register(fd, old.get_key(fd).events, pair)
-        if self._facade is not None:
-            self._facade.unregister(old.fileno())
-            self._facade.register(new.fileno(), EVENT_READ)
+        if self._outer is not None:
+            self._outer.unregister(old.fileno())
+            self._outer.register(new.fileno(), EVENT_READ)
         if old is not None:
             old.close()
-        self._selector, self._haunted = new, False
-
-    def _retry(self, job: Job) -> None:
-        self._unwatch(job)
-        self.resume(job)
+        self._selector, self._has_stale_entries = new, False
 
     def _register(self, job: Job) -> None:
         self.kernel_entries += 1
@@ -113,4 +111,4 @@ class SelectorBackend(SystemBackend):
         else:
             self._selector.unregister(job.fd)
             del self._watchers[job.fd]
-            self._haunted = self._haunted or job.orphaned()
+            self._has_stale_entries = self._has_stale_entries or job.orphaned()

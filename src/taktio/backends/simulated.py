@@ -1,4 +1,4 @@
-"""A backend for tests: real files and sockets, under a virtual clock and seeded misfortune."""
+"""A backend for tests: real files and sockets, under a virtual clock and seeded faults."""
 
 from __future__ import annotations
 

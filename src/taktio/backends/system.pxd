@@ -1,8 +1,7 @@
 cimport cython
 
 from taktio.backends.calls cimport call_now, call_on_thread
-from taktio.backends.job cimport Job
-from taktio.backends.lanes cimport Lanes
+from taktio.backends.job cimport Job, Lanes
 from taktio.core.backend cimport Backend, Completion
 from taktio.core.token cimport Token
 from taktio.ops.primitives cimport Accept, Close, Offload, Ready
@@ -13,7 +12,7 @@ cdef list _put_backs
 cdef Py_ssize_t _MOST_BYTES
 
 cdef class SystemBackend(Backend):
-    cdef readonly object mailbox
+    cdef readonly object wakeups
     cdef public str reason
     cdef readonly Py_ssize_t operations, kernel_entries, on_threads
     cdef readonly bint closed
@@ -36,7 +35,6 @@ cdef class SystemBackend(Backend):
     cpdef poll(self, timeout)
     cpdef patience(self)
     cpdef finish(self, Job job, value, error)
-    cpdef wrote(self, Job job, Py_ssize_t count)
     cpdef returned(self, Job job, value, error)
     cpdef again(self, Job job)
     cpdef perform(self, Job job)

@@ -13,14 +13,14 @@ import os
 import sys
 import weakref
 from asyncio import CancelledError
+from collections import deque
+from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import Any
 
 from taktio.backends.calls import call_now, call_on_thread
-from taktio.backends.job import Job, closed_error
-from taktio.backends.lanes import Lanes
-from taktio.backends.mailbox import Mailbox
+from taktio.backends.job import Job, Lanes, closed_error
 from taktio.core.backend import Backend, BackendError, Completion
 from taktio.core.token import Token
 from taktio.ops import leftovers
@@ -35,11 +35,44 @@ _put_backs = leftovers.put_backs
 _open_backends: weakref.WeakSet[SystemBackend] = weakref.WeakSet()
 
 
+class WakeupQueue:
+    """How threads and signals wake a backend. It closes when nobody holds it, so a late sender is safe."""
+
+    def __init__(self) -> None:
+        self.read_fd = self.write_fd = -1
+        self.read_fd, self.write_fd = os.pipe()
+        os.set_blocking(self.read_fd, False)
+        os.set_blocking(self.write_fd, False)
+        self._results: deque[tuple[Any, ...]] = deque()
+        self._signalled = False
+
+    def post(self, *result: Any) -> None:
+        self._results.append(result)
+        self.wake()
+
+    def wake(self) -> None:
+        if not self._signalled:
+            self._signalled = True
+            with suppress(BlockingIOError):  # A full pipe is readable already.
+                os.write(self.write_fd, b"\0")
+
+    def collect(self) -> list[tuple[Any, ...]]:
+        with suppress(BlockingIOError):
+            os.read(self.read_fd, 65536)
+        self._signalled = False  # Before taking the results, so that none is posted unseen and unsignalled.
+        return [self._results.popleft() for _ in range(len(self._results))]
+
+    def __del__(self, close: Any = os.close) -> None:
+        if self.read_fd >= 0:
+            close(self.read_fd)
+            close(self.write_fd)
+
+
 class SystemBackend(Backend):
     """A subclass fills in `start`, `watch`, `abort`, `wait` and `release`."""
 
     def __init__(self) -> None:
-        self.mailbox: Any = Mailbox()
+        self.wakeups: Any = WakeupQueue()
         self.reason = ""
         self.operations = 0
         self.kernel_entries = 0
@@ -133,7 +166,7 @@ class SystemBackend(Backend):
         return self._lanes.until_sweep() if self._lanes.busy else None
 
     def wakeup_fd(self) -> int | None:
-        return None if self.closed else self.mailbox.write_fd
+        return None if self.closed else self.wakeups.write_fd
 
     def close(self) -> None:
         if not self.closed:
@@ -142,7 +175,7 @@ class SystemBackend(Backend):
             for completion in self._done:
                 if completion.error is None:
                     completion.token.op.undo(completion.value)
-            self.mailbox = None
+            self.wakeups = None
 
     def _raised_itself(self, error: Exception) -> bool:
         return isinstance(error, BackendError)
@@ -156,7 +189,7 @@ class SystemBackend(Backend):
         job.finished = True
         job.value = value
         job.error = error
-        job.token.job = job.lent = job.stop = None
+        job.token.job = job.in_use = job.stop = None
         self._done.append(job)
         if job.streamed:
             successor = self._lanes.leave(job)
@@ -169,13 +202,6 @@ class SystemBackend(Backend):
         if _leftovers and type(value) is bytes:
             value = leftovers.oldest(job.fd, job.size, value)
         self._done.append(Completion(job.token, value, more=True))
-
-    def wrote(self, job: Job, count: int) -> None:
-        job.moved += count
-        if job.moved == len(job.data):
-            self.finish(job, job.moved, None)
-        else:
-            self.again(job)
 
     def again(self, job: Job) -> None:
         """The system has let go of a job that is not finished."""
@@ -212,24 +238,28 @@ class SystemBackend(Backend):
         if job.fd >= 0:
             self._on_files.setdefault(job.fd, {})[job] = None
         try:
-            self.offload(job, call_on_thread(job, self.allowance(job), self.mailbox.wake))
+            self.offload(job, call_on_thread(job, self.allowance(job), self.wakeups.wake))
         except OSError as error:
             self.finish(job, None, error)
 
     def offload(self, job: Job, op: Offload) -> None:
-        job.stop = op.launch(partial(self.mailbox.post, job))
-        job.lent = op
+        job.stop = op.launch(partial(self.wakeups.post, job))
+        job.in_use = op
         self.on_threads += 1
 
-    def read_mail(self) -> None:
-        for job, value, error in self.mailbox.collect():
+    def collect_results(self) -> None:
+        for job, value, error in self.wakeups.collect():
             self.on_threads -= 1
             self.returned(job, value, error)
 
     def returned(self, job: Job, value: Any, error: BaseException | None) -> None:
         """A system call made for the job has returned."""
         if job.writes and error is None:
-            self.wrote(job, value)
+            job.moved += value
+            if job.moved == len(job.data):
+                self.finish(job, job.moved, None)
+            else:
+                self.again(job)
         elif isinstance(error, BlockingIOError) and isinstance(job.op, Accept):
             self.again(job)
         else:
@@ -299,7 +329,7 @@ class SystemBackend(Backend):
             self.finish(job, None, reason)
         elif job.stop is None:
             self.abort(job)
-        elif job.lent is not job.op and isinstance(job.lent, FileCall) and job.lent.abandon is not None:
+        elif job.in_use is not job.op and isinstance(job.in_use, FileCall) and job.in_use.abandon is not None:
             self._overdue[job] = monotonic() + _GRACE_SECONDS
         else:
             self._stop_thread(job)
@@ -382,7 +412,7 @@ class SystemBackend(Backend):
 
     def __del__(self) -> None:
         exiting = sys is None or sys.is_finalizing()  # Modules are being emptied, and the kernel cleans up.
-        if not exiting and getattr(self, "mailbox", None) is not None:
+        if not exiting and getattr(self, "wakeups", None) is not None:
             self.close()
 
 

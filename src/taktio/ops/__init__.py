@@ -36,25 +36,25 @@ __all__ = [
 ]
 
 # Each is loaded when a name of it is first used, so that a short program pays for no more.
-_MODULES = ("ops.primitives", "core.timers", "ops.files", "ops.call", "ops.network", "ops.process", "ops.run")
-# But a `__getattr__` slows every lookup in its module, by 7% of a `Nop`. After so many it loads all, and goes.
+_MODULES = (".primitives", "..core.timers", ".files", ".threads", ".network", ".process", ".run")
+# But a `__getattr__` slows every lookup in its module, by 7% of a `Nop`. After so many it loads all and goes.
 _LAZY_LOOKUPS_MAX = 100
 _lookups = count()
 
 
 def _find(name: str) -> object:
-    modules = (vars(import_module(f"taktio.{module}")) for module in _MODULES)
+    modules = (vars(import_module(module, __name__)) for module in _MODULES)
     return next(module[name] for module in modules if name in module)
 
 
 if TYPE_CHECKING:
     from taktio.core.timers import Now, Sleep, ticks
-    from taktio.ops.call import Call
     from taktio.ops.files import ReadFile, Stat, WriteFile
     from taktio.ops.network import Connect, Resolve
     from taktio.ops.primitives import Accept, Close, Fsync, Nop, Open, Read, Ready, Recv, Send, Write
     from taktio.ops.process import Process, Spawn
     from taktio.ops.run import Run, RunResult, RunTimeout
+    from taktio.ops.threads import Call
 else:
 
     def __getattr__(name):

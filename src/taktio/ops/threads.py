@@ -1,24 +1,73 @@
-"""Blocking calls, on a pool of threads.
+"""Calling code that was not written for taktio: on a pool of threads, or on an asyncio loop.
 
-They are daemon threads, unlike those of `concurrent.futures`: a call that was abandoned must not
+The pool's threads are daemons, unlike those of `concurrent.futures`: a call that was abandoned must not
 keep the process from exiting after Ctrl-C.
 """
 
 from __future__ import annotations
 
+import asyncio
 import errno
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from contextvars import Context
+from inspect import isawaitable, iscoroutinefunction
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, TypeVar, overload
 
+from taktio.core.fiber import running
+from taktio.core.handlers import context_with
+from taktio.core.op import Op
+from taktio.core.programs import discard
 from taktio.ops.primitives import Deliver, Offload
+
+T = TypeVar("T")
 
 MOST_THREADS = 128
 _IDLE_SECONDS = 10
+
+
+class Call(Op[T]):
+    """Call a blocking function on a thread, or an asyncio coroutine function on an asyncio loop.
+
+    That loop is the caller's if it has one, and otherwise one that taktio keeps on a thread. Cancelling
+    cancels a coroutine and waits for it; a blocking call cannot be stopped, and is left to finish.
+    """
+
+    __slots__ = ("args", "function")
+
+    @overload
+    def __init__(self, function: Callable[..., Awaitable[T]], *args: Any) -> None: ...
+    @overload
+    def __init__(self, function: Callable[..., T], *args: Any) -> None: ...
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        if not callable(function):
+            raise TypeError(
+                f"Call needs a function, got {type(function).__name__}; write Call(f, x), not Call(f(x))"
+            )
+        self.function = function
+        self.args = args
+
+    async def perform(self) -> T:
+        context = context_with(None)  # Handlers belong to this thread.
+        if iscoroutinefunction(self.function):
+            result = self.function(*self.args)
+        else:
+            result = await InThread(context.copy().run, self.function, *self.args, abandon=forget)
+        if not isawaitable(result):
+            return result  # type: ignore[no-any-return]
+        if running() is None and asyncio._get_running_loop() is not None:
+            return await result  # type: ignore[no-any-return]
+        try:
+            return await _OnAsyncio(result, context)  # type: ignore[no-any-return]
+        finally:
+            discard(result)  # It may have been cancelled before it began.
+
+    def __repr__(self) -> str:
+        return f"Call({getattr(self.function, '__qualname__', type(self.function).__name__)})"
 
 
 class InThread(Offload):
@@ -38,7 +87,7 @@ class InThread(Offload):
         self.abandon = abandon
 
     def launch(self, deliver: Deliver) -> Callable[[], bool]:
-        work = _Work(self, deliver)
+        work = _ThreadCall(self, deliver)
         _pool.submit(work)
         return work.stop
 
@@ -53,13 +102,15 @@ def forget(result: object) -> None:
     """For `abandon`, when a late result holds nothing to release."""
 
 
-def no_thread_error() -> OSError:
-    return OSError(
-        errno.EAGAIN, "this needs a thread, and none can start; raise `ulimit -u` or the pids limit"
-    )
+def _start_thread(target: Callable[[], object], name: str) -> None:
+    try:
+        threading.Thread(target=target, name=name, daemon=True).start()
+    except RuntimeError as refusal:
+        advice = "raise `ulimit -u` or the container's pids limit"
+        raise OSError(errno.EAGAIN, f"this needs a thread, and none can start; {advice}") from refusal
 
 
-class _Work:
+class _ThreadCall:
     def __init__(self, op: InThread, deliver: Deliver) -> None:
         self._op = op
         self._deliver = deliver
@@ -72,7 +123,7 @@ class _Work:
             return True
         if self._op.abandon is None or not self._result.acquire(blocking=False):
             return False
-        _pool.excuse(1)
+        _pool.count_abandoned(1)
         return True
 
     def run(self) -> tuple[Any, BaseException | None] | None:
@@ -91,78 +142,78 @@ class _Work:
         if self._result.acquire(blocking=False):
             self._deliver(value, error)
             return
-        _pool.excuse(-1)
+        _pool.count_abandoned(-1)
         if error is None and self._op.abandon is not None:
             self._op.abandon(value)
 
 
-class _Pool:
+class _ThreadPool:
     """Wakes one thread at a time, which wakes the next only if work is left when it gets the GIL.
 
     So a burst of quick calls is served by one or two threads, and a burst of slow ones by a thread each.
     """
 
     def __init__(self) -> None:
-        self._queue: deque[_Work] = deque()
-        self._calls: SimpleQueue[None] = SimpleQueue()
+        self._queue: deque[_ThreadCall] = deque()
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._lock = threading.Lock()
         self._threads = 0
         self._idle = 0
-        self._excused = 0
-        self._coming = False  # Whether a thread has been called, and has yet to look at the queue.
+        self._abandoned = 0
+        self._waking = False  # Whether a thread has been woken, and has yet to look at the queue.
 
-    def submit(self, work: _Work) -> None:
+    def submit(self, work: _ThreadCall) -> None:
         with self._lock:
-            if not self._coming:
+            if not self._waking:
                 try:
-                    self._call()
-                except RuntimeError as refusal:
-                    if self._threads <= self._excused:  # Otherwise one of them will get to it.
-                        raise no_thread_error() from refusal
+                    self._wake_one()
+                except OSError:
+                    if self._threads <= self._abandoned:  # Otherwise one of them will get to it.
+                        raise
             self._queue.append(work)
 
-    def excuse(self, change: int) -> None:
+    def count_abandoned(self, change: int) -> None:
         """An abandoned call may never return, so its thread does not count against the limit."""
         with self._lock:
-            self._excused += change
-            self._call_for_the_rest()
+            self._abandoned += change
+            self._wake_if_needed()
 
-    def _call_for_the_rest(self) -> None:
-        if self._queue and not self._coming:
-            with suppress(RuntimeError):  # No more threads can start: those there are will get to it.
-                self._call()
+    def _wake_if_needed(self) -> None:
+        if self._queue and not self._waking:
+            with suppress(OSError):  # No more threads can start: those there are will get to it.
+                self._wake_one()
 
-    def _call(self) -> None:
+    def _wake_one(self) -> None:
         if self._idle:
             self._idle -= 1
-            self._calls.put(None)
-        elif self._threads < MOST_THREADS + self._excused:
-            threading.Thread(target=self._serve, name="taktio-worker", daemon=True).start()
+            self._wakeups.put(None)
+        elif self._threads < MOST_THREADS + self._abandoned:
+            _start_thread(self._serve, "taktio-worker")
             self._threads += 1
         else:
             return
-        self._coming = True
+        self._waking = True
 
     def _serve(self) -> None:
         while True:
             self._drain()
-            while not self._is_called():
+            while not self._is_woken():
                 with self._lock:
-                    if self._idle:  # Otherwise a call is on its way to this thread.
+                    if self._idle:  # Otherwise a wake-up is on its way to this thread.
                         self._idle -= 1
                         self._threads -= 1
                         return
 
-    def _is_called(self) -> bool:
+    def _is_woken(self) -> bool:
         try:
-            self._calls.get(timeout=_IDLE_SECONDS)
+            self._wakeups.get(timeout=_IDLE_SECONDS)
         except Empty:
             return False
         return True
 
     def _drain(self) -> None:
         with self._lock:
-            self._coming = False
+            self._waking = False
             work = self._take()
         while work is not None:
             outcome = work.run()
@@ -172,14 +223,68 @@ class _Pool:
                 work.report(*outcome)
             work = following
 
-    def _take(self) -> _Work | None:
+    def _take(self) -> _ThreadCall | None:
         if not self._queue:
             self._idle += 1
             return None
         work = self._queue.popleft()
-        self._call_for_the_rest()
+        self._wake_if_needed()
         return work
 
 
-_pool = _Pool()
+class _OnAsyncio(Offload):
+    __slots__ = ("_awaitable", "_context")
+
+    def __init__(self, awaitable: Awaitable[Any], context: Context) -> None:
+        self._awaitable = awaitable
+        self._context = context
+
+    def launch(self, deliver: Deliver) -> Callable[[], bool]:
+        loop = _background_loop.get()
+        tasks: list[asyncio.Task[Any]] = []
+
+        def report(task: asyncio.Task[tuple[Any, BaseException | None]]) -> None:
+            deliver(*((None, asyncio.CancelledError()) if task.cancelled() else task.result()))
+
+        def start() -> None:
+            tasks.append(loop.create_task(self._outcome(), context=self._context))
+            tasks[0].add_done_callback(report)
+
+        def stop() -> bool:
+            loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+            return False
+
+        loop.call_soon_threadsafe(start)
+        return stop
+
+    async def _outcome(self) -> tuple[Any, BaseException | None]:
+        try:
+            return await self._awaitable, None
+        except BaseException as error:  # SystemExit out of a task would end the shared loop.
+            return None, error
+
+
+class _BackgroundLoop:
+    """One asyncio loop for the whole process, so that clients made in one `Call` work in the next."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def get(self) -> asyncio.AbstractEventLoop:
+        with self._lock:
+            if self._loop is None:
+                loop = asyncio.new_event_loop()
+                try:
+                    _start_thread(loop.run_forever, "taktio-asyncio")
+                except OSError:
+                    loop.close()
+                    raise
+                self._loop = loop
+            return self._loop
+
+
+_background_loop = _BackgroundLoop()
+os.register_at_fork(after_in_child=_background_loop.__init__)  # type: ignore[misc]
+_pool = _ThreadPool()
 os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]

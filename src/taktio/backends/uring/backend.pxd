@@ -3,7 +3,7 @@ cimport cython
 from taktio.backends.job cimport Job
 from taktio.backends.system cimport SystemBackend
 from taktio.backends.uring.ring cimport Requester, Ring, Tag
-from taktio.backends.uring.watcher cimport Watcher
+from taktio.backends.uring.watcher cimport RingWatcher
 from taktio.core.backend cimport Completion
 from taktio.core.loop cimport Proactor
 from taktio.core.loop cimport Table
@@ -11,7 +11,7 @@ from taktio.core.token cimport Token
 from taktio.ops.primitives cimport Accept, Nop, Read, Recv, Send
 
 
-cdef Tag _IGNORED, _MAIL, _SLOT_BITS, _SLOT_MASK, _SERIAL_MASK
+cdef Tag _IGNORED, _WAKEUP, _SLOT_BITS, _SLOT_MASK, _SERIAL_MASK
 cdef Py_ssize_t _SHORTCUT_BYTES
 
 cdef class UringBackend(SystemBackend):
@@ -19,10 +19,10 @@ cdef class UringBackend(SystemBackend):
     cdef Table _table
     cdef Tag _serial
     cdef Proactor _loop
-    cdef bint _expecting_mail
+    cdef bint _polling_wakeups
     cdef public bint movable
     cdef object _kind, _pool
-    cdef Watcher _watcher
+    cdef RingWatcher _watcher
     cdef Py_ssize_t _reads
     cdef set _seekable
 
@@ -36,9 +36,9 @@ cdef class UringBackend(SystemBackend):
     cdef inline _give_to_ring(self, Job job)
     cpdef patience(self)
     cpdef abort(self, Job job)
-    @cython.locals(requester=Requester, ring=Ring, watcher=Watcher, idle=bint)
+    @cython.locals(requester=Requester, ring=Ring, watcher=RingWatcher, idle=bint)
     cpdef wait(self, timeout)
-    cdef _wait_in_epoll(self, Watcher watcher, timeout)
+    cdef _wait_in_epoll(self, RingWatcher watcher, timeout)
     @cython.locals(slot=Tag)
     cdef Tag enlist(self, occupant) except 0
     cdef inline Tag _occupy(self, Token token, occupant) except 0

@@ -25,13 +25,13 @@ from typing import Any
 from taktio.backends.job import Job
 from taktio.backends.system import SystemBackend
 from taktio.backends.uring.ring import Requester, Ring, RingPool, this_thread
-from taktio.backends.uring.watcher import Watcher
+from taktio.backends.uring.watcher import RingWatcher
 from taktio.core.backend import BackendError, Completion
 from taktio.core.loop import Proactor, Table
 from taktio.core.token import Token
 from taktio.ops.primitives import Accept, Nop, Read, Recv, Send
 
-_IGNORED, _MAIL = 0, 1  # Tags that belong to no job.
+_IGNORED, _WAKEUP = 0, 1  # Tags that belong to no job.
 _SLOT_BITS = 24
 _SLOT_MASK = (1 << 24) - 1
 _SERIAL_MASK = (1 << 39) - 1
@@ -41,7 +41,7 @@ _DIRECT_READ_SECONDS = 0.001  # epoll cannot watch a disk, and a read with O_DIR
 _NOT_CACHED = (errno.EAGAIN, errno.EOPNOTSUPP)
 _GIVEN_UP = (errno.ECANCELED, errno.EINTR, errno.EAGAIN)
 
-_abandoned: list[Any] = []  # Memory that the kernel may still write to.
+_leaked: list[Any] = []  # Memory that the kernel may still write to.
 
 
 class UringBackend(SystemBackend):
@@ -50,20 +50,20 @@ class UringBackend(SystemBackend):
         self._kind = kind
         self._pool: RingPool | None = this_thread.pool
         self.ring = this_thread.pool.take(kind)
-        self._watcher: Watcher | None = None
+        self._watcher: RingWatcher | None = None
         self._reads = 0
         self._seekable: set[int] = set()  # As found since the last wait.
         self._table = Table()
         self._serial = 0
         self._loop: Proactor | None = None  # While it is polling.
         SystemBackend.__init__(self)
-        self._expecting_mail = False
+        self._polling_wakeups = False
         if not self.ring.can_wait:
             self.fileno()
 
     def fileno(self) -> int | None:
         if self._watcher is None:
-            self._watcher = Watcher(self._lanes, self.mailbox.read_fd)
+            self._watcher = RingWatcher(self._lanes, self.wakeups.read_fd)
             self._watcher.update()
         return self._watcher.epoll.fileno()  # type: ignore[no-any-return]
 
@@ -136,9 +136,9 @@ class UringBackend(SystemBackend):
         ring, watcher = self.ring, self._watcher
         if self._seekable:
             self._seekable.clear()
-        if not self._expecting_mail:
-            self._expecting_mail = True
-            ring.poll(_MAIL, self.mailbox.read_fd, False)
+        if not self._polling_wakeups:
+            self._polling_wakeups = True
+            ring.poll(_WAKEUP, self.wakeups.read_fd, False)
         if watcher is not None and not ring.can_wait:
             self._wait_in_epoll(watcher, timeout)
         else:
@@ -146,7 +146,7 @@ class UringBackend(SystemBackend):
         idle = True
         while ring.advance():
             idle = False
-            if ring.tag > _MAIL:
+            if ring.tag > _WAKEUP:
                 occupant = self._table.slots[ring.tag & _SLOT_MASK]
                 if type(occupant) is Job:
                     self._complete(occupant, ring.result)
@@ -157,18 +157,15 @@ class UringBackend(SystemBackend):
                     requester.completed(ring)
                 else:
                     self._complete_shortcut(occupant, ring.result)
-            elif ring.tag == _MAIL:
-                self._expecting_mail = False
-                self.read_mail()
+            elif ring.tag == _WAKEUP:
+                self._polling_wakeups = False
+                self.collect_results()
         if watcher is not None:
-            if watcher.started:
-                watcher.update()
-            elif idle or not ring.can_wait:
-                if idle:
-                    watcher.wait(0)
-                watcher.update()
+            if idle and not watcher.started:  # The host may have been woken for nothing.
+                watcher.wait(0)
+            watcher.update()
 
-    def _wait_in_epoll(self, watcher: Watcher, timeout: float | None) -> None:
+    def _wait_in_epoll(self, watcher: RingWatcher, timeout: float | None) -> None:
         self.ring.enter(0)
         if timeout != 0 and not self.ring.backlog():
             watcher.update()
@@ -181,9 +178,9 @@ class UringBackend(SystemBackend):
         if inherited:
             self.ring.close()
         elif self._table.live and not self._empty_the_ring():
-            _abandoned.append((self.ring, self._table))
+            _leaked.append((self.ring, self._table))
         elif self._pool is not None:
-            self._pool.give_back(self._kind, self.ring)  # Its wait for our mailbox ends when that closes.
+            self._pool.give_back(self._kind, self.ring)  # Its poll of our wake-up pipe ends when that closes.
         self._pool = None
         if self._watcher is not None:
             self._watcher.epoll.close()
@@ -196,7 +193,7 @@ class UringBackend(SystemBackend):
                 raise BackendError("it has another thread's operations in flight; give each thread a backend")
             ring = pool.take(self._kind)
             self._pool.give_back(self._kind, self.ring)
-            self._pool, self.ring, self._expecting_mail = pool, ring, False
+            self._pool, self.ring, self._polling_wakeups = pool, ring, False
 
     def _empty_the_ring(self) -> bool:
         deadline = monotonic() + _CLOSING_SECONDS
@@ -231,9 +228,9 @@ class UringBackend(SystemBackend):
             ring.poll(tag, job.fd, job.writes)
         elif isinstance(op, Recv):
             many = job.token.repeats and 0 < ring.multishot_recv_bytes <= job.size and _is_tcp(job)
-            job.lent = None if many and ring.recv_many(tag, job.fd) else ring.recv(tag, job.fd, job.size)
+            job.in_use = None if many and ring.recv_many(tag, job.fd) else ring.recv(tag, job.fd, job.size)
         elif isinstance(op, Send):
-            job.lent = ring.send(tag, job.fd, job.data, job.moved)
+            job.in_use = ring.send(tag, job.fd, job.data, job.moved)
         else:
             ring.accept(tag, job.fd, job.token.repeats and ring.multishot_accept)
 
@@ -248,9 +245,9 @@ class UringBackend(SystemBackend):
         elif job.polling:
             self.resume(job)
         elif isinstance(op, Recv):
-            self._deliver(job, self.ring.received(job.lent, result), more)
+            self._deliver(job, self.ring.received(job.in_use, result), more)
         elif isinstance(op, Send):
-            self.wrote(job, result)
+            self.returned(job, result, None)
         else:
             self._deliver(job, _adopt(job.sock, result), more)
 
@@ -285,7 +282,7 @@ class UringBackend(SystemBackend):
             # If we did not ask for that, the kernel wanted a worker and had none, so we make the call.
             job.polling = True
             self.again(job)  # Which finishes it, if it was told to stop.
-        elif code == errno.ENOBUFS and isinstance(job.op, Recv) and job.lent is None:
+        elif code == errno.ENOBUFS and isinstance(job.op, Recv) and job.in_use is None:
             job.size = self.ring.multishot_recv_bytes - 1  # The pool is empty: bring a buffer this time.
             self.again(job)
         elif code == errno.ECONNABORTED and isinstance(job.op, Accept):

@@ -66,7 +66,6 @@ cdef class NativeRing(Ring):
     cdef uint32_t reaped_tail  # Where `advance` stops, or a busy multishot receive would never let it.
     cdef char *pool
     cdef uint16_t pool_tail
-    cdef list early  # Completions taken out to make room for submissions, newest first.
     cdef bytes chunk  # What the present completion brought in a provided buffer.
     cdef list spares  # Buffers that were not filled, and so were copied from and never given away.
     cdef Py_ssize_t spare_bytes
@@ -77,7 +76,6 @@ cdef class NativeRing(Ring):
     def __init__(self, *, oldest=False):
         """With `oldest`, do without multishot requests, so that those paths are tested on any kernel."""
         Ring.__init__(self, "native")
-        self.early = []
         self.spares = []
         cdef abi.Params params
         memset(&params, 0, sizeof(params))
@@ -160,8 +158,6 @@ cdef class NativeRing(Ring):
             raise BackendError("the ring has been closed")
         while self.queued() == SUBMISSIONS:
             self.checked_call(0, NULL)
-            if self.queued() == SUBMISSIONS:
-                self.set_completions_aside()  # The kernel is short of memory for overflowing completions.
         cdef abi.Sqe *sqe = &self.sqes[self.queued_tail % SUBMISSIONS]
         self.queued_tail += 1
         memset(sqe, 0, sizeof(abi.Sqe))
@@ -169,15 +165,6 @@ cdef class NativeRing(Ring):
         sqe.user_data = tag
         sqe.fd = fd
         return sqe
-
-    cdef set_completions_aside(self):
-        current = self.tag, self.result, self.more, self.chunk
-        taken = []
-        while self.posted():
-            self.take_completion()
-            taken.append((self.tag, self.result, self.more, self.chunk))
-        self.early[:0] = reversed(taken)
-        self.tag, self.result, self.more, self.chunk = current
 
     cdef abi.Sqe *transfer(self, int opcode, Tag tag, int fd, bytes data, Py_ssize_t start) except NULL:
         cdef abi.Sqe *sqe = self.entry(opcode, tag, fd)
@@ -283,7 +270,7 @@ cdef class NativeRing(Ring):
     cpdef enter(self, timeout):
         cdef abi.Timespec limit
         cdef double seconds = -1 if timeout is None else timeout
-        if seconds == 0 or self.posted() or self.early:
+        if seconds == 0 or self.posted():
             if self.queued() or self.withheld():
                 self.checked_call(0, NULL)
         else:
@@ -295,9 +282,6 @@ cdef class NativeRing(Ring):
         PyErr_CheckSignals()
 
     cpdef bint advance(self) except -1:
-        if self.early:
-            self.tag, self.result, self.more, self.chunk = self.early.pop()
-            return True
         while <int32_t>(self.reaped_tail - self.cq_head[0]) <= 0:
             if not (self.reentries and self.withheld()):
                 return False
@@ -322,7 +306,7 @@ cdef class NativeRing(Ring):
         return 0
 
     cpdef bint backlog(self) except -1:
-        return self.queued() or self.posted() or self.withheld() or len(self.early)
+        return self.queued() or self.posted() or self.withheld()
 
     def fileno(self):
         return self.fd

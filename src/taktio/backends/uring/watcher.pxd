@@ -1,20 +1,19 @@
 cimport cython
 
-from taktio.backends.job cimport Job
-from taktio.backends.lanes cimport Lanes
+from taktio.backends.job cimport Job, Lanes
 
 
 cdef long _IN, _OUT, _EDGE
 
 @cython.final
-cdef class Watcher:
+cdef class RingWatcher:
     cdef object epoll
     cdef list started, _reported
     cdef Lanes _lanes
     cdef dict _sockets
 
     cdef wait(self, timeout)
-    @cython.locals(started=list, job=Job, head=Job)
+    @cython.locals(job=Job, head=Job)
     cdef update(self)
     @cython.locals(events=long, other=Job, known=tuple)
     cdef _add(self, Job job, bint afresh)

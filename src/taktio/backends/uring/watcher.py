@@ -14,17 +14,16 @@ from contextlib import suppress
 from typing import Any
 from weakref import ref
 
-from taktio.backends.job import Job
-from taktio.backends.lanes import Lanes
+from taktio.backends.job import Job, Lanes
 
 _IN, _OUT, _EDGE = 1, 4, 1 << 31  # macOS imports this module, and has no `select.EPOLLIN`.
 
 
-class Watcher:
-    def __init__(self, lanes: Lanes, mailbox_fd: int) -> None:
+class RingWatcher:
+    def __init__(self, lanes: Lanes, wakeup_fd: int) -> None:
         self._lanes = lanes
         self.epoll: Any = select.epoll()
-        self.epoll.register(mailbox_fd, _IN)
+        self.epoll.register(wakeup_fd, _IN)
         self.started: list[Job] = self._lanes.heads()  # Those that the ring has been given since `update`.
         self._sockets: dict[int, tuple[Any, int]] = {}  # What each number was added as, and for which events.
         self._reported: list[tuple[int, int]] = []
@@ -35,9 +34,8 @@ class Watcher:
 
     def update(self) -> None:
         """After the ring was reaped, watch for the jobs that it still has."""
-        started = self.started
-        self.started = []
-        for job in started:
+        while self.started:
+            job = self.started.pop()
             if _is_waiting(job):
                 self._add(job, False)
         while self._reported:
