@@ -249,5 +249,7 @@ def test_a_server_that_ran_in_the_future_is_not_held(make):
 
 
 def test_status_shows_the_work_in_hand(make):
-    loop = make(gates=lambda attempt: loops.status(loop).active == ["0"])
-    assert play(loop).done == 1 and loops.status(loop).active == []
+    seen = []
+    loop = make(2, action=lambda attempt: seen.append(loops.status(loop)))
+    assert play(loop).done == 2 and loops.status(loop).active == []
+    assert [(status.active, status.last_round.left) for status in seen] == [(["0"], 2), (["1"], 1)]

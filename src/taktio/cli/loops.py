@@ -17,12 +17,9 @@ from taktio.cli.exits import CommandError
 from taktio.cli.options import add_json
 from taktio.cli.terminal import complain, dollars, one_line, print_json, print_table, say
 from taktio.loops import authoring
-from taktio.loops.accounts import stamp
-from taktio.loops.authoring import clauses
-from taktio.loops.commands import LOGGER
-from taktio.loops.contract import read_contract
-from taktio.loops.delegation import check_surroundings
+from taktio.loops.triggers import stamp
 
+LOGGER = logging.getLogger("taktio.loops")
 ESCALATED = 2
 _DONE = {"pause": "Paused.", "resume": "Resumed.", "retry": "Queued again.", "dismiss": "Dismissed."}
 
@@ -82,11 +79,7 @@ def init(arguments: Namespace) -> None:
 
 
 def check(arguments: Namespace) -> None:
-    loop = None if arguments.file.lower().endswith(".json") else loops.load(arguments.file)
-    if loop is not None:
-        check_surroundings(loop)
-    contract = loop.contract if loop else read_contract(arguments.file)
-    found = clauses(contract, loop) if contract else []
+    loop, found = authoring.check(arguments.file)
     if arguments.json:
         return print_json({"file": arguments.file, "clauses": found})
     say(f"{arguments.file} is a valid {'loop' if loop else 'contract'}.")

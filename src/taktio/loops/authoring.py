@@ -12,6 +12,10 @@ from msgspec import Struct
 from taktio._project import repository_root
 from taktio.loops.contract import Contract, read_contract
 from taktio.loops.definition import Loop
+from taktio.loops.delegation import check_surroundings
+from taktio.loops.loading import load
+
+__all__ = ["BLANK", "PATTERNS", "Clause", "check", "draft"]
 
 BLANK = "echo 'Fill in this command in the loop file' >&2; exit 1"
 _COMMAND = f'command: "{BLANK}"'
@@ -139,7 +143,15 @@ class Clause(Struct, frozen=True):
     enforced_by: str | None
 
 
-def clauses(contract: Contract, loop: Loop | None = None) -> list[Clause]:
+def check(path: str) -> tuple[Loop | None, list[Clause]]:
+    """Check a loop with all that it needs, or a contract (`.json`), for which there is no loop to give."""
+    if path.lower().endswith(".json"):
+        return None, _clauses(read_contract(path))
+    check_surroundings(loop := load(path))
+    return loop, _clauses(loop.contract, loop) if loop.contract else []
+
+
+def _clauses(contract: Contract, loop: Loop | None = None) -> list[Clause]:
     by_path = {"budget.max_retries": "attempts at an item", "budget.max_runtime_minutes": "time for an item"}
     by_text: dict[str, str] = {}
     if loop is not None:

@@ -81,14 +81,16 @@ class LoopLedger:
         return self.path.exists()
 
     def refuse_repeats(self, keys: Collection[str]) -> None:
-        """Raise if a loop that has lost its file finished any of these: it may be this one, edited."""
-        for folder, _ in renames.orphans(self.loop, self.store) if self.loop.intake else ():
+        """Raise if a loop that has lost its file took up any of these: it may be this one."""
+        # The keys of rounds repeat from loop to loop, so only one that is still open is a sign.
+        where = "state = 'done' OR begun" if self.loop.intake else "begun AND state IN ('pending', 'waiting')"
+        for folder, _ in renames.orphans(self.loop, self.store):
             with closing(Database(folder / "state.db", _SCHEMA, create=False)) as database:
-                done = database.read(lambda db: [*db.execute("SELECT key FROM items WHERE state = 'done'")])
+                done = database.read(lambda db: [*db.execute(f"SELECT key FROM items WHERE {where}")])
             if repeated := [key for (key,) in done if key in keys]:
                 raise LoopError(
-                    f"the item {repeated[0]!r} was done by the loop {folder.name}, whose file is gone. If "
-                    f"this is that loop, add `name: {folder.name}` to it; if not, move {folder} away"
+                    f"the item {repeated[0]!r} was taken up by the loop {folder.name}, whose file is gone. "
+                    f"If this is that loop, add `name: {folder.name}` to it; if not, move {folder} away"
                 )
 
     def _decoding(self, db: Connection, work: Callable[..., T], *args: Any) -> T:

@@ -220,7 +220,7 @@ def _of_triggers(loop: Loop) -> Iterator[Fault]:
 
 def _of_rights(loop: Loop) -> Iterator[Fault]:
     allow, shared = loop.allow, loop.workspace.isolation == "none"
-    actions = [route.action for route in loop.all_routes() if route.action]
+    actions = [each for route in loop.all_routes() for each in (route.action, route.publish) if each]
     if allow.tools is not None and (not loop.agents or any(action.workflow for action in actions)):
         yield "allow.tools", "this holds the loop's own agents only; a workflow has `allowed_tools`"
     if allow.permission == "readonly" and allow.paths:

@@ -248,7 +248,12 @@ def _status(db: Connection, ledger: LoopLedger, now: float) -> Status:
                 item.state == "active" or item.reason or not run or run.status != "parked"
             ):  # It is owed a round.
                 counts.update({item.state: -1, "pending": 1})
-    held = accounts.hold(loop, state, now)
+    held, last = (
+        accounts.hold(loop, state, now),
+        next(iter(rounds(db, "1 ORDER BY number DESC LIMIT 1")), None),
+    )
+    if last and last.ended is None:
+        last.left, last.held = counts["pending"] + counts["active"], held[0] if held else None
     ticks = [clock.next_round(state.cursors.get(clock.name), now) for clock in clocks(loop)]
     return Status(
         name=loop.name,
@@ -260,7 +265,7 @@ def _status(db: Connection, ledger: LoopLedger, now: float) -> Status:
         next_round=None
         if not ticks or (held and held[1] == inf)
         else max(min(ticks), held[1] if held else 0),
-        last_round=next(iter(rounds(db, "1 ORDER BY number DESC LIMIT 1")), None),
+        last_round=last,
         unsent=db.execute("SELECT count(*) FROM notices WHERE sent IS NULL").fetchone()[0],
         active=active,
     )

@@ -15,11 +15,13 @@ from taktio.durable.sqlite import Listener
 from taktio.loops import accounts, intake
 from taktio.loops.accounts import stamp
 from taktio.loops.commands import holds, log
-from taktio.loops.definition import Loop, Trigger
+from taktio.loops.definition import Cron, Loop, Trigger
 from taktio.loops.ledger import add_item, add_round, open_round, request_round, save, state_of
 from taktio.loops.notices import command_line, post
 from taktio.loops.records import Round
 from taktio.loops.rounds import RoundRunner
+
+__all__ = ["LATE_SECONDS", "Clock", "Cron", "Trigger", "stamp"]
 
 LATE_SECONDS = 60.0  # A tick that is later than this was missed, as when the machine slept.
 _REPEATED_SECONDS = 3 * 3600.0  # A fixed time of day fires once if the clock goes back by less, as in cron.

@@ -35,8 +35,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from taktio import loops, ops
 from taktio.durable import Budget, StoreError, step
-from taktio.loops.definition import Cron, Trigger
-from taktio.loops.triggers import LATE_SECONDS, Clock
+from taktio.loops.triggers import LATE_SECONDS, Clock, Cron, Trigger
 from taktio.temporal import messages
 from taktio.temporal.remote import first_memo
 from taktio.temporal.store import start_of
