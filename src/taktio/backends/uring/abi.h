@@ -46,6 +46,7 @@ _Static_assert(sizeof(Sqe) == 64 && sizeof(Params) == 120 && sizeof(BufferRing) 
 
 #define load_acquire(pointer) __atomic_load_n(pointer, __ATOMIC_ACQUIRE)
 #define store_release(pointer, value) __atomic_store_n(pointer, value, __ATOMIC_RELEASE)
+#define clear_bits(pointer, bits) __atomic_fetch_and(pointer, ~(bits), __ATOMIC_SEQ_CST)
 
 /* poll32_events has its halves swapped on big-endian machines. */
 #if __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__

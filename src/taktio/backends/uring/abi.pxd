@@ -48,6 +48,7 @@ cdef extern from "abi.h" nogil:
 
     uint32_t load_acquire(uint32_t *pointer)
     void store_release(void *pointer, uint32_t value)
+    void clear_bits(uint32_t *pointer, uint32_t bits)
     uint32_t poll_mask(uint32_t events)
     int ring_setup(unsigned entries, Params *params)
     int ring_register(int fd, unsigned opcode, void *argument, unsigned count)

@@ -4,6 +4,8 @@ Kernel quirks that shape it:
 
 - Under DEFER_TASKRUN, finished I/O waits until we enter, and is posted about 20 at a time. The
   SQ_TASKRUN flag says that more is waiting, so `advance` enters again while it is up.
+- Another CPU can raise that flag after its work has run, and entering with no work leaves it up. So
+  `advance` lowers it before entering, as the kernel would. The kernel raises it again if work is left.
 - Completions that overflow the queue are kept (NODROP), and flushed by entering.
 """
 
@@ -286,6 +288,7 @@ cdef class NativeRing(Ring):
             if not (self.reentries and self.withheld()):
                 return False
             self.reentries -= 1
+            abi.clear_bits(self.sq_flags, abi.SQ_TASKRUN)
             self.checked_call(0, NULL)
             self.reaped_tail = abi.load_acquire(self.cq_tail)
         self.take_completion()
