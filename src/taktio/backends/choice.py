@@ -38,7 +38,11 @@ def resolve(name: object) -> tuple[str, str]:
 
 
 def open_backend(name: str = "auto") -> Backend:
-    """A new built-in backend, for one of your own to wrap. Close it when you are done."""
+    """A new built-in backend, for one of your own to wrap. Close it when you are done.
+
+    Args:
+        name: `"auto"`, `"uring"` or `"selectors"`.
+    """
     backend = new_backend(name)
     if isinstance(backend, UringBackend):
         backend.movable = True

@@ -23,10 +23,16 @@ from taktio.ops.threads import FileCall
 class SimulatedBackend(SelectorBackend):
     """The same seed gives the same run, as long as all that the program talks to is on its loop.
 
-    The clock starts at `start` and jumps whenever every program waits. While a thread or a child
-    process is at work it keeps real time instead; `grace` gives sockets that many real seconds too.
-    Each completion is late by up to `latency` virtual seconds, which reorders them. Each read or write
-    is cut short with probability `short`, and fails with probability `errors`.
+    The clock jumps whenever every program waits. While a thread or a child process is at work it keeps
+    real time instead.
+
+    Args:
+        seed: Decides every delay, cut and failure.
+        latency: The most virtual seconds that a completion is late by, which reorders them.
+        short: The probability that a read or write is cut short.
+        errors: The probability that a read or write fails.
+        start: The clock's first reading, in seconds since 1970.
+        grace: Real seconds to wait for a socket before the clock jumps.
     """
 
     def __init__(

@@ -15,7 +15,12 @@ _KERNEL_PATHS = ("/dev/std", "/dev/fd/", "/proc/", "/sys/")
 
 
 class Stat(Op[os.stat_result]):
-    """A file's status, as `os.stat` gives it."""
+    """A file's status, as `os.stat` gives it.
+
+    Args:
+        path: The file.
+        follow_symlinks: If false, describe a symbolic link itself.
+    """
 
     __slots__ = ("follow_symlinks", "path")
 
@@ -31,7 +36,11 @@ class Stat(Op[os.stat_result]):
 
 
 class ReadFile(Op[bytes]):
-    """All of a file's bytes."""
+    """All of a file's bytes.
+
+    Args:
+        path: The file. A FIFO is read until its writer closes it.
+    """
 
     __slots__ = ("path",)
 
@@ -67,6 +76,10 @@ class WriteFile(Op[None]):
     """Replace a file atomically and durably: readers, and a crash, see the old bytes or the new.
 
     Permissions are kept and symbolic links followed. A device or a FIFO is written in place.
+
+    Args:
+        path: The file. Its folder must be writable.
+        data: All of its new bytes.
     """
 
     __slots__ = ("data", "path")

@@ -16,7 +16,14 @@ AddressInfo = tuple[socket.AddressFamily, socket.SocketKind, int, str, Any]
 
 
 class Resolve(Op[list[AddressInfo]]):
-    """Look a host up, off the loop's thread. Gives what `socket.getaddrinfo` does."""
+    """Look a host up, off the loop's thread. Gives what `socket.getaddrinfo` does.
+
+    Args:
+        host: A name or an address. An address needs no thread.
+        port: A number or a service's name.
+        family: Give only addresses of this family; 0 is any.
+        type: The type of socket that they are for.
+    """
 
     __slots__ = ("family", "host", "port", "type")
 
@@ -42,7 +49,12 @@ class Resolve(Op[list[AddressInfo]]):
 
 
 class Connect(Op[None]):
-    """Connect a socket. A host name is resolved first. The socket stays the caller's to close."""
+    """Connect a socket. A host name is resolved first. The socket stays the caller's to close.
+
+    Args:
+        sock: An IPv4, IPv6 or Unix socket.
+        address: As for `socket.connect`. A name's addresses are tried in turn; the first error is raised.
+    """
 
     __slots__ = ("address", "sock")
 

@@ -194,7 +194,13 @@ class Ready(Primitive[None]):
 
 
 class Open(Primitive[int]):
-    """Open a file as `os.open` does, and give its descriptor."""
+    """Open a file as `os.open` does, and give its descriptor.
+
+    Args:
+        path: The file. Opening a FIFO waits for its other end.
+        flags: The `os.O_*` flags. The descriptor is never inheritable.
+        mode: The permissions of a new file, before the umask.
+    """
 
     __slots__ = ("flags", "mode", "path")
     __match_args__ = ("path", "flags", "mode")
@@ -210,7 +216,11 @@ class Open(Primitive[int]):
 
 
 class Close(Primitive[None]):
-    """Close a socket or descriptor, failing what waits on it with `EBADF`. Cancelling does not stop it."""
+    """Close a socket or descriptor, failing what waits on it with `EBADF`. Cancelling does not stop it.
+
+    Args:
+        target: A socket or a descriptor.
+    """
 
     __slots__ = ("target",)
     __match_args__ = ("target",)
@@ -220,7 +230,11 @@ class Close(Primitive[None]):
 
 
 class Fsync(Primitive[None]):
-    """Flush a file to its device."""
+    """Flush a file to its device.
+
+    Args:
+        fd: The file's descriptor.
+    """
 
     __slots__ = ("fd",)
     __match_args__ = ("fd",)

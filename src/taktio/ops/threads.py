@@ -35,6 +35,10 @@ class Call(Op[T]):
 
     That loop is the caller's if it has one, and otherwise one that taktio keeps on a thread. Cancelling
     cancels a coroutine and waits for it; a blocking call cannot be stopped, and is left to finish.
+
+    Args:
+        function: A blocking function or a coroutine function.
+        *args: Its arguments. Use `functools.partial` for keywords.
     """
 
     __slots__ = ("args", "function")
