@@ -1,9 +1,14 @@
 """What counts as a program. Never compiled, so that the coroutines made here are Python's own."""
 
-from collections.abc import Awaitable, Coroutine
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
 from inspect import isawaitable
 from types import CoroutineType
 from typing import Any
+
+# This thread's event loop, or None. asyncio exports it for other loops' use, despite the underscore.
+# The public `get_running_loop` raises instead, and catching that is 4% of a small `Exec`.
+running_event_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
 
 
 def check_program(program: Any) -> None:

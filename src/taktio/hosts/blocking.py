@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from taktio.core.fiber import running
 from taktio.core.loop import Proactor
 from taktio.core.op import HANDLERS
-from taktio.core.programs import check_program, discard
+from taktio.core.programs import check_program, discard, running_event_loop
 from taktio.core.scheduler import Handle
 from taktio.hosts.generators import AsyncGenerators
 from taktio.hosts.interrupts import INTERRUPTS_MAX, Interrupts
@@ -19,7 +19,6 @@ from taktio.hosts.loops import (
     forget_closed_event_loops,
     in_trio,
     loop_for,
-    running_event_loop,
     thread,
 )
 

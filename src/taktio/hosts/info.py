@@ -8,7 +8,8 @@ from taktio.backends.uring.backend import UringBackend
 from taktio.core.fiber import running
 from taktio.core.loop import Proactor
 from taktio.core.op import current_host
-from taktio.hosts.loops import in_trio, loop_for, running_event_loop
+from taktio.core.programs import running_event_loop
+from taktio.hosts.loops import in_trio, loop_for
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,8 +24,9 @@ from typing import Any
 
 from taktio.core.fiber import running
 from taktio.core.loop import Proactor
+from taktio.core.programs import running_event_loop
 from taktio.core.scheduler import Handle
-from taktio.hosts.loops import in_trio, running_event_loop, thread
+from taktio.hosts.loops import in_trio, thread
 
 INTERRUPTS_MAX = 3  # At this many, stop waiting for programs to unwind.
 _PROTECTED = ("taktio.core", "taktio.ops", "taktio.backends", "taktio.hosts", "taktio.durable")
@@ -34,7 +35,7 @@ _TRIO_USES = ("attr", "outcome", "sniffio", "sortedcontainers")
 
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
 _active: list[Interrupts] = []
-_guarding = False
+_main = 0  # The main thread's id, once its handlers are wrapped.
 
 
 class Interrupts:
@@ -127,16 +128,16 @@ def _is_protected(frame: FrameType | None, packages: tuple[str, ...] = _EVENT_LO
 
 def guard_handlers() -> bool:
     """Wrap the signal handlers, once. False on any thread but the main one, which alone runs them."""
-    global _guarding
-    if get_ident() != main_thread().ident:
-        return False
-    if not _guarding:
-        _guarding = True
+    global _main
+    if _main:
+        return get_ident() == _main
+    if get_ident() == main_thread().ident:
+        _main = get_ident()
         _signal.signal, _signal.getsignal = _set_guarded, _get_unguarded
         for number in range(1, _signal.NSIG):
             if callable(handler := _get_handler(number)):
                 _wrap_in_place(number, handler)
-    return True
+    return get_ident() == _main
 
 
 def _wrap_in_place(number: int, handler: Any) -> None:
@@ -166,6 +167,8 @@ def _unguarded(handler: Any) -> Any:
 
 
 def _after_fork() -> None:
+    global _main
+    _main = _main and get_ident()
     while _active:
         _active[-1].held.clear()
         _active[-1].__exit__()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from asyncio import AbstractEventLoop, get_running_loop
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -82,13 +81,6 @@ def detach(host: Any) -> None:
     host.detach()
     if host in thread.asyncio_hosts:
         thread.asyncio_hosts.remove(host)
-
-
-def running_event_loop() -> AbstractEventLoop | None:
-    try:
-        return get_running_loop()
-    except RuntimeError:
-        return None
 
 
 def in_trio(*, in_task: bool = True) -> bool:

@@ -19,7 +19,7 @@ from taktio.core import host_finders
 from taktio.core.fiber import lookup, wake, waking
 from taktio.core.loop import Proactor
 from taktio.core.op import Host, Op, Scope
-from taktio.core.programs import discard
+from taktio.core.programs import discard, running_event_loop
 from taktio.core.scheduler import CountedScope, Handle
 from taktio.core.token import Token
 from taktio.hosts.hosted import HostedTask, descriptor_of
@@ -29,9 +29,10 @@ from taktio.hosts.loops import (
     forget_closed_event_loops,
     in_trio,
     loop_for,
-    running_event_loop,
     thread,
 )
+
+__all__ = ["AsyncioHost"]
 
 _TIMER_RESOLUTION_SECONDS = 0.001  # uvloop rounds to it, and would otherwise wake us early.
 _MOVED = (

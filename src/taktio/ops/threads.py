@@ -21,7 +21,7 @@ from typing import Any, TypeVar, overload
 from taktio.core.fiber import running
 from taktio.core.handlers import context_with
 from taktio.core.op import Op
-from taktio.core.programs import discard
+from taktio.core.programs import discard, running_event_loop
 from taktio.ops.primitives import Deliver, Offload
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class Call(Op[T]):
             result = await InThread(context.copy().run, self.function, *self.args, abandon=forget)
         if not isawaitable(result):
             return result  # type: ignore[no-any-return]
-        if running() is None and asyncio._get_running_loop() is not None:
+        if running() is None and running_event_loop() is not None:
             return await result  # type: ignore[no-any-return]
         try:
             return await _OnAsyncio(result, context)  # type: ignore[no-any-return]

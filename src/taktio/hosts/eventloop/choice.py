@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from taktio.backends.uring.backend import UringBackend
 from taktio.core.backend import Backend
-from taktio.hosts.loops import loop_for, running_event_loop
+from taktio.core.programs import running_event_loop
+from taktio.hosts.loops import loop_for
 
 T = TypeVar("T")
 
