@@ -16,6 +16,7 @@ import respx
 import trustme
 
 from taktio import http
+from taktio._guard import is_transient
 from taktio.http.interception import INTERCEPTOR
 from tests.http.servers import CHUNKED, END, after, chunk, echo, relay, reply
 
@@ -57,6 +58,9 @@ def test_verify_and_cert_are_obeyed(library, serve, authority, tmp_path, monkeyp
     server = serve(echo, tls=context)
     monkeypatch.setenv("SSL_CERT_FILE", str(authority.file))
     assert fetch(CLIENTS[library](cert=str(file)), server.url).status_code == 200
+    with pytest.raises(library.ConnectError, match="refused the client's certificate") as caught:
+        fetch(CLIENTS[library](), server.url)
+    assert not is_transient(caught.value) and not is_transient(caught.value.__cause__)
     with pytest.raises(library.ConnectError, match="cannot be trusted"):
         fetch(CLIENTS[library](verify=other, cert=str(file)), server.url)
 

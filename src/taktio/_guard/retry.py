@@ -86,6 +86,8 @@ def is_transient_answer(
 
 def is_transient(error: BaseException) -> bool:
     """Whether the call that raised `error`, which may be ours or an SDK's, may succeed later."""
+    if _is_tls_refusal(error):
+        return False
     error = _unwrapped(error)
     classes = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(error).__mro__}
     if ("taktio", "ModelError") in classes:
@@ -136,6 +138,17 @@ def _unwrapped(error: BaseException) -> BaseException:
     """pydantic-ai raises an error of its own from the SDK's, which knows more."""
     is_wrapper = type(error).__name__ in ("ModelHTTPError", "ModelAPIError")
     return error.__cause__ if is_wrapper and error.__cause__ is not None else error
+
+
+def _is_tls_refusal(error: BaseException | None) -> bool:
+    """A certificate that either side refuses stays refused. The SDKs wrap that as a broken connection."""
+    for _ in range(5):
+        if error is None:
+            break
+        if (type(error).__module__.partition(".")[0], type(error).__name__) == ("taktio", "TlsError"):
+            return True
+        error = error.__cause__
+    return False
 
 
 def _status(error: BaseException) -> int | None:
