@@ -82,3 +82,16 @@ def test_abandoned_calls_do_not_use_up_the_pool():
         assert Exec(race(ops.Call(len, "ab"), ops.Sleep(20))) == 2
     finally:
         release.set()
+
+
+def test_a_full_pool_of_calls_does_not_hold_up_files():
+    async def read():
+        await until(lambda: len(started) == 128)
+        try:
+            return await race(ops.ReadFile(__file__), ops.Sleep(20))
+        finally:
+            release.set()
+
+    started, release = [], threading.Event()
+    stuck = ops.Call(lambda: started.append(True) or release.wait(50))
+    assert b"hold_up_files" in Exec(gather(read(), *[stuck] * 128))[0]

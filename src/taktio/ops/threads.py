@@ -91,13 +91,18 @@ class InThread(Offload):
         self.abandon = abandon
 
     def launch(self, deliver: Deliver) -> Callable[[], bool]:
-        work = _ThreadCall(self, deliver)
-        _pool.submit(work)
+        pool = _file_pool if isinstance(self, FileCall) else _pool
+        work = _ThreadCall(self, deliver, pool)
+        pool.submit(work)
         return work.stop
 
 
 class FileCall(InThread):
-    """A system call on a file. The simulator makes these inline, so that their order is the seed's."""
+    """A system call on a file.
+
+    These have a pool of their own, so that slow `Call`s do not hold them up. The simulator makes them
+    inline, so that their order is the seed's.
+    """
 
     __slots__ = ()
 
@@ -115,7 +120,8 @@ def _start_thread(target: Callable[[], object], name: str) -> None:
 
 
 class _ThreadCall:
-    def __init__(self, op: InThread, deliver: Deliver) -> None:
+    def __init__(self, op: InThread, deliver: Deliver, pool: _ThreadPool) -> None:
+        self._pool = pool
         self._op = op
         self._deliver = deliver
         # Never released: whoever gets one first, the worker or `stop`, decides that stage.
@@ -127,7 +133,7 @@ class _ThreadCall:
             return True
         if self._op.abandon is None or not self._result.acquire(blocking=False):
             return False
-        _pool.count_abandoned(1)
+        self._pool.count_abandoned(1)
         return True
 
     def run(self) -> tuple[Any, BaseException | None] | None:
@@ -146,7 +152,7 @@ class _ThreadCall:
         if self._result.acquire(blocking=False):
             self._deliver(value, error)
             return
-        _pool.count_abandoned(-1)
+        self._pool.count_abandoned(-1)
         if error is None and self._op.abandon is not None:
             self._op.abandon(value)
 
@@ -290,5 +296,6 @@ class _BackgroundLoop:
 
 _background_loop = _BackgroundLoop()
 os.register_at_fork(after_in_child=_background_loop.__init__)  # type: ignore[misc]
-_pool = _ThreadPool()
+_pool, _file_pool = _ThreadPool(), _ThreadPool()
+os.register_at_fork(after_in_child=_file_pool.__init__)  # type: ignore[misc]
 os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
