@@ -100,6 +100,8 @@ runs:
         elif [[ $INPUT_AUTO_PR == true ]]; then
           options+=(--auto-pr)
           [[ $INPUT_DRAFT != true ]] || options+=(--draft)
+        else
+          options+=(--no-auto-pr)
         fi
 
         # The log will hold what models say, which must not pass for commands to the runner.

@@ -1,12 +1,15 @@
+import io
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 from textwrap import dedent
 
 import pytest
 
 from taktio import Exec, workflows
+from taktio.cli import main
 
 
 class Bench:
@@ -91,3 +94,50 @@ def bench(tmp_path, monkeypatch):
         monkeypatch.setenv(f"TAKT_{client}_CLI_PATH", str(tmp_path / f"{client.lower()}-stand-in"))
     monkeypatch.chdir(tmp_path / "project")
     return Bench(tmp_path / "project", monkeypatch)
+
+
+@pytest.fixture
+def owner(bench, capsys):
+    """A repository with a workflow `w` and a bare remote. `owner.type` runs a command, on the mock."""
+
+    def type(*argv, stdin=""):
+        bench.monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        code = main(argv)
+        bench.out, bench.err = capsys.readouterr()
+        return code
+
+    bench.type = type
+    bench.monkeypatch.setenv("TAKT_PROVIDER", "mock")
+    bench.workflow(bench.step("a", "ok>COMPLETE", edit=True))
+    bench.commit()
+    bench.git("init", "-q", "--bare", "../remote.git")
+    bench.git("remote", "add", "origin", str(bench.outside / "remote.git"))
+    bench.gh = Hub(bench)
+    return bench
+
+
+class Hub:
+    """A stand-in for gh, which answers from files and notes what it was asked."""
+
+    SCRIPT = """\
+        #!/bin/sh
+        echo "$*" >> "$0.log"
+        case "$*" in *--body-file*) cat >> "$0.log";; esac
+        for answer in "$0.$1-$2-$3" "$0.$1-$2" "$0.$1"; do [ ! -e "$answer" ] || exec cat "$answer"; done
+    """
+
+    def __init__(self, bench):
+        self.path = bench.write("../bin/gh", self.SCRIPT)
+        self.path.chmod(0o755)
+        bench.monkeypatch.setenv("PATH", f"{self.path.parent}{os.pathsep}{os.environ['PATH']}")
+
+    def answers(self, command, value):
+        text = value if isinstance(value, str) else json.dumps(value)
+        Path(f"{self.path}.{command.replace(' ', '-')}").write_text(text)
+
+    def log(self):
+        return Path(f"{self.path}.log").read_text()
+
+
+def writes(path, content="x"):
+    return {"file_writes": [{"path": path, "content": content}]}

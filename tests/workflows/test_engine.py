@@ -42,7 +42,7 @@ def test_reports_are_the_evidence_and_reach_later_steps(bench):
     bench.script(("a", "WORK"), ("a", ""), ("a", "REPORT {task}"), ("a", "ASIDE"), 1)
     result = bench.run()
     (judged,) = bench.prompts("conductor")
-    assert "REPORT" in judged and "WORK" not in judged and "ASIDE" not in judged
+    assert "REPORT" in judged and "WORK" in judged and "ASIDE" not in judged
     assert "WORK" in bench.prompts("a")[2]  # The retry is a new conversation, so it is told what was done.
     assert "Read REPORT {task}\n and (The report none.md has not been written.)" in bench.prompts("b")[0]
     assert result.reports == ["sub/r.md", "x.md"]

@@ -25,7 +25,8 @@ STORED = """
     AgentStep Aggregate CallStep Chunk CommandGate Comparison CompletionRetry Condition Constant Contains
     DynamicFacets Exists Facet FileWrite Frame GateOverrides LoopMonitor McpServer OutputContract ParallelStep
     Permissions Persona Place Plan PlanFormat PoolEntry Problem ProviderTarget Ref ResumePoint Routes Rule
-    ScenarioEntry Selection Selector Settings SharedRule SubStepOutcome Team Truth Workflow
+    ScenarioEntry Selection Selector Settings SharedRule SubStepOutcome SystemStep Team Truth
+    GitSettings Workflow
 """
 
 
@@ -96,8 +97,8 @@ def test_runs_that_ended_give_their_results_and_replay_to_the_same(project):
     assert results() == (commit, failed) and sql(STORE, "SELECT count(*) FROM steps") == steps
 
 
-def test_runs_that_were_killed_in_mid_step_go_on_and_repeat_no_effect_blindly():
-    with project_at(TOP, fixture_killed.ARCHIVE):
+def test_runs_that_were_killed_in_mid_step_go_on_and_repeat_no_effect_blindly(tmp_path):
+    with project_at(f"{tmp_path}/moved", fixture_killed.ARCHIVE):
         (task,) = listed()
         assert task.status == "interrupted" and b"agentran" in Exec(queue.diff(task))
         assert resumed(task.id)["agent_calls"] == ["planner", "default", "default"]

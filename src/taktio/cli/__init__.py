@@ -29,10 +29,11 @@ GROUPS = {
         "add": ("workflows", "Queue a task"),
         "run": ("workflows", "Run the queued tasks, each in its own worktree"),
         "watch": ("workflows", "Run tasks as they are queued"),
-        "list": ("workflows", "List tasks; diff, merge, retry or delete one"),
+        "list": ("workflows", "List tasks; diff, try, merge, sync, instruct, retry or delete one"),
         "exec": ("workflows", "Run a task with no workflow file"),
         "workflow": ("workflows", "Create, check or draw a workflow"),
         "eject": ("workflows", "Copy a bundled workflow, to change it"),
+        "catalog": ("workflows", "List the personas, policies and other facets"),
         "prompt": ("workflows", "Print the prompts that a workflow would send"),
     },
     "Runs": {

@@ -25,7 +25,9 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
 def configure(command: str, parser: ArgumentParser) -> None:
-    if command != "prune":
+    if command == "resume":
+        parser.add_argument("run_id", nargs="?", metavar="RUN", help="default: the last unfinished workflow")
+    elif command != "prune":
         parser.add_argument("run_id", metavar="RUN")
     add_arguments, run = {
         "approve": (_answer_arguments, answer),
@@ -158,6 +160,10 @@ def _age(text: str) -> float:
 def resume(arguments: Namespace) -> int:
     observe.dump_on()
     with open_store(arguments) as store:
+        if arguments.run_id is None:
+            from taktio.cli import workflows
+
+            arguments.run_id = workflows.last_unfinished(store)
         run = store.status(arguments.run_id)
         budget = replace(run.budget, **dict(arguments.budget)) if arguments.budget else None
         if run.function == _WORKFLOW:

@@ -1,6 +1,14 @@
 """The conversation before a run, in which a request becomes a task."""
 
-from taktio.agents import Agent, PermanentError, Provider
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from taktio._guard import redact
+from taktio._project import HOME, make_home, read_text
+from taktio.agents import Agent, Message, PermanentError, Provider
 
 from .engine.calls import READING_TOOLS
 from .engine.state import ChatHistory
@@ -25,20 +33,50 @@ _SUM_UP = (
 )
 
 
+class _SavedChat(msgspec.Struct):
+    provider: str
+    session: str | None
+    turns: list[tuple[Literal["user", "assistant"], str]]
+
+
 class Assistant:
-    def __init__(self, workflow: Workflow, settings: Settings) -> None:
+    """With `goes_on`, it takes up the project's last conversation."""
+
+    def __init__(self, workflow: Workflow, settings: Settings, *, goes_on: bool = False) -> None:
         self.calls = 0
         self._directory = settings.project_dir
         self._programs = settings.cli_paths
         self._choice = choose_assistant(settings)
         check_choice(self._choice, Place("the assistant"))
         self._scenario = read_scenario() if self._choice.provider == "mock" else None
-        self._thread = ChatHistory()
+        self._file = Path(settings.project_dir, HOME, "conversation.json")
+        self.history = self._last_conversation() if goes_on else ChatHistory()
         manner = _MANNERS.get(workflow.interactive_mode, _MANNERS["assistant"])
         self._system = f"{_ROLE.format(name=workflow.name)} {manner}"
         first = workflow.step(workflow.initial_step)
         if workflow.interactive_mode == "persona" and isinstance(first, AgentStep) and first.persona:
             self._system = f"{first.persona.text}\n\n{self._system}"
+        for name in settings.assistant_files:
+            self._system += f"\n\n## {name}\n{read_text(Path(settings.project_dir, name))}"
+
+    def _last_conversation(self) -> ChatHistory:
+        try:
+            saved = msgspec.json.decode(self._file.read_bytes(), type=_SavedChat)
+        except (FileNotFoundError, msgspec.DecodeError):
+            raise ValueError(
+                "this project has no conversation to continue; leave out -c to start one"
+            ) from None
+        messages = tuple(Message(role, text) for role, text in saved.turns)
+        return ChatHistory(messages, saved.session if saved.provider == self._choice.provider else None)
+
+    def _save(self) -> None:
+        """Only what was said. What tools have read is not kept."""
+        spoken = (each for each in self.history.messages if each.role != "tool" and not each.tool_calls)
+        turns: Any = [(each.role, redact(each.content)) for each in spoken]
+        draft = make_home(self._directory) / f"conversation.{os.getpid()}"
+        draft.touch(0o600)
+        draft.write_bytes(msgspec.json.encode(_SavedChat(self._choice.provider, self.history.id, turns)))
+        draft.replace(self._file)
 
     async def reply(self, message: str) -> str:
         provider: Provider
@@ -53,10 +91,11 @@ class Assistant:
             system=self._system,
             workspace=self._directory,
             allowed_tools=READING_TOOLS,
-            max_turns=options_of(self._choice).max_turns,
+            **options_of(self._choice).for_agent(),
         )
-        result = await agent.run(message, history=self._thread.messages, conversation=self._thread.id)
-        self._thread = ChatHistory(result.messages, result.conversation)
+        result = await agent.run(message, history=self.history.messages, conversation=self.history.id)
+        self.history = ChatHistory(result.messages, result.conversation)
+        self._save()
         return result.text.strip()
 
     async def write_task(self, last_words: str) -> str:

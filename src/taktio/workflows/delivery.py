@@ -4,10 +4,8 @@ Each function is a step that may be run again after a crash: it looks at what is
 """
 
 import os
-from contextlib import suppress
+import re
 from pathlib import Path
-
-import msgspec
 
 from taktio import _project, ops
 from taktio._project import (
@@ -20,10 +18,15 @@ from taktio._project import (
     make_home,
     repository_root,
     safe_name,
+    start_point,
 )
 
 from .folder import digest
-from .records import PullRequest
+from .format import GitSettings
+from .github import MANAGED
+from .records import PullRequest, RunRequest
+
+_MARKER = re.compile(rb"^(<{7}|>{7}) ", re.MULTILINE)
 
 
 def worktree_path(project_dir: str, branch: str) -> str:
@@ -44,30 +47,73 @@ async def check_repository(project_dir: str, branch: str) -> None:
         raise GitError(f"{branch!r} cannot be the name of a branch; use letters, digits, - and /")
 
 
-async def switch_branch(directory: str, branch: str, push: bool) -> str:
-    """Check out `branch` in place. Returns the name of the branch that was left."""
-    await check_repository(directory, branch)
-    if push and not await git_agrees(directory, "remote", "get-url", "origin"):
-        raise GitError("there is no remote `origin` to push to; add one, or pass --skip-git")
-    base = await git(directory, "branch", "--show-current")
-    known = await has_branch(directory, branch) or await git_agrees(
-        directory, "show-ref", "--verify", "--quiet", f"refs/remotes/origin/{branch}"
+async def fetch(directory: str, branch: str, *, must: bool = False) -> None:
+    """Bring `origin/BRANCH` up to date. Unless it `must`, there may be no such branch, or no network."""
+    argv = (
+        "fetch",
+        "--quiet",
+        "--no-write-fetch-head",
+        "origin",
+        f"+refs/heads/{branch}:refs/remotes/origin/{branch}",
     )
-    await git(directory, "switch", *([] if known else ["--create"]), branch)
-    return base if base != branch else ""
+    await (git if must else git_agrees)(directory, *argv)
 
 
-async def add_worktree(project_dir: str, branch: str) -> tuple[str, str]:
-    """Returns the project's folder within the worktree, and the branch that the user is on."""
-    await check_repository(project_dir, branch)
+async def base_commit(directory: str, base: str, *, latest: bool = False) -> str:
+    """Where the branch `base` is: here, or on `origin` if it is only there or the `latest` is wanted."""
+    if latest or await start_point(directory, base) is None:
+        await fetch(directory, base)
+    remote = await start_point(directory, f"refs/remotes/origin/{base}") if latest else None
+    if commit := remote or await start_point(directory, base):
+        return commit
+    raise GitError(
+        f"the base branch {base!r} is neither here nor on `origin`; create it, or correct `base_branch`"
+    )
+
+
+async def _start_of(directory: str, branch: str, push: bool, settings: GitSettings) -> tuple[str, str]:
+    """The commit at which `branch` begins if it is not here yet, and the branch that it is meant for."""
+    await check_repository(directory, branch)
+    has_origin = await git_agrees(directory, "remote", "get-url", "origin")
+    if push and not has_origin:
+        raise GitError(
+            "there is no remote `origin` to push to; add one, or ask for no push and no pull request"
+        )
+    if has_origin and (push or not branch.startswith(settings.default_branch_prefix)):
+        await fetch(directory, branch)
+    base = settings.base_branch or await git(directory, "branch", "--show-current")
+    start = await start_point(directory, remote := f"refs/remotes/origin/{branch}")
+    if start and push:  # A branch that is behind could not be pushed. git moves it only forwards.
+        await git_agrees(
+            directory, "fetch", "--quiet", "--no-write-fetch-head", ".", f"{remote}:refs/heads/{branch}"
+        )
+    if not start and base:
+        start = await base_commit(directory, base, latest=settings.auto_fetch)
+    return start or "HEAD", base if base != branch else ""
+
+
+async def switch_branch(directory: str, branch: str, push: bool, settings: GitSettings) -> str:
+    """Check out `branch` in place. Returns its base."""
+    start, base = await _start_of(directory, branch, push, settings)
+    how = [branch] if await has_branch(directory, branch) else ["--no-track", "--create", branch, start]
+    await git(directory, "switch", *how)
+    return base
+
+
+async def add_worktree(project_dir: str, branch: str, push: bool, settings: GitSettings) -> tuple[str, str]:
+    """Returns the project's folder within the worktree, and the branch's base."""
+    start, base = await _start_of(project_dir, branch, push, settings)
     path = worktree_path(project_dir, branch)
     ready = Path(f"{path}.ready")
-    if not (ready.exists() and os.path.isdir(path)):
+    if ready.exists() and os.path.isdir(path):
+        await ops.Call(_project.repair_worktree, project_dir, path)
+    else:
         make_home(project_dir)
-        await _project.add_worktree(project_dir, path, branch=branch)
+        await _project.add_worktree(project_dir, path, start, branch)
+        if settings.submodules:
+            await git(path, "submodule", "update", "--init", "--recursive", "--", *settings.submodules)
         ready.touch()
-    directory = os.path.normpath(os.path.join(path, await git(project_dir, "rev-parse", "--show-prefix")))
-    return directory, await git(project_dir, "branch", "--show-current")
+    return os.path.normpath(os.path.join(path, await git(project_dir, "rev-parse", "--show-prefix"))), base
 
 
 async def remove_worktree(project_dir: str, branch: str) -> None:
@@ -86,17 +132,41 @@ async def head(directory: str) -> str | None:
         return None
 
 
-async def commit_all(directory: str, branch: str, task: str) -> str:
+def commit_message(request: RunRequest, settings: GitSettings) -> str:
+    if settings.commit_message_template and request.issue:
+        return _fill(settings.commit_message_template, request)
+    title, body = title_of(request.task), request.task.replace("\0", "").strip()
+    return title if body == title else f"{title}\n\n{body}"
+
+
+def _fill(template: str, request: RunRequest, report: str = "") -> str:
+    title, _, body = request.task.replace("\0", "").partition("\n")
+    title = title.removesuffix(f" (#{request.issue})")
+    values = {"title": title, "issue": str(request.issue), "issue_body": body.strip(), "report": report}
+    return re.sub(r"\{(\w+)\}", lambda found: values.get(found[1], found[0]), template)
+
+
+async def commit_all(directory: str, branch: str, base: str, message: str, settings: GitSettings) -> str:
+    """`base` is the commit at which the work began."""
     current = await git(directory, "branch", "--show-current")
     if current != branch:  # It may have waited for days.
         raise GitError(
             f"{directory} is on {current or 'no branch'}, and the work is for {branch}; switch back"
         )
-    await git(directory, "add", "--all")
+    if problem := await _project.submodule_problem(directory, base):
+        raise GitError(problem)
+    options = [] if settings.allow_git_hooks else ["-c", f"core.hooksPath={os.devnull}"]
+    for key in (
+        ()
+        if settings.allow_git_filters
+        else (await git(directory, "config", "--list", "--name-only")).split("\n")
+    ):
+        options += ["-c", f"{key}="] if key.startswith("filter.") else []
+    await git(directory, *options, "add", "--all")
     if not await git_agrees(directory, "diff", "--cached", "--quiet"):
-        title, body = title_of(task), task.replace("\0", "").strip()
-        message = title if body == title else f"{title}\n\n{body}"
-        await git(directory, *await identity(directory), "commit", "--quiet", "--file=-", text=message)
+        await git(
+            directory, *options, *await identity(directory), "commit", "--quiet", "--file=-", text=message
+        )
     return await git(directory, "rev-parse", "HEAD")
 
 
@@ -105,54 +175,43 @@ async def push_branch(directory: str, branch: str) -> None:
 
 
 async def open_pull_request(
-    directory: str, branch: str, base: str, task: str, summary: str, options: PullRequest
+    directory: str, base: str, request: RunRequest, summary: str, settings: GitSettings
 ) -> str:
-    closes = f"\n\nCloses #{options.closes}" if options.closes else ""
-    body = f"{task.strip()[:20_000]}\n\n---\n\n{summary[:20_000]}{closes}\n"
-    return await _project.open_pull_request(
-        directory, branch, base, title_of(task), body, draft=options.draft, repo=options.repo
-    )
+    options, summary = request.pull_request or PullRequest(), summary[:20_000]
+    body = f"{request.task.strip()[:20_000]}\n\n---\n\n{summary}"
+    if settings.pr_body_template and request.issue:
+        body = _fill(settings.pr_body_template, request, summary)[:60_000]
+    elif options.closes:
+        body += f"\n\nCloses #{options.closes}"
+    # The mark lets a workflow merge the pull request, so no task or reply may bring it along.
+    while MANAGED in body:
+        body = body.replace(MANAGED, "")
+    body += f"\n\n{MANAGED}\n" if options.managed else "\n"
+    about = request.branch or "", base, title_of(request.task), body
+    return await _project.open_pull_request(directory, *about, draft=options.draft, repo=options.repo)
 
 
-class _Comment(msgspec.Struct):
-    body: str
-
-
-class _Issue(msgspec.Struct):
-    title: str
-    body: str | None = None
-    comments: tuple[_Comment, ...] = ()
-
-
-async def issue_as_task(directory: str, number: int, repo: str | None) -> str:
-    argv = ["issue", "view", str(number), "--json", "number,title,body,labels,comments"]
-    issue = await _project.gh_json(directory, *argv, *([f"--repo={repo}"] if repo else []), type=_Issue)
-    comments = [f"Comment:\n{comment.body}" for comment in issue.comments]
-    return "\n\n".join(filter(None, [f"{issue.title} (#{number})", issue.body, *comments]))
-
-
-_SCOPE_FILES = 300
-
-
-async def review_scope(directory: str, base: str | None) -> str:
-    """The files that differ from `base`, or else those that this branch has changed, for a prompt."""
+async def begin_merge(directory: str, commit: str) -> list[str]:
+    """Merge `commit`. If files conflict, the merge is left open and they are named, from the tree's top."""
     try:
-        lines = await _changed_files(directory, base or "HEAD")
-        for trunk in () if lines else ("origin/HEAD", "main", "master"):
-            with suppress(GitError):
-                lines = lines or await _changed_files(
-                    directory, await git(directory, "merge-base", "HEAD", trunk)
-                )
+        await git(
+            directory, *await identity(directory), "merge", "--no-edit", "--ff", "--end-of-options", commit
+        )
     except GitError:
-        return "(There is no git history here. Find the changed files from the reports and the task.)"
-    more = [f"and {len(lines) - _SCOPE_FILES} more"] if len(lines) > _SCOPE_FILES else []
-    return "\n".join(f"- {line}" for line in lines[:_SCOPE_FILES] + more) or "(git shows no changed files.)"
+        unmerged = await git(directory, "diff", "--name-only", "--no-relative", "--diff-filter=U", "-z")
+        if not unmerged:
+            raise
+        return unmerged.split("\0")[:-1]
+    return []
 
 
-async def _changed_files(directory: str, base: str) -> list[str]:
-    changed = await git(directory, "diff", "--name-status", "--no-renames", "--relative", "-z", base, "--")
-    new = await git(directory, "ls-files", "--others", "--exclude-standard", "-z")
-    fields = changed.split("\0")
-    notes = {"A": " (new)", "D": " (deleted)"}
-    lines = [name + notes.get(kind, "") for kind, name in zip(fields[::2], fields[1::2], strict=False)]
-    return lines + [f"{name} (new)" for name in new.split("\0") if name]
+async def finish_merge(directory: str, conflicts: list[str]) -> None:
+    """Commit an open merge, once its conflicts have been resolved."""
+    root = repository_root(directory) or directory
+    if not await git_agrees(root, "rev-parse", "--verify", "--quiet", "MERGE_HEAD"):
+        return
+    files = {name: Path(root, name) for name in conflicts}
+    if left := [name for name, file in files.items() if file.is_file() and _MARKER.search(file.read_bytes())]:
+        raise GitError(f"conflicts are left in {', '.join(left)}")
+    await git(root, "--literal-pathspecs", "add", "--all", "--", *conflicts)
+    await git(root, *await identity(root), "commit", "--quiet", "--no-edit")

@@ -41,6 +41,7 @@ class Batch(Struct, omit_defaults=True):
     transcript: list[str] = []
     files: list[tuple[str, str, str]] = []  # Subfolder, name and text.
     meta: dict[str, Any] | None = None
+    outdated: list[tuple[str, str]] = []  # Reports, by subfolder and name.
 
 
 class RunFolder:
@@ -62,6 +63,10 @@ class RunFolder:
         """Returns the path at which agents will find it."""
         self._batch.files.append((subfolder, name, text))
         return f"{self.nearby}/{subfolder}/{name}"
+
+    def outdate(self, subfolder: str, name: str) -> None:
+        """Move a report, if there is one, to where nobody takes it for current."""
+        self._batch.outdated.append((subfolder, name))
 
     def describe(self, meta: dict[str, Any]) -> None:
         self._batch.meta = meta
@@ -89,11 +94,6 @@ def project_of(run_id: str, *candidates: str) -> str | None:
     return next(
         (each for each in map(os.path.abspath, candidates) if os.path.isdir(run_folder(each, run_id))), None
     )
-
-
-def rebased(path: str, old: str, new: str) -> str:
-    """Where `path` is, now that the folder `old` has become `new`."""
-    return new + path[len(old) :] if f"{path}/".startswith(f"{old}/") else path
 
 
 def new_run_id(task: str) -> str:
@@ -149,6 +149,13 @@ async def write_folder(path: str, nearby: str, ends: list[int], batch: Batch) ->
 
 
 def _write(path: str, nearby: str, ends: list[int], events: list[Event], batch: Batch) -> list[int]:
+    for subfolder, name in batch.outdated:
+        for folder in dict.fromkeys((path, nearby)):
+            if os.path.lexists(
+                file := Path(folder, subfolder, name)
+            ) and file.parent.resolve().is_relative_to(os.path.realpath(folder)):
+                (kept := Path(path, "outdated", subfolder, name)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(file, kept)
     for subfolder, name, text in batch.files:
         for folder in dict.fromkeys((path, nearby)):
             file = report_path(Path(folder, subfolder), name)

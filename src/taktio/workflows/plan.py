@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from taktio import Op, ops
-from taktio._project import make_home, quote, refusal
+from taktio._project import choose_from, make_home, quote, refusal
 
 from .environment import check_server
 from .folder import copy_readable, new_run_id, read_meta, run_folder
@@ -17,14 +17,15 @@ from .format import (
     Place,
     Problem,
     Settings,
+    SystemStep,
     Workflow,
     WorkflowError,
-    choose_agent,
+    every_choice,
     load,
     load_settings,
 )
 from .providers import check_choice, is_served
-from .records import VERSION, PlanFormat, ResumePoint, RunRequest
+from .records import VERSION, Frame, PlanFormat, ResumePoint, RunRequest
 from .scenario import ASSISTANT, ScenarioEntry, read_scenario, take
 
 TASK_BYTES = 1 << 20
@@ -46,6 +47,7 @@ class Plan(Struct, frozen=True):
         targets = [settings.default, settings.forced, *settings.rate_limit_chain]
         for group in routes.personas, routes.tags, routes.steps, routes.internal_agents:
             targets += group.values()
+        targets += [rung for each in targets for rung in each.ladder]
         targets += [
             each for step in agent_steps(self.workflow) for each in (step.target, step.workflow_target)
         ]
@@ -58,18 +60,19 @@ class Plan(Struct, frozen=True):
 
 
 def agent_steps(workflow: Workflow) -> list[AgentStep]:
-    steps = [step for below in workflow.tree() for step in below.members() if isinstance(step, AgentStep)]
+    members = [step for below in workflow.tree() for step in below.members()]
+    agents = (step.agent if isinstance(step, SystemStep) else step for step in members)
+    steps = [step for step in agents if isinstance(step, AgentStep)]
     return steps + [member for step in steps if step.team for member in (step.team.leader, step.team.worker)]
 
 
-def check_agents(workflow: Workflow, settings: Settings) -> set[str]:
+def check_agents(workflow: Workflow, settings: Settings, *, needs_cost: bool = False) -> set[str]:
     """Raises `WorkflowError` for a provider that cannot be used. Returns the names of those in use."""
     names = set()
     for step in agent_steps(workflow):
-        for fallback in (None, *settings.rate_limit_chain):
-            choice = choose_agent(settings, step, fallback=fallback)
+        for choice in every_choice(settings, step):
             is_in_file = choice.provider in (step.target.provider, step.workflow_target.provider)
-            check_choice(choice, step.place if is_in_file else Place("settings"))
+            check_choice(choice, step.place if is_in_file else Place("settings"), needs_cost=needs_cost)
             names.add(choice.provider)
     return names
 
@@ -93,7 +96,13 @@ def make_plan(request: RunRequest) -> Plan:
     settings = load_settings(request.project_dir, provider=request.provider, model=request.model)
     settings = _with_served_fallbacks(settings)
     workflow = load(request.workflow, settings=settings)
-    mocked = "mock" in check_agents(workflow, settings)
+    mocked = "mock" in check_agents(workflow, settings, needs_cost=request.max_cost is not None)
+    if request.pull_request or any(
+        isinstance(step, SystemStep) for each in workflow.tree() for step in each.steps
+    ):
+        settings.require_github()
+    if request.base_branch:
+        settings = replace(settings, git=replace(settings.git, base_branch=request.base_branch))
     for step in agent_steps(workflow):
         for server in step.mcp_servers:
             check_server(server, step.place)
@@ -109,7 +118,7 @@ def make_plan(request: RunRequest) -> Plan:
         workflow,
         settings,
         scenario,
-        _resume_point(settings.project_dir, request.retry_of) if request.retry_of else None,
+        _starting_point(request, workflow),
     )
 
 
@@ -127,8 +136,14 @@ def _with_served_fallbacks(settings: Settings) -> Settings:
     return replace(settings, rate_limit_chain=kept, warnings=(*settings.warnings, *warnings))
 
 
-def _resume_point(project_dir: str, run_id: str) -> ResumePoint | None:
-    folder = run_folder(project_dir, run_id)
+def _starting_point(request: RunRequest, workflow: Workflow) -> ResumePoint | None:
+    names, run_id = [step.name for step in workflow.steps], request.retry_of
+    if not run_id or request.follows_up:
+        if request.start_step not in (None, *names):
+            cause = f"there is no step {quote(request.start_step or '')} to start from"
+            raise refusal(Place(workflow.file), cause, choose_from(request.start_step or "", names))
+        return ResumePoint(Frame(request.start_step)) if request.start_step else None
+    folder = run_folder(os.path.abspath(request.project_dir), run_id)
     meta = read_meta(folder)
     if meta.get("status") != "failed":
         cause = f"the run {quote(run_id)} has not failed, so there is nothing to retry"

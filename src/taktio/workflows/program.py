@@ -1,6 +1,7 @@
 """A workflow as a durable program: get ready, walk the steps, deliver the work."""
 
 import os
+from asyncio import CancelledError
 from collections.abc import Awaitable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -11,13 +12,13 @@ from msgspec.structs import replace
 
 from taktio import durable, handle, ops
 from taktio._guard import protect
-from taktio._project import GitError, make_home, repair_worktree
+from taktio._project import GitError, ignored_paths, make_home, repair_worktree
 from taktio.agents import Provider
 from taktio.core.lowlevel import Stepper, current_host
-from taktio.durable import Budget, NotFound, Store, Unrecordable
+from taktio.durable import BaseStore, Budget, BudgetExceeded, NotFound, Stopped, Store
 from taktio.durable.sqlite import store_path
 
-from . import delivery
+from . import delivery, protection
 from .engine import RunState, WorkflowScope, walk
 from .environment import prepare_runtime
 from .folder import (
@@ -27,12 +28,12 @@ from .folder import (
     nearby_folder,
     new_run_id,
     project_of,
-    rebased,
     run_folder,
 )
 from .format import COMPLETE, Problem, WorkflowError
 from .plan import LoadPlan, Plan, check_task, make_plan, prepare
-from .records import Abort, Frame, Reason, Result, ResumePoint, RunRequest, Unreadable
+from .queue import recorded_request
+from .records import Abort, Frame, Reason, Result, ResumePoint, RunRequest, rebased
 
 T = TypeVar("T")
 
@@ -59,22 +60,37 @@ async def run(
     interactive: bool = False,
     run_id: str | None = None,
     retry_of: str | None = None,
-    store: Store | None = None,
+    store: BaseStore | None = None,
     budget: Budget | None = None,
 ) -> Result:
     """Run a workflow on `task`. A workflow that aborts gives a `Result` too, whose `status` says so.
 
-    The run is journaled in `store`, by default `.taktio/runs.db`: call again with the same `run_id` and
-    arguments to resume it. Inside a durable program it is simply part of that program's run. Raises
-    `WorkflowError` before any agent runs, and `durable.Parked` while it waits for a person.
+    Inside a durable program it is simply part of that program's run. Otherwise it is a run of its own.
 
-    Agents work in `directory`, by default the project's. With `branch` they get a worktree of their own,
-    and their work is committed there. `retry_of` names a failed run, to go on from the step that failed.
+    Args:
+        name_or_path: A workflow's name, or its file.
+        task: What to do, in at most 1 MiB. It is never expanded as a template.
+        provider: A provider's name, or any `taktio.agents.Provider`, in place of the settings'.
+        model: The named provider's model, in place of the settings'.
+        project_dir: The folder that holds `.takt/`, and gets `.taktio/`.
+        directory: Where agents work, if not in the project's folder.
+        branch: Work in a git worktree of its own, and commit the result on this branch.
+        interactive: Whether `interactive_only` rules and `requires_user_input` steps are in play.
+        run_id: Call again with the same id and arguments to resume the run, or to get its result.
+        retry_of: The id of a failed run, to go on from the step that failed.
+        store: By default `$TAKTIO_STORE`, or `.taktio/runs.db` in the project.
+        budget: By default $200, 500 million tokens, 7 days and 200,000 journal steps.
+
+    Raises:
+        WorkflowError: Before any agent runs, if a file or a setting cannot be used.
+        taktio.durable.Parked: While the run waits for a person.
     """
     check_task(task)
     if branch and directory:
         raise ValueError("`branch` makes a worktree to work in, so pass it or `directory`, and not both")
     given = provider if isinstance(provider, Provider) else None
+    if given and model:
+        raise ValueError("a Provider has its own model, so leave `model` out, or pass the provider's name")
     request = RunRequest(
         workflow=name_or_path if isinstance(name_or_path, str) else os.path.join(".", name_or_path),
         task=task,
@@ -96,7 +112,7 @@ async def run(
 
 async def start(
     request: RunRequest,
-    store: Store | None,
+    store: BaseStore | None,
     *,
     budget: Budget | None = None,
     provider: Provider | None = None,
@@ -115,13 +131,17 @@ async def start(
 
     opened, recorded, fresh = await ops.Call(_open, request, store, plan)
     token = _PROJECT.set(request.project_dir)
+    if fresh and budget is None:
+        budget = BUDGET if request.max_cost is None else replace(BUDGET, cost=request.max_cost)
     try:
         function = execute if provider is None else with_provider
-        program = opened.run(
-            request.run_id or "", function, recorded, budget=budget or (BUDGET if fresh else None)
-        )
+        program = opened.run(request.run_id or "", function, recorded, budget=budget)
         result = await outcome(handle(program, {LoadPlan: lambda _: fresh}) if fresh else program)
         return replace(result, folder=run_folder(request.project_dir, result.run_id))
+    except (CancelledError, KeyboardInterrupt, Stopped, BudgetExceeded):
+        # The step that would have done this is cut off, and the next run must not load a rewritten file.
+        protection.undo_cut_step(run_folder(request.project_dir, request.run_id or ""))
+        raise
     finally:
         _PROJECT.reset(token)
         if store is None:
@@ -129,8 +149,8 @@ async def start(
 
 
 def _open(
-    request: RunRequest, store: Store | None, plan: Plan | None
-) -> tuple[Store, RunRequest, Plan | None]:
+    request: RunRequest, store: BaseStore | None, plan: Plan | None
+) -> tuple[BaseStore, RunRequest, Plan | None]:
     """With the request as the store knows it, and the plan if the run is new.
 
     A broken workflow uses up no id, and leaves nothing behind.
@@ -146,11 +166,11 @@ def _open(
     return store or Store(path), request, plan
 
 
-def _as_recorded(store: Store, request: RunRequest) -> RunRequest:
+def _as_recorded(store: BaseStore, request: RunRequest) -> RunRequest:
     """A run keeps the request that it began with, wherever its project has gone since."""
     run_id, project = request.run_id or "", request.project_dir
     recorded = recorded_request(store, run_id)
-    if project_of(run_id, project) and moved(recorded, project) == request:
+    if project_of(run_id, project) and recorded.moved_to(project) == request:
         return recorded
     is_open = store.status(run_id).status not in ("done", "failed")
     if is_open and "://" not in store.path and not os.path.isdir(project):  # A server's runs work elsewhere.
@@ -158,21 +178,6 @@ def _as_recorded(store: Store, request: RunRequest) -> RunRequest:
             f"run {run_id!r} began in {project}, which is gone; resume it from the project's new folder"
         )
     return request
-
-
-def recorded_request(store: Store, run_id: str) -> RunRequest:
-    try:
-        request: RunRequest = store.resume(run_id).args[0]  # type: ignore[attr-defined]
-    except Unrecordable as error:
-        raise Unreadable(f"run {run_id!r} is from a later release ({error}); upgrade taktio") from None
-    return request
-
-
-def moved(request: RunRequest, project_dir: str) -> RunRequest:
-    old = request.project_dir
-    directory = request.directory and rebased(request.directory, old, project_dir)
-    workflow = rebased(request.workflow, old, project_dir)
-    return replace(request, project_dir=project_dir, directory=directory, workflow=workflow)
 
 
 async def outcome(program: Awaitable[Result]) -> Result:
@@ -216,7 +221,7 @@ def _relocated(plan: Plan, request: RunRequest) -> Plan:
     new = project_of(plan.run_id, _PROJECT.get(request.project_dir), old, ".") or old
     if new != old and request.worktree:
         repair_worktree(new, delivery.worktree_path(new, request.branch or ""))
-    directory = moved(request, new).directory or ""
+    directory = request.moved_to(new).directory or ""
     return replace(
         plan,
         folder=run_folder(new, plan.run_id),
@@ -233,7 +238,10 @@ class _WorkflowRun:
         self._frame = start.frame
         self._run = run = RunState(request, plan, RunFolder(plan.folder), plan.directory, provider)
         run.user_inputs, run.iteration = start.user_inputs, start.steps_taken
-        run.max_steps = plan.workflow.max_steps and plan.workflow.max_steps + start.steps_taken
+        run.series, run.ignored = start.series or plan.run_id, start.ignored
+        if plan.workflow.max_steps and not (request.ignore_exceed or plan.settings.ignore_exceed):
+            run.max_steps = plan.workflow.max_steps + start.steps_taken
+        self._git = plan.settings.git
         self._base_branch = ""
         self._facts: dict[str, Any] = {}
 
@@ -242,26 +250,28 @@ class _WorkflowRun:
         warnings = [str(warning) for warning in workflow.warnings]
         run.folder.log("workflow_start", run_id=run.plan.run_id, workflow=workflow.name, warnings=warnings)
         run.folder.transcribe(f"# {workflow.name}", request.task)
+        how = request.branch, request.push, self._git
         if request.worktree:
-            inside, self._base_branch = await _git(delivery.add_worktree, self._project, request.branch)
+            inside, self._base_branch = await _git(delivery.add_worktree, self._project, *how)
             worktree = delivery.worktree_path(self._project, request.branch or "")
             # The project may have moved since that step was recorded.
             run.directory = worktree + inside.rpartition(os.path.basename(worktree))[2]
         elif request.branch:
-            self._base_branch = await _git(
-                delivery.switch_branch, run.directory, request.branch, request.push
-            )
+            self._base_branch = await _git(delivery.switch_branch, run.directory, *how)
         self._facts["branch"] = request.branch
         if run.directory != self._project:
             await durable.step(copy_nearby, run.folder.path, run.directory, idempotent=True)
             run.folder.nearby = nearby_folder(run.folder.path, run.directory)
         run.describe("running")
         run.base_commit = await _git(delivery.head, run.directory)
-        if entries := list(dict.fromkeys(entry for each in workflow.tree() for entry in each.prepare)):
+        entries = [*run.plan.settings.prepare, *(entry for each in workflow.tree() for entry in each.prepare)]
+        if entries := list(dict.fromkeys(entries)):
             arguments = (entries, run.directory, run.folder.path)
             if problem := await durable.step(prepare_runtime, *arguments, idempotent=True):
                 raise Abort("prepare", problem)
             run.environment = f"{run.folder.path}/environment.json"
+        if request.branch and run.ignored is None and not run.is_format_1:
+            run.ignored = tuple(await _git(ignored_paths, run.directory))
 
     async def work(self) -> None:
         if self._frame.step != COMPLETE:  # As it is in a retry of a run whose push failed.
@@ -274,14 +284,18 @@ class _WorkflowRun:
         await self._bring_back_reports()
         if not request.branch:
             return
-        commit = await _git(delivery.commit_all, run.directory, request.branch, request.task)
+        about = request.branch, run.base_commit, delivery.commit_message(request, self._git), self._git
+        try:
+            commit = await _git(delivery.commit_all, run.directory, *about)
+        except Abort as abort:
+            raise Abort("git", f"{abort}\nThe work is not committed, and waits in {run.directory}") from abort
         facts["commit"] = commit if commit != run.base_commit or request.retry_of else None
         if request.push:
             await _git(delivery.push_branch, run.directory, request.branch)
         if request.pull_request and facts["commit"]:
-            about = (request.branch, self._base_branch, request.task, self._frame.reply, request.pull_request)
+            text = self._base_branch, request, self._frame.reply, self._git
             facts["pull_request"] = await _git(
-                delivery.open_pull_request, run.directory, *about, reason="pull_request"
+                delivery.open_pull_request, run.directory, *text, reason="pull_request"
             )
         if request.worktree:
             await _git(delivery.remove_worktree, self._project, request.branch)
@@ -315,7 +329,7 @@ class _WorkflowRun:
         del meta["status"], meta["reply"], meta["folder"]
         if abort:
             meta["resume_point"] = msgspec.to_builtins(
-                ResumePoint(self._frame, run.user_inputs, run.iteration)
+                ResumePoint(self._frame, run.user_inputs, run.iteration, run.series, run.ignored)
             )
             run.folder.log("workflow_abort", reason=abort.reason, error=abort.message)
         else:

@@ -4,8 +4,9 @@ The real provider is made inside the call, so the program itself reads no key an
 """
 
 import os
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, get_args
 
 import msgspec
 from msgspec import Struct
@@ -15,20 +16,39 @@ from taktio._guard import protect
 from taktio._project import choose_from, quote, refusal
 from taktio.agents import Ask, Prices, Provider, Reply
 from taktio.agents.errors import NotInstalled
+from taktio.agents.pricing import prices_of
 
 from .format import AgentChoice, Place
 from .format.targets import family
 
 HTTP = ("openai", "anthropic")
-_KNOWN = ("claude", "codex", *HTTP, "command", "mock")
+_FOR_ALL = ("timeout", "effort", "reasoning_effort")
+_FOR_MODELS = (*_FOR_ALL, "base_url", "prices")
+_FOR_HTTP = (*_FOR_MODELS, "allowed_tools", "api_key_env", "max_turns", "max_tokens", "temperature")
+# The options that each provider obeys. Any other is refused.
+_KNOWN = {
+    "claude": (*_FOR_MODELS, "allowed_tools", "skills", "sandbox"),
+    "codex": (*_FOR_MODELS, "network_access", "fast_mode", "skills", "permission_control"),
+    "openai": (*_FOR_HTTP, "api"),
+    "anthropic": _FOR_HTTP,
+    "command": (*_FOR_ALL, "argv", "prices"),
+    "mock": (),  # It stands in for any of them.
+}
+_SESSION_GONE = re.compile(r"no (conversation|rollout) found|(session|thread) not found", re.IGNORECASE)
+
+
+class _ClaudeSandbox(Struct, frozen=True, forbid_unknown_fields=True):
+    allow_unsandboxed_commands: bool | None = None
+    excluded_commands: tuple[str, ...] | None = None
 
 
 class Options(Struct, frozen=True):
-    """The `provider_options` that we serve. Others are takt's, and are passed over."""
+    """The `provider_options` that some provider obeys."""
 
     base_url: str | None = None
     api_key_env: str | None = None
     prices: Prices | None = None
+    api: Literal["chat", "responses"] | None = None
     max_turns: int = 100
     max_tokens: int | None = None
     temperature: float | None = None
@@ -37,6 +57,21 @@ class Options(Struct, frozen=True):
     effort: str | None = None
     reasoning_effort: str | None = None
     network_access: bool | None = None
+    fast_mode: bool | None = None
+    skills: dict[Literal["enabled", "repo", "user"], bool] = {}
+    sandbox: _ClaudeSandbox | None = None
+    permission_control: Literal["takt"] = "takt"
+
+    @property
+    def reasoning(self) -> str | None:
+        return self.reasoning_effort or self.effort
+
+    def for_agent(self) -> dict[str, Any]:
+        """Those that are arguments of an `Agent`."""
+        return {
+            key: getattr(self, key)
+            for key in ("max_turns", "max_tokens", "temperature", "timeout", "reasoning")
+        }
 
 
 def options_of(choice: AgentChoice) -> Options:
@@ -49,7 +84,15 @@ def is_served(provider: str) -> bool:
     return family(provider) in _KNOWN
 
 
-def check_choice(choice: AgentChoice, place: Place) -> None:
+def has_price(choice: AgentChoice) -> bool:
+    """Whether its calls will say what they cost. A `command` does not even count tokens."""
+    name, options = family(choice.provider), options_of(choice)
+    if name not in ("codex", *HTTP):
+        return name != "command"
+    return bool(options.prices or prices_of(choice.model or "", options.base_url or ""))
+
+
+def check_choice(choice: AgentChoice, place: Place, *, needs_cost: bool = False) -> None:
     """Refuse now what would fail only when its step came."""
     name, key = family(choice.provider), f"provider_options.{choice.provider}"
     if not is_served(name):
@@ -65,6 +108,19 @@ def check_choice(choice: AgentChoice, place: Place) -> None:
     if "api_key" in choice.options:
         fix = "Put the key in an environment variable, and name that in `api_key_env`."
         raise refusal(place, f"`{key}.api_key` would be stored with the run", fix)
+    for option in () if name == "mock" else sorted(choice.options.keys() - _KNOWN[name]):
+        raise refusal(place, f"taktio cannot obey `{key}.{option}`", choose_from(option, _KNOWN[name]))
+    if name == "codex" and not all(options.skills.values()):
+        fix = "Remove it, and switch skills off in codex's own config.toml."
+        raise refusal(place, f"taktio cannot obey a false in `{key}.skills`", fix)
+    if options.reasoning not in (None, *(efforts := get_args(agents.Effort))):
+        cause = f"{quote(options.reasoning or '')} is no reasoning effort"
+        raise refusal(place, cause, choose_from(options.reasoning or "", efforts))
+    if needs_cost and not has_price(choice):
+        fix = f"Set `{key}.prices` to {{input: N, output: N}}, in dollars a million tokens, or drop the cap."
+        raise refusal(
+            place, f"the price of {choice.model or name} is unknown, so a cap on cost cannot be held", fix
+        )
 
 
 class ConfiguredProvider(Provider):
@@ -85,26 +141,43 @@ class ConfiguredProvider(Provider):
                 f"{error} as `{setting}` in .takt/config.yaml. For another agent, set `provider` there, "
                 "or pass --provider"
             ) from None
+        except agents.PermanentError as error:
+            if not (ask.conversation and _SESSION_GONE.search(str(error))):
+                raise
+        ask.conversation = None  # A new session is given the transcript.
+        return await self._provider().reply(ask)
 
     def _provider(self) -> Provider:
         options = self._options
         if self.name in HTTP:
             if options.api_key_env and not os.environ.get(options.api_key_env):
                 raise agents.PermanentError(f"`api_key_env` names {options.api_key_env}, which is not set")
-            kind = agents.OpenAI if self.name == "openai" else agents.Anthropic
-            return kind(self.model, base_url=options.base_url, api_key=os.getenv(options.api_key_env or ""))
+            kind: Any = agents.OpenAI if self.name == "openai" else agents.Anthropic
+            key, api = os.getenv(options.api_key_env or ""), {"api": options.api} if options.api else {}
+            provider: Provider = kind(self.model, base_url=options.base_url, api_key=key, **api)
+            return provider
         if self.name == "command":
             return agents.Command(options.argv, model=self.model)
         client = agents.ClaudeCode if self.name == "claude" else agents.Codex
         program = os.path.expanduser(self._program)
-        return client(self.model, program=program, arguments=self._arguments())
+        env = {"ANTHROPIC_BASE_URL": options.base_url} if options.base_url and self.name == "claude" else None
+        return client(self.model, program=program, arguments=self._arguments(), env=env)
 
     def _arguments(self) -> list[str]:
         options = self._options
         if self.name == "claude":
-            return [f"--effort={options.effort}"] if options.effort else []
+            flags = [] if options.skills.get("enabled", True) else ["--disable-slash-commands"]
+            if box := options.sandbox:
+                keys = {
+                    "allowUnsandboxedCommands": box.allow_unsandboxed_commands,
+                    "excludedCommands": box.excluded_commands,
+                }
+                settings = {"sandbox": {key: value for key, value in keys.items() if value is not None}}
+                flags.append(f"--settings={msgspec.json.encode(settings).decode()}")
+            return flags
         config = {
-            "model_reasoning_effort": options.reasoning_effort,
+            "openai_base_url": options.base_url,
+            "features.fast_mode": options.fast_mode,
             "sandbox_workspace_write.network_access": options.network_access,
         }
         given = {key: msgspec.json.encode(value).decode() for key, value in config.items()}

@@ -1,7 +1,7 @@
 """Queued tasks. Each is a file in .taktio/tasks/, and its state is that of its run in the store.
 
 So nothing here needs a lock: a run has one owner, and a dead owner's run can be taken up at once.
-A failed run is retried as a new one. The ids of these attempts are ID, ID.2, ID.3 and so on.
+A retry or a follow-up is a new run. The ids of these attempts are ID, ID.2, ID.3 and so on.
 """
 
 import os
@@ -27,13 +27,14 @@ from taktio._project import (
     make_home,
     quote,
     repair_worktree,
+    start_point,
 )
-from taktio.durable import Budget, NotFound, Store
+from taktio.durable import BaseStore, Budget, NotFound, Unrecordable
 
-from . import delivery
+from . import changes, delivery, takt_queue
 from .folder import new_run_id, project_of, read_meta, run_folder
-from .plan import check_task, make_plan
-from .program import moved, recorded_request
+from .format import load_settings
+from .plan import Plan, check_task, make_plan
 from .records import VERSION, RunRequest, Unreadable, check_version
 
 _STATUSES = {"done": "completed", "parked": "waiting", "ready": "answered"}
@@ -50,23 +51,31 @@ class RunAttempt:
         return self.request.run_id or ""
 
 
-def request_of(store: Store, run_id: str) -> RunRequest:
+def recorded_request(store: BaseStore, run_id: str) -> RunRequest:
+    try:
+        request: RunRequest = store.arguments(run_id)[0]
+    except Unrecordable as error:
+        raise Unreadable(f"run {run_id!r} is from a later release ({error}); upgrade taktio") from None
+    return request
+
+
+def request_of(store: BaseStore, run_id: str) -> RunRequest:
     """A run's request, for the place where its project is now."""
     request = recorded_request(store, run_id)
     around_store = os.path.dirname(os.path.dirname(store.path))
-    return moved(request, project_of(run_id, around_store, request.project_dir, ".") or request.project_dir)
+    return request.moved_to(project_of(run_id, around_store, request.project_dir, ".") or request.project_dir)
 
 
-def latest_attempt(store: Store | None, request: RunRequest) -> RunAttempt:
+def latest_attempt(store: BaseStore | None, request: RunRequest) -> RunAttempt:
     latest = RunAttempt(request)
     while found := _look_up(store, request):
         latest, request = found, _retry(found.request)
-        if found.status != "failed":
+        if found.status not in ("failed", "completed"):
             break
     return latest
 
 
-def go_on(store: Store, attempt: RunAttempt, *, reopen: bool, budget: Budget | None) -> RunRequest:
+def go_on(store: BaseStore, attempt: RunAttempt, *, reopen: bool, budget: Budget | None) -> RunRequest:
     """The request that takes `attempt` further. A run that was stopped stays so, unless `reopen`."""
     if attempt.status == "failed" and _meta(attempt.request).get("status") == "failed":
         return _retry(attempt.request)
@@ -76,7 +85,7 @@ def go_on(store: Store, attempt: RunAttempt, *, reopen: bool, budget: Budget | N
     return attempt.request
 
 
-def _look_up(store: Store | None, request: RunRequest) -> RunAttempt | None:
+def _look_up(store: BaseStore | None, request: RunRequest) -> RunAttempt | None:
     try:
         if store is not None:
             info = store.status(request.run_id or "")
@@ -96,10 +105,7 @@ def _meta(request: RunRequest) -> dict[str, str]:
 def _retry(request: RunRequest) -> RunRequest:
     numbered = re.fullmatch(r"(.*)\.([0-9]+)", request.run_id or "") if request.retry_of else None
     run_id = f"{numbered[1]}.{int(numbered[2]) + 1}" if numbered else f"{request.run_id}.2"
-    return replace(request, run_id=run_id, retry_of=request.run_id, assistant_calls=0)
-
-
-BRANCH_PREFIX = "taktio/"
+    return replace(request, run_id=run_id, retry_of=request.run_id, assistant_calls=0, follows_up=False)
 
 
 class _TaskFile(msgspec.Struct):
@@ -114,6 +120,7 @@ class QueuedTask(RunAttempt):
 
     id: str
     project_dir: str
+    first: RunRequest  # As it was queued.
 
     @property
     def is_runnable(self) -> bool:
@@ -133,26 +140,45 @@ def task_folder(project_dir: str) -> Path:
     return Path(project_dir, HOME, "tasks")
 
 
-async def add(request: RunRequest) -> QueuedTask:
+async def check(request: RunRequest) -> Plan:
     """Refuses now whatever would keep the task from starting."""
     check_task(request.task)
-    task_id = new_run_id(request.task)
-    branch = request.branch or BRANCH_PREFIX + task_id
-    request = replace(
-        request, run_id=task_id, branch=branch, worktree=True, attended=False, assistant_calls=0
+    plan = await ops.Call(make_plan, request)
+    await delivery.check_repository(
+        request.project_dir, request.branch or f"{plan.settings.git.default_branch_prefix}x"
     )
-    make_plan(request)
-    await delivery.check_repository(request.project_dir, branch)
-    if branch == await git(request.project_dir, "branch", "--show-current"):
+    if base := plan.settings.git.base_branch:
+        await delivery.base_commit(request.project_dir, base)
+    return plan
+
+
+async def add(request: RunRequest, *, shares_branch: bool = False) -> QueuedTask:
+    """Queue a task. One that `shares_branch`, as on a pull request, may follow completed ones there."""
+    project, task_id = request.project_dir, request.run_id or new_run_id(request.task)
+    request = replace(request, run_id=task_id, worktree=True, attended=False, assistant_calls=0)
+    settings = (await check(request)).settings
+    request = replace(
+        request, branch=(branch := request.branch or settings.git.default_branch_prefix + task_id)
+    )
+    if branch == await git(project, "branch", "--show-current"):
         raise GitError(f"you are on the branch {branch}, and a task needs one of its own; name another")
-    for other in _files(request.project_dir, []).values():
-        if other.branch == branch:
+    for other in _files(project, []).values():
+        if other.branch == branch and not (
+            shares_branch and latest_attempt(None, other).status == "completed"
+        ):
             raise GitError(f"the task {other.run_id} has the branch {branch}; merge or delete it first")
-    make_home(request.project_dir)
-    (folder := task_folder(request.project_dir)).mkdir(exist_ok=True)
-    content = msgspec.json.format(msgspec.json.encode(_TaskFile(VERSION, time.time(), request)))
-    await ops.WriteFile(folder / f"{task_id}.json", content + b"\n")
-    return QueuedTask(request, id=task_id, project_dir=request.project_dir)
+    task = QueuedTask(request, id=task_id, project_dir=project, first=request)
+    await keep(task)
+    return task
+
+
+async def keep(task: QueuedTask) -> None:
+    """Give a task its file. One from takt's queue gets it when it starts."""
+    make_home(task.project_dir)
+    (folder := task_folder(task.project_dir)).mkdir(exist_ok=True)
+    if not (folder / f"{task.id}.json").exists():
+        content = msgspec.json.format(msgspec.json.encode(_TaskFile(VERSION, time.time(), task.first)))
+        await ops.WriteFile(folder / f"{task.id}.json", content + b"\n")
 
 
 def _files(project_dir: str, problems: list[str]) -> dict[str, RunRequest]:
@@ -169,15 +195,21 @@ def _files(project_dir: str, problems: list[str]) -> dict[str, RunRequest]:
         except (msgspec.DecodeError, UnicodeError) as error:
             problems.append(f"{path} is not a task ({error}); correct or remove it")
     in_order = sorted(found.items(), key=lambda item: item[1].added)
-    return {name: replace(file.request, run_id=name, project_dir=project_dir) for name, file in in_order}
+    taken = {path.stem for path in task_folder(project_dir).glob("takt-*")}
+    ours = {name: replace(file.request.moved_to(project_dir), run_id=name) for name, file in in_order}
+    return ours | takt_queue.pending_tasks(project_dir, taken, problems)
 
 
-def tasks(project_dir: str, store: Store | None, problems: list[str]) -> list[QueuedTask]:
+def tasks(project_dir: str, store: BaseStore | None, problems: list[str]) -> list[QueuedTask]:
     """Oldest first. A file that cannot be read is named in `problems`, and holds up no other."""
     found = []
     for name, request in _files(project_dir, problems).items():
         try:
-            found.append(QueuedTask(**vars(latest_attempt(store, request)), id=name, project_dir=project_dir))
+            found.append(
+                QueuedTask(
+                    **vars(latest_attempt(store, request)), id=name, project_dir=project_dir, first=request
+                )
+            )
         except Unreadable as error:
             problems.append(str(error))
     return found
@@ -205,36 +237,57 @@ async def diff(task: QueuedTask) -> bytes:
     project = task.project_dir
     if not await has_branch(project, task.branch):
         return b""
-    base = await git(project, "merge-base", "HEAD", f"refs/heads/{task.branch}")
-    command = ["git", "diff", "--no-color", "--no-ext-diff"]
+    trunk = task.request.base_branch or load_settings(project).git.base_branch
+    start = (trunk and await start_point(project, trunk)) or "HEAD"
+    base = await git(project, "merge-base", start, f"refs/heads/{task.branch}")
     if task.worktree is None:
-        return (await attempt([*command, base, f"refs/heads/{task.branch}", "--"], project)).stdout
+        return (await attempt([*changes.DIFF, base, f"refs/heads/{task.branch}", "--"], project)).stdout
     await ops.Call(repair_worktree, project, task.worktree)
     if not await git_agrees(task.worktree, "rev-parse", "HEAD"):  # Or its work would pass for none.
         raise GitError(f"git has lost track of the worktree; run `git worktree repair {task.worktree}`")
-    patch = (await attempt([*command, base, "--"], task.worktree)).stdout
-    new = await attempt(["git", "ls-files", "--others", "--exclude-standard", "-z"], task.worktree)
-    for name in filter(None, os.fsdecode(new.stdout).split("\0")):
-        patch += (await attempt([*command, "--no-index", "--", os.devnull, name], task.worktree)).stdout
-    return patch
+    return await changes.patch(task.worktree, base)
 
 
-async def merge(task: QueuedTask) -> None:
-    """Merge a completed task into the user's branch, and forget it. A conflict changes nothing."""
-    project = task.project_dir
+async def merge(task: QueuedTask, *, only_stage: bool = False) -> None:
+    """Merge a completed task into the user's branch, and forget it. A conflict changes nothing.
+
+    With `only_stage`, its changes are staged for the user to try, and the task stays.
+    """
+    project, branch = task.project_dir, f"refs/heads/{task.branch}"
     if task.status != "completed":
         raise ValueError(f"the task {task.id} is {task.status}, and only a completed one can be merged")
-    if await git_agrees(project, "rev-parse", "--verify", "--quiet", "MERGE_HEAD"):
+    if await git_agrees(project, "rev-parse", "--verify", "--quiet", "MERGE_HEAD") or await git(
+        project, "ls-files", "--unmerged"
+    ):
         raise GitError("another merge is in progress; finish it first")
+    how = ("--squash", "--ff", branch) if only_stage else ("--no-edit", "--end-of-options", task.branch)
     try:
-        await git(project, *await identity(project), "merge", "--no-edit", "--end-of-options", task.branch)
+        await git(project, *await identity(project), "merge", *how)
     except GitError as error:
-        await attempt(["git", "merge", "--abort"], project)
-        raise GitError(f"{error}\nNothing was changed. To merge by hand: git merge {task.branch}") from None
-    await delete(task, None)
+        # A squash leaves nothing for --abort to find. One that git refused to begin must not be reset.
+        is_begun = only_stage and await git(project, "ls-files", "--unmerged")
+        await attempt(["git", *(("reset", "--merge") if is_begun else ("merge", "--abort"))], project)
+        fix = f"To bring the task up to date: taktio list sync {task.id}"
+        raise GitError(f"{error}\nNothing was changed. {fix}") from None
+    if not only_stage:
+        await delete(task, None)
 
 
-async def delete(task: QueuedTask, store: Store | None) -> str | None:
+def follow_up(task: QueuedTask, instruction: str) -> RunRequest:
+    """The request that runs a task's workflow again, on its branch, for further instructions."""
+    check_ended(task)
+    check_task(instruction)
+    earlier = "This follows up on an earlier task, whose work is already here:"
+    text = f"{instruction.strip()}\n\n{earlier}\n\n{task.request.task}"
+    return replace(_retry(task.request), task=text, follows_up=True, start_step=None)
+
+
+def check_ended(task: QueuedTask) -> None:
+    if task.status not in ("completed", "failed"):
+        raise ValueError(f"the task {task.id} is {task.status}; let it complete or fail first")
+
+
+async def delete(task: QueuedTask, store: BaseStore | None) -> str | None:
     """Returns the commit of the branch, if that was deleted too. One that the user named is kept."""
     project = task.project_dir
     if task.status == "running":
@@ -243,9 +296,15 @@ async def delete(task: QueuedTask, store: Store | None) -> str | None:
         with suppress(NotFound):
             store.stop(task.run_id, note="its task was deleted")
     commit = None
-    await delivery.remove_worktree(project, task.branch)
-    if task.branch == BRANCH_PREFIX + task.id and await has_branch(project, task.branch):
+    if not any(
+        other.branch == task.branch and name != task.id for name, other in _files(project, []).items()
+    ):
+        await delivery.remove_worktree(project, task.branch)
+    if task.branch.endswith(task.id) and await has_branch(project, task.branch):
         commit = await git(project, "rev-parse", "--short", f"refs/heads/{task.branch}")
         await git(project, "branch", "--delete", "--force", task.branch)
+    if task.id.startswith("takt-"):  # It is still pending in takt's file.
+        await keep(task)
+        (task_folder(project) / f"{task.id}.gone").touch()
     (task_folder(project) / f"{task.id}.json").unlink(missing_ok=True)
     return commit

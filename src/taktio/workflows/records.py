@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from taktio.durable import StoreError
 
@@ -48,6 +49,7 @@ class PullRequest(Struct, frozen=True, omit_defaults=True):
     draft: bool = False
     repo: str | None = None
     closes: int | None = None  # An issue's number.
+    managed: bool = False  # Whether it is marked for `managed_by_takt`.
 
 
 class RunRequest(Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -69,6 +71,23 @@ class RunRequest(Struct, frozen=True, omit_defaults=True, kw_only=True):
     worktree: bool = False
     push: bool = False
     pull_request: PullRequest | None = None
+    base_branch: str | None = None  # In place of the settings'.
+    issue: int | None = None  # The task's source, as is `pr`.
+    pr: int | None = None
+    max_cost: float | None = None  # Dollars, if the user named them.
+    ignore_exceed: bool = False  # Whether to go on past `max_steps`.
+    start_step: str | None = None
+    follows_up: bool = False  # With `retry_of`: it takes that run's reports, and starts from the first step.
+
+    def moved_to(self, project_dir: str) -> "RunRequest":
+        directory = self.directory and rebased(self.directory, self.project_dir, project_dir)
+        workflow = rebased(self.workflow, self.project_dir, project_dir)
+        return replace(self, project_dir=project_dir, directory=directory, workflow=workflow)
+
+
+def rebased(path: str, old: str, new: str) -> str:
+    """Where `path` is, now that the folder `old` has become `new`."""
+    return new + path[len(old) :] if f"{path}/".startswith(f"{old}/") else path
 
 
 class SubStepOutcome(Struct, frozen=True):
@@ -88,6 +107,9 @@ class Frame(Struct, omit_defaults=True):
     is_feedback: bool = False  # Whether `reply` is a failed gate's output, which no step may hide.
     visits: dict[str, int] = {}
     structured: dict[str, Any] = {}
+    context: dict[str, Any] = {}  # Of system steps, as are the next two.
+    effect: dict[str, Any] = {}
+    passes: dict[str, int] = {}  # Visits that reached a rule.
     history: list[str] = []  # For loop monitors.
     picks: dict[str, list[str]] = {}  # Of dynamic parallel steps.
     error_rounds: dict[str, int] = {}
@@ -99,30 +121,46 @@ class ResumePoint(Struct, frozen=True):
     frame: Frame
     user_inputs: tuple[str, ...] = ()
     steps_taken: int = 0
+    series: str | None = None  # The id of the first attempt.
+    ignored: tuple[str, ...] | None = None  # What git ignored when that began.
 
 
 class Result(Struct, frozen=True, kw_only=True):
     """How a workflow ended.
 
-    `steps` names each step that was started, and `agent_calls` the persona of each call, judges included.
-    A failed run has a `reason` for programs and an `error` for people.
+    Attributes:
+        run_id: Pass it as `retry_of` to go on from a failure.
+        status: "completed" or "failed".
+        steps: Each step that was started, with loop judges and the steps of called workflows.
+        agent_calls: The persona of each agent call, judges included.
+        reply: The last step's.
+        returned: The label of a `return` rule that ended the workflow.
+        reason: Why it failed, for programs.
+        error: Why it failed, for people.
+        tokens: Of all model calls.
+        cost: In dollars, or None if no provider said.
+        folder: The run's log, transcript and reports.
+        reports: Paths within `folder`/reports.
+        branch: Where the work was committed.
+        commit: None if nothing changed.
+        pull_request: Its address.
     """
 
     run_id: str
     status: Literal["completed", "failed"]
     steps: list[str]
     agent_calls: list[str]
-    reply: str = ""  # The last step's.
-    returned: str | None = None  # The label of a `return` rule that ended the workflow.
+    reply: str = ""
+    returned: str | None = None
     reason: Reason | None = None
     error: str | None = None
     tokens: int = 0
     cost: float | None = None
     folder: str = ""
-    reports: list[str] = []  # Paths within `folder`/reports.
+    reports: list[str] = []
     branch: str | None = None
     commit: str | None = None
-    pull_request: str | None = None  # Its address.
+    pull_request: str | None = None
 
 
 class Abort(Exception):

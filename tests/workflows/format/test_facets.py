@@ -47,7 +47,7 @@ def test_aliases_paths_and_text(project):
 def test_a_mistyped_name_loads_with_a_suggestion(project, name):
     workflow = project.with_step(persona=name, instruction="確認してください")
     assert workflow.steps[0].persona.text == name
-    assert [warning.fix for warning in workflow.warnings] == ["Did you mean 'coder'?"]
+    assert [warning.fix.partition("?")[0] for warning in workflow.warnings] == ["Did you mean 'coder'"]
 
 
 def test_extends_then_includes_from_the_files_layer_down(project):

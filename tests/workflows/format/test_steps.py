@@ -136,7 +136,20 @@ def test_an_error_gives_file_line_cause_and_fix(project):
 
 
 BAD_STEPS = {
-    "does not run system steps": {"mode": "system", "effects": []},
+    "a system step cannot have `persona`": {"mode": "system", "persona": "coder"},
+    "Add `kind: system`": {"effects": []},
+    "this `merge_pr` has no `pr`": {"kind": "system", "effects": [{"type": "merge_pr"}]},
+    "this `close_pr` cannot have `body`": {
+        "kind": "system",
+        "effects": [{"type": "close_pr", "pr": 1, "body": "x"}],
+    },
+    "`auto_routing` is not supported": {"auto_routing": {"strategy": "cost"}},
+    "give the step a `ladder`": {"promotion": [{"at": 2, "model": "big"}]},
+    "a call cannot have `edit`": {"call": "mini", "edit": False},
+    "to take these options. Did you mean 'openai'": {"provider_options": {"opnai": {"max_turns": 1}}},
+    "'mend-parser' was not found": {"instruction": "mend-parser"},
+    "npm install -g takt": {"instruction": "a", "top": {"instructions": {"a": "supervise"}}},
+    "my notes/x.md: correct the path": {"policy": "./my notes/x.md"},
     "does not run arpeggio steps": {"arpeggio": {"source": "csv"}},
     "Rename it to `instruction`": {"instruction_template": "x"},
     "Use `required_permission_mode`": {"permission_mode": "edit"},
@@ -191,8 +204,6 @@ def test_broken_schemas(project, schema, message):
 DOUBTFUL = {
     "Did you mean 'persona'": {"persnoa": "coder"},
     "Did you mean 'max_steps'": {"top": {"max_step": 3}},
-    "`companion` has no effect": {"companion": ["x"]},
-    "`promotion` has no effect": {"promotion": [{"at": 2}]},
     "has no rules": {"rules": None},
     "leads nowhere": {"rules": OK},
     "is left out": {"top": {"all_steps": {"rules": ["nothing"]}}},

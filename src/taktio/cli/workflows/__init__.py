@@ -1,12 +1,14 @@
 """The options of the workflow commands. The modules that serve them are imported only when one is run."""
 
-from argparse import SUPPRESS, ArgumentParser, Namespace
+from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, Namespace
 from importlib import import_module
 from typing import Any
 
 from taktio.cli.options import add_json, add_store, count
 
-__all__ = ["configure", "resume"]
+__all__ = ["configure", "last_unfinished", "resume"]
+
+TASK_ACTIONS = ("diff", "try", "merge", "sync", "instruct", "retry", "delete")
 
 
 def configure(command: str, parser: ArgumentParser) -> None:
@@ -20,6 +22,13 @@ def resume(
     from taktio.cli.workflows import running
 
     return running.resume(store, run_id, Namespace(json=as_json, quiet=False), budget, reopen=reopen)
+
+
+def last_unfinished(store: Any) -> str:
+    """For a bare `taktio resume`: the newest workflow run that can be taken further."""
+    from taktio.cli.workflows import running
+
+    return running.last_unfinished(store)
 
 
 def _serve(parser: ArgumentParser, module: str, function: str) -> None:
@@ -38,10 +47,15 @@ def _agent_options(parser: ArgumentParser) -> None:
     parser.add_argument("--model", help="the provider's name for the model")
 
 
+def _limit_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--max-cost", type=float, metavar="DOLLARS", help="of one run (default: 200)")
+    parser.add_argument("--ignore-exceed", action="store_true", help="go on past the workflow's max_steps")
+
+
 def _running_options(parser: ArgumentParser) -> None:
     _agent_options(parser)
+    _limit_options(parser)
     parser.add_argument("-q", "--quiet", action="store_true", help="print only how the run ended")
-    parser.add_argument("--max-cost", type=float, metavar="DOLLARS", help="of one run (default: 200)")
     add_json(parser)
     add_store(parser)
 
@@ -51,8 +65,16 @@ def _task_options(parser: ArgumentParser) -> None:
     parser.add_argument("-t", "--task", help="the task, to run with no conversation; - reads standard input")
     parser.add_argument("-i", "--issue", type=_issue, metavar="N", help="take the task from a GitHub issue")
     parser.add_argument("-b", "--branch", help="commit the work on this branch, and leave the checkout alone")
-    parser.add_argument("--auto-pr", action="store_true", help="push the branch and open a pull request")
-    parser.add_argument("--draft", action="store_true", help="open the pull request as a draft")
+    parser.add_argument(
+        "--pr", type=_issue, metavar="N", help="answer a pull request's review, on its branch"
+    )
+    parser.add_argument(
+        "-c", "--continue", dest="goes_on", action="store_true", help="take up the last conversation"
+    )
+    parser.add_argument(
+        "--auto-pr", action=BooleanOptionalAction, help="push the branch and open a pull request"
+    )
+    parser.add_argument("--draft", action=BooleanOptionalAction, help="open the pull request as a draft")
     parser.add_argument("--repo", metavar="OWNER/NAME", help="of the issue and the pull request")
     parser.set_defaults(pipeline=False, skip_git=False)
 
@@ -81,6 +103,7 @@ def _add(parser: ArgumentParser) -> None:
     _workflow_option(parser)
     _task_options(parser)
     _agent_options(parser)
+    _limit_options(parser)
     add_json(parser)
     _serve(parser, "starting", "add")
 
@@ -94,9 +117,12 @@ def _run(parser: ArgumentParser, *, watch: bool = False) -> None:
 
 
 def _list(parser: ArgumentParser) -> None:
-    actions = ("diff", "merge", "retry", "delete")
+    actions = TASK_ACTIONS
     parser.add_argument("verb", nargs="?", choices=actions, help="what to do with the task")
     parser.add_argument("name", nargs="?", metavar="TASK", help="its number, its branch, or a part of its id")
+    parser.add_argument("words", nargs="*", metavar="TEXT", help="for instruct: what to do next")
+    _agent_options(parser)
+    _limit_options(parser)
     parser.add_argument("-y", "--yes", action="store_true", help="delete without asking")
     parser.add_argument("--non-interactive", action="store_true", help="ask nothing, even on a terminal")
     parser.add_argument("--action", choices=actions, help=SUPPRESS)  # These three are takt's spellings.
@@ -139,6 +165,13 @@ def _eject(parser: ArgumentParser) -> None:
     _serve(parser, "authoring", "eject")
 
 
+def _catalog(parser: ArgumentParser) -> None:
+    kinds = ("personas", "policies", "knowledge", "instructions", "output-contracts")
+    parser.add_argument("kind", nargs="?", choices=kinds, help="by default, all of them")
+    add_json(parser)
+    _serve(parser, "authoring", "catalog")
+
+
 def _prompt(parser: ArgumentParser) -> None:
     parser.add_argument("name", nargs="?", metavar="WORKFLOW")
     _workflow_option(parser)
@@ -155,5 +188,6 @@ _CONFIGURERS: dict[str, Any] = {
     "list": _list,
     "workflow": _workflow,
     "eject": _eject,
+    "catalog": _catalog,
     "prompt": _prompt,
 }

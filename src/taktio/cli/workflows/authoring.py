@@ -76,6 +76,26 @@ def workflow_list(arguments: Namespace) -> None:
         print_table(("name", "description"), ((each.name, each.description) for each in listings))
 
 
+def catalog(arguments: Namespace) -> None:
+    settings = fmt.load_settings()
+    kinds = {folder: kind for kind, (folder, _) in fmt.KINDS.items() if arguments.kind in (None, folder)}
+    found = {folder: fmt.list_facets(settings, kind) for folder, kind in kinds.items()}
+    if arguments.json:
+        return print_json(found)
+    tops = {str(BUNDLED): "bundled", str(settings.takt_dir): "takt", settings.user_dir: "user"}
+    tops |= {f"{settings.project_dir}/.takt": "project"} | {
+        each: Path(each).name for each in settings.package_dirs
+    }
+
+    def source(file: str) -> str:
+        return next((tops[top] for top in reversed(tops) if file.startswith(f"{top}/")), "lookup_dirs")
+
+    rows = (
+        (folder, each.name, source(each.file), each.description) for folder in found for each in found[folder]
+    )
+    print_table(("kind", "name", "from", "description"), rows)
+
+
 def workflow_schema(arguments: Namespace) -> None:
     print(json.dumps(fmt.json_schema(), indent=2))
 
@@ -114,7 +134,7 @@ def prompt(arguments: Namespace) -> None:
 
 
 def _show_step(workflow: fmt.Workflow, step: fmt.AgentStep, task: str, max_steps: int | None) -> None:
-    reports = fmt.placed(fmt.templates(workflow, step), "report")
+    reports = fmt.placed_reports(fmt.templates(workflow, step))
     values = fmt.Values(
         task=task,
         previous_response="<the previous reply>",

@@ -34,12 +34,16 @@ def choose_workflow(settings: Settings) -> str | None:
 
 
 class Chat:
-    def __init__(self, workflow: Workflow, settings: Settings, opening: str = "") -> None:
-        self.assistant = Assistant(workflow, settings)
+    def __init__(
+        self, workflow: Workflow, settings: Settings, opening: str = "", *, goes_on: bool = False
+    ) -> None:
+        self.assistant = Assistant(workflow, settings, goes_on=goes_on)
         self._mode = workflow.interactive_mode
         self._typed = [opening] if opening else []
         self._unsent = ""  # What the assistant failed to answer goes along with the next message.
-        self._has_begun = False
+        self._has_begun = goes_on
+        for message in self.assistant.history.messages[-1:]:
+            tell(f"The conversation ended with:\n\n{message.content}\n")
         chatty = self._mode not in ("passthrough", "quiet")
         tell("What should be done?" + " Talk it over, then type /go. /help lists the commands." * chatty)
 

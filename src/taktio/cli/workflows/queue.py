@@ -9,37 +9,37 @@ from contextlib import nullcontext
 from msgspec.structs import replace
 
 from taktio import Event, Exec, TaskGroup, observe, ops, race
-from taktio._project import GitError, make_home
+from taktio._project import GitError, git, git_agrees, make_home
 from taktio.cli import exits
 from taktio.cli.exits import CommandError
 from taktio.cli.options import has_store, open_store
-from taktio.cli.terminal import complain, print_json, print_table, say
-from taktio.cli.workflows import running
+from taktio.cli.terminal import complain, print_json, print_table, say, tell
+from taktio.cli.workflows import TASK_ACTIONS, running
 from taktio.cli.workflows.running import Ending, advance, budget_of, report
-from taktio.cli.workflows.view import View, at_terminal, choose
-from taktio.durable import AlreadyRunning, Diverged, Store
-from taktio.workflows import queue
+from taktio.cli.workflows.view import View, at_terminal, choose, read_line
+from taktio.durable import AlreadyRunning, BaseStore, Diverged
+from taktio.workflows import delivery, queue
 from taktio.workflows.delivery import title_of
-from taktio.workflows.format import load_settings
+from taktio.workflows.folder import new_run_id
+from taktio.workflows.format import Settings, load_settings
 from taktio.workflows.queue import go_on
-from taktio.workflows.records import Unreadable
-
-_POLL_SECONDS = 1.0
+from taktio.workflows.records import RunRequest, Unreadable
 
 
 def drain(arguments: Namespace) -> int:
     observe.dump_on()
     project = os.getcwd()
-    slots = arguments.concurrency or load_settings(project).concurrency
-    view = View(quiet=arguments.quiet, as_json=arguments.json)
+    settings = load_settings(project)
+    slots = arguments.concurrency or settings.concurrency
+    view = View(quiet=arguments.quiet or settings.minimal_output, as_json=arguments.json)
     endings: list[Ending] = []
     if arguments.watch:
         view.line("Watching for tasks. Add one with `taktio add`; Ctrl-C stops.")
+    if arguments.watch or queue.task_folder(project).exists() or os.path.exists(".takt/tasks.yaml"):
         make_home(project)
-    if arguments.watch or queue.task_folder(project).exists():
         try:
             with open_store(arguments, create=True) as store, view.showing():
-                endings = Exec(_QueueRunner(project, store, view, arguments).serve(slots))
+                endings = Exec(_QueueRunner(settings, store, view, arguments).serve(slots))
         except KeyboardInterrupt:
             raise CommandError(
                 "interrupted; `taktio run` goes on from here", code=exits.INTERRUPTED
@@ -53,8 +53,9 @@ def drain(arguments: Namespace) -> int:
 
 
 class _QueueRunner:
-    def __init__(self, project: str, store: Store, view: View, arguments: Namespace) -> None:
-        self._project = project
+    def __init__(self, settings: Settings, store: BaseStore, view: View, arguments: Namespace) -> None:
+        self._settings = settings
+        self._project = settings.project_dir
         self._store = store
         self._view = view
         self._arguments = arguments
@@ -74,7 +75,7 @@ class _QueueRunner:
                     group.create_task(self._run(task))
                 if not (self._active or self._arguments.watch):
                     return list(self._endings.values())
-                await race(self._freed.wait(), ops.Sleep(_POLL_SECONDS))
+                await race(self._freed.wait(), ops.Sleep(self._settings.task_poll_interval_ms / 1000))
 
     async def _runnable(self, most: int) -> list[queue.QueuedTask]:
         if not most:
@@ -89,16 +90,20 @@ class _QueueRunner:
 
     async def _run(self, task: queue.QueuedTask) -> None:
         request, arguments, since = task.request, self._arguments, time.monotonic()
-        if task.status == "pending":
-            request = replace(
-                request,
-                provider=arguments.provider or request.provider,
-                model=arguments.model or request.model,
-            )
-        label = task.id.split("-", 2)[-1]
+        label = task.id.split("-", 1 if task.id.startswith("takt-") else 2)[-1]
+        request = _with_flags(request, arguments, is_new=task.status == "pending")
         try:
             try:
+                await queue.keep(task)
                 ending = await self._view.follow(advance(self._store, request, self._budget), label=label)
+                for _ in range(self._settings.auto_requeue_max_attempts):
+                    if not ending.result or ending.result.reason in (None, "max_steps", "user_input"):
+                        break
+                    complain(f"{label}  failed, and is tried again: {ending.result.error}")
+                    request = go_on(
+                        self._store, queue.RunAttempt(request, "failed"), reopen=False, budget=None
+                    )
+                    ending = await self._view.follow(advance(self._store, request, self._budget), label=label)
             except (ValueError, Diverged, Unreadable, OSError) as error:
                 self._refused.add(task.id)
                 ending = Ending(request, halt=error)
@@ -114,11 +119,25 @@ class _QueueRunner:
             self._freed.set()
 
 
+def _with_flags(request: RunRequest, arguments: Namespace, *, is_new: bool) -> RunRequest:
+    given = {name: getattr(arguments, name) for name in ("provider", "model", "max_cost", "ignore_exceed")}
+    changed = {
+        k: v for k, v in given.items() if v is not None and v is not False and v != getattr(request, k)
+    }
+    if is_new:
+        return replace(request, **changed)
+    for name in sorted(changed.keys() - {"max_cost"}):  # A budget can be changed in mid-run.
+        complain(f"{request.run_id} has begun, and goes on without --{name.replace('_', '-')}")
+    return request
+
+
 def list_tasks(arguments: Namespace) -> int:
     arguments.json = arguments.json or arguments.format == "json"
     arguments.quiet = False
     asks = at_terminal() and not (arguments.non_interactive or arguments.json)
     action, name = arguments.verb or arguments.action, arguments.name or arguments.branch
+    if arguments.words and action != "instruct":
+        raise CommandError(f"only `list instruct` takes text, and {' '.join(arguments.words)!r} is left over")
     with open_store(arguments) if has_store(arguments) else nullcontext() as store:
         problems: list[str] = []
         tasks = queue.tasks(os.getcwd(), store, problems)
@@ -132,7 +151,7 @@ def list_tasks(arguments: Namespace) -> int:
         if not (asks and tasks and (name := choose("Task number (Enter to leave)", [t.id for t in tasks]))):
             return exits.OK
         task = queue.find(tasks, name)
-        while verb := action or choose("diff, merge, retry or delete", ("diff", "merge", "retry", "delete")):
+        while verb := action or choose(", ".join(TASK_ACTIONS), TASK_ACTIONS):
             code = _act(verb, task, store, arguments, asks)
             if action or verb != "diff":
                 return code
@@ -165,21 +184,74 @@ def _as_json(task: queue.QueuedTask) -> dict[str, object]:
     }
 
 
-def _act(action: str, task: queue.QueuedTask, store: Store | None, arguments: Namespace, asks: bool) -> int:
+def _act(
+    action: str, task: queue.QueuedTask, store: BaseStore | None, arguments: Namespace, asks: bool
+) -> int:
     try:
         if action == "diff":
             _print_patch(Exec(queue.diff(task)))
         elif action == "merge":
             Exec(queue.merge(task))
             say(f"Merged {task.branch}")
+        elif action == "try":
+            Exec(queue.merge(task, only_stage=True))
+            say(f"Staged the changes of {task.branch}. To take them out again: git reset --merge")
         elif action == "delete":
             _delete(task, store, arguments.yes, asks)
-        elif store is None or task.status in ("pending", "completed"):
-            raise CommandError(f"the task {task.id} is {task.status}, so there is nothing to retry")
+        elif store is None or task.status == "pending" or (task.status, action) == ("completed", "retry"):
+            raise CommandError(f"the task {task.id} is {task.status}, so there is nothing to {action}")
+        elif action == "sync":
+            return _sync(task, store, arguments)
         else:
-            return running.drive(store, go_on(store, task, reopen=True, budget=None), arguments)
+            budget = budget_of(arguments)
+            request = (
+                go_on(store, task, reopen=True, budget=budget)
+                if action == "retry"
+                else queue.follow_up(task, _instruction(arguments, asks))
+            )
+            request = _with_flags(request, arguments, is_new=request.run_id != task.run_id)
+            return running.drive(store, request, arguments, budget)
     except GitError as error:
         raise CommandError(str(error), code=running.GIT_FAILED) from None
+    return exits.OK
+
+
+def _instruction(arguments: Namespace, asks: bool) -> str:
+    if text := " ".join(arguments.words) or (read_line("What next? ") if asks else None):
+        return text
+    raise CommandError('say what to do next: taktio list instruct TASK "the instructions"')
+
+
+def _sync(task: queue.QueuedTask, store: BaseStore, arguments: Namespace) -> int:
+    """Merge the user's branch into the task's. An agent resolves conflicts, or else nothing changes."""
+    queue.check_ended(task)
+    project, settings, had_worktree = task.project_dir, load_settings(), task.worktree
+    directory, _ = Exec(delivery.add_worktree(project, task.branch, False, settings.git))
+    try:
+        if conflicts := Exec(delivery.begin_merge(directory, Exec(git(project, "rev-parse", "HEAD")))):
+            tell(f"These conflict, and an agent takes them up: {', '.join(conflicts)}")
+            name, first = "resolve-conflicts", task.request
+            request = RunRequest(
+                workflow=name,
+                task=first.task,
+                project_dir=project,
+                directory=directory,
+                run_id=new_run_id(name),
+                provider=first.provider,
+                model=first.model,
+            )
+            ending = Exec(advance(store, _with_flags(request, arguments, is_new=True), None))
+            if ending.status != "completed":
+                cause = ending.result.error if ending.result else ending.halt
+                raise GitError(f"the conflicts were not resolved: {cause}")
+            Exec(delivery.finish_merge(directory, conflicts))
+    finally:
+        Exec(git_agrees(directory, "merge", "--abort"))
+        if not had_worktree:
+            Exec(delivery.remove_worktree(project, task.branch))
+    if task.request.push and task.status == "completed":
+        Exec(delivery.push_branch(project, task.branch))
+    say(f"{task.branch} now has all that your branch has")
     return exits.OK
 
 
@@ -192,7 +264,7 @@ def _print_patch(patch: bytes) -> None:
         sys.stdout.buffer.write(patch)  # Byte for byte, for `git apply`.
 
 
-def _delete(task: queue.QueuedTask, store: Store | None, is_sure: bool, asks: bool) -> None:
+def _delete(task: queue.QueuedTask, store: BaseStore | None, is_sure: bool, asks: bool) -> None:
     if not is_sure and task.status != "running" and Exec(queue.diff(task)):
         if not asks:
             raise CommandError(f"the task {task.id} has work that is not merged; pass --yes to delete it")

@@ -1,5 +1,6 @@
 """Driving one run to an exit code, with a person's answers if there is one at the terminal."""
 
+import os
 import shlex
 import time
 from argparse import Namespace
@@ -10,12 +11,15 @@ import msgspec
 from msgspec.structs import replace
 
 from taktio import Exec, observe
+from taktio._project import has_branch
 from taktio.cli import exits
+from taktio.cli.exits import CommandError
 from taktio.cli.options import options_naming
 from taktio.cli.terminal import complain, duration, print_json, tell
 from taktio.cli.workflows.view import View, at_terminal, read_line, spending
-from taktio.durable import Budget, BudgetExceeded, Parked, Stopped, Store, Wait
+from taktio.durable import BaseStore, Budget, BudgetExceeded, Parked, Stopped, Wait
 from taktio.workflows import Result, program
+from taktio.workflows.delivery import worktree_path
 from taktio.workflows.folder import read_log, run_folder
 from taktio.workflows.plan import Plan
 from taktio.workflows.queue import go_on, latest_attempt, request_of
@@ -73,7 +77,7 @@ def budget_of(arguments: Namespace) -> Budget | None:
 
 
 async def advance(
-    store: Store, request: RunRequest, budget: Budget | None, plan: Plan | None = None
+    store: BaseStore, request: RunRequest, budget: Budget | None, plan: Plan | None = None
 ) -> Ending:
     try:
         return Ending(request, await program.start(request, store, budget=budget, plan=plan))
@@ -82,7 +86,7 @@ async def advance(
 
 
 def drive(
-    store: Store,
+    store: BaseStore,
     request: RunRequest,
     arguments: Namespace,
     budget: Budget | None = None,
@@ -106,7 +110,7 @@ def drive(
     return ending.code
 
 
-def _answer(store: Store, wait: Wait) -> bool:
+def _answer(store: BaseStore, wait: Wait) -> bool:
     if wait.kind != "approval":
         return False
     tell(f"\n{wait.text.strip()}\n")
@@ -121,7 +125,7 @@ def _answer(store: Store, wait: Wait) -> bool:
     return True
 
 
-def report(view: View, store: Store, ending: Ending, seconds: float, label: str = "") -> None:
+def report(view: View, store: BaseStore, ending: Ending, seconds: float, label: str = "") -> None:
     """How it ended, and the command that takes it further."""
     run, result = shlex.join([ending.request.run_id or "", *options_naming(store)]), ending.result
     label = f"{label}  " if label else ""
@@ -152,6 +156,10 @@ def report(view: View, store: Store, ending: Ending, seconds: float, label: str 
         complain(f"interrupted; go on with `taktio resume {run}`")
     elif result:
         complain(f"{label}failed: {result.error}")
+        if ending.request.worktree and os.path.isdir(
+            path := worktree_path(ending.request.project_dir, result.branch or "")
+        ):
+            tell(f"Its work so far is in {path}.")
         tell(f"See {result.folder}/trace.md. To go on from the step that failed: taktio resume {run}")
     else:
         complain(f"{label}{ending.halt}")
@@ -163,8 +171,22 @@ def report(view: View, store: Store, ending: Ending, seconds: float, label: str 
             tell(f"To go on: taktio resume {run} --reopen")
 
 
+def last_unfinished(store: BaseStore) -> str:
+    for info in store.runs():
+        if info.function == f"{program.__name__}:execute" and info.status not in ("done", "running"):
+            request = request_of(store, info.id)
+            is_deleted = (
+                request.worktree
+                and request.branch
+                and not Exec(has_branch(request.project_dir, request.branch))
+            )
+            if not is_deleted and latest_attempt(store, request).status not in ("completed", "running"):
+                return info.id
+    raise CommandError("no workflow run is unfinished; see `taktio runs`")
+
+
 def resume(
-    store: Store, run_id: str, arguments: Namespace, budget: Budget | None = None, *, reopen: bool
+    store: BaseStore, run_id: str, arguments: Namespace, budget: Budget | None = None, *, reopen: bool
 ) -> int:
     attempt = latest_attempt(store, request_of(store, run_id))
     return drive(store, go_on(store, attempt, reopen=reopen, budget=budget), arguments, budget)

@@ -8,16 +8,16 @@ from argparse import Namespace
 from msgspec.structs import replace
 
 from taktio import Exec
-from taktio._project import GitError
+from taktio._project import GitError, git
 from taktio.cli import exits
 from taktio.cli.exits import CommandError
 from taktio.cli.options import open_store
 from taktio.cli.terminal import complain, print_json, say, tell
 from taktio.cli.workflows import running
 from taktio.cli.workflows.view import at_terminal, choose
-from taktio.workflows import delivery, queue
+from taktio.workflows import delivery, github, queue
 from taktio.workflows.folder import new_run_id
-from taktio.workflows.format import load, load_settings
+from taktio.workflows.format import Settings, load, load_settings
 from taktio.workflows.plan import TASK_BYTES, check_task, make_plan
 from taktio.workflows.records import PullRequest, RunRequest
 
@@ -47,20 +47,27 @@ def _start(arguments: Namespace, workflow: str | None, actions: tuple[str, ...])
         raise CommandError(
             f"the task is given twice, with -t and as {words!r}; put it all in one pair of quotes"
         )
-    is_given = arguments.task is not None or arguments.issue is not None
+    is_given = arguments.task is not None or arguments.issue is not None or arguments.pr is not None
+    if arguments.goes_on and (is_given or arguments.pipeline):
+        raise CommandError("-c takes up a conversation, and this command opens none; leave one of them out")
     opens_talk = at_terminal() and not arguments.pipeline and actions != ("queue",)
     if arguments.pipeline and not (is_given or words):
-        raise CommandError("--pipeline needs a task; pass -t TASK or -i ISSUE")
+        raise CommandError("--pipeline needs a task; pass -t TASK, -i ISSUE or --pr N")
+    settings = load_settings()
+    if arguments.issue or arguments.pr:
+        settings.require_github()
     if workflow is None:
         from taktio.cli.workflows.chat import choose_workflow
 
-        if (workflow := choose_workflow(load_settings())) is None:
+        if (workflow := choose_workflow(settings)) is None:
             return exits.OK
     request = _request(arguments, workflow)
-    if is_given or (words and not opens_talk):
-        return _act(actions[0], replace(request, task=_given_task(arguments, words)), arguments)
-    if actions == ("queue",) and not at_terminal():
-        return _act("queue", replace(request, task=_standard_input()), arguments)
+    if arguments.pr is not None:
+        return _act(actions[0], _for_pull_request(request, arguments, words, actions[0]), arguments, settings)
+    if is_given or (words and not opens_talk and not arguments.goes_on):
+        return _act(actions[0], replace(request, task=_given_task(arguments, words)), arguments, settings)
+    if actions == ("queue",) and not (at_terminal() or arguments.goes_on):
+        return _act("queue", replace(request, task=_standard_input()), arguments, settings)
     return _converse(request, words, actions, arguments)
 
 
@@ -68,9 +75,6 @@ def _request(arguments: Namespace, workflow: str) -> RunRequest:
     uses_git = not arguments.skip_git
     if not uses_git and (arguments.auto_pr or arguments.branch):
         complain("with --skip-git there is no branch and no pull request")
-    if arguments.draft and not arguments.auto_pr:
-        raise CommandError("--draft is for the pull request of --auto-pr; add that")
-    opens = uses_git and arguments.auto_pr
     return RunRequest(
         workflow=workflow,
         task="",
@@ -80,9 +84,47 @@ def _request(arguments: Namespace, workflow: str) -> RunRequest:
         attended=at_terminal() and not arguments.pipeline,
         pipeline=arguments.pipeline,
         branch=arguments.branch if uses_git else None,
-        worktree=uses_git and not arguments.pipeline and bool(arguments.branch or opens),
-        push=opens or (uses_git and arguments.pipeline),
-        pull_request=PullRequest(arguments.draft, arguments.repo, arguments.issue) if opens else None,
+        worktree=uses_git and not arguments.pipeline and bool(arguments.branch or arguments.auto_pr),
+        push=uses_git and arguments.pipeline,
+        issue=arguments.issue,
+        max_cost=arguments.max_cost,
+        ignore_exceed=arguments.ignore_exceed,
+    )
+
+
+def _with_pull_request(request: RunRequest, arguments: Namespace, settings: Settings) -> RunRequest:
+    """`auto_pr` in the settings is for work that gets a branch. A run in the checkout gets none."""
+    opens = settings.git.auto_pr if arguments.auto_pr is None else arguments.auto_pr
+    if not (opens and (request.worktree or request.push)) or request.pr:
+        if arguments.draft and not (arguments.skip_git and arguments.auto_pr):
+            raise CommandError("--draft is for the pull request of --auto-pr; add that")
+        return request
+    draft = settings.git.draft_pr if arguments.draft is None else arguments.draft
+    return replace(request, push=True, pull_request=PullRequest(draft, arguments.repo, arguments.issue))
+
+
+def _for_pull_request(request: RunRequest, arguments: Namespace, words: str, action: str) -> RunRequest:
+    if arguments.issue or arguments.branch or arguments.auto_pr:
+        raise CommandError("--pr works on that pull request's own branch; leave out -i, -b and --auto-pr")
+    project, extra = request.project_dir, _given_task(arguments, words)
+    try:
+        pull = Exec(github.read_pull(project, arguments.pr, arguments.repo))
+        review = Exec(github.review_as_task(project, pull, arguments.repo))
+        request = replace(request, task=f"{review}\n\n{extra}".strip(), pr=arguments.pr)
+        if not request.task:
+            raise CommandError(f"#{arguments.pr} has no review and no comment; say what to do with -t")
+        is_here = Exec(git(project, "branch", "--show-current")) == pull.head_ref_name
+        if arguments.skip_git or (is_here and action == "run" and not arguments.pipeline):
+            return request  # As any run in the checkout, it commits nothing.
+        Exec(delivery.fetch(project, pull.own_branch(), must=True))
+    except GitError as error:
+        raise CommandError(f"cannot take up #{arguments.pr}: {error}", code=running.ISSUE_FAILED) from None
+    return replace(
+        request,
+        branch=pull.own_branch(),
+        base_branch=pull.base_ref_name,
+        push=True,
+        worktree=not arguments.pipeline,
     )
 
 
@@ -91,7 +133,7 @@ def _given_task(arguments: Namespace, words: str) -> str:
     if arguments.issue is None:
         return task
     try:
-        issue = Exec(delivery.issue_as_task(os.getcwd(), arguments.issue, arguments.repo))
+        issue = Exec(github.issue_as_task(os.getcwd(), arguments.issue, arguments.repo))
     except GitError as error:
         raise CommandError(
             f"cannot read issue #{arguments.issue}: {error}", code=running.ISSUE_FAILED
@@ -110,7 +152,7 @@ def _converse(request: RunRequest, opening: str, actions: tuple[str, ...], argum
     from taktio.cli.workflows.chat import Chat
 
     settings = load_settings(provider=request.provider, model=request.model)
-    talk = Chat(load(request.workflow, settings=settings), settings, opening)
+    talk = Chat(load(request.workflow, settings=settings), settings, opening, goes_on=arguments.goes_on)
     while (task := talk.task()) is not None:
         action: str | None = actions[0]
         if len(actions) > 1 and at_terminal():
@@ -119,7 +161,7 @@ def _converse(request: RunRequest, opening: str, actions: tuple[str, ...], argum
             ready = replace(
                 request, task=task, interactive=action == "run", assistant_calls=talk.assistant.calls
             )
-            return _act(action or "", ready, arguments)
+            return _act(action or "", ready, arguments, settings)
         if action != "talk":
             break
     if not at_terminal():
@@ -128,12 +170,15 @@ def _converse(request: RunRequest, opening: str, actions: tuple[str, ...], argum
     return exits.OK
 
 
-def _act(action: str, request: RunRequest, arguments: Namespace) -> int:
+def _act(action: str, request: RunRequest, arguments: Namespace, settings: Settings) -> int:
     check_task(request.task)
+    request = replace(request, worktree=request.worktree or action == "queue")
+    request = _with_pull_request(request, arguments, settings)
     if action == "queue":
         return _enqueue(request, arguments)
+    arguments.quiet = arguments.quiet or settings.minimal_output
     run_id = new_run_id(request.task)
-    branch = request.branch or (queue.BRANCH_PREFIX + run_id if request.push else None)
+    branch = request.branch or (settings.git.default_branch_prefix + run_id if request.push else None)
     request = replace(request, run_id=run_id, branch=branch)
     budget = running.budget_of(arguments)
     plan = make_plan(request)  # A broken workflow must not leave a store behind.
@@ -143,7 +188,7 @@ def _act(action: str, request: RunRequest, arguments: Namespace) -> int:
 
 def _enqueue(request: RunRequest, arguments: Namespace) -> int:
     try:
-        task = Exec(queue.add(request))
+        task = Exec(queue.add(request, shares_branch=request.pr is not None))
     except GitError as error:
         raise CommandError(str(error), code=running.GIT_FAILED) from None
     if arguments.json:

@@ -155,6 +155,9 @@ class _Row:
                 return f"  {step}: failed{self._took(event)}", "red"
             case {"type": "step_complete" | "substep_complete", "step": step, "condition": str(condition)}:
                 return f"  {step}: {condition}{self._took(event)}", "green"
+            case {"type": "effect", "effect": effect, "success": success}:
+                how = "done" if success else event.get("error", "it is queued already")
+                return f"  {effect}: {how}", "dim" if success else "yellow"
             case {"type": "report", "name": name}:
                 return f"  wrote {name}", "dim"
             case {"type": "gate_start", "gate": gate}:

@@ -20,6 +20,8 @@ from taktio.agents import (
     InvalidOutput,
     Message,
     ModelError,
+    PermanentError,
+    Permission,
     Provider,
     RateLimited,
     Reply,
@@ -64,6 +66,7 @@ class AgentCall:
     role: str | None = None  # As `runtime.yaml` routes internal agents.
     tools: tuple[str, ...] | None = None
     schema: type[Struct] | Mapping[str, Any] | None = None
+    directory: str | None = None  # If not the run's.
 
 
 def persona_call(step: AgentStep, prompt: str, **options: Any) -> AgentCall:
@@ -118,6 +121,11 @@ class _ProviderCall:
                 raise
             thread.forget()
             result = await self._run_agent(thread)
+        finally:
+            if self.call.tools is None and not self.call.step.must_not_edit:
+                self.run.diff = None
+        if result.stop_reason == "refusal":
+            raise PermanentError(f"the model refused to go on: {quote(result.text)}")
         thread.messages, thread.id, thread.provider = result.messages, result.conversation, who
         if self.choice.provider == "mock" and self.run.provider is None:
             thread.messages = thread.messages[-2:]  # A scenario reads no transcript.
@@ -148,34 +156,37 @@ class _ProviderCall:
             return run.provider
         if self.choice.provider == "mock":
             return ScenarioProvider(
-                take(run.plan.scenario, self.call.caller), run.directory, self.choice.model
+                take(run.plan.scenario, self.call.caller),
+                self.call.directory or run.directory,
+                self.choice.model,
             )
         return ConfiguredProvider(self.choice, run.plan.settings.cli_paths)
 
     def _agent(self) -> Agent[Any]:
         call, choice, provider = self.call, self.choice, self._provider()
+        permission: Permission | None = choice.permission_mode
         if call.tools is not None:
-            choice = replace(choice, permission_mode="readonly", allowed_tools=call.tools)
-        elif call.step.must_not_edit and not provider.runs_tools:
-            choice = replace(choice, permission_mode="readonly")
+            permission, choice = "readonly", replace(choice, allowed_tools=call.tools)
+        elif call.step.must_not_edit and permission != "readonly":
+            permission = None  # It only reads the workspace, and may use all of the step's MCP tools.
         # A scenario has no use for tools, and its verdicts are checked by those who ask for them.
         scripted = isinstance(provider, ScenarioProvider)
-        servers = call.step.mcp_servers if call.tools is None and not scripted else ()
-        options = options_of(choice)
+        written = call.step.mcp_servers if call.tools is None and not scripted else ()
+        servers = [ConfiguredServer(server, self.run.directory) for server in written]
+        tools = choice.allowed_tools
+        if tools is not None and not any("__" in tool for tool in tools):  # Presets know no step's servers.
+            tools += tuple(f"mcp__{server.name}" for server in servers)
         return Agent(
             provider,
             name=call.caller,
             system=call.system,
-            workspace=None if scripted else self.run.directory,
-            permission=choice.permission_mode,
-            allowed_tools=choice.allowed_tools,
-            mcp_servers=[ConfiguredServer(server, self.run.directory) for server in servers],
+            workspace=None if scripted else call.directory or self.run.directory,
+            permission=permission,
+            allowed_tools=tools,
+            mcp_servers=servers,
             schema=None if scripted and isinstance(call.schema, type) else call.schema,
             repairs=0 if scripted or call.role == "judge" else 1,
-            max_turns=options.max_turns,
-            max_tokens=options.max_tokens,
-            temperature=options.temperature,
-            timeout=options.timeout,
+            **options_of(choice).for_agent(),
             env=PreparedEnvironment(self.run.environment) if self.run.environment else None,
         )
 

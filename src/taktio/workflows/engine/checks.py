@@ -1,12 +1,17 @@
-"""Checks of a step's work: its command gates, and `edit: false` against the working tree."""
+"""Checks of a step's work: its command gates, `edit: false`, and the files that direct and judge it."""
 
 import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
 
 from taktio import _project, durable
-from taktio._project import CommandResult, safe_name
+from taktio._project import CommandResult, GitError, quote, safe_name
 
+from .. import protection
 from ..environment import PreparedEnvironment
-from ..format import AgentStep, CommandGate, Step, choose_agent
+from ..format import AgentStep, CallStep, CommandGate, ParallelStep, Step, every_choice
+from ..plan import agent_steps
 from ..providers import HTTP
 from ..records import Abort
 from .state import RunState, WorkflowScope
@@ -14,15 +19,16 @@ from .state import RunState, WorkflowScope
 _SHOWN_HEAD, _SHOWN_TAIL = 2_000, 6_000  # Test runners put their summary last.
 
 
-async def first_failure(run: RunState, step: Step) -> str | None:
+async def first_failure(scope: WorkflowScope, step: Step) -> str | None:
     """Run the step's gates in order. Returns what to tell the agent about the first that fails."""
-    for gate in step.gates:
-        if isinstance(gate, str):
-            continue
+    run, gates = scope.run, [gate for gate in step.gates if isinstance(gate, CommandGate)]
+    if gates and scope.is_protected:
+        await _check_protected(run, step, is_last=False)
+    for gate in gates:
         name = gate.name or gate.command
         run.folder.log("gate_start", step=step.name, gate=name)
         await run.folder.flush()
-        result = await durable.step(run_gate, gate, run.directory, run.environment, idempotent=True)
+        result, run.diff = await _run_gate(run, gate), None
         run.folder.log("gate_complete", step=step.name, gate=name, failure=result.failure)
         if result.failure:
             output = result.output
@@ -38,10 +44,74 @@ async def first_failure(run: RunState, step: Step) -> str | None:
     return None
 
 
+async def _run_gate(run: RunState, gate: CommandGate) -> CommandResult:
+    arguments = gate, run.directory, run.environment
+    if run.ignored is None:
+        return await durable.step(run_gate, *arguments, idempotent=True)
+    keep = (
+        *run.ignored,
+        *run.plan.settings.keep_ignored,
+        *(g for w in run.plan.workflow.tree() for g in w.keep_ignored),
+    )
+    async with run.turn:
+        return await durable.step(run_gate_on_commit, *arguments, run.base_commit, keep, idempotent=True)
+
+
 async def run_gate(gate: CommandGate, directory: str, environment: str | None) -> CommandResult:
     where, seconds = os.path.join(directory, gate.cwd), gate.timeout_ms / 1000
     done = await _project.run_gate(gate.command, where, PreparedEnvironment(environment), timeout=seconds)
     return CommandResult(done.failure, done.output + done.errors if done.failure else "")
+
+
+async def run_gate_on_commit(
+    gate: CommandGate, directory: str, environment: str | None, base: str, keep: tuple[str, ...]
+) -> CommandResult:
+    """Run a gate on only what a commit would hold, and what `keep` names."""
+    try:
+        if problem := await _project.submodule_problem(directory, base):
+            return CommandResult(problem)
+        try:
+            hidden = await _project.set_aside(directory, keep)
+            done = await run_gate(gate, directory, environment)
+        finally:
+            await _project.put_back(directory)
+    except GitError as error:
+        return CommandResult(str(error))
+    if not (done.failure and hidden):
+        return done
+    note = "will not be committed, so the gate did not see them (`keep_ignored` in the workflow lets it)"
+    return CommandResult(done.failure, f"{done.output}\n\ngit ignores {', '.join(hidden[:20])}. They {note}.")
+
+
+@asynccontextmanager
+async def protecting(scope: WorkflowScope, step: Step) -> AsyncIterator[WorkflowScope]:
+    """Undo what `step` does to the workflow, the settings and the gates' scripts, and fail it for that."""
+    run = scope.run
+    members = step.steps if isinstance(step, ParallelStep) else () if isinstance(step, CallStep) else (step,)
+    agents = [a for m in members for a in (agent_steps(m.workflow) if isinstance(m, CallStep) else [m])]
+    writers = [a for a in agents if isinstance(a, AgentStep) and _could_write(run, a)]
+    if scope.is_protected or run.is_format_1 or not writers:
+        yield scope
+        return
+    choices = [choice for agent in writers for choice in every_choice(run.plan.settings, agent)]
+    roams = any(each.permission_mode == "full" or each.provider == "command" for each in choices)
+    await durable.step(protection.save, run.plan, run.directory, roams, idempotent=True)
+    try:
+        yield replace(scope, is_protected=True)
+    except Abort:
+        await _check_protected(run, step, is_last=True)
+        raise
+    await _check_protected(run, step, is_last=True)
+
+
+async def _check_protected(run: RunState, step: Step, *, is_last: bool) -> None:
+    if changed := await durable.step(protection.undo, run.plan, run.directory, is_last, idempotent=True):
+        raise Abort(
+            "edit_forbidden",
+            f"these direct or judge the run, and changed during the step {quote(step.name)}: "
+            f"{', '.join(changed[:20])}. They were put back, and the changed ones are in "
+            f"{run.folder.path}/rejected. To allow this, list them in the workflow's `allow_rewrite`",
+        )
 
 
 async def mark_tree(scope: WorkflowScope, *steps: AgentStep) -> str | None:
@@ -63,16 +133,12 @@ async def check_tree(run: RunState, who: str, mark: str | None) -> None:
 
 
 def _could_write(run: RunState, step: AgentStep) -> bool:
-    """An HTTP model gets only our tools that read, and a scenario writes only what it lists."""
+    """An HTTP model that must not edit gets only our tools that read, and a scenario writes what it lists."""
     # A provider from Python is any code, and a team has providers of its own.
     if run.provider is not None or step.team or step.mcp_servers:
         return True
     settings = run.plan.settings
-    providers = {
-        choose_agent(settings, step, role=role, fallback=fallback).provider
-        for role in (None, *settings.routes.internal_agents)  # The step's judges.
-        for fallback in (None, *settings.rate_limit_chain)
-    }
+    providers = {choice.provider for choice in every_choice(settings, step)}
     if "mock" in providers and any(entry.file_writes for entry in run.plan.scenario):
         return True
-    return not providers <= {*HTTP, "mock"}
+    return not providers <= {*(HTTP if step.must_not_edit else ()), "mock"}

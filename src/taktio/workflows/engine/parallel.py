@@ -91,8 +91,10 @@ def _may_edit(sub: AgentStep | CallStep) -> bool:
 
 def _first_agent(step: ParallelStep) -> AgentStep:
     """A group has no agent of its own, so its judge and its selector borrow the first one's provider."""
-    first = step.steps[0]
-    agent = agent_steps(first.workflow)[0] if isinstance(first, CallStep) else first
+    agents = (
+        a for sub in step.steps for a in (agent_steps(sub.workflow) if isinstance(sub, CallStep) else [sub])
+    )
+    agent = next(agents, AgentStep(name="", place=step.place, workflow=""))
     return structs.replace(agent, name=step.name)
 
 
@@ -137,7 +139,7 @@ async def _settle(
             return Abort("rule_no_match", abort.message) if is_unrouted else abort
         outcome = SubStepOutcome(done.match.rule.condition.text, done.reply)
         folder.log("substep_complete", step=sub.name, condition=outcome.label)
-        if failure := await first_failure(scope.run, sub):
+        if failure := await first_failure(scope, sub):
             feedback.append(f"In {sub.name}: {failure}")
         else:
             frame.finished[sub.name] = outcome

@@ -4,14 +4,14 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
-from taktio import durable
+from taktio import Lock, durable
 from taktio._project import quote, safe_name
 from taktio.agents import Message, Provider
 from taktio.durable import Approval
 
-from ..delivery import review_scope
+from ..changes import review_diff, review_scope
 from ..folder import RunFolder, digest, read_reports
-from ..format import RuleState, Step, Values, Workflow, placed
+from ..format import RuleState, Step, Values, Workflow, placed, placed_reports
 from ..format.prompts import EXCERPT_CHARS
 from ..plan import Plan
 from ..records import Abort, Frame, RunRequest
@@ -47,8 +47,25 @@ class RunState:
     agent_calls: list[str] = field(default_factory=list)
     reports: dict[str, None] = field(default_factory=dict)
     threads: dict[object, ChatHistory] = field(default_factory=dict)
+    series: str = ""  # The id of the first attempt.
+    ignored: tuple[str, ...] | None = None  # What git ignored at the start, if the work is to be committed.
+    diff: str | None = None  # For readers, until something may have changed the tree.
+    turn: Lock = field(default_factory=Lock)  # For gates that set files aside, and for making `diff`.
     tokens: int = 0
     cost: float | None = None
+
+    @property
+    def is_format_1(self) -> bool:
+        """Its journal has no steps for the diff, for protected files or for ignored ones."""
+        return self.plan.format.version == 1
+
+    async def changes(self) -> str:
+        async with self.turn:
+            if self.diff is None:
+                file = f"{self.folder.nearby}/context/changes-{self.iteration}.diff"
+                arguments = self.directory, self.base_commit, self.plan.settings.git.base_branch, file
+                self.diff = await durable.step(review_diff, *arguments, idempotent=True)
+            return self.diff
 
     def spend(self, tokens: int, cost: float | None) -> None:
         self.tokens += tokens
@@ -82,6 +99,7 @@ class WorkflowScope:
     workflow: Workflow
     frame: Frame
     outer_report_dirs: tuple[str, ...] = ()  # The callers', nearest first.
+    is_protected: bool = False  # Whether a step above has saved the protected files.
     shares_tree: bool = False  # Whether to skip the check of `edit: false`, as others run at the same time.
 
     @property
@@ -93,7 +111,7 @@ class WorkflowScope:
         return durable.matched_by(f"{self.workflow.name}/{step.name}/{self.frame.visits.get(step.name, 0)}")
 
     def state(self, outcomes: tuple[str, ...] = ()) -> RuleState:
-        return RuleState(self.frame.structured, outcomes=outcomes)
+        return RuleState(self.frame.structured, outcomes, self.frame.context, self.frame.effect)
 
     def set_reply(self, step: str, text: str, *, is_feedback: bool = False) -> None:
         self.frame.reply, self.frame.is_feedback = text, is_feedback
@@ -112,7 +130,13 @@ class WorkflowScope:
         run, frame = self.run, self.frame
         changed = None
         if placed(template, "review_scope"):
-            changed = await durable.step(review_scope, run.directory, run.base_commit, idempotent=True)
+            changed = await durable.step(
+                review_scope,
+                run.directory,
+                run.base_commit,
+                run.plan.settings.git.base_branch,
+                idempotent=True,
+            )
         return Values(
             task=run.request.task,
             user_inputs=run.user_inputs,
@@ -122,7 +146,7 @@ class WorkflowScope:
             max_steps=run.max_steps,
             step_iteration=frame.visits.get(step, 1),
             report_dir=f"{run.folder.nearby}/{frame.report_dir}",
-            reports=await self.read_reports([name for name in placed(template, "report") if name]),
+            reports=await self.read_reports(placed_reports(template)),
             vars=self.workflow.vars,
             state=self.state(),
             review_scope=changed,
@@ -141,6 +165,7 @@ async def _ask(run: RunState, step: str, question: str) -> str | None:
     answer = await Approval(question)
     run.folder.log("answer", step=step, approved=answer.approved, text=answer.note)
     run.describe("running")
+    run.diff = None
     return (answer.note or "") if answer.approved else None
 
 

@@ -18,14 +18,16 @@ from ..format import (
     Match,
     ParallelStep,
     Step,
+    SystemStep,
     fired_monitor,
     match_result,
 )
 from ..records import Abort, Frame
-from .checks import first_failure
+from .checks import first_failure, protecting
 from .judging import JudgeFailed
 from .parallel import GateFailed, run_parallel
 from .state import WorkflowScope, ask_user, check_budget
+from .system import run_system_step
 from .work import StepResult, make_prompt, run_agent_step, with_picked_facets
 
 _REPEATS_WORTH_A_WARNING = 10
@@ -87,35 +89,43 @@ async def _visit(scope: WorkflowScope, step: Step) -> StepResult | None:
     if step.requires_user_input and not scope.interactive:
         cause = f"the step {quote(step.name)} has `requires_user_input`, and this run is not interactive"
         raise Abort("user_input", f"{cause}; start it from the conversation that `taktio` opens")
+    if not isinstance(step, CallStep):
+        await check_budget(run, step.name)
+        _count(scope, step)
+    if step.delay_before_ms:
+        await run.folder.flush()
+        await ops.Sleep(step.delay_before_ms / 1000)
     try:
-        done = await _run_step(scope, step)
+        async with protecting(scope, step) as protected:
+            done = await _run_gated(protected, step)
     except Abort as abort:
         if abort.reason != "blocked" or not scope.interactive:
             raise
         await ask_user(run, step.name, abort.message)
         scope.frame.finished = {}
         return None
-    if isinstance(done, StepResult):
-        scope.set_reply(step.name, done.reply)
-        rule = done.match.rule
-        gives_up = rule.next == ABORT and not rule.requires_user_input
-        if gives_up or not (failure := await first_failure(run, step)):
-            if not rule.requires_user_input:
-                return done
-            await ask_user(run, step.name, done.reply)
-            return None
-        done = GateFailed(failure)
-    scope.set_reply(step.name, done.feedback, is_feedback=True)
+    if isinstance(done, GateFailed):
+        scope.set_reply(step.name, done.feedback, is_feedback=True)
+    elif done.match.rule.requires_user_input:
+        await ask_user(run, step.name, done.reply)
+    else:
+        return done
     return None
 
 
+async def _run_gated(scope: WorkflowScope, step: Step) -> StepResult | GateFailed:
+    done = await _run_step(scope, step)
+    if isinstance(done, GateFailed):
+        return done
+    scope.set_reply(step.name, done.reply)
+    gives_up = done.match.rule.next == ABORT and not done.match.rule.requires_user_input
+    failure = None if gives_up else await first_failure(scope, step)
+    return GateFailed(failure) if failure else done
+
+
 async def _run_step(scope: WorkflowScope, step: Step) -> StepResult | GateFailed:
-    if not isinstance(step, CallStep):
-        await check_budget(scope.run, step.name)
-        _count(scope, step)
-    if step.delay_before_ms:
-        await scope.run.folder.flush()
-        await ops.Sleep(step.delay_before_ms / 1000)
+    if isinstance(step, SystemStep):
+        return await _logged(scope, step, run_system_step(scope, step))
     if isinstance(step, CallStep):
         return await _call(scope, step)
     if isinstance(step, ParallelStep):
@@ -180,7 +190,10 @@ async def _call(scope: WorkflowScope, step: CallStep) -> StepResult:
     outer = (frame.report_dir, *scope.outer_report_dirs)
     run.folder.log("call_start", step=step.name, workflow=callee.name)
     try:
-        result, failure = await walk(WorkflowScope(run, callee, inner, outer, scope.shares_tree)), None
+        result, failure = (
+            await walk(WorkflowScope(run, callee, inner, outer, scope.is_protected, scope.shares_tree)),
+            None,
+        )
         del frame.callees[step.name]  # After a failure it stays, for a retry to go on from.
     except Abort as abort:
         result, failure = ABORT, abort

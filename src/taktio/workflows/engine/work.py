@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -76,7 +77,11 @@ def failures_of(step: str) -> Iterator[None]:
 async def make_prompt(scope: WorkflowScope, step: AgentStep, *, cycle_count: int | None = None) -> StepPrompt:
     with failures_of(step.name):
         values = await scope.values(step.name, templates(scope.workflow, step))
-        values = replace(values, cycle_count=cycle_count)
+        run, step = scope.run, replace(step, visit=values.step_iteration)
+        # Without a shell, it can see the files as they are and not what was taken out of them.
+        only_reads = step.must_not_edit or choose_agent(run.plan.settings, step).permission_mode == "readonly"
+        changes = await run.changes() if only_reads and not run.is_format_1 else None
+        values = replace(values, cycle_count=cycle_count, changes=changes)
         return StepPrompt(step, values, _prompt(scope, step, values))
 
 
@@ -84,7 +89,7 @@ async def run_agent_step(
     scope: WorkflowScope, prompted: StepPrompt, *, retries_error: bool = False
 ) -> StepResult:
     run, step, values, prompt = scope.run, prompted.step, prompted.values, prompted.prompt
-    with failures_of(step.name):
+    with failures_of(step.name), _reports_due(scope, step) as due:
         mark = await mark_tree(scope, step) if step.must_not_edit else None
         with _conversation(run, step) as thread:
             if step.team:
@@ -96,8 +101,20 @@ async def run_agent_step(
             await check_tree(run, f"the step {quote(step.name)}", mark)
             reply = _keep(scope, step, answer)
             values = replace(values, state=scope.state())
-            evidence = await _write_reports(scope, step, values, reply, thread)
-        return StepResult(reply, await choose_rule(scope, step, step, scope.state(), evidence or reply))
+            evidence = await _write_reports(scope, step, due, values, reply, thread)
+        return StepResult(reply, await choose_rule(scope, step, step, scope.state(), evidence))
+
+
+@contextmanager
+def _reports_due(scope: WorkflowScope, step: AgentStep) -> Iterator[list[OutputContract]]:
+    """What is still in the list at the end was not written, so any file of its name is an earlier visit's."""
+    due = list(step.reports)
+    try:
+        yield due
+    finally:
+        for report in due:
+            scope.run.folder.outdate(scope.frame.report_dir, report.name)
+            scope.run.reports.pop(f"{scope.frame.report_dir}/{report.name}".removeprefix("reports/"), None)
 
 
 async def with_picked_facets(scope: WorkflowScope, step: AgentStep) -> AgentStep:
@@ -199,22 +216,25 @@ async def _complete(
 def _keep(scope: WorkflowScope, step: AgentStep, answer: AgentAnswer) -> str:
     reply = answer.text if answer.text.strip() else msgspec.json.encode(answer.output).decode()
     if step.schema is not None:
-        scope.frame.structured[step.name] = answer.output
+        scope.frame.structured[step.name] = with_task_text(answer.output)
     scope.run.folder.transcribe(f"### Reply of {step.name}", reply)
     return reply
 
 
 async def _write_reports(
-    scope: WorkflowScope, step: AgentStep, values: Values, reply: str, thread: ChatHistory
+    scope: WorkflowScope,
+    step: AgentStep,
+    due: list[OutputContract],
+    values: Values,
+    reply: str,
+    thread: ChatHistory,
 ) -> str:
-    """Returns those that are for the judge. After one that cannot be had, the rest are not asked for."""
+    """Returns what the judge is to see. After a report that cannot be had, the rest are not asked for."""
     evidence = {}
-    for report in step.reports:
-        if (text := await _report(scope, step, report, values, reply, thread)) is None:
-            break
-        if report.use_judge:
-            evidence[report.name] = text
-    return as_sections(evidence)
+    while due and (text := await _report(scope, step, due[0], values, reply, thread)) is not None:
+        if (report := due.pop(0)).use_judge:
+            evidence[f"The report {report.name}"] = text
+    return as_sections({"The reply": reply} | evidence) if evidence else reply
 
 
 async def _report(
@@ -249,3 +269,20 @@ async def _report(
             return text
     scope.run.folder.log("warning", text=f"the step {quote(step.name)} did not write {quote(report.name)}")
     return None
+
+
+def with_task_text(output: Any) -> Any:
+    """takt's schema `followup-task` has no `task_markdown`, yet its workflows read one."""
+    match output:
+        case {
+            "title": str(title),
+            "summary": str(summary),
+            "goals": list(goals),
+            "acceptance_criteria": list(tests),
+            "issue": dict(issue),
+        } if "task_markdown" not in output:
+            lines = [title, "", summary, "", "Goals:", *(f"- {goal}" for goal in goals)]
+            lines += ["", "It is done when:", *(f"- {test}" for test in tests)]
+            issue = {"title": title, "labels": output.get("labels", []), **issue}
+            return {**output, "task_markdown": "\n".join(lines), "issue": issue}
+    return output

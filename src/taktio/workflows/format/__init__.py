@@ -12,10 +12,19 @@ Only loading, `report_path` and the authoring functions touch files. The rest is
 
 from taktio._project import Place, Problem, WorkflowError, read_yaml
 
-from .authoring import WorkflowListing, eject_files, init_files, list_workflows, mermaid, write_new
-from .conditions import Condition, ConditionError, RuleState, holds, parse_condition
+from .authoring import (
+    WorkflowListing,
+    eject_files,
+    init_files,
+    list_facets,
+    list_workflows,
+    mermaid,
+    write_new,
+)
+from .conditions import Condition, ConditionError, RuleState, holds, parse_condition, parse_ref, read
 from .config import load_settings
 from .doctor import Diagnosis, diagnose
+from .facets import KINDS
 from .loader import load
 from .lookup import report_path
 from .model import (
@@ -33,10 +42,11 @@ from .model import (
     Rule,
     Selector,
     Step,
+    SystemStep,
     Team,
     Workflow,
 )
-from .prompts import Values, expand, participants, placed, templates, with_facets, work_prompt
+from .prompts import Values, expand, participants, placed, placed_reports, templates, with_facets, work_prompt
 from .routing import (
     JUDGE_STAGES,
     Candidate,
@@ -49,13 +59,14 @@ from .routing import (
     match_without_judge,
     read_verdict,
 )
-from .settings import AgentChoice, Settings, choose_agent, choose_assistant
+from .settings import AgentChoice, GitSettings, Settings, choose_agent, choose_assistant, every_choice
 from .syntax import json_schema
 
 __all__ = [
     "ABORT",
     "COMPLETE",
     "JUDGE_STAGES",
+    "KINDS",
     "AgentChoice",
     "AgentStep",
     "CallStep",
@@ -65,6 +76,7 @@ __all__ = [
     "Condition",
     "ConditionError",
     "Diagnosis",
+    "GitSettings",
     "LoopMonitor",
     "Match",
     "McpServer",
@@ -78,6 +90,7 @@ __all__ = [
     "Selector",
     "Settings",
     "Step",
+    "SystemStep",
     "Team",
     "Values",
     "Workflow",
@@ -88,12 +101,14 @@ __all__ = [
     "choose_assistant",
     "diagnose",
     "eject_files",
+    "every_choice",
     "expand",
     "fired_monitor",
     "holds",
     "init_files",
     "json_object_in",
     "json_schema",
+    "list_facets",
     "list_workflows",
     "load",
     "load_settings",
@@ -102,8 +117,11 @@ __all__ = [
     "match_without_judge",
     "mermaid",
     "parse_condition",
+    "parse_ref",
     "participants",
     "placed",
+    "placed_reports",
+    "read",
     "read_verdict",
     "read_yaml",
     "report_path",

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from taktio._project import Place, WorkflowError, choose_from, read_document, read_text, refusal
 
 from .facets import KINDS
 from .loader import Loader, is_disabled
-from .lookup import BUNDLED, MARKDOWN, YAML, Lookup
+from .lookup import BUNDLED, MARKDOWN, YAML
 from .model import ABORT, COMPLETE, CallStep, ParallelStep, Rule, Step, Workflow
 from .settings import Settings
 
@@ -37,6 +38,18 @@ def list_workflows(settings: Settings) -> list[WorkflowListing]:
     return listings
 
 
+def list_facets(settings: Settings, kind: str) -> list[WorkflowListing]:
+    """The facets that a workflow can name, each described by its first line."""
+    listings = []
+    for name, path in sorted(settings.lookup().files(f"facets/{KINDS[kind][0]}", MARKDOWN).items()):
+        try:
+            description = read_text(path).strip().partition("\n")[0].lstrip("# ")
+        except WorkflowError as error:
+            description = f"(broken: {error.problem.cause})"
+        listings.append(WorkflowListing(name, str(path), description))
+    return listings
+
+
 def init_files(
     name: str, settings: Settings, *, description: str = "", user: bool = False
 ) -> dict[Path, str]:
@@ -57,7 +70,10 @@ def eject_files(
     if kind != "workflow" and kind not in KINDS:
         raise refusal(Place(kind), "this cannot be ejected", choose_from(kind, ["workflow", *KINDS]))
     folder, suffixes = ("workflows", YAML) if kind == "workflow" else (f"facets/{KINDS[kind][0]}", MARKDOWN)
-    bundled = Lookup((BUNDLED,), BUNDLED)
+    built_in = replace(
+        settings, project_dir=str(BUNDLED), user_dir=str(BUNDLED), lookup_dirs=(), package_dirs=()
+    )
+    bundled = built_in.lookup()
     if (path := bundled.find(folder, name, suffixes)) is None:
         raise refusal(
             Place(name),
@@ -66,10 +82,13 @@ def eject_files(
         )
     files = [path]
     if kind == "workflow":
-        loader = Loader(Settings(project_dir=str(BUNDLED), user_dir=str(BUNDLED)))
+        loader = Loader(built_in)
         loader.root(path)
         files = [file for file in loader.sources.documents if file.parent.name in ("workflows", "steps")]
-    return {_layer(settings, user) / file.relative_to(BUNDLED): read_text(file) for file in files}
+    return {
+        _layer(settings, user) / file.relative_to(bundled.layer_of(file) or BUNDLED): read_text(file)
+        for file in files
+    }
 
 
 def write_new(files: Mapping[Path, str]) -> list[Path]:

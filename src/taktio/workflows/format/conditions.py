@@ -253,6 +253,8 @@ class RuleState(Struct, frozen=True):
 
     structured: Mapping[str, Any] = {}
     outcomes: tuple[str, ...] = ()
+    context: Mapping[str, Any] = {}  # By system step, as is `effect`.
+    effect: Mapping[str, Any] = {}
 
 
 def holds(condition: Condition, state: RuleState, label: str | None = None) -> bool:
@@ -268,7 +270,7 @@ def holds(condition: Condition, state: RuleState, label: str | None = None) -> b
 
 def read(ref: Ref, state: RuleState, item: Any = None) -> Any:
     root, *keys = ref.path
-    value = {"item": item, "structured": state.structured}.get(root, {})  # Only system steps fill others.
+    value = item if root == "item" else getattr(state, root)
     for key in keys:
         value = _descend(value, key, ref)
     return value

@@ -1,10 +1,10 @@
 """Reading config.yaml, the profiles of runtime.yaml and the environment into `Settings`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from msgspec import inspect
 from msgspec.structs import replace
@@ -13,11 +13,11 @@ from taktio._project import Node, Place, choose_from, parse_document, user_folde
 from taktio.agents import Permission
 
 from .fragments import merge
-from .lookup import Lookup, absolute
+from .lookup import Lookup, absolute, installed_takt
 from .model import ProviderTarget
-from .settings import GateOverrides, Permissions, Routes, Settings
+from .settings import GateOverrides, GitSettings, Permissions, Routes, Settings
 from .sources import Sources
-from .syntax import GATES, NAMES, TARGET, TEXT, count, items, named, shape
+from .syntax import GATES, NAMES, ONE_PROVIDER, PREPARE, PROSE, TARGET, TEXT, count, items, named, shape
 from .targets import combine, family, overlay, read_gates, read_presets, read_target
 
 _OPT_INS = {
@@ -30,6 +30,21 @@ _ROUTES = named(TEXT | shape("Route", {"type": TEXT, **TARGET}))
 _GATES_BY_NAME = named(shape("Gates", {"quality_gates": GATES}))
 _GATE_OVERRIDES = {"quality_gates": GATES, "quality_gates_edit_only": bool}
 _PERMISSIONS = {"default_permission_mode": Permission, "step_permission_overrides": named(Permission)}
+_GIT_FLAGS = ("auto_fetch", "auto_pr", "draft_pr", "allow_git_hooks", "allow_git_filters")
+_PIPELINE = ("default_branch_prefix", "commit_message_template", "pr_body_template")
+_QUEUE = {
+    "concurrency": count(1, 10),
+    "task_poll_interval_ms": count(100, 5000),
+    "auto_requeue_max_attempts": count(0),
+}
+_SWITCHES = ("enable_builtin_workflows", "ignore_exceed", "minimal_output")
+# takt's settings for its own screen, records and other providers, none of which changes what a run does.
+_TAKTS_OWN = (
+    *("logging", "log_level", "analytics", "telemetry", "observability", "interactive_preview_steps"),
+    *("bookmarks_file", "workflow_categories_file", "notification_sound", "notification_sound_events"),
+    *("workflow_arpeggio", "kiro_cli_path", "cursor_cli_path", "copilot_cli_path"),
+)
+_KEYS = ("anthropic", "openai", "gemini", "google", "groq", "openrouter", "kiro", "opencode", "cursor")
 _CONFIG = shape(
     "Config",
     {
@@ -48,20 +63,40 @@ _CONFIG = shape(
         "workflow_overrides": shape(
             "GateOverrides", _GATE_OVERRIDES | {"steps": _GATES_BY_NAME, "personas": _GATES_BY_NAME}
         ),
-        "enable_builtin_workflows": bool,
-        "disabled_builtins": NAMES,
-        "concurrency": count(1, 10),
+        **dict.fromkeys(
+            (*_GIT_FLAGS, *_SWITCHES, "with_submodules", "sync_project_local_takt_on_retry"), bool
+        ),
+        **dict.fromkeys(("disabled_builtins", "submodules", "keep_ignored"), NAMES),
+        **_QUEUE,
+        "base_branch": TEXT,
+        "vcs_provider": Literal["github", "gitlab"],
+        "pipeline": shape("Pipeline", dict.fromkeys(_PIPELINE, PROSE)),
+        "runtime": PREPARE,
+        "assistant": shape(
+            "Assistant",
+            {"init_files": items(TEXT)},
+            ignored={"formal_spec": "Ask for it in the conversation."},
+        ),
+        "sync_conflict_resolver": shape("Resolver", {"auto_approve_tools": bool}),
         **{key: shape(key, dict.fromkeys(flags, bool)) for key, flags in _OPT_INS.items()},
+        **dict.fromkeys(_TAKTS_OWN, Any),
     },
+    refused={"auto_routing": ONE_PROVIDER},
     ignored={
-        f"{vendor}_api_key": f"Set {vendor.upper()}_API_KEY in the environment."
-        for vendor in ("anthropic", "openai")
+        **{f"{vendor}_api_key": f"Set {vendor.upper()}_API_KEY in the environment." for vendor in _KEYS},
+        "copilot_github_token": "Set COPILOT_GITHUB_TOKEN in the environment.",
+        "worktree_dir": "Worktrees are in .taktio/worktrees/.",
+        "branch_name_strategy": "A branch is named after its task's first words.",
+        "prevent_sleep": "Run taktio under `systemd-inhibit` or `caffeinate`.",
     },
-    typos_only=True,
 )
 
 _GROUPS = ("personas", "tags", "steps", "internal_agents")
-_PICK = shape("Pick", {"profile": TEXT, "ladder": items(TEXT, 1), "pool": TEXT})
+_PICK = shape(
+    "Pick",
+    {"profile": TEXT, "ladder": items(TEXT, 1)},
+    refused={"pool": "taktio does not choose within a pool: name one `profile`."},
+)
 _TARGETS = shape("Targets", dict.fromkeys(_GROUPS, named(_PICK)) | {"companions": Any})
 _ASSIGNMENT = {"defaults": _PICK, "targets": _TARGETS}
 _PROFILE = {"options": named(Any), "capabilities": NAMES, "permission_mode": Permission}
@@ -73,12 +108,13 @@ _PROVIDERS = _ASSIGNMENT | {
 }
 _RUNTIME = shape(
     "RuntimeFile",
-    {"version": TEXT, "provider": shape("Providers", _PROVIDERS)},
-    ignored={
-        "companion": "No advisory reviewers run.",
-        "loop_analysis": "No analysis follows a run.",
-        "mcp": "Declare the servers in the workflow's `mcp_servers`.",
+    {
+        "version": TEXT,
+        "provider": shape("Providers", _PROVIDERS),
+        "companion": shape("Companion", {"enabled": bool, "review_mode": TEXT}),
     },
+    refused={"mcp": "Declare the servers in the workflow's `mcp_servers`."},
+    ignored={"loop_analysis": "No analysis follows a run."},
 )
 
 
@@ -101,6 +137,12 @@ def load_settings(
     layers = [layer for layer in (user_config, project_config, from_env) if layer]
     config = reduce(merge, layers, Node(None, Place(str(project))))
     settings = _plain_settings(config, project, user)
+    takt = installed_takt(project, env.get("PATH", ""))
+    packages = sorted(map(str, (user / "repertoire").glob("@*/*/")))
+    settings = replace(settings, takt_dir=takt and str(takt), package_dirs=tuple(packages))
+    if not config["sync_project_local_takt_on_retry"].flag(True):
+        cause = "a retry always reads the project's `.takt/` again"
+        raise config["sync_project_local_takt_on_retry"].error(cause, "Remove this setting.")
     lookup = settings.lookup()
     default, routes = _providers(user_config, project_config, settings, sources)
     forced = combine(read_target(from_env, lookup, sources), ProviderTarget(provider, model))
@@ -165,9 +207,28 @@ def _plain_settings(config: Node, project: Path, user: Path) -> Settings:
             f"{key}.{flag}" for key in _OPT_INS for flag in _OPT_INS[key] if config[key][flag].flag()
         ),
         cli_paths={name: path.text() for name in ("claude", "codex") if (path := config[f"{name}_cli_path"])},
-        concurrency=config["concurrency"].integer(1),
-        enable_builtin_workflows=config["enable_builtin_workflows"].flag(True),
+        **_given(config, _QUEUE, Node.integer),
+        **_given(config, _SWITCHES, Node.flag),
+        git=_git_settings(config),
+        prepare=config["runtime"]["prepare"].texts(),
+        keep_ignored=config["keep_ignored"].texts(),
+        assistant_files=config["assistant"]["init_files"].texts(),
+        resolver_has_all_tools=config["sync_conflict_resolver"]["auto_approve_tools"].flag(),
         disabled_builtins=config["disabled_builtins"].texts(),
+    )
+
+
+def _given(node: Node, keys: Iterable[str], read: Callable[[Node], Any]) -> dict[str, Any]:
+    return {key: read(node[key]) for key in keys if node[key]}
+
+
+def _git_settings(config: Node) -> GitSettings:
+    submodules = config["submodules"].texts() or ("all",) * config["with_submodules"].flag()
+    return GitSettings(
+        submodules=tuple("." if name.lower() == "all" else name for name in submodules),
+        **_given(config, _GIT_FLAGS, Node.flag),
+        **_given(config, ("base_branch", "vcs_provider"), Node.text),
+        **_given(config["pipeline"], _PIPELINE, Node.text),
     )
 
 
@@ -183,9 +244,10 @@ def _providers(
 ) -> tuple[ProviderTarget, Routes]:
     lookup = settings.lookup()
     folders = (Path(settings.user_dir), Path(settings.project_dir, ".takt"))
-    user_runtime, project_runtime = (
-        _read(path / "runtime.yaml", _RUNTIME, sources)["provider"] for path in folders
-    )
+    files = [_read(path / "runtime.yaml", _RUNTIME, sources) for path in folders]
+    if (enabled := files[1]["companion"]["enabled"] or files[0]["companion"]["enabled"]).flag():
+        raise enabled.error("taktio runs no companion reviewers", "Set it to false, and add a review step.")
+    user_runtime, project_runtime = (file["provider"] for file in files)
     if not (user_runtime.value or project_runtime.value):
         default = combine(read_target(user, lookup, sources), read_target(project, lookup, sources))
         return default, _routes(merge(user, project) if project else user, lookup, sources)
@@ -255,17 +317,14 @@ class Profiles:
         return self._pick(defaults), Routes(personas, tags, steps, internal, tags_must_agree=True)
 
     def _pick(self, pick: Node) -> ProviderTarget:
-        if pool := pick["pool"]:
-            name = self._section["auto_routing"]["pools"][pool.text()]["fallback_profile"]
-            self._sources.warn(pool.warning("taktio does not choose within a pool", "Its fallback is used."))
-        else:
-            name = next(iter(pick["profile"] or pick["ladder"]), pick["profile"])
-        if not name:
+        names = list(pick["profile"] or pick["ladder"])
+        if not names:
             raise pick.error("this entry leads to no profile", "Write `profile: NAME`.")
-        target = self._profile(name, ())
-        if not target.provider:
-            raise name.error(f"the profile {name.describe()} has no `provider`", "Add one to it.")
-        return target
+        first, *higher = targets = [self._profile(name, ()) for name in names]
+        for name, target in zip(names, targets, strict=True):
+            if not target.provider:
+                raise name.error(f"the profile {name.describe()} has no `provider`", "Add one to it.")
+        return replace(first, ladder=tuple(higher))
 
     def _profile(self, name: Node, chain: tuple[str, ...]) -> ProviderTarget:
         if name.text() in chain or len(chain) > 8:

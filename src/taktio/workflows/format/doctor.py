@@ -9,8 +9,8 @@ from taktio._project import Place, Problem, WorkflowError, choose_from, quote
 
 from .conditions import Comparison, Condition, Contains, Exists, Ref
 from .loader import load
-from .model import ABORT, COMPLETE, AgentStep, CallStep, ParallelStep, Step, Workflow
-from .prompts import placed
+from .model import ABORT, COMPLETE, AgentStep, CallStep, ParallelStep, Step, SystemStep, Workflow
+from .prompts import placed, placed_reports
 from .rules import outcomes_of
 from .settings import Settings
 
@@ -74,7 +74,7 @@ def _unrouted(step: Step) -> Iterator[Problem]:
 def _unwritten_reports(agents: list[AgentStep]) -> Iterator[Problem]:
     written = dict.fromkeys(report.name for step in agents for report in step.reports)
     for step in agents:
-        for name in placed(step.instruction, "report"):
+        for name in placed_reports(step.instruction):
             if name not in written:
                 fix = choose_from(name, written, otherwise="Add it to a step's `output_contracts`.")
                 yield Problem(step.place, f"the instruction reads {quote(name)}, which no step writes", fix)
@@ -84,6 +84,7 @@ def _unknown_state(step: Step, workflow: Workflow) -> Iterator[Problem]:
     schemas = {
         s.name: s.schema for s in workflow.members() if isinstance(s, AgentStep) and s.schema is not None
     }
+    systems = [each.name for each in workflow.steps if isinstance(each, SystemStep)]
     reads = [(rule.place, ref.path) for rule in step.rules for ref in _refs(rule.condition)]
     if isinstance(step, AgentStep):
         for root in ("structured", "context", "effect"):
@@ -92,9 +93,9 @@ def _unknown_state(step: Step, workflow: Workflow) -> Iterator[Problem]:
             ]
     for place, (root, source, *keys) in reads:
         if root != "structured":
-            yield Problem(
-                place, f"only system steps fill `{root}`, so reading it aborts the run", "Remove it."
-            )
+            if source not in systems:
+                fix = choose_from(source, systems, otherwise="Add one with `kind: system`.")
+                yield Problem(place, f"there is no system step {quote(source)} to fill `{root}`", fix)
         elif source not in schemas:
             fix = choose_from(source, schemas, otherwise="Give that step `structured_output`.")
             yield Problem(place, f"no step {quote(source)} has structured output", fix)

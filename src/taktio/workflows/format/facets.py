@@ -8,7 +8,7 @@ from taktio._project import NESTING, Node, Place, choose_from, did_you_mean, quo
 
 from .lookup import MARKDOWN, Lookup, absolute, check_report_name, first_file, is_path
 from .model import Facet, Persona
-from .prompts import SEPARATOR, placed
+from .prompts import SEPARATOR, placed_reports
 from .sources import Sources
 
 # By `facet_kind`: the folder under facets/, and the workflow's map of aliases.
@@ -22,6 +22,7 @@ KINDS = {
 _PARTIAL_FOLDERS = ("policies", "knowledge", "instructions", "output-contracts")
 _EXTENDS = re.compile(r"^[ \t]*\{extends:([^{}\n]+)\}[ \t]*$", re.MULTILINE)
 _INCLUDE = re.compile(r"\{\{include:([^{}\n]+)\}\}")
+_PATH_WITH_SPACES = re.compile(r"(\.{0,2}/|~/|[\w.-]+/)[^\n]*\.md")
 _MEANT_AS_NAME = re.compile(r"[@~./]*[A-Za-z0-9][\w./-]*|\S+\.md", re.ASCII)
 
 
@@ -50,16 +51,14 @@ class Facets:
 
     def facet(self, kind: str, ref: Node) -> Facet:
         meant = self._unalias(kind, ref)
-        # An alias stands for a path, a package's facet or text, but not for another name.
-        is_named = meant is ref or meant.text().startswith("@") or is_path(meant.text().strip(), MARKDOWN)
-        path = self._find(kind, meant) if is_named else None
+        path = self._find(kind, meant)
         if path is None:
             text = meant.text()
         elif kind == "persona":
             text = self.sources.text(path)
         else:
             text = self._include(self._extend(KINDS[kind][0], (path,)), (path,), ref)
-        for name in placed(text, "report"):
+        for name in placed_reports(text):
             check_report_name(name, Place(str(path)) if path else meant.place)
         name = ref.text().strip() if path or meant is not ref else ""
         return Facet(name, self.sources.charge_text(text.strip(), ref))
@@ -82,15 +81,21 @@ class Facets:
             if by_path:
                 fix = f"There is no file {absolute(name, Path(ref.place.file).parent)}: correct the path."
             else:
-                fix = did_you_mean(name, self.owner[KINDS[kind][1]].mapping())
-            cause = f"the {kind} {quote(name)} was not found, so the name itself is its text"
-            self.sources.warn(ref.warning(cause, fix or self.lookup.advice(folder, name, MARKDOWN)))
+                fix = did_you_mean(name, self.owner[KINDS[kind][1]].mapping().keys() - {name})
+            cause, fix = (
+                f"the {kind} {quote(name)} was not found",
+                fix or self.lookup.advice(folder, name, MARKDOWN),
+            )
+            # A persona may well be one word, and so may an order such as "Review".
+            if kind != "persona" and (by_path or (kind == "instruction" and not name.istitle())):
+                raise ref.error(cause, fix)
+            self.sources.warn(ref.warning(f"{cause}, so the name itself is its text", fix))
         return path
 
     def _seems_a_name(self, text: str, folder: str) -> bool:
         """A word with a full stop, or in a script without spaces, is prose unless it is nearly a name."""
         if len(text.split(maxsplit=1)) != 1:
-            return False
+            return bool(_PATH_WITH_SPACES.fullmatch(text))
         if _MEANT_AS_NAME.fullmatch(text) and not text.endswith("."):
             return True
         return bool(did_you_mean(text, self.lookup.files(folder, MARKDOWN), cutoff=0.85))

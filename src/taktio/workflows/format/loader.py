@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from taktio._project import Node, Place, did_you_mean, quote, refusal
 
 from .config import load_settings
-from .fragments import Fragments, bind, sub_steps, substitute
-from .lookup import BUNDLED, MARKDOWN, YAML, Lookup, absolute, check_report_name, first_file, is_path
+from .fragments import Fragments, bind, substitute
+from .lookup import MARKDOWN, YAML, Lookup, absolute, check_report_name, first_file, is_path
 from .model import ABORT, COMPLETE, ProviderTarget, SharedRule, Workflow
-from .prompts import placed
+from .prompts import placed_reports
 from .resources import Resources
 from .rules import known_step
 from .settings import Settings
@@ -27,9 +27,15 @@ _CALL_DEPTH = 5
 def load(name_or_path: str | os.PathLike[str], *, settings: Settings | None = None) -> Workflow:
     """Reads a workflow and everything that it names. Runs nothing.
 
-    A name is looked up in `.takt/`, `~/.takt/`, the bundled set and `lookup_dirs`; a path starts from the
-    project's folder. `settings` are by default those of the current directory. Raises `WorkflowError`, with
-    file, line, cause and fix; what is doubtful but can run is in the result's `warnings`.
+    A name is looked up in `.takt/`, `~/.takt/`, the bundled set, `lookup_dirs`, an installed takt and its
+    repertoire. What is doubtful but can run is in the result's `warnings`.
+
+    Args:
+        name_or_path: A workflow's name, or its file from the project's folder.
+        settings: By default, those of the current directory.
+
+    Raises:
+        WorkflowError: With the file, the line, the cause and a fix.
     """
     settings = settings or load_settings()
     return Loader(settings).root(find_workflow(name_or_path, settings))
@@ -49,7 +55,7 @@ def find_workflow(name_or_path: str | os.PathLike[str], settings: Settings) -> P
 
 def is_disabled(path: Path, settings: Settings) -> bool:
     enabled = settings.enable_builtin_workflows and path.stem not in settings.disabled_builtins
-    return path.is_relative_to(BUNDLED) and not enabled
+    return settings.is_built_in(path) and not enabled
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,13 @@ class Loader:
 
     def root(self, path: Path) -> Workflow:
         workflow = self._workflow(path, None, _Callers())
-        return replace(workflow, warnings=(*self._settings.warnings, *self.sources.warnings))
+        settings = self._settings
+        files = (str(file) for file in self.sources.files() if not settings.is_built_in(file))
+        return replace(
+            workflow,
+            sources=tuple(file.removeprefix(f"{settings.project_dir}/") for file in files),
+            warnings=(*settings.warnings, *self.sources.warnings),
+        )
 
     def _workflow(self, path: Path, call: Node | None, callers: _Callers) -> Workflow:
         lookup = self._lookup.for_workflow(path)
@@ -101,6 +113,8 @@ class Loader:
             shared_rules=shared_rules,
             vars=callers.vars,
             prepare=_prepare(resources),
+            allow_rewrite=document["allow_rewrite"].texts(),
+            keep_ignored=document["keep_ignored"].texts(),
             interactive_mode=document["interactive_mode"].optional_text() or "assistant",
         )
 
@@ -117,8 +131,6 @@ class Loader:
             is_own = self._in_project(path)
             fragments = Fragments(lookup, self.sources, lambda file: not is_own or self._in_project(file))
             fields["steps"] = fields["steps"].holding([fragments.expand(step) for step in fields["steps"]])
-            for step in fields["steps"]:
-                _refuse_system_steps(step)
         return self.sources.check(document.holding(fields), WORKFLOW)
 
     def _interface(self, document: Node, call: Node | None) -> Node:
@@ -147,7 +159,7 @@ class Loader:
             name = entry["ref"] or entry
             if path := lookup.find("workflows/rules", name.text(), MARKDOWN):
                 text = self.sources.charge_text(self.sources.text(path).strip(), name)
-                for report in placed(text, "report"):
+                for report in placed_reports(text):
                     check_report_name(report, Place(str(path)))
                 rules.append(SharedRule(text, bool(entry["position"])))
             else:
@@ -175,14 +187,6 @@ def _find_callee(call: Node, lookup: Lookup, callers: tuple[Path, ...]) -> Path:
     if len(callers) >= _CALL_DEPTH:
         raise call.error(f"calls are over the limit of {_CALL_DEPTH} deep: {chain}", "Inline one.")
     return path
-
-
-def _refuse_system_steps(step: Node) -> None:
-    for member in (step, *sub_steps(step)):
-        for key in ("kind", "mode"):
-            if member[key].value == "system":
-                cause = f"{member['name'].describe()} is a system step, and taktio does not run system steps"
-                raise member[key].error(cause, "Use an agent step, or a command in `quality_gates`.")
 
 
 def _prepare(resources: Resources) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -32,12 +33,26 @@ def first_file(paths: Iterable[Path]) -> Path | None:
     return next((path for path in paths if os.path.isfile(path)), None)
 
 
+def installed_takt(project: Path, path: str) -> Path | None:
+    """The `builtins` folder of the takt in the project's node_modules, or else of the one on `path`."""
+    packages = [folder / "node_modules/takt" for folder in (project, *project.parents)]
+    if program := shutil.which("takt", path=path):
+        beside = Path(program).parent  # npm and yarn link to the package; pnpm and Volta put a shim here.
+        packages += Path(program).resolve().parents[:4]
+        packages += sorted(beside.glob("global/*/node_modules/takt"), reverse=True)
+        packages += (
+            beside.parent / each / "lib/node_modules/takt" for each in (".", "tools/image/packages/takt")
+        )
+    return next((each / "builtins" for each in packages if os.path.isdir(each / "builtins/en/facets")), None)
+
+
 @dataclass(frozen=True)
 class Lookup:
     """Layers in the order of search, and the folder where `@owner/repo` packages are installed."""
 
     layers: tuple[Path, ...]
     packages: Path
+    has_takt: bool = False
 
     def find(
         self, folder: str, name: str, suffixes: tuple[str, ...], *, skip: Path | None = None
@@ -63,10 +78,13 @@ class Lookup:
         """What to do about a name that `find` did not find."""
         if package := _PACKAGE_NAME.fullmatch(name):
             return f"Install a package that has it in {self.packages / package[1]}."
-        create = (
-            f"Create .takt/{folder}/{name[:80]}{suffixes[0]}, or add a folder that has it to `lookup_dirs`."
-        )
-        return did_you_mean(name, self.files(folder, suffixes)) or create
+        fixes = [
+            did_you_mean(name, self.files(folder, suffixes))
+            or f"Create .takt/{folder}/{name[:80]}{suffixes[0]}."
+        ]
+        if not self.has_takt:
+            fixes.append("If it is one of takt's own, run `npm install -g takt`, and taktio will find it.")
+        return " ".join(fixes)
 
     def layer_of(self, file: Path) -> Path | None:
         holders = [layer for layer in self.layers if file.is_relative_to(layer)]

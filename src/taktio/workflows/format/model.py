@@ -48,6 +48,7 @@ class ProviderTarget(Record, frozen=True):
     model: str | None = None
     options: Options = {}
     permission_mode: Permission | None = None
+    ladder: "tuple[ProviderTarget, ...]" = ()  # what `promotion` moves up to, in order
 
 
 class Rule(Record, frozen=True):
@@ -176,6 +177,9 @@ class AgentStep(BaseStep, frozen=True, kw_only=True, tag="agent"):
     target: ProviderTarget = ProviderTarget()  # the step's own provider keys and capabilities
     workflow_target: ProviderTarget = ProviderTarget()  # from `workflow_config`, here or in a caller
     allowed_tools: tuple[str, ...] | None = None  # of a team's members; compare without case
+    role: str | None = None  # for a step that the engine adds, its name among `internal_agents`
+    promotions: tuple[int, ...] = ()  # the visits from which it runs one rung higher on its ladder
+    visit: int = 1  # set by the engine
 
     @property
     def caller(self) -> str:
@@ -235,7 +239,15 @@ class ParallelStep(BaseStep, frozen=True, kw_only=True, tag="parallel"):
         return any(aggregate and "error" in aggregate.targets for aggregate in aggregates)
 
 
-Step = AgentStep | ParallelStep | CallStep
+class SystemStep(BaseStep, frozen=True, kw_only=True, tag="system"):
+    """Reads facts into `context`, and acts on the queue and on pull requests. Each entry is as written."""
+
+    inputs: tuple[dict[str, Any], ...] = ()
+    effects: tuple[dict[str, Any], ...] = ()
+    agent: AgentStep | None = None  # resolves conflicts and judges labels, where the step needs either
+
+
+Step = AgentStep | ParallelStep | CallStep | SystemStep
 
 
 class LoopMonitor(Record, frozen=True):
@@ -262,6 +274,13 @@ class Workflow(Record, frozen=True, kw_only=True):
     vars: dict[str, str] = {}  # what the callers set, for {var:NAME}
     prepare: tuple[str, ...] = ()  # "node", "gradle", or scripts whose KEY=value output becomes environment
     interactive_mode: str = "assistant"
+    allow_rewrite: tuple[
+        str, ...
+    ] = ()  # globs of the protected files that agents may change; the root's count
+    keep_ignored: tuple[str, ...] = ()  # globs of the ignored files that gates may see
+    sources: tuple[
+        str, ...
+    ] = ()  # on the root alone: each file that was read, from the project if it is there
     warnings: tuple[Problem, ...] = ()  # on the root alone, for the whole tree and the settings
 
     def step(self, name: str) -> Step:

@@ -36,11 +36,17 @@ class Values(Struct, frozen=True, kw_only=True):
     state: RuleState = RuleState()
     review_scope: str | None = None
     cycle_count: int | None = None
+    changes: str | None = None  # the diff, for a step that has no means to run git
 
 
 def placed(template: str, name: str) -> list[str]:
     """The argument of each `{name:argument}` in a template, and "" for each `{name}`."""
     return [argument.strip() for found, argument in _PLACEHOLDER.findall(template) if found == name]
+
+
+def placed_reports(template: str) -> list[str]:
+    """A bare `{report}` names none, and stays as written."""
+    return list(filter(None, placed(template, "report")))
 
 
 def _excerpt(text: str, full_copy: str | None) -> str:
@@ -80,7 +86,7 @@ def _named(name: str, argument: str, values: Values) -> str | None:
             return values.vars.get(argument, "unspecified")
         case "structured" | "context" | "effect":
             value = read(parse_ref(f"{name}.{argument}"), values.state)
-            if isinstance(value, list | dict):
+            if isinstance(value, list | dict) and name != "context":
                 raise ConditionError(f"{{{name}:{argument}}} is a list or an object. Name one value in it.")
             return value if isinstance(value, str) else msgspec.json.encode(value).decode()
     return None
@@ -125,6 +131,7 @@ def work_prompt(workflow: Workflow, step: AgentStep, values: Values, *, director
         "Where you are": _position(workflow, step, values),
         "Task": unless_placed("task"),
         "Previous reply": unless_placed("previous_response"),
+        "Changes in the working directory": values.changes or "",
         "Answers from the user": unless_placed("user_inputs"),
         "Rules for every step": "\n\n".join(shared(True)),
         "Instruction": expand(step.instruction, values),

@@ -1,17 +1,19 @@
-"""What steps refer to by name, besides facets: schemas, pools and MCP servers."""
+"""What steps refer to, besides facets: schemas, pools, MCP servers, and system inputs and effects."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
-from taktio._project import NESTING, Node, Place, choose_from, quote, refusal
+import msgspec
+
+from taktio._project import NESTING, Node, Place, choose_from, convert, quote, refusal
 
 from .facets import Facets
 from .lookup import YAML, Lookup
 from .model import McpServer, PoolEntry
 from .settings import Settings
 from .sources import Sources
-from .syntax import POOL_FILE
+from .syntax import EFFECT, POOL_FILE, SYSTEM_INPUT
 
 
 def check_unique(names: Iterable[Node], what: str) -> list[str]:
@@ -101,6 +103,52 @@ class Resources:
             server["url"].optional_text(),
             headers,
         )
+
+
+# By type: the keys that an entry needs, and the others that it may have.
+_INPUT_KEYS = {
+    "task_queue_context": ((), ("exclude_current_task",)),
+    "pr_list": ((), ("where",)),
+    "pr_selection": ((), ("where",)),
+    "issue_list": ((), ("exclude_selected_from",)),
+}
+_EFFECT_KEYS = {
+    "new": (("mode", "workflow", "task"), ("issue_number", "issue", "base_branch", "worktree")),
+    "from_pr": (("mode", "workflow", "task", "pr"), ("base_branch",)),
+    "enqueue_task": (("mode",), ()),
+    "comment_pr": (("pr", "body"), ()),
+}
+
+
+def read_inputs(entries: Node) -> tuple[dict[str, Any], ...]:
+    check_unique((entry["as"] for entry in entries), "name")
+    selections = []
+    for entry in entries:
+        if (source := entry["exclude_selected_from"]) and source.text() not in selections:
+            raise source.error(
+                f"no `issue_selection` above is named {source.describe()}", "Add one, or correct the name."
+            )
+        if entry["type"].text() == "issue_selection":
+            selections.append(entry["as"].text())
+    return tuple(
+        _entry(each, SYSTEM_INPUT, *_INPUT_KEYS.get(each["type"].text(), ((), ()))) for each in entries
+    )
+
+
+def read_effects(entries: Node) -> tuple[dict[str, Any], ...]:
+    check_unique((entry["type"] for entry in entries), "effect")
+    kinds = ((each["type"].value == "enqueue_task" and each["mode"]) or each["type"] for each in entries)
+    keys = (_EFFECT_KEYS.get(kind.text(), (("pr",), ())) for kind in kinds)
+    return tuple(_entry(entry, EFFECT, *each) for entry, each in zip(entries, keys, strict=True))
+
+
+def _entry(node: Node, shape: Any, needed: tuple[str, ...], optional: tuple[str, ...]) -> dict[str, Any]:
+    given, kind = node.mapping(), node["type"].text()
+    for key in (key for key in needed if key not in given):
+        raise node.error(f"this `{kind}` has no `{key}`", "Add it.")
+    for key in sorted(given.keys() - {"type", "source", "as", *needed, *optional}):
+        raise given[key].error(f"this `{kind}` cannot have `{key}`", "Remove it.")
+    return dict(msgspec.to_builtins(convert(node, shape)))
 
 
 def _parse_schema(text: str, file: str) -> dict[str, Any]:

@@ -33,10 +33,13 @@ def read_rules(
 
 
 def _read_rule(node: Node, steps: Collection[str] | None, returns: Collection[str]) -> Rule:
+    written = node["condition"] or node["when"]  # Earlier releases of takt have `when: X` for `when(X)`.
+    if bool(node["condition"]) == bool(node["when"]):
+        raise node.error("a rule needs one `condition`, or else one `when`", "Write `condition: LABEL`.")
     try:
-        condition = parse_condition(node["condition"].text())
+        condition = parse_condition(f"when({written.text()})" if node["when"] else written.text())
     except ConditionError as error:
-        raise node["condition"].error(f"invalid condition: {error}", _GRAMMAR) from None
+        raise written.error(f"invalid condition: {error}", _GRAMMAR) from None
     destination, result = node["next"], node["return"]
     if result and steps is None:
         raise result.error("a parallel sub-step cannot `return`", "Return from a rule of its parent.")

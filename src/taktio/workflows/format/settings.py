@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import field
+from msgspec.structs import replace
 
-from taktio._project import Problem, quote, refusal
+from taktio._project import Place, Problem, quote, refusal
 from taktio.agents.permission import MODES, Permission
 
 from .lookup import BUNDLED, Lookup
@@ -37,6 +38,22 @@ class GateOverrides(Record, frozen=True):
     personas: dict[str, tuple[Gate, ...]] = field(default_factory=dict)
 
 
+class GitSettings(Record, frozen=True):
+    """How work gets to a branch and to a pull request. The names are those of config.yaml."""
+
+    base_branch: str | None = None
+    auto_fetch: bool = False
+    auto_pr: bool = False
+    draft_pr: bool = False
+    allow_git_hooks: bool = True
+    allow_git_filters: bool = True
+    submodules: tuple[str, ...] = ()  # to check out in a worktree; "." is all
+    vcs_provider: str = "github"
+    default_branch_prefix: str = "taktio/"
+    commit_message_template: str | None = None
+    pr_body_template: str | None = None
+
+
 class Settings(Record, frozen=True, kw_only=True):
     """config.yaml, runtime.yaml, `TAKT_*` and the flags, combined by `load_settings`.
 
@@ -58,14 +75,36 @@ class Settings(Record, frozen=True, kw_only=True):
     concurrency: int = 1  # of queued tasks
     enable_builtin_workflows: bool = True
     disabled_builtins: tuple[str, ...] = ()
+    takt_dir: str | None = None  # the `builtins` folder of an installed takt
+    package_dirs: tuple[str, ...] = ()  # of the repertoire
+    git: GitSettings = GitSettings()
+    prepare: tuple[str, ...] = ()  # as a workflow's
+    keep_ignored: tuple[str, ...] = ()  # as a workflow's
+    ignore_exceed: bool = False
+    auto_requeue_max_attempts: int = 0
+    task_poll_interval_ms: int = 1000
+    minimal_output: bool = False
+    assistant_files: tuple[str, ...] = ()
+    resolver_has_all_tools: bool = False  # whether the agent that resolves conflicts runs as `full`
     warnings: tuple[Problem, ...] = ()
 
     def lookup(self) -> Lookup:
         user = Path(self.user_dir)
         # takt keeps its facets in a folder for each language, and its schemas beside those.
-        extra = (layer for top in map(Path, self.lookup_dirs) for layer in (top / self.language, top))
+        tops = map(Path, filter(None, (*self.lookup_dirs, self.takt_dir, *self.package_dirs)))
+        extra = (layer for top in tops for layer in (top / self.language, top))
         layers = (Path(self.project_dir, ".takt"), user, BUNDLED, *extra)
-        return Lookup(tuple(dict.fromkeys(layers)), user / "repertoire")
+        return Lookup(tuple(dict.fromkeys(layers)), user / "repertoire", self.takt_dir is not None)
+
+    def is_built_in(self, file: Path) -> bool:
+        return any(file.is_relative_to(top) for top in (BUNDLED, self.takt_dir) if top)
+
+    def require_github(self) -> None:
+        if self.git.vcs_provider != "github":
+            cause = f"`vcs_provider` is {self.git.vcs_provider}, and taktio works only with GitHub"
+            raise refusal(
+                Place("config.yaml"), cause, "Push with --pipeline, and open the merge request yourself."
+            )
 
     def gates_for(self, step: str, persona: str | None, *, edit: bool | None) -> tuple[Gate, ...]:
         gates: list[Gate] = []
@@ -101,11 +140,13 @@ def choose_agent(
         routes.steps.get(step.name),
         routes.steps.get(f"{step.workflow}/{step.name}"),
         step.target,
-        routes.internal_agents.get(role or ""),
+        routes.internal_agents.get(role or step.role or ""),
         settings.forced,
         fallback,
     ]
-    target = combine(settings.default, step.workflow_target, *(target for target in found if target))
+    rung = sum(visit <= step.visit for visit in step.promotions)
+    targets = filter(None, (settings.default, step.workflow_target, *found))
+    target = combine(*((each, *each.ladder)[min(rung, len(each.ladder))] for each in targets))
     choice = _choice(settings, target, step.name)
     floor = step.required_permission_mode or ("edit" if step.edit else "readonly")
     tools = choice.allowed_tools if step.allowed_tools is None else step.allowed_tools
@@ -113,6 +154,17 @@ def choose_agent(
         tools = tuple(tool for tool in tools if tool.partition("(")[0].strip().lower() not in _EDITING_TOOLS)
     mode = max(choice.permission_mode, floor, key=MODES.index)
     return AgentChoice(choice.provider, choice.model, choice.options, mode, tools)
+
+
+def every_choice(settings: Settings, step: AgentStep) -> list[AgentChoice]:
+    """Whoever may come to run a step or its judges, on any visit and after any rate limit."""
+    roles = settings.routes.internal_agents.keys() - {"assistant", "loop-judge"}
+    return [
+        choose_agent(settings, replace(step, visit=visit), role=role, fallback=fallback)
+        for visit in (1, *step.promotions)
+        for role in (None, *sorted(roles))
+        for fallback in (None, *settings.rate_limit_chain)
+    ]
 
 
 def choose_assistant(settings: Settings, role: str = "assistant") -> AgentChoice:
@@ -124,7 +176,8 @@ def choose_assistant(settings: Settings, role: str = "assistant") -> AgentChoice
 def _choice(settings: Settings, target: ProviderTarget, step: str) -> AgentChoice:
     provider = target.provider or "claude"
     options = dict(target.options.get(family(provider), {}))
-    tools = options.pop("allowed_tools", None)
+    # codex and `command` take no list, so theirs stays among the options, to be refused.
+    tools = None if provider in ("codex", "command") else options.pop("allowed_tools", None)
     rights = settings.permissions.get(provider, Permissions())
     mode = rights.steps.get(step) or target.permission_mode or rights.default or "edit"
     return AgentChoice(provider, target.model, options, mode, None if tools is None else tuple(tools))

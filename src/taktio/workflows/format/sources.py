@@ -42,6 +42,9 @@ class Sources:
             self._texts[path] = read_text(path)
         return self._texts[path]
 
+    def files(self) -> list[Path]:
+        return [*self.documents, *self._texts]
+
     def charge_values(self, count: int, at: Node) -> None:
         self._values += count
         _check(self._values, LOAD_VALUES, "values", at)

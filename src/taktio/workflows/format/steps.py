@@ -25,10 +25,11 @@ from .model import (
     Selection,
     Selector,
     Step,
+    SystemStep,
     Team,
     Workflow,
 )
-from .resources import Resources, check_unique
+from .resources import Resources, check_unique, read_effects, read_inputs
 from .rules import check_aggregates, check_call_rules, known_step, read_rules
 from .settings import choose_agent
 from .targets import combine, read_gates, read_presets, read_target
@@ -40,8 +41,14 @@ _JUDGE_INSTRUCTION = (
 _RETRY_INSTRUCTION = "Part of the work is still missing. Go through the instruction again and finish it."
 _AGENT_ONLY = (
     *("persona", "instruction", "policy", "knowledge", "output_contracts", "structured_output"),
-    *("session", "session_key", "dynamic_facets", "completion_retry", "mcp", "mcp_servers"),
+    *("session", "session_key", "dynamic_facets", "completion_retry", "review_completion", "promotion"),
+    *("mcp", "mcp_servers"),
 )
+_RIGHTS = ("edit", "required_permission_mode", "allow_git_commit", "capabilities")
+
+
+def _is_system(step: Node) -> bool:
+    return "system" in (step["kind"].value, step["mode"].value)
 
 
 class StepBuilder:
@@ -61,6 +68,9 @@ class StepBuilder:
             raise node["name"].error(
                 f"{node['name'].describe()} ends a workflow", "Give the step another name."
             )
+        if _is_system(node):
+            return self._system(node)
+        self._refuse(node, ("system_inputs", "effects"), "this step", "Add `kind: system`.")
         forms = [key for key in ("call", "parallel", "team_leader") if node[key]]
         if len(forms) > 1:
             raise node[forms[1]].error(f"a step cannot have both `{forms[0]}` and `{forms[1]}`", "Keep one.")
@@ -77,7 +87,7 @@ class StepBuilder:
         judge = self._agent(node["judge"].holding(node["judge"].mapping() | {"name": name}), None)
         if not node["judge"]["instruction"]:
             judge = replace(judge, instruction=_JUDGE_INSTRUCTION.format(", ".join(cycle)))
-        judge = replace(judge, session="refresh", edit=False, gates=())
+        judge = replace(judge, session="refresh", edit=False, gates=(), role="loop-judge")
         return LoopMonitor(cycle, judge, node["threshold"].integer(3), ignored)
 
     def _common(self, node: Node, parent: Node | None, configured: tuple[Gate, ...] = ()) -> dict[str, Any]:
@@ -105,7 +115,25 @@ class StepBuilder:
             if node[key]:
                 self._warn(node[key].warning(f"`{key}` has no effect on {kind}", fix))
 
+    def _refuse(self, node: Node, keys: tuple[str, ...], kind: str, fix: str) -> None:
+        for key in filter(node.__getitem__, keys):
+            raise node[key].error(f"{kind} cannot have `{key}`", fix)
+
+    def _system(self, node: Node) -> SystemStep:
+        forms = ("call", "parallel", "team_leader", "quality_gates", "edit", "provider", "model")
+        self._refuse(node, (*_AGENT_ONLY, *forms), "a system step", "Move it to a step of its own.")
+        inputs, effects = read_inputs(node["system_inputs"]), read_effects(node["effects"])
+        step = SystemStep(**self._common(node, None), inputs=inputs, effects=effects)
+        resolves = any(effect["type"] == "resolve_conflicts_with_ai" for effect in effects)
+        if not resolves and len({rule.condition.label for rule in step.rules} - {None}) < 2:
+            return step
+        keys = {"name": step.name, "instruction": "resolve-conflicts", "edit": "true", "session": "refresh"}
+        agent = self._agent(node.holding(node.mapping() | Node.of(keys, node.place).mapping()), None)
+        return replace(step, agent=replace(agent, rules=(), gates=()))
+
     def _single(self, node: Node, parent: Node | None) -> AgentStep | CallStep:
+        if _is_system(node):
+            raise node.error("a parallel sub-step cannot be a system step", "Make it a step of its own.")
         if node["kind"] and (node["kind"].text() == "workflow_call") != bool(node["call"]):
             raise node["kind"].error(
                 "`call` and `kind: workflow_call` go together", "Add `call`, or drop `kind`."
@@ -113,13 +141,15 @@ class StepBuilder:
         if not node["call"]:
             self._ignore(node, ("args", "vars", "overrides", "concurrency"), "an agent step", "Remove it.")
             return self._agent(node, parent)
-        self._ignore(node, (*_AGENT_ONLY, "edit"), "a call", "Set it in the called workflow.")
+        self._refuse(node, (*_AGENT_ONLY, *_RIGHTS), "a call", "Set it in the called workflow.")
         step = CallStep(**self._common(node, parent), workflow=self._load_callee(node))
         check_call_rules(step)
         return step
 
     def _parallel(self, node: Node) -> ParallelStep:
-        self._ignore(node, _AGENT_ONLY, "a parallel step", "Set it on the sub-steps.")
+        self._ignore(
+            node, (*_AGENT_ONLY, "required_permission_mode"), "a parallel step", "Set it on the sub-steps."
+        )
         if not check_unique((sub["name"] for sub in sub_steps(node)), "sub-step name"):
             raise node["parallel"].error("`parallel` has no sub-steps", "List at least one.")
         layers = self._resources.settings.gate_overrides
@@ -165,6 +195,8 @@ class StepBuilder:
         # A parallel step's `edit: false` binds its sub-steps, and its `edit: true` grants them nothing.
         edit = node["edit"].flag() if node["edit"] else None if group["edit"].flag(True) else False
         floor = node["required_permission_mode"]
+        if resources.settings.resolver_has_all_tools and node["instruction"].value == "resolve-conflicts":
+            floor = floor.holding("full")
         persona = facets.persona(node["persona"])
         persona_key = persona.name.removesuffix(".md").rpartition("/")[2] if persona else None
         configured = resources.settings.gates_for(node["name"].text(), persona_key, edit=edit)
@@ -190,6 +222,7 @@ class StepBuilder:
             completion_retry=self._retry(node["completion_retry"] or node["review_completion"]),
             target=self._target(node, group),
             workflow_target=self._workflow_target,
+            promotions=tuple(entry["at"].integer() for entry in node["promotion"]),
         )
         choose_agent(resources.settings, step)  # Routes that disagree are refused before any agent runs.
         return replace(step, team=self._team(node["team_leader"], step)) if node["team_leader"] else step

@@ -32,23 +32,23 @@ _HELP = {
     "parallel": "Sub-steps that run at once.",
     "call": "The workflow to run as this step: a name, or a path from this file.",
     "uses": "A step fragment to start from.",
+    "system_inputs": "Facts about the task, the queue, pull requests and issues, for {context:STEP.NAME}.",
+    "effects": "What a system step does to the queue or to a pull request.",
+    "allow_rewrite": "Globs of the workflow files, settings and gate scripts that agents may change.",
+    "keep_ignored": "Globs of ignored files, made during the run, that gates may see.",
 }
-_MOVED = "Set it in config.yaml."
-_NO_SYSTEM = "taktio does not run system steps: use an agent step, or a command in `quality_gates`."
-_NO_PROFILES = "The step runs on the provider and model that the settings give."
-
-_SHAPES: dict[str, Any] = {}
 
 
-def shape(title: str, keys: Mapping[str, Any], *required: str, **notes: Any) -> Any:
+def shape(title: str, keys: Mapping[str, Any], *required: str, strict: bool = False, **notes: Any) -> Any:
     """The type of a mapping with these keys. `notes` are the class variables that `convert` reads."""
     names = {f"key{number}": key for number, key in enumerate(keys)}  # Some keys are not identifiers.
     fields = [
         (name, keys[key]) if key in required else (name, keys[key], msgspec.UNSET)
         for name, key in names.items()
     ]
-    _SHAPES[title] = msgspec.defstruct(title, fields, rename=names, kw_only=True, namespace=notes)
-    return _SHAPES[title]
+    return msgspec.defstruct(
+        title, fields, rename=names, kw_only=True, forbid_unknown_fields=strict, namespace=notes
+    )
 
 
 def count(least: int = 1, most: int = 2**53) -> Any:
@@ -93,8 +93,8 @@ SUBWORKFLOW = shape(
     {"callable": bool, "visibility": Literal["internal"], "params": PARAMS, "returns": items(TEXT)},
 )
 
-_ROUTE = {"condition": TEXT, "next": TEXT, "return": TEXT, "appendix": PROSE}
-_RULE = shape("Rule", _ROUTE | {"interactive_only": bool, "requires_user_input": bool}, "condition")
+_ROUTE = {"condition": TEXT, "when": TEXT, "next": TEXT, "return": TEXT, "appendix": PROSE}
+_RULE = shape("Rule", _ROUTE | {"interactive_only": bool, "requires_user_input": bool})
 _SELECTOR = shape("Selector", {"persona": _REF, "instruction": _REF}, "instruction")
 _REPORT = shape("Report", {"name": TEXT, "format": _REF, "order": _REF, "use_judge": bool}, "name")
 _RETRY = shape("Retry", {"retry_instruction": _REF, "min_retry": count(0), "max_retry": count(0)})
@@ -119,11 +119,12 @@ _TEAM = {
     "part_permission_mode": Permission,
     "part_allowed_tools": items(TEXT),
 }
+_LADDER = "Write `at: N` alone, and give the step a `ladder` of profiles in runtime.yaml."
 _AGENT = {
     "name": TEXT,
     "description": PROSE,
-    "kind": Literal["agent", "workflow_call"],
-    "mode": Literal["agent"],
+    "kind": Literal["agent", "workflow_call", "system"],
+    "mode": Literal["agent", "system"],
     "uses": TEXT,
     "with": named(Any),
     "persona": _REF,
@@ -143,35 +144,96 @@ _AGENT = {
     "dynamic_facets": shape("Facets", {"pool": _REF, "max_selected": count(), "selector": _SELECTOR}, "pool"),
     "completion_retry": _RETRY,
     "review_completion": _RETRY,
+    "companion": Any,  # As in takt, it does nothing unless runtime.yaml enables it, which is refused.
+    "promotion": items(
+        shape("Promotion", {"at": count()}, "at", refused=dict.fromkeys((*TARGET, "condition"), _LADDER))
+    ),
     "call": _REF,
     "args": named(Any),
     "vars": named(PROSE),
     "overrides": shape("Overrides", TARGET),
     **TARGET,
 }
-_REFUSED = {
+ONE_PROVIDER = "taktio does not choose models by itself: route steps with `provider_routing` or runtime.yaml."
+_ROUTING = {"auto_routing": ONE_PROVIDER, "rate_limit_fallback": "Move it to config.yaml."}
+_REFUSED = _ROUTING | {
     "permission_mode": "Use `required_permission_mode`, or `provider_profiles` in config.yaml.",
     "allowed_tools": "Use `capabilities`, or move the list to `provider_options.claude.allowed_tools`.",
     "instruction_template": "Rename it to `instruction`.",
     "arpeggio": "taktio does not run arpeggio steps: use `parallel` or `team_leader`.",
-    "system_inputs": _NO_SYSTEM,
-    "effects": _NO_SYSTEM,
 }
-_IGNORED = {
-    "companion": "No advisory reviewers run; routing is the same without them.",
-    "promotion": _NO_PROFILES,
-    "auto_routing": _NO_PROFILES,
-    "rate_limit_fallback": _MOVED,
-}
-_TOP_ONLY = ("structured_output", "delay_before_ms", "requires_user_input", "parallel", "team_leader")
+_TOP_ONLY = (
+    "structured_output",
+    "delay_before_ms",
+    "requires_user_input",
+    "parallel",
+    "team_leader",
+    "system_inputs",
+    "effects",
+    "promotion",
+)
 
 _NOT_BELOW = dict.fromkeys(_TOP_ONLY, "A parallel sub-step cannot have it: make this a step of its own.")
 
-_SUB_STEPS = items(shape("SubStep", _AGENT, "name", refused=_REFUSED | _NOT_BELOW, ignored=_IGNORED))
+_SUB_STEPS = items(shape("SubStep", _AGENT, "name", refused=_REFUSED | _NOT_BELOW))
 _SELECTION = shape(
     "Selection", {"mode": Literal["replace", "cumulative"], "reports": NAMES, "selector": _SELECTOR}
 )
+_WHERE = dict.fromkeys(("author", "base_branch", "head_branch"), TEXT) | {"labels": items(TEXT)}
+_WHERE |= dict.fromkeys(("managed_by_takt", "same_repository", "draft"), bool)
+SYSTEM_INPUT = shape(
+    "SystemInput",
+    {
+        "type": Literal[
+            "task_context",
+            "branch_context",
+            "issue_context",
+            "pr_context",
+            "task_queue_context",
+            "pr_list",
+            "pr_selection",
+            "issue_list",
+            "issue_selection",
+        ],
+        "source": Literal["current_task", "current_branch", "current_project"],
+        "as": TEXT,
+        "where": shape("Where", _WHERE, strict=True),
+        "exclude_current_task": bool,
+        "exclude_selected_from": TEXT,
+    },
+    "type",
+    "as",
+    strict=True,
+)
+_CREATION = shape("BranchCreation", {"from": TEXT, "push": bool}, "from", strict=True)
+EFFECT = shape(
+    "Effect",
+    {
+        "type": Literal[
+            "enqueue_task",
+            "comment_pr",
+            "sync_with_root",
+            "resolve_conflicts_with_ai",
+            "merge_pr",
+            "close_pr",
+        ],
+        "mode": Literal["new", "from_pr"],
+        **dict.fromkeys(("workflow", "task", "body"), TEXT),
+        **dict.fromkeys(("pr", "issue_number"), count() | TEXT),
+        "issue": TEXT
+        | shape("NewIssue", {"create": bool, "title": PROSE, "labels": items(PROSE)}, strict=True),
+        "base_branch": TEXT
+        | shape("BaseBranch", {"name": TEXT, "create_if_missing": _CREATION}, "name", strict=True),
+        "worktree": shape(
+            "Worktree", dict.fromkeys(("enabled", "auto_pr", "draft_pr", "managed_pr"), bool), strict=True
+        ),
+    },
+    "type",
+    strict=True,
+)
 _STEP = _AGENT | {
+    "system_inputs": items(SYSTEM_INPUT),
+    "effects": items(EFFECT),
     "structured_output": shape("StructuredOutput", {"schema_ref": TEXT}, "schema_ref"),
     "requires_user_input": bool,
     "delay_before_ms": count(0),
@@ -201,7 +263,7 @@ WORKFLOW = shape(
     {
         "name": TEXT,
         "description": PROSE,
-        "steps": items(shape("Step", _STEP, "name", refused=_REFUSED, ignored=_IGNORED), 1),
+        "steps": items(shape("Step", _STEP, "name", refused=_REFUSED), 1),
         "initial_step": TEXT,
         "max_steps": count() | Literal["infinite"],
         **dict.fromkeys(_ALIASES, named(TEXT)),
@@ -209,15 +271,14 @@ WORKFLOW = shape(
         "subworkflow": SUBWORKFLOW,
         "all_steps": shape("AllSteps", {"rules": items(TEXT | _SHARED_RULE)}),
         "facet_pools": named(shape("FacetPool", {"uses": TEXT, "candidates": _CANDIDATES})),
-        "capabilities": NAMES,
+        **dict.fromkeys(("capabilities", "allow_rewrite", "keep_ignored"), NAMES),
         "mcp_servers": _MCP_SERVERS,
-        "workflow_config": shape("WorkflowConfig", {"runtime": PREPARE, **TARGET}),
+        "workflow_config": shape("WorkflowConfig", {"runtime": PREPARE, **TARGET}, refused=_ROUTING),
         "interactive_mode": Literal["assistant", "grill-me", "passthrough", "quiet", "persona"],
     },
     "name",
     "steps",
-    refused={"movements": "Rename it to `steps`."},
-    ignored={"auto_routing": _NO_PROFILES, "rate_limit_fallback": _MOVED},
+    refused=_ROUTING | {"movements": "Rename it to `steps`."},
 )
 
 
@@ -234,10 +295,10 @@ def json_schema() -> dict[str, Any]:
         keys = schema["properties"]
         for key in (key for key in keys if key in _HELP and title in ("Workflow", "Step", "SubStep", "Rule")):
             keys[key]["description"] = _HELP[key]
-        for key, note in getattr(_SHAPES[title], "ignored", {}).items():
-            keys[key] = {"description": f"No effect. {note}"}
         if title in ("Step", "SubStep"):  # A fragment may bring the name.
             schema["anyOf"] = [{"required": schema.pop("required")}, {"required": ["uses"]}]
+        if title == "Rule":
+            schema["oneOf"] = [{"required": ["condition"]}, {"required": ["when"]}]
         schema |= {"patternProperties": {"^x-": {}}, "additionalProperties": False}
     heading = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "taktio workflow"}
     return {**definitions.pop("Workflow"), **heading, "$defs": definitions}

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from taktio._project import Node
+from taktio._project import Node, did_you_mean, quote
 
 from .lookup import YAML, Lookup
 from .model import CommandGate, Gate, Options, ProviderTarget
 from .sources import Sources
 from .syntax import OPTIONS
+
+_PROVIDERS = ("claude", "codex", "openai", "anthropic", "command", "opencode", "cursor", "copilot", "gemini")
 
 
 def family(provider: str) -> str:
@@ -68,6 +70,8 @@ def read_presets(names: Node, lookup: Lookup, sources: Sources, chain: tuple[str
 def _read_options(node: Node, lookup: Lookup, sources: Sources, chain: tuple[str, ...]) -> Options:
     own = {}
     for provider, options in sources.check(node, OPTIONS).mapping().items():
+        if provider not in _PROVIDERS and (guess := did_you_mean(provider, _PROVIDERS, cutoff=0.8)):
+            raise options.error(f"there is no provider {quote(provider)} to take these options", guess)
         if provider != "extends":
             own[provider] = {key: value.data() for key, value in options.mapping().items()}
             if tools := options["allowed_tools"]:
