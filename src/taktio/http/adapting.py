@@ -13,7 +13,7 @@ from taktio.http.blocking import finish
 from taktio.http.decoding import MOST_BODY_BYTES, Decoder, can_decode, codings_in
 from taktio.http.errors import HttpError, TimedOut
 from taktio.http.exchange import Exchange
-from taktio.http.internals import ExchangeBody, count_download, plain_exchange, set_content
+from taktio.http.internals import ExchangeBody, plain_exchange, plain_pieces, set_content
 
 _ERRORS = {  # The first that fits. httpx calls everything in a failed handshake a ConnectError.
     errors.UnsupportedScheme: "UnsupportedProtocol",
@@ -105,26 +105,12 @@ class ResponseReading:
 
     def aiter_bytes(self: Any, chunk_size: int | None = None) -> AsyncGenerator[bytes, None]:
         if chunk_size is None and (exchange := plain_exchange(self)):
-            return _plain_pieces(self, exchange)
+            return plain_pieces(self, exchange)
         if not (self.is_stream_consumed or self.is_closed):
             names = codings_in(self.headers.get("content-encoding", ""), self.library.codings)
             if names and can_decode(names):
                 return _decoded_pieces(self, names, chunk_size)
         return super().aiter_bytes(chunk_size)  # type: ignore[misc,no-any-return]
-
-
-async def _plain_pieces(response: Any, exchange: Exchange) -> AsyncGenerator[bytes, None]:
-    if response.is_stream_consumed or response.is_closed:  # Since this generator was made.
-        await anext(response.aiter_raw())  # Which raises the library's error for that.
-    response.is_stream_consumed = True
-    try:
-        while data := await exchange.read():
-            count_download(response, len(data))
-            yield data
-    except HttpError as error:
-        raise response.library.error(error, response.request) from error
-    finally:
-        await response.aclose()
 
 
 async def _decoded_pieces(response: Any, names: list[str], size: int | None) -> AsyncGenerator[bytes, None]:

@@ -103,17 +103,17 @@ class Exchange:
 
     async def next_event(self) -> Event:
         events: Any = self.parser.events
-        while not events.events:
+        ready = events.events
+        while not ready:
             if self._connection is None:
                 if self._error is not None:
                     raise self._error
                 events.finish()
                 raise StopAsyncIteration
             await self._receive()
-        event: Event = events.events[0]
-        if self._connection is not None and len(events.events) == 1 and event.data == "[DONE]":
+        if self._connection is not None and len(ready) == 1 and ready[0].data == "[DONE]":
             await self.linger()  # Readers stop here, and a bare `break` gives no later chance.
-        return events.events.popleft()  # type: ignore[no-any-return]
+        return ready.popleft()  # type: ignore[no-any-return]
 
     async def linger(self) -> None:
         """Wait a moment for a body that is about to end, so that its connection can be kept."""

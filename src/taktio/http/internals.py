@@ -10,8 +10,10 @@
 
 from __future__ import annotations
 
+from collections.abc import AsyncGenerator
 from typing import Any
 
+from taktio.http.errors import HttpError
 from taktio.http.exchange import Exchange
 
 
@@ -36,8 +38,18 @@ def set_content(response: Any, content: bytes) -> None:
     response._content, response._num_bytes_downloaded = content, len(content)
 
 
-def count_download(response: Any, size: int) -> None:
-    response._num_bytes_downloaded += size
+async def plain_pieces(response: Any, exchange: Exchange) -> AsyncGenerator[bytes, None]:
+    if response.is_stream_consumed or response.is_closed:  # Since this generator was made.
+        await anext(response.aiter_raw())  # Which raises the library's error for that.
+    response.is_stream_consumed = True
+    try:
+        while data := await exchange.read():
+            response._num_bytes_downloaded += len(data)
+            yield data
+    except HttpError as error:
+        raise response.library.error(error, response.request) from error
+    finally:
+        await response.aclose()
 
 
 def stock_transport_on(kind: Any, pool: Any) -> Any:

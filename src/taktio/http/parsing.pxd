@@ -15,11 +15,10 @@ cdef class EventParser:
     cdef list _data
     cdef str _name, _id
 
-    @cython.locals(lines=list, rest=bytes)
+    @cython.locals(start=Py_ssize_t, size=Py_ssize_t, end=Py_ssize_t, line=bytes)
     cpdef feed(self, bytes data)
     cdef bytes _with_plain_line_ends(self, data)
-    @cython.locals(data=bytes)
-    cdef _take(self, bytes line)
+    cdef _take(self, bytes data, Py_ssize_t start, Py_ssize_t end)
     cdef _check(self, Py_ssize_t more)
 
 @cython.final

@@ -45,27 +45,29 @@ class EventParser:
         self._partial = bytearray()
         self._after_cr = False
         self._first = True
-        self._data: list[bytes] = []
+        self._data: list[str] = []
         self._size = 0
         self._name = ""
         self._id = ""
 
     def feed(self, data: bytes) -> None:
-        if self._after_cr or 13 in data:
+        if self._after_cr or data.find(13) >= 0:
             data = self._with_plain_line_ends(data)
-        lines = data.split(b"\n")
-        rest = lines.pop()
-        if lines:
-            if self._partial:
-                lines[0] = bytes(self._partial) + lines[0]
-                self._partial.clear()
-            if self._first:
-                self._first, lines[0] = False, lines[0].removeprefix(b"\xef\xbb\xbf")
-            for line in lines:
-                self._take(line)
-        if rest:
-            self._partial += rest
-            self._check(len(self._partial))
+        start, size = 0, len(data)
+        while start < size:
+            end = start if data[start] == 10 else data.find(10, start)
+            if end < 0:
+                self._partial += data[start:]
+                self._check(len(self._partial))
+                return
+            if self._first or len(self._partial):
+                line = bytes(self._partial) + data[start:end]
+                line = line.removeprefix(b"\xef\xbb\xbf") if self._first else line
+                self._first, self._partial = False, bytearray()
+                self._take(line, 0, len(line))
+            else:
+                self._take(data, start, end)
+            start = end + 1
 
     def finish(self) -> None:
         """The standard drops an unfinished event in silence. That would pass a cut answer for a whole one."""
@@ -79,24 +81,26 @@ class EventParser:
         self._after_cr = data.endswith(b"\r")
         return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
-    def _take(self, line: bytes) -> None:
-        if not line:
+    def _take(self, data: bytes, start: int, end: int) -> None:
+        """Take the line that is `data[start:end]`."""
+        if start == end:
             if self._data:
-                data = self._data.pop() if len(self._data) == 1 else b"\n".join(self._data)
-                self.events.append(Event(self._name or "message", data.decode("utf-8", "replace"), self._id))
-                del self._data[:]
+                text = self._data.pop() if len(self._data) == 1 else "\n".join(self._data)
+                self.events.append(Event(self._name or "message", text, self._id))
+                if self._data:
+                    self._data = []
             self._name, self._size = "", 0
             return
-        self._check(len(line))
-        if line.startswith(b"data: "):  # Nearly every line, spared the work below.
-            self._data.append(line[6:])
-            self._size += len(line)
+        self._check(end - start)
+        if data.startswith(b"data: ", start, end):  # Nearly every line, spared the work below.
+            self._data.append(data[start + 6 : end].decode("utf-8", "replace"))
+            self._size += end - start
             return
-        field, _, value = line.partition(b":")
+        field, _, value = data[start:end].partition(b":")
         value = value.removeprefix(b" ")
         if field == b"data":
-            self._data.append(value)
-            self._size += len(line)
+            self._data.append(value.decode("utf-8", "replace"))
+            self._size += end - start
         elif field == b"event":
             self._name = value.decode("utf-8", "replace")
         elif field == b"id" and b"\0" not in value:
@@ -151,11 +155,12 @@ class ResponseParser:
         return self.done or self.error is not None
 
     def has_output(self) -> bool:
-        return len(self.chunks if self.events is None else self.events.events) > 0
+        return len(self.chunks) > 0 if self.events is None else len(self.events.events) > 0
 
     def take(self) -> bytes:
-        data = self.chunks.pop() if len(self.chunks) == 1 else b"".join(self.chunks)
-        del self.chunks[:]
+        if len(self.chunks) == 1:
+            return self.chunks.pop()
+        data, self.chunks = b"".join(self.chunks), []
         return data
 
     def parse_events(self, events: EventParser) -> None:
