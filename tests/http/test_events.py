@@ -65,6 +65,7 @@ def by_the_book(wire):
 
 PARTS = [
     b"data:",
+    b"data: a\n\n",
     b"data",
     b"event:",
     b"id:",

@@ -15,6 +15,7 @@ cdef class Exchange:
 
     cdef _prepare(self, request)
     cdef _seconds(self, phase)
+    cdef _end(self)
     cdef _stop_waiting(self)
     @cython.locals(parser=ResponseParser)
     cdef _settle(self)

@@ -6,7 +6,7 @@ Giving them back never waits, so no cancellation can get in its way.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -85,35 +85,17 @@ class Exchange:
         self._release(False)
         self._prepare(request)
 
-    async def read(self) -> bytes:
+    def read(self) -> Coroutine[Any, Any, bytes]:
         """More of the body as it was sent, or b"" at its end."""
-        parser = self.parser
-        while not parser.has_output():
-            if self._connection is None:
-                if self._error is not None:
-                    raise self._error
-                break
-            await self._receive()
-        return parser.take()
+        return self._next()
 
     def parse_events(self, events: EventParser) -> None:
         """From now on, the body is for `next_event`."""
         self.parser.parse_events(events)
         self._settle()
 
-    async def next_event(self) -> Event:
-        events: Any = self.parser.events
-        ready = events.events
-        while not ready:
-            if self._connection is None:
-                if self._error is not None:
-                    raise self._error
-                events.finish()
-                raise StopAsyncIteration
-            await self._receive()
-        if self._connection is not None and len(ready) == 1 and ready[0].data == "[DONE]":
-            await self.linger()  # Readers stop here, and a bare `break` gives no later chance.
-        return ready.popleft()  # type: ignore[no-any-return]
+    def next_event(self) -> Coroutine[Any, Any, Event]:
+        return self._next()
 
     async def linger(self) -> None:
         """Wait a moment for a body that is about to end, so that its connection can be kept."""
@@ -183,20 +165,37 @@ class Exchange:
             raise connection.explain(parser.error)
         self._settle()
 
-    async def _receive(self) -> None:
-        if self._waiting:
-            raise RuntimeError("another task is already reading this response")
-        connection = self._connection
-        seconds = self._seconds("read")
-        self._waiting = True
-        try:
-            if not self.parser.ended() or connection.busy():
-                await connection.wait(seconds)
-            self._settle()
-        except TimeoutError:
-            self._fail(self.timed_out(seconds))
-        finally:
-            self._stop_waiting()
+    async def _next(self) -> Any:
+        """One coroutine for both ways to read: at a model's pace, each object on the path is a cache miss."""
+        parser = self.parser
+        while not parser.has_output():
+            if self._connection is None:
+                return self._end()
+            if self._waiting:
+                raise RuntimeError("another task is already reading this response")
+            seconds = self._seconds("read")
+            self._waiting = True
+            try:
+                if not parser.ended() or self._connection.busy():
+                    await self._connection.wait(seconds)
+                self._settle()
+            except TimeoutError:
+                self._fail(self.timed_out(seconds))
+            finally:
+                self._stop_waiting()
+        if parser.events is None:
+            return parser.take()
+        if self._connection is not None and parser.events.says_done():
+            await self.linger()
+        return parser.events.events.popleft()
+
+    def _end(self) -> bytes:
+        if self._error is not None:
+            raise self._error
+        if self.parser.events is None:
+            return b""
+        self.parser.events.finish()
+        raise StopAsyncIteration
 
     def _stop_waiting(self) -> None:
         self._waiting = False

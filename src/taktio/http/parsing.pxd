@@ -11,14 +11,16 @@ cdef class EventParser:
     cdef double _limit
     cdef Py_ssize_t _size
     cdef bytearray _partial
-    cdef bint _after_cr, _first
+    cdef bint _after_cr, _first, _whole_line, _last_was_done
     cdef list _data
     cdef str _name, _id
 
     @cython.locals(start=Py_ssize_t, size=Py_ssize_t, end=Py_ssize_t, line=bytes)
     cpdef feed(self, bytes data)
     cdef bytes _with_plain_line_ends(self, data)
-    cdef _take(self, bytes data, Py_ssize_t start, Py_ssize_t end)
+    cpdef bint says_done(self) except -1
+    cdef _dispatch(self, str text)
+    cdef _take(self, bytes line)
     cdef _check(self, Py_ssize_t more)
 
 @cython.final

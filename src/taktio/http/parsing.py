@@ -45,7 +45,9 @@ class EventParser:
         self._partial = bytearray()
         self._after_cr = False
         self._first = True
-        self._data: list[str] = []
+        self._whole_line = False  # Whether the next line needs nothing that came before it.
+        self._last_was_done = False
+        self._data: list[bytes] = []
         self._size = 0
         self._name = ""
         self._id = ""
@@ -58,16 +60,30 @@ class EventParser:
             end = start if data[start] == 10 else data.find(10, start)
             if end < 0:
                 self._partial += data[start:]
+                self._whole_line = False
                 self._check(len(self._partial))
                 return
-            if self._first or len(self._partial):
+            if not self._whole_line:
                 line = bytes(self._partial) + data[start:end]
                 line = line.removeprefix(b"\xef\xbb\xbf") if self._first else line
-                self._first, self._partial = False, bytearray()
-                self._take(line, 0, len(line))
+                self._first, self._whole_line, self._partial = False, True, bytearray()
+                self._take(line)
+            elif (
+                not self._size
+                and end + 1 < size
+                and data[end + 1] == 10
+                and data.startswith(b"data: ", start)
+            ):
+                self._check(end - start)  # An event with one line of data, as nearly all are.
+                self._dispatch(data[start + 6 : end].decode("utf-8", "replace"))
+                end += 1
             else:
-                self._take(data, start, end)
+                self._take(data[start:end])
             start = end + 1
+
+    def says_done(self) -> bool:
+        """Whether only `[DONE]` is left. Readers stop at it, and a bare `break` cannot linger."""
+        return self._last_was_done and len(self.events) == 1
 
     def finish(self) -> None:
         """The standard drops an unfinished event in silence. That would pass a cut answer for a whole one."""
@@ -81,26 +97,22 @@ class EventParser:
         self._after_cr = data.endswith(b"\r")
         return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
-    def _take(self, data: bytes, start: int, end: int) -> None:
-        """Take the line that is `data[start:end]`."""
-        if start == end:
+    def _dispatch(self, text: str) -> None:
+        self.events.append(Event(self._name or "message", text, self._id))
+        self._name, self._last_was_done = "", len(text) == 6 and text == "[DONE]"
+
+    def _take(self, line: bytes) -> None:
+        if not line:
             if self._data:
-                text = self._data.pop() if len(self._data) == 1 else "\n".join(self._data)
-                self.events.append(Event(self._name or "message", text, self._id))
-                if self._data:
-                    self._data = []
-            self._name, self._size = "", 0
+                self._dispatch(b"\n".join(self._data).decode("utf-8", "replace"))
+            self._name, self._size, self._data = "", 0, []
             return
-        self._check(end - start)
-        if data.startswith(b"data: ", start, end):  # Nearly every line, spared the work below.
-            self._data.append(data[start + 6 : end].decode("utf-8", "replace"))
-            self._size += end - start
-            return
-        field, _, value = data[start:end].partition(b":")
+        self._check(len(line))
+        field, _, value = line.partition(b":")
         value = value.removeprefix(b" ")
         if field == b"data":
-            self._data.append(value.decode("utf-8", "replace"))
-            self._size += end - start
+            self._data.append(value)
+            self._size += len(line)
         elif field == b"event":
             self._name = value.decode("utf-8", "replace")
         elif field == b"id" and b"\0" not in value:

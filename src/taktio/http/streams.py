@@ -130,8 +130,8 @@ class EventStream(_Stream):
             except HttpError as error:  # The events before it are still good.
                 self._error = error
                 self.close()
-        if len(events) == 1 and events[0].data == "[DONE]":
-            await self._exchange.linger()  # As `Exchange.next_event` does.
+        if self._parser.says_done():
+            await self._exchange.linger()
         return events.popleft()
 
     async def _accept(self) -> None:
