@@ -59,6 +59,7 @@ def git(*arguments):
 
 
 @pytest.mark.skipif(not CONTRACTS, reason="the public contracts are not here")
+@pytest.mark.slow
 def test_the_public_contracts_pass_and_each_makes_a_loop():
     assert len(CONTRACTS) == 22
     for contract in CONTRACTS:
@@ -91,6 +92,7 @@ def test_init_makes_a_valid_loop_and_overwrites_nothing(pattern):
     assert [main(["loop", "init", pattern]), loop("check"), main(["loop", "init", pattern])] == [0, 0, 1]
 
 
+@pytest.mark.slow
 def test_ci_repair(tmp_path, monkeypatch, capsys):
     example("ci-repair")
     Path("loop.yaml").write_text(Path("loop.yaml").read_text().replace("8787", "0"))
@@ -170,6 +172,7 @@ def test_threshold_monitor():
     assert "7.5 is greater" in json.loads(Path("alerts.jsonl").read_text())["evidence"]
 
 
+@pytest.mark.slow
 def test_sigterm_lets_the_work_in_hand_finish_and_starts_no_more():
     Path("queue.jsonl").touch()
     Path("loop.yaml").write_text(
@@ -190,6 +193,7 @@ def test_sigterm_lets_the_work_in_hand_finish_and_starts_no_more():
     assert loops.status("loop.yaml").items == {"done": 1, "pending": 1}
 
 
+@pytest.mark.slow
 def test_kill_9_loses_and_doubles_nothing():
     assert long.kills(count=24, longest=0.3).endswith("none twice")
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 
 from taktio import Exec, loops, ops, race
 from taktio.agents import Command, Mock, ToolCall
+from taktio.cli import main
 from taktio.durable import Store
 from taktio.loops.triggers import clocks
 from taktio.testing import SimulatedBackend
@@ -186,6 +188,7 @@ def test_a_loop_that_may_have_been_renamed_repeats_nothing_and_a_second_loop_is_
 
 
 @pytest.mark.parametrize("folder", ["задачи", "日本語 の", "🙂", "_private", "x" * 80])
+@pytest.mark.slow
 def test_a_loop_works_in_a_folder_of_any_name(folder):
     text = (
         "objective: x\nworkspace: {isolation: worktree}\naction: {command: touch a}\ngates: {command: ls a}"
@@ -253,3 +256,21 @@ def test_status_shows_the_work_in_hand(make):
     loop = make(2, action=lambda attempt: seen.append(loops.status(loop)))
     assert play(loop).done == 2 and loops.status(loop).active == []
     assert [(status.active, status.last_round.left) for status in seen] == [(["0"], 2), (["1"], 1)]
+
+
+@pytest.mark.slow
+def test_a_workflow_that_waits_in_a_worktree_goes_on_after_a_move(writing, project):
+    Path("flow.yaml").write_text(
+        "name: flow\nsteps: [{name: work, edit: true, rules: [{condition: done, next: COMPLETE}]}]"
+    )
+    Path("loop.yaml").write_text(
+        "objective: x\nintake: items.jsonl\nworkspace: {isolation: worktree}\naction: {workflow: flow.yaml}\n"
+        "gates: {command: sh check.sh}\npublish: {command: git show HEAD:made > ~/out, approval: Sure}"
+    )
+    writing("made")
+    assert play("loop.yaml").waiting == 1
+    project.rename(project.with_name("moved"))
+    (concern,) = loops.status("loop.yaml").concerns
+    assert main(shlex.split(concern.answers[0])[1:]) == 0
+    assert play("loop.yaml").done == 1 and (Path.home() / "out").read_text() == "# rigged"
+    assert len(loops.receipts("loop.yaml")) == len(sh("git worktree list").splitlines()) == 1

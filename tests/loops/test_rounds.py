@@ -287,6 +287,7 @@ def test_a_reply_that_was_cut_short_passes_nothing(make, cut, reason):
     assert f"{cut} was cut short ({reason})" in loops.receipts(loop)[0].evidence[0].evidence
 
 
+@pytest.mark.slow
 def test_an_item_that_kills_the_process_five_times_goes_to_a_person():
     Path("queue.jsonl").write_text('{"id": "poison"}\n{"id": "good"}\n')
     Path("work.py").write_text(
@@ -412,6 +413,7 @@ def test_a_loop_in_a_subfolder_keeps_its_guard_and_its_provider(make, repository
     assert loops.receipts(loop)[0].evidence[0].evidence == "these paths may not be changed: ../../tests"
 
 
+@pytest.mark.slow
 def test_reading_the_loops_files_frees_no_lock_and_loses_no_record(make, repository):
     probe = "from taktio import loops; print(loops.status('job.yaml').running)"
     Path("job.yaml").write_text("objective: x\naction: {command: a}\ngates: {command: b}\n")

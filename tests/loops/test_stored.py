@@ -25,6 +25,7 @@ def approve(*run_ids):
             store.approve(run_id)
 
 
+@pytest.mark.slow
 def test_a_loop_with_waiting_items_goes_on_to_its_end():
     status, before = loops.status("job.yaml"), loops.receipts("job.yaml")
     assert status.items == {"done": 1, "escalated": 1, "waiting": 2, "pending": 1}

@@ -24,6 +24,7 @@ def test_only_the_status_decides_and_both_ends_of_the_output_are_kept():
         "false &&\n  true\ntrue",
         "false 2>&1 && echo 'a\nb' \\\n  c\n\ntrue\n",
         "! true\ntrue",
+        "false\necho status $?",
         "for n in 1 2; do\n  test $n = 2 && true\ndone",
         "cat <<'END'\nit's\nEND\nfalse && true\ntrue",
         "false\nstatus=$?\ntrue\nexit $status",
@@ -37,7 +38,8 @@ def test_a_gate_fails_with_any_of_its_commands(script):
     ("script", "output"),
     [
         ("false || true\necho a", "a"),
-        ("false\necho $?", "1"),
+        ("false\nstatus=$?\necho $status", "1"),
+        ("false; test $? = 1; case a in\n b) ;;\n a)\n s=$?\nesac", ""),
         ("set +e\nfalse && true\necho a", "a"),
         ("if false && true\nthen echo a\nelse echo b\nfi", "b"),
         ("f() {\n false && true\n}\nf || echo a", "a"),

@@ -84,6 +84,7 @@ def test_ignored_files_are_out_of_sight_until_they_are_put_back(sh):
         ("git init -q inner; touch inner/new", "inner"),
     ],
 )
+@pytest.mark.slow
 def test_work_that_a_commit_cannot_carry_is_named(sh, work, lost):
     sh("git clone -q . ../sub; git -c protocol.file.allow=always submodule -q add ../sub; git commit -qm Sub")
     base = sh(f"git rev-parse HEAD; {work}")

@@ -22,6 +22,7 @@ _TOKEN = re.compile(
       | .""",
     re.VERBOSE | re.DOTALL | re.MULTILINE,
 )
+_READS_STATUS = re.compile(r"""\w+="?\$\?|(test|\[|if|case)\s.*\$\?""")
 _CONTINUES = {"&&", "||", "|"}
 _OPENS = {"if", "elif", "while", "until", "for", "case"}
 _UNFINISHED = {"then", "else", "do", "in", "{", "(", "&", ";;"}
@@ -69,7 +70,7 @@ def strict_shell(script: str) -> tuple[str, ...]:
     """The arguments that run `script` so that it fails as soon as one of its commands does.
 
     `sh -e` alone goes on after `cd gone && make test` and after `! grep TODO`, so those are made to count.
-    It also stops before a command can look at `$?`, so a command whose status is read next does not count.
+    It also stops before a command can look at `$?`, so a command whose status is tested next is spared.
     """
     commands: list[list[re.Match[str]]] = [[]]
     for token in _TOKEN.finditer(script):
@@ -82,7 +83,9 @@ def strict_shell(script: str) -> tuple[str, ...]:
         words = [token[0] for token in command]
         if not following or _OPENS.intersection(words) or words[-1] in _UNFINISHED or command[-1]["document"]:
             continue
-        is_read = any("$?" in token[0] for token in following)
+        if words[-1] == ")" and (words.count(")") > words.count("(") or words[-2:] == ["(", ")"]):
+            continue  # A pattern of `case`, or the head of a function.
+        is_read = _READS_STATUS.match(script, following[0].start(), following[-1].end())
         if is_read or "&&" in words or words[0] == "!":
             parts += script[start : command[-1].end()], " && :" if is_read else " || (exit $?)"
             start = command[-1].end()

@@ -1,10 +1,12 @@
 """What has changed in the working tree. These run as steps."""
 
 import os
+import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
-from fnmatch import fnmatchcase
+from fnmatch import translate
+from functools import lru_cache
 from hashlib import file_digest, sha256
 from pathlib import Path
 
@@ -67,12 +69,16 @@ async def files_in(root: str) -> list[str]:
     return os.fsdecode(done.stdout).split("\0")[:-1]
 
 
-def matches(path: str, patterns: Iterable[str]) -> bool:
+def matches(path: str, patterns: Sequence[str]) -> bool:
     """Whether `path` is, or lies below, one of these paths or globs, in which `*` also matches `/`."""
-    globs = (glob for pattern in patterns for glob in _globs(os.path.normpath(pattern).lstrip("/")))
-    return any(
-        glob in (".", path) or fnmatchcase(path, glob) or fnmatchcase(path, f"{glob}/*") for glob in globs
-    )
+    return path in patterns or bool(_compiled(tuple(patterns)).match(path))
+
+
+@lru_cache(maxsize=64)
+def _compiled(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    globs = [glob for pattern in patterns for glob in _globs(os.path.normpath(pattern).lstrip("/"))]
+    globs = ["*" if glob == "." else glob for glob in globs]
+    return re.compile("|".join(translate(each) for glob in globs for each in (glob, f"{glob}/*")) or "(?!)")
 
 
 def _globs(pattern: str) -> list[str]:

@@ -22,6 +22,10 @@ class Protection:
         self._rejected = str(self._scratch.parents[1] / "rejected" / self._scratch.name)
         self._home = os.path.realpath(loop.directory)
         self._top = _project.repository_root(self._home) or self._home
+        self._below, self._tree = (
+            os.path.relpath(self._home, self._top),
+            os.path.realpath(self._scratch / "tree"),
+        )
 
     async def begin(self, route: ClassRoute, directory: str, *, with_never: bool) -> bool:
         """Save what a model must not rewrite, and in a shared folder what `never` lists."""
@@ -29,7 +33,9 @@ class Protection:
         paths = await ops.Call(self._definition, route, os.path.realpath(directory))
         if with_never and loop.allow.never and loop.workspace.isolation == "none":
             files = (f"{self._top}/{name}" for name in await _project.files_in(self._top))
-            paths += [file for file in files if self._is_among(file, loop.allow.never)]
+            paths += await ops.Call(
+                lambda: [file for file in files if self._is_among(file, loop.allow.never)]
+            )
         elif not paths:
             await ops.Call(shutil.rmtree, self._folder, True)
             return False
@@ -96,7 +102,7 @@ class Protection:
         own += self._scripts(inside, directory)
         if loop.workspace.isolation == "none":
             return own
-        tree = os.path.realpath(self._scratch / "tree")
+        tree = self._tree
         own = [os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)) for path in own]
         copies = [
             p if p.startswith(tree) else tree + p.removeprefix(self._top)
@@ -122,8 +128,7 @@ class Protection:
         return [str(path) for path in self._scratch.parent.glob("*/protected") if str(path) != self._folder]
 
     def _original(self, path: str) -> str:
-        return path.replace(os.path.realpath(self._scratch / "tree"), self._top, 1)
+        return path.replace(self._tree, self._top, 1)
 
     def _is_among(self, path: str, patterns: tuple[str, ...]) -> bool:
-        below = os.path.relpath(self._home, self._top)
-        return is_among(os.path.relpath(self._original(path), self._home), patterns, below)
+        return is_among(os.path.relpath(self._original(path), self._home), patterns, self._below)

@@ -155,8 +155,9 @@ def forbidden(allow: Allow, paths: list[str], below: str) -> list[str]:
 
 def is_among(path: str, patterns: tuple[str, ...], below: str) -> bool:
     """Whether a path from the workspace matches, counted from there or from any folder above it."""
-    spellings = (os.path.relpath(f"/{below}/{path}", f"/{up}") for up in (below, *Path(below).parents))
-    return any(matches(spelling, patterns) for spelling in spellings)
+    name, folders = os.path.normpath(f"{below}/{path}"), below.split("/")
+    ups = ("/".join([*folders[:count], ""]) for count in range(len(folders)))
+    return matches(path, patterns) or any(matches(name.removeprefix(up), patterns) for up in ups)
 
 
 async def clear(loop: Loop, scratch: str) -> None:
