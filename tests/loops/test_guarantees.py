@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from taktio import Exec, loops, ops, race
-from taktio.agents import Command, Mock, ToolCall
+from taktio.agents import Ask, Command, Mock, ToolCall
 from taktio.cli import main
 from taktio.durable import Store
 from taktio.loops.triggers import clocks
@@ -274,3 +274,17 @@ def test_a_workflow_that_waits_in_a_worktree_goes_on_after_a_move(writing, proje
     assert main(shlex.split(concern.answers[0])[1:]) == 0
     assert play("loop.yaml").done == 1 and (Path.home() / "out").read_text() == "# rigged"
     assert len(loops.receipts("loop.yaml")) == len(sh("git worktree list").splitlines()) == 1
+
+
+@pytest.mark.parametrize("scope", ["item", "run", "day"])
+def test_a_cap_in_dollars_is_refused_for_an_agent_with_no_price(make, scope):
+    agents = {"maker": {"provider": "command", "options": {"argv": ["true"]}}}
+    with pytest.raises(loops.LoopError, match=r"agents\.maker: .*cost"):
+        play(make(agents=agents, action={"agent": "maker"}, budget={scope: {"cost": 1}}))
+
+
+def test_the_projects_limits_hold_for_a_loops_agent(make, monkeypatch):
+    commit({".takt/config.yaml": "provider_profiles: {mock: {default_permission_mode: readonly}}"})
+    asks, loop = [], make(agents={"maker": "mock"}, action={"agent": "maker"})
+    monkeypatch.setattr(Ask, "perform", lambda ask, perform=Ask.perform: asks.append(ask) or perform(ask))
+    assert play(loop).done == 1 and [ask.permission for ask in asks] == ["readonly"]

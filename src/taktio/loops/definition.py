@@ -502,7 +502,9 @@ class Loop(Section, frozen=True, kw_only=True):
         file: The path that it was read from, or None for a loop made in Python.
     """
 
-    refused: ClassVar = dict.fromkeys(("file", "folder", "sources"), "It belongs under `intake`.")
+    refused: ClassVar = dict.fromkeys(("file", "folder"), "It belongs under `intake`.") | dict.fromkeys(
+        ("sources", "needs_cost"), "Remove it."
+    )
 
     name: Annotated[str, Meta(pattern=NAME)]
     objective: Text
@@ -529,6 +531,7 @@ class Loop(Section, frozen=True, kw_only=True):
     file: str | None = None
     folder: str = ""
     sources: tuple[str, ...] = ()  # The contract, schemas and Python files that it names.
+    needs_cost: bool = False  # Someone wrote a cap in dollars, so every call must have a price.
 
     @property
     def directory(self) -> str:

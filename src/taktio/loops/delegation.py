@@ -82,8 +82,7 @@ async def consult(
         tools = choice.allowed_tools if tools is None else tools
         if loop.allow.permission is None and choice.permission_mode == "readonly":
             permission = "readonly"
-        given = options_of(choice)
-        options = {key: getattr(given, key) for key in ("max_turns", "max_tokens", "temperature", "timeout")}
+        options = options_of(choice).for_agent()
         provider = ConfiguredProvider(choice, programs)
         if script:
             provider = ScenarioProvider(script[min(turn, len(script)) - 1], directory)
@@ -138,10 +137,12 @@ def workflow_path(loop: Loop, name: str) -> str:
 
 
 def workflow_modes(loop: Loop, name: str) -> dict[str, Permission]:
-    """The permission of each step of a workflow."""
+    """The permission of each step of a workflow. Raises `WorkflowError` for one that cannot be run."""
     settings = formats.load_settings(loop.project)
-    steps = agent_steps(formats.load(workflow_path(loop, name), settings=settings))
-    found = [(step.name, formats.choose_agent(settings, step).permission_mode) for step in steps]
+    found = []
+    for step in agent_steps(formats.load(workflow_path(loop, name), settings=settings)):
+        check_choice(choice := formats.choose_agent(settings, step), step.place, needs_cost=loop.needs_cost)
+        found.append((step.name, choice.permission_mode))
     return dict(sorted(found, key=lambda pair: MODES.index(pair[1])))
 
 
@@ -161,7 +162,7 @@ def _choose(loop: Loop, name: str) -> tuple[formats.AgentChoice, dict[str, str],
     settings = formats.load_settings(loop.project, provider=role.provider, model=role.model)
     choice = formats.choose_assistant(settings, name)
     choice = replace(choice, options=choice.options | role.options)
-    check_choice(choice, formats.Place(f"agents.{name}"))
+    check_choice(choice, formats.Place(f"agents.{name}"), needs_cost=loop.needs_cost)
     if choice.provider != "mock":
         return choice, settings.cli_paths, []
     script = [entry for entry in read_scenario() if entry.persona in (name, None)]

@@ -100,6 +100,7 @@ def _build(root: Node, name: str, folder: str) -> Loop:
     loop = _with_schemas(replace(loop, contract=contract, folder=folder, sources=tuple(paths)), root)
     for path, cause in chain(_of_routes(loop), _of_agents(loop), _of_triggers(loop), _of_rights(loop)):
         raise _error(root, path, cause)
+    loop = replace(loop, needs_cost=any(root["budget"][scope]["cost"] for scope in ("item", "run", "day")))
     protect(*loop.secret_names())
     return _with_caps(loop, root["budget"]["item"].mapping())
 
