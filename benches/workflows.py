@@ -16,7 +16,7 @@ from pathlib import Path
 from benches.harness import Work
 
 COMMAND = [sys.executable, "-m", "taktio", "--pipeline", "--skip-git", "--provider", "mock"]
-# No step takes this entry, but while it is left the mock could write, so `edit: false` is checked.
+# No step takes this entry, but while it is left the mock could write, so its steps are checked.
 UNUSED_WRITE = {"persona": "nobody", "content": "", "file_writes": [{"path": "unused", "content": ""}]}
 
 
@@ -76,6 +76,12 @@ WORKS = [
     work("memory", "Its peak memory (the target is under 60 MB)", "MB", partial(short_run, 1)),
     work("step", "Each further step (the target is under 3 ms)", "ms", partial(each_step, 0)),
     work("cpu", "The same, in CPU time", "ms", partial(each_step, 2)),
+    work(
+        "protected",
+        "Each further step whose agent could write: the workflow's own files are checked",
+        "ms",
+        partial(each_step, 0, could_write=True),
+    ),
     work(
         "read-only",
         "Each further step with `edit: false`, whose agent has no means to write: no check",

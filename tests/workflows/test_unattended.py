@@ -8,6 +8,7 @@ import pytest
 
 from taktio import Event, Exec, race
 from taktio.agents import Mock, Reply
+from taktio.durable import Parked, Store
 from taktio.workflows import WorkflowError
 from tests.workflows.conftest import writes
 
@@ -270,3 +271,21 @@ def test_a_failed_task_is_requeued_as_often_as_the_settings_say(owner):
     owner.write(".takt/config.yaml", {"auto_requeue_max_attempts": 2})
     owner.script(("a", "", {"status": "error"}))
     assert (owner.type("add", "-w", "w", "x"), owner.type("run")) == (0, 1) and len(owner.prompts()) == 3
+
+
+def test_a_rewrite_is_caught_in_any_step_and_a_person_may_edit_while_the_run_waits(bench):
+    asks = [{"condition": "ask", "requires_user_input": True}, {"condition": "ok", "next": "c"}]
+    bench.workflow(
+        bench.step("a", "ok>b"),
+        bench.step("b", rules=asks),
+        bench.step("c", "ok>d"),
+        bench.step("d", "ok>COMPLETE"),
+    )
+    bench.script(1, 2, ("c", "done", writes(".takt/config.yaml", "rigged")), ("d", "done", writes("f")))
+    with pytest.raises(Parked):
+        bench.run(run_id="r")
+    config = bench.write(".takt/config.yaml", "# Mine")
+    with Store(".taktio/runs.db") as store:
+        store.approve("r")
+    result = bench.run(run_id="r")
+    assert (result.reason, config.read_text(), bench.prompts("d")) == ("edit_forbidden", "# Mine", [])

@@ -21,7 +21,8 @@ from taktio import Lock, Op, durable, ops
 from taktio._project import HOME, make_home, safe_name
 
 from .format import report_path
-from .records import VERSION, Unreadable, check_version
+from .protection import ProtectedFiles, undo
+from .records import VERSION, Abort, Unreadable, check_version
 
 Event = dict[str, Any]
 
@@ -41,6 +42,7 @@ class Batch(Struct, omit_defaults=True):
     transcript: list[str] = []
     files: list[tuple[str, str, str]] = []  # Subfolder, name and text.
     meta: dict[str, Any] | None = None
+    check: ProtectedFiles | None = None
     outdated: list[tuple[str, str]] = []  # Reports, by subfolder and name.
 
 
@@ -68,6 +70,10 @@ class RunFolder:
         """Move a report, if there is one, to where nobody takes it for current."""
         self._batch.outdated.append((subfolder, name))
 
+    def check(self, files: ProtectedFiles | None) -> None:
+        """Have the next flush put these back, and raise `Abort` if it had to. That saves a step's commit."""
+        self._batch.check = files
+
     def describe(self, meta: dict[str, Any]) -> None:
         self._batch.meta = meta
 
@@ -75,9 +81,11 @@ class RunFolder:
         async with self._writing:
             batch, self._batch = self._batch, Batch()
             if batch != self._batch:
-                self._ends = await durable.step(
-                    write_folder, self.path, self.nearby, self._ends, batch, idempotent=True
-                )
+                arguments = self.path, self.nearby, self._ends, batch
+                written = await durable.step(write_folder, *arguments, idempotent=True)
+                self._ends, was_rewritten = written[:2], any(written[2:])
+                if was_rewritten:
+                    raise Abort("edit_forbidden", "protected files were changed")
 
 
 def digest(text: str) -> str:
@@ -141,6 +149,7 @@ def read_log(folder: str) -> list[Event]:
 
 
 async def write_folder(path: str, nearby: str, ends: list[int], batch: Batch) -> list[int]:
+    """Returns where the log and the transcript end, and how many protected files had been changed."""
     now = round(time.time(), 3)
     events = [{"time": now, **event} for event in batch.events]
     ends = await ops.Call(_write, path, nearby, ends, events, batch)
@@ -169,6 +178,7 @@ def _write(path: str, nearby: str, ends: list[int], events: list[Event], batch: 
     return [
         _continue(f"{path}/log.jsonl", ends[0], msgspec.json.Encoder().encode_lines(events)),
         _continue(f"{path}/trace.md", ends[1], "".join(batch.transcript).encode()),
+        len(undo(batch.check)) if batch.check else 0,
     ]
 
 

@@ -1,12 +1,9 @@
 """Checks of a step's work: its command gates, `edit: false`, and the files that direct and judge it."""
 
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import replace
 
 from taktio import _project, durable
-from taktio._project import CommandResult, GitError, quote, safe_name
+from taktio._project import CommandResult, GitError, safe_name
 
 from .. import protection
 from ..environment import PreparedEnvironment
@@ -14,7 +11,7 @@ from ..format import AgentStep, CallStep, CommandGate, ParallelStep, Step, every
 from ..plan import agent_steps
 from ..providers import HTTP
 from ..records import Abort
-from .state import RunState, WorkflowScope
+from .state import Protection, RunState, WorkflowScope
 
 _SHOWN_HEAD, _SHOWN_TAIL = 2_000, 6_000  # Test runners put their summary last.
 
@@ -23,7 +20,7 @@ async def first_failure(scope: WorkflowScope, step: Step) -> str | None:
     """Run the step's gates in order. Returns what to tell the agent about the first that fails."""
     run, gates = scope.run, [gate for gate in step.gates if isinstance(gate, CommandGate)]
     if gates and scope.is_protected:
-        await _check_protected(run, step, is_last=False)
+        await check_protected(run, is_last=False)
     for gate in gates:
         name = gate.name or gate.command
         run.folder.log("gate_start", step=step.name, gate=name)
@@ -83,32 +80,33 @@ async def run_gate_on_commit(
     return CommandResult(done.failure, f"{done.output}\n\ngit ignores {', '.join(hidden[:20])}. They {note}.")
 
 
-@asynccontextmanager
-async def protecting(scope: WorkflowScope, step: Step) -> AsyncIterator[WorkflowScope]:
-    """Undo what `step` does to the workflow, the settings and the gates' scripts, and fail it for that."""
-    run = scope.run
+def protection_for(run: RunState, step: Step) -> Protection | None:
+    """None if no agent of the step can write. A called workflow's steps answer for themselves."""
     members = step.steps if isinstance(step, ParallelStep) else () if isinstance(step, CallStep) else (step,)
     agents = [a for m in members for a in (agent_steps(m.workflow) if isinstance(m, CallStep) else [m])]
     writers = [a for a in agents if isinstance(a, AgentStep) and _could_write(run, a)]
-    if scope.is_protected or run.is_format_1 or not writers:
-        yield scope
-        return
-    choices = [choice for agent in writers for choice in every_choice(run.plan.settings, agent)]
+    if run.is_format_1 or not writers:
+        return None
+    choices = (choice for agent in writers for choice in every_choice(run.plan.settings, agent))
     roams = any(each.permission_mode == "full" or each.provider == "command" for each in choices)
-    await durable.step(protection.save, run.plan, run.directory, roams, idempotent=True)
-    try:
-        yield replace(scope, is_protected=True)
-    except Abort:
-        await _check_protected(run, step, is_last=True)
-        raise
-    await _check_protected(run, step, is_last=True)
+    return "originals too" if roams else "working directory"
 
 
-async def _check_protected(run: RunState, step: Step, *, is_last: bool) -> None:
-    if changed := await durable.step(protection.undo, run.plan, run.directory, is_last, idempotent=True):
+async def save_protected(run: RunState, extent: Protection) -> None:
+    if run.protection != extent:
+        await durable.step(protection.save, run.protected_files, extent == "originals too", idempotent=True)
+    run.protection = extent
+
+
+async def check_protected(run: RunState, *, is_last: bool) -> None:
+    """Undo changes to the workflow, the settings and the gates' scripts, and fail the run for them."""
+    run.folder.check(None)
+    changed = await durable.step(protection.undo, run.protected_files, is_last, idempotent=True)
+    run.protection = None if is_last else run.protection
+    if changed:
         raise Abort(
             "edit_forbidden",
-            f"these direct or judge the run, and changed during the step {quote(step.name)}: "
+            "these direct or judge the run, and changed while its agents worked: "
             f"{', '.join(changed[:20])}. They were put back, and the changed ones are in "
             f"{run.folder.path}/rejected. To allow this, list them in the workflow's `allow_rewrite`",
         )

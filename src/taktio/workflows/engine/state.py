@@ -2,7 +2,8 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 from taktio import Lock, durable
 from taktio._project import quote, safe_name
@@ -14,7 +15,10 @@ from ..folder import RunFolder, digest, read_reports
 from ..format import RuleState, Step, Values, Workflow, placed, placed_reports
 from ..format.prompts import EXCERPT_CHARS
 from ..plan import Plan
+from ..protection import ProtectedFiles, files_of
 from ..records import Abort, Frame, RunRequest
+
+Protection = Literal["working directory", "originals too"]
 
 
 @dataclass
@@ -50,6 +54,7 @@ class RunState:
     series: str = ""  # The id of the first attempt.
     ignored: tuple[str, ...] | None = None  # What git ignored at the start, if the work is to be committed.
     diff: str | None = None  # For readers, until something may have changed the tree.
+    protection: Protection | None = None  # What is saved now.
     turn: Lock = field(default_factory=Lock)  # For gates that set files aside, and for making `diff`.
     tokens: int = 0
     cost: float | None = None
@@ -58,6 +63,10 @@ class RunState:
     def is_format_1(self) -> bool:
         """Its journal has no steps for the diff, for protected files or for ignored ones."""
         return self.plan.format.version == 1
+
+    @cached_property
+    def protected_files(self) -> ProtectedFiles:
+        return files_of(self.plan.workflow, self.plan.settings, self.directory, self.folder.path)
 
     async def changes(self) -> str:
         async with self.turn:
@@ -99,7 +108,7 @@ class WorkflowScope:
     workflow: Workflow
     frame: Frame
     outer_report_dirs: tuple[str, ...] = ()  # The callers', nearest first.
-    is_protected: bool = False  # Whether a step above has saved the protected files.
+    is_protected: bool = False  # Whether a step above checks the protected files.
     shares_tree: bool = False  # Whether to skip the check of `edit: false`, as others run at the same time.
 
     @property

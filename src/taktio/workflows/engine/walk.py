@@ -1,6 +1,7 @@
 """From step to step, by the rules."""
 
 from collections.abc import Awaitable
+from dataclasses import replace
 from itertools import takewhile
 from typing import TypeVar
 
@@ -23,7 +24,7 @@ from ..format import (
     match_result,
 )
 from ..records import Abort, Frame
-from .checks import first_failure, protecting
+from .checks import check_protected, first_failure, protection_for, save_protected
 from .judging import JudgeFailed
 from .parallel import GateFailed, run_parallel
 from .state import WorkflowScope, ask_user, check_budget
@@ -96,8 +97,7 @@ async def _visit(scope: WorkflowScope, step: Step) -> StepResult | None:
         await run.folder.flush()
         await ops.Sleep(step.delay_before_ms / 1000)
     try:
-        async with protecting(scope, step) as protected:
-            done = await _run_gated(protected, step)
+        done = await _run_protected(scope, step)
     except Abort as abort:
         if abort.reason != "blocked" or not scope.interactive:
             raise
@@ -111,6 +111,35 @@ async def _visit(scope: WorkflowScope, step: Step) -> StepResult | None:
     else:
         return done
     return None
+
+
+async def _run_protected(scope: WorkflowScope, step: Step) -> StepResult | GateFailed:
+    run = scope.run
+    if scope.is_protected or not (extent := protection_for(run, step)):
+        return await _run_gated(scope, step)
+    await save_protected(run, extent)
+    try:
+        done = await _run_gated(replace(scope, is_protected=True), step)
+    except Abort:
+        await check_protected(run, is_last=True)
+        raise
+    if (following := _starts_at_once(scope, done)) and protection_for(run, following) == extent:
+        run.folder.check(run.protected_files)  # That step takes over what is saved.
+    else:
+        await check_protected(run, is_last=True)
+    return done
+
+
+def _starts_at_once(scope: WorkflowScope, done: StepResult | GateFailed) -> Step | None:
+    """The next step, if it is certain that nothing comes before it."""
+    run, workflow = scope.run, scope.workflow
+    if isinstance(done, GateFailed) or (rule := done.match.rule).requires_user_input:
+        return None
+    if rule.next in (None, COMPLETE, ABORT, *(monitor.cycle[0] for monitor in workflow.loop_monitors)):
+        return None
+    step = workflow.step(rule.next or "")
+    is_out_of_steps = run.max_steps is not None and run.iteration >= run.max_steps
+    return None if is_out_of_steps or step.delay_before_ms or step.requires_user_input else step
 
 
 async def _run_gated(scope: WorkflowScope, step: Step) -> StepResult | GateFailed:
