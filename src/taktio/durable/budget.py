@@ -26,7 +26,14 @@ T = TypeVar("T")
 
 
 class Budget(Struct, frozen=True, kw_only=True):
-    """The most that a run and its children may spend. `cost` is in dollars. None lifts a cap."""
+    """The most that a run and its children may spend. None lifts a cap.
+
+    Args:
+        steps: Effects; and, inside one, its model calls, tool calls and steps.
+        seconds: Time with an owner. Time parked does not count.
+        tokens: What model calls report, even those that fail.
+        cost: Dollars.
+    """
 
     steps: int | None = 10_000
     seconds: float | None = 86_400.0

@@ -37,7 +37,10 @@ class BudgetExceeded(RunHalted):
 
 
 class Diverged(RunHalted, Halt):
-    """The program asked for something other than what its history holds. The history is untouched."""
+    """The program asked for something other than what its history holds. The history is untouched.
+
+    At `step`, the history has `recorded` and the program `asked`.
+    """
 
     step = 0
     recorded = ""

@@ -77,8 +77,13 @@ def step(
 ) -> Op[Any]:
     """Call `function(*args)` as one recorded effect: a plain function on a thread, an async one as a task.
 
-    If a crash cuts it short, an `idempotent` step runs again, and any other raises `OutcomeUnknown`.
-    `name` stands for the function's own in the history. Outside a durable run it is just a call.
+    Outside a durable run it is just a call.
+
+    Args:
+        function: What to call. For keyword arguments, use `functools.partial`.
+        *args: Its arguments, which must be the same on a replay.
+        idempotent: Whether it runs again if a crash cuts it short. If not, it raises `OutcomeUnknown`.
+        name: Stands for the function's own name in the history.
     """
     if not callable(function):
         discard(function)
@@ -97,7 +102,12 @@ class CannotPark(Halt, RuntimeError):
 class Approval(Op["Answer"]):
     """Ask a person, and park the run until they answer or `timeout` seconds pass.
 
-    Gives an `Answer`, which is false for a denial: test it. `id` defaults to the step's number.
+    Gives an `Answer`, which is false for a denial: test it.
+
+    Args:
+        question: What the person is shown.
+        id: What they call it when they answer; by default, the step's number.
+        timeout: Seconds after which the answer is a no, with `expired` set.
     """
 
     __slots__ = ("id", "question", "timeout")

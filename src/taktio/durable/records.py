@@ -21,33 +21,55 @@ FINAL = ("done", "failed", "stopped", "over_budget")
 
 
 class Answer(Struct, frozen=True):
-    """Who answered what. It is true only if the answer was yes."""
+    """Who answered what. It is true only if the answer was yes.
+
+    Attributes:
+        approved: Whether it was a yes.
+        by: Who answered, as they named themselves.
+        note: Their remark.
+        value: The data that they gave.
+        at: When they answered, in seconds since the Unix epoch.
+        expired: Whether nobody answered before the deadline.
+    """
 
     approved: bool
     by: str = ""
     note: str = ""
     value: Any = None
     at: float = 0.0
-    expired: bool = False  # Nobody answered before the deadline.
+    expired: bool = False
 
     def __bool__(self) -> bool:
         return self.approved
 
 
 class Wait(Struct, frozen=True):
-    """Something for a person to settle. `run_id` is a child's if it is a child run that waits."""
+    """Something for a person to settle.
+
+    Attributes:
+        run_id: The run that waits, which may be a child of the one that was asked about.
+        id: What to pass to `approve`, `deny` or `resolve`.
+        kind: Whether it is an approval or an unknown outcome.
+        step: The step's number.
+        text: An approval's question, or the label of the step whose outcome is unknown.
+        since: When the step began.
+        deadline: When an approval expires.
+        key: The idempotency key under which to look for an unknown outcome.
+    """
 
     run_id: str
     id: str
     kind: Literal["approval", "unknown"]
     step: int
-    text: str  # An approval's question, or the label of the step whose outcome is unknown.
+    text: str
     since: float
     deadline: float | None = None
-    key: str | None = None  # The idempotency key under which to look for an unknown outcome.
+    key: str | None = None
 
 
 class StepInfo(Struct, frozen=True):
+    """One step of a history: which branch asked for what, when, how it ended, and what it spent."""
+
     number: int
     branch: tuple[int, ...]
     kind: str  # step, ask, tool, http, run, call, op, child, approval, sleep, now or random
@@ -64,6 +86,8 @@ class StepInfo(Struct, frozen=True):
 
 
 class RunInfo(Struct, frozen=True):
+    """A run as it now stands: its status, what it has spent of its budget, and what it waits for."""
+
     id: str
     status: Status
     function: str

@@ -35,8 +35,14 @@ async def serve(
 ) -> None:
     """Serve runs under asyncio until cancelled, and then give steps in flight `heartbeat_timeout` to end.
 
-    Workers with the same `host`, by default the machine's name, must see the same files. One that is
-    silent for twice `heartbeat_timeout` is lost. The timed triggers of `loops` become Schedules.
+    Args:
+        address: The server, as `HOST:PORT`. What is left out comes from the SDK's variables and profile.
+        namespace: The namespace that holds the runs.
+        task_queue: The queue to poll.
+        host: By default, the machine's name. Workers with the same one must see the same files.
+        heartbeat_timeout: Seconds. A worker that is silent for twice as long is lost.
+        loops: Loop files, whose timed triggers become Schedules.
+        on_ready: Called once the worker is polling.
     """
     if not 1 <= heartbeat_timeout < inf:
         raise ValueError(f"the heartbeat timeout must be a second or more, not {heartbeat_timeout}")

@@ -58,6 +58,7 @@ class Replay:
         self.withdrawn: deque[TaskToken] = deque()
         self.turn = self.followed = self._asked = 0
         self._interruptible = interruptible
+        self._ahead: dict[int, StepRecord] = {}  # The part of the history that is being followed.
         self._turns: list[tuple[int, int]] = []  # A heap of the open steps that have a recorded turn.
         self._stranded: list[TaskToken] = []  # Asked for on the way out of an interruption.
         self._raised: dict[int, tuple[BaseException, int]] = {}
@@ -67,8 +68,9 @@ class Replay:
 
         Only the steps that are open at one time are kept.
         """
+        self._ahead = {entry.number: entry for entry in entries}
         self._advance()
-        for entry in entries:
+        for entry in self._ahead.values():
             self.followed += 1
             if entry.number != self.followed:
                 raise ValueError("steps are missing")
@@ -78,12 +80,13 @@ class Replay:
             if not self.fresh or turn < self.turn:
                 raise self._unasked(entry)
             token = self.fresh.popleft()
-            if not self.matches(token, entry.label, entry.digest, entry.kind):
+            if token.job is not entry and not self.matches(token, entry.label, entry.digest, entry.kind):
                 how = " with other arguments" * (entry.label == token.job.label)
                 raise diverged(self.run_id, entry.number, entry.label, token.job.label + how)
             token.job = entry
             if entry.turn is not None:
                 heappush(self._turns, (entry.turn, entry.number))
+        self._ahead = {}
         self.withdrawn = deque(token for token in self.withdrawn if not token.settled)
 
     def catch_up(self, entries: Iterable[StepRecord] = ()) -> None:
@@ -195,13 +198,16 @@ class Replay:
         series = token.task.context.get(SERIES)
         if series is not None and series.op is token.op:
             origin = series.origin = series.origin or number
+        self.fresh.append(token)
+        entry = token.job = self._ahead.get(number)
+        if entry is not None and entry.digest == digest and entry.label == label:
+            return
         branch = "" if token.task.parent is None else ".".join(map(str, token.task.path))
         label = redact(label, self.codec.keys)
         attempt = 1 if series is None or kind == "sleep" else series.attempt
         token.job = StepRecord(
             number, branch, kind, label, digest, int(bool(idempotent)), origin, attempt, self.turn
         )
-        self.fresh.append(token)
 
     def _settle_recorded(self) -> None:
         self.turn, number = heappop(self._turns)
