@@ -204,7 +204,8 @@ def main(kills, seed, folder):
             audits.append(Audit(store, f"run-{serial}", f"{folder}/world-{serial}", totals))
         worlds = {audit.run_id: audit.world for audit in audits}
         processes = [fork(work, store.path, worlds), fork(operate, store.path, worlds)]
-        time.sleep(chance.uniform(0.005, 0.08))
+        # The last runs get ever longer, or on a busy machine they might never finish.
+        time.sleep(chance.uniform(0.005, 0.08) + 0.05 * max(0, totals["kills"] - kills))
         totals["kills"] += kill(processes[0])  # Only a worker that had not yet finished counts.
         kill(processes[1])
         audits = [audit for audit in audits if not audit.review()]

@@ -43,15 +43,17 @@ def main(count=40, seed=0):
             output("git", *git.split())
         for number in range(count):
             output(*TAKTIO, "add", "--provider", "mock", "-w", "w.yaml", f"task {number}")
-        kills, tasks = 0, [{"status": "pending"}]
+        kills, patience, tasks = 0, 1.0, [{"status": "pending"}]
         while any(task["status"] not in ("completed", "failed") for task in tasks):
             argv = [*TAKTIO, "run", "-q", "-j", "2"]
             victims = [subprocess.Popen(argv, stdout=subprocess.DEVNULL, **place) for _ in range(2)]
-            time.sleep(chance.uniform(0.2, 0.6))
+            time.sleep(chance.uniform(0.2, 0.6) * patience)
             for victim in victims:
                 victim.kill()
                 kills += victim.wait() == -9
-            tasks = json.loads(output(*TAKTIO, "list", "--json"))["tasks"]
+            before, tasks = tasks, json.loads(output(*TAKTIO, "list", "--json"))["tasks"]
+            # A busy machine needs longer to get anywhere.
+            patience = patience * 1.25 if tasks == before else max(1.0, patience / 1.25)
         for task in tasks:
             assert task["status"] == "completed", task
             assert output("git", "log", "--format=", "--name-only", f"main..{task['branch']}") == "f", task
