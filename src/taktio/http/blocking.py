@@ -37,13 +37,11 @@ def finish(coroutine: Coroutine[Any, Any, T]) -> T:
 
 class BlockingConnection(HttpConnection):
     __slots__ = ()
+    blocks = True
 
     @staticmethod
     def limit(seconds: float | None) -> AbstractAsyncContextManager[None]:
         return nullcontext()  # Each wait has a limit of its own.
-
-    def wait(self, seconds: float | None, request: bytes = b"") -> Awaitable[None]:
-        return self.wait_by_operations(seconds, request)
 
     async def receive(self, seconds: float | None) -> bytes:
         while True:

@@ -67,9 +67,10 @@ class TlsLayer:
 
 class HttpConnection(Receiver):
     __slots__ = ("_poller", "expires", "origin", "proxy")
+    blocks = False
 
     def __init__(self, sock: socket.socket, origin: Origin) -> None:
-        super().__init__(sock)
+        super().__init__(sock, self.blocks)
         self.origin = origin
         self.proxy: Proxy | None = None  # One that takes whole requests. A tunnel needs no further thought.
         self.expires = 0.0  # Until it has first been kept.

@@ -9,7 +9,8 @@ cdef Py_ssize_t _SMALL_REQUEST_BYTES
 cdef class Exchange:
     cdef readonly object request, connection, phase
     cdef readonly ResponseParser parser
-    cdef object _pool, _settings, _error
+    cdef object _pool, _error
+    cdef dict _settings
     cdef Receiver _connection
     cdef bint _waiting, _closed
 
@@ -21,3 +22,6 @@ cdef class Exchange:
     cdef _settle(self)
     cdef _fail(self, error)
     cdef _release(self, bint keep)
+
+cdef class EventIterator:
+    cdef public Exchange _direct

@@ -6,7 +6,7 @@ Giving them back never waits, so no cancellation can get in its way.
 
 from __future__ import annotations
 
-from collections.abc import Coroutine, Mapping
+from collections.abc import Coroutine
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +26,7 @@ _SMALL_REQUEST_BYTES = 1 << 12  # No socket's buffer is smaller.
 class Exchange:
     """`settings["timeout"]` has the seconds for each phase, as in httpx. It is read again for each wait."""
 
-    def __init__(self, request: RequestHead, settings: Mapping[str, Any]) -> None:
+    def __init__(self, request: RequestHead, settings: dict[str, Any]) -> None:
         self._pool: LocalPool | None = None  # While we hold a slot.
         self._connection: Any = None
         self._settings = settings
@@ -90,12 +90,9 @@ class Exchange:
         return self._next()
 
     def parse_events(self, events: EventParser) -> None:
-        """From now on, the body is for `next_event`."""
+        """From now on, the body is for an `EventIterator`."""
         self.parser.parse_events(events)
         self._settle()
-
-    def next_event(self) -> Coroutine[Any, Any, Event]:
-        return self._next()
 
     async def linger(self) -> None:
         """Wait a moment for a body that is about to end, so that its connection can be kept."""
@@ -123,7 +120,7 @@ class Exchange:
             if connection is not None:
                 connection.interrupt()
             return
-        if connection is not None and not connection.busy():
+        if connection is not None and not self._connection.busy():
             connection.receive_nowait()
             self._settle()
         if self._pool is not None:
@@ -144,7 +141,8 @@ class Exchange:
     async def _round_trip(self, framing: bytes, body: Body) -> None:
         if self._closed:  # While it waited for a connection.
             raise _closed_early()
-        request, parser, connection = self.request, self.parser, self._connection
+        request, parser = self.request, self.parser
+        connection = self._connection
         connection.expect(parser)
         connection.must_close = request.closes
         data = request.encode(framing, connection.proxy)
@@ -157,7 +155,7 @@ class Exchange:
         self.phase, seconds = "read", self._seconds("read")
         try:
             while not parser.status and parser.error is None:
-                await connection.wait(seconds, data)
+                await connection.send_and_wait(data, seconds)
                 data = b""
         except TimeoutError:
             raise self.timed_out(seconds) from None
@@ -177,7 +175,7 @@ class Exchange:
             self._waiting = True
             try:
                 if not parser.ended() or self._connection.busy():
-                    await self._connection.wait(seconds)
+                    await self._connection.send_and_wait(b"", seconds)
                 self._settle()
             except TimeoutError:
                 self._fail(self.timed_out(seconds))
@@ -220,6 +218,19 @@ class Exchange:
         self._connection = self._pool = None
         if pool is not None:
             pool.release(connection, keep)
+
+
+class EventIterator:
+    """Takes events straight from an exchange, once `_direct` names one that parses them."""
+
+    def __init__(self) -> None:
+        self._direct: Exchange | None = None
+
+    def __anext__(self) -> Coroutine[Any, Any, Event]:
+        return self._next_event() if self._direct is None else self._direct._next()
+
+    def _next_event(self) -> Coroutine[Any, Any, Event]:
+        raise NotImplementedError
 
 
 def _closed_early() -> HttpError:

@@ -53,7 +53,7 @@ class EventParser:
         self._id = ""
 
     def feed(self, data: bytes) -> None:
-        if self._after_cr or data.find(13) >= 0:
+        if self._after_cr or 13 in data:
             data = self._with_plain_line_ends(data)
         start, size = 0, len(data)
         while start < size:

@@ -8,7 +8,7 @@ from taktio.http.parsing cimport ResponseParser
 from taktio.ops.primitives cimport Recv, Send
 
 
-cdef Py_ssize_t _LEAST_READ_BYTES, _MOST_READ_BYTES, _MULTISHOT_BYTES, _PROMPT_READS, _READS_BEFORE_RETRY
+cdef Py_ssize_t _LEAST_READ_BYTES, _MOST_READ_BYTES, _MULTISHOT_BYTES, _READS_BEFORE_RETRY
 cdef object _WAIT
 cdef double _NEVER
 
@@ -31,18 +31,18 @@ cdef class Receiver:
     cdef Proactor _loop
     cdef object _thread, _failure
     cdef _Transfer _sending, _receiving
-    cdef bint _hosted, _withdrawn, _repeated, _due
+    cdef bint _blocks, _hosted, _withdrawn, _repeated, _due
     cdef Py_ssize_t _prompt_reads
     cdef Token _reader
     cdef double _seconds, _deadline, _alarm_at
     cdef Alarm _alarm
 
     @cython.locals(host=Host)
-    cpdef wait(self, seconds, bytes request=*)
-    cpdef bint busy(self) except -1
+    cdef send_and_wait(self, bytes request, seconds)
+    cdef bint busy(self) noexcept
     cpdef expect(self, ResponseParser parser)
     @cython.locals(parser=ResponseParser, status=int)
-    cpdef bint feed(self, bytes data) except -1
+    cdef bint _feed(self, bytes data) except -1
     @cython.locals(size=Py_ssize_t)
     cpdef resize_reads(self, Py_ssize_t last)
     cdef bint _attach(self, Host host) except -1

@@ -28,7 +28,6 @@ from taktio.ops.primitives import Nop, Recv, Send
 _LEAST_READ_BYTES = 1 << 12
 _MOST_READ_BYTES = 1 << 18
 _MULTISHOT_BYTES = 1 << 14  # The size of the ring's shared buffers. A smaller receive completes once.
-_PROMPT_READS = 2  # In a row, before a multishot receive is worth arming.
 _READS_BEFORE_RETRY = 64  # After the backend has completed a multishot receive only once.
 _NEVER = float("inf")
 _WAIT = Nop()  # What the reader's token stands for. It can be taken back: the parser keeps what came.
@@ -53,8 +52,9 @@ class _Transfer(Token):
 class Receiver:
     """The reading side of a connection. Failures go to `parser.error`; only a timeout is raised."""
 
-    def __init__(self, sock: socket) -> None:
+    def __init__(self, sock: socket, blocks: bool) -> None:
         self.sock = sock
+        self._blocks = blocks  # Whether it waits in system calls, with no loop.
         self.layers: list[Any] = []  # Of TLS. The one nearest the socket comes first.
         self.parser = ResponseParser(b"")
         self.must_close = False  # Whether our side of the exchange rules out another.
@@ -67,18 +67,21 @@ class Receiver:
         self._receiving: _Transfer | None = None
         self._withdrawn = False  # Whether `_receiving` has been asked to end.
         self._repeated = False  # Whether it has completed without ending.
-        self._prompt_reads = 0
+        self._prompt_reads = 0  # A multishot receive is worth arming once this is above zero.
         self._reader: Token | None = None
         self._due = False  # Whether the reader's wait is over, once the kernel has let go.
         self._failure: BaseException | None = None
         self._seconds = self._deadline = self._alarm_at = _NEVER
         self._alarm: Alarm | None = None
 
-    def wait(self, seconds: float | None, request: bytes = b"") -> Awaitable[None]:
-        """Send `request`, which must fit in the socket's buffer, and wait for the parser to have news.
+    def wait(self, seconds: float | None) -> Awaitable[None]:
+        """Wait for the parser to have news, or for less. `seconds` limits each silence."""
+        return self.send_and_wait(b"", seconds)
 
-        `seconds` limits each silence. It may also return with no news.
-        """
+    def send_and_wait(self, request: bytes, seconds: float | None) -> Awaitable[None]:
+        """The same, having sent a request that fits in the socket's buffer."""
+        if self._blocks:
+            return self.wait_by_operations(seconds, request)
         host = current_host()
         if (self._receiving is None or host is not self._host) and not self._attach(host):
             return self.wait_by_operations(seconds, request)
@@ -124,8 +127,12 @@ class Receiver:
             data = layer.decrypt(data)
         return data
 
-    def feed(self, data: bytes) -> bool:
-        """Take bytes from the socket, or none at its end, and say whether the reader has news."""
+    def feed(self, data: bytes) -> None:
+        """Take bytes from the socket, or none at its end."""
+        self._feed(data)
+
+    def _feed(self, data: bytes) -> bool:
+        """Says whether the reader has news."""
         parser = self.parser
         status = parser.status
         if not (data and self.layers):
@@ -203,7 +210,7 @@ class Receiver:
         return token
 
     def _arm(self) -> None:
-        many = self._hosted and self._prompt_reads >= _PROMPT_READS and self._recv.size == _LEAST_READ_BYTES
+        many = self._hosted and self._prompt_reads > 0 and self._recv.size == _LEAST_READ_BYTES
         token = self._receiving = self._new_transfer(
             Recv(self.sock, _MULTISHOT_BYTES) if many else self._recv
         )
@@ -226,7 +233,7 @@ class Receiver:
 
     def _progressed(self, data: bytes) -> None:
         self._repeated = True
-        if self.feed(data):
+        if self._feed(data):
             self._due = True
         if self.parser.ended() or len(data) >= _MULTISHOT_BYTES:  # A download is faster in larger reads.
             self._prompt_reads = 0
@@ -245,7 +252,7 @@ class Receiver:
                 if token.repeats and not self._repeated:
                     self._prompt_reads = -_READS_BEFORE_RETRY
                 self.resize_reads(len(token.value))
-                if self.feed(token.value):
+                if self._feed(token.value):
                     self._due = True
             elif isinstance(error, OSError) or not self._withdrawn:
                 self.fail(error)
@@ -273,7 +280,7 @@ class Receiver:
         if self._reader is None:
             self._prompt_reads = min(self._prompt_reads, 0)
             self._stop_receiving()
-        elif self._prompt_reads < _PROMPT_READS:
+        elif self._prompt_reads <= 0 and self.parser.length < 0:  # A body of known length is not a stream.
             self._prompt_reads += 1
 
     def _extend_deadline(self) -> None:

@@ -104,13 +104,16 @@ class Request(taktio.Op[Response]):
         self.pool = pool
         self.follow_redirects = follow_redirects
         self._idempotent, self._is_json, self._spent = idempotent, json is not None, False
-        _ = self._head  # Refuse a bad request where it is built.
+        self._head_with(None)  # Refuse a bad request where it is built.
 
     @property
     def _head(self) -> RequestHead:
+        return self._head_with(None)
+
+    def _head_with(self, accept: str | None) -> RequestHead:
         # Not kept, because a handler may change the URL or the headers before it forwards.
         headers = self.headers if type(self.headers) is tuple else _pairs(self.headers)
-        return _head(self.method, self.url, headers, self._is_json, self._idempotent)
+        return _head(self.method, self.url, headers, self._is_json, self._idempotent, accept)
 
     @property
     def idempotent(self) -> bool:
@@ -135,7 +138,7 @@ class Request(taktio.Op[Response]):
 
     async def perform(self) -> Response:
         limits = self.timeout
-        exchange = Exchange(self._head, exchange_settings(limits, True))
+        exchange = Exchange(self._head_with(None), exchange_settings(limits, True))
         try:
             async with taktio.timeout(limits.total):
                 await self._start(exchange)
@@ -221,7 +224,12 @@ def _uniform(seconds: float | None) -> Timeout:
 
 @lru_cache(256)  # A client sends the same few heads over and over.
 def _head(
-    method: str, url: str, headers: tuple[tuple[Text, Text], ...], is_json: bool, idempotent: bool | None
+    method: str,
+    url: str,
+    headers: tuple[tuple[Text, Text], ...],
+    is_json: bool,
+    idempotent: bool | None,
+    accept: str | None,
 ) -> RequestHead:
     if not isinstance(url, str):
         raise TypeError(f"the URL must be a str, not {type(url).__name__}")
@@ -232,6 +240,7 @@ def _head(
     defaults: dict[str, Text | None] = {
         "Host": origin.authority,
         "User-Agent": "taktio",
+        "Accept": accept,
         "Accept-Encoding": "gzip",
         "Content-Type": "application/json" if is_json else None,
         "Authorization": authorization,

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, Self
+from typing import Self
 
 from taktio.http.errors import HttpError, StatusError
-from taktio.http.exchange import Exchange
+from taktio.http.exchange import EventIterator, Exchange
 from taktio.http.parsing import MOST_EVENT_BYTES, EventParser
 from taktio.http.request import Request, body_reader, exchange_settings, read_all
 from taktio.http.response import Event, Headers, Response, headers_of
-from taktio.http.writing import RequestHead, with_defaults
+from taktio.http.writing import RequestHead
 
 _MOST_ERROR_BYTES = 1 << 20
 
@@ -94,13 +94,13 @@ class BodyStream(_Stream):
         return await read_all(self._exchange, self._read or await self._open(), self._max_body, [])
 
 
-class EventStream(_Stream):
+class EventStream(_Stream, EventIterator):
     """A response's server-sent events as they arrive: what `events` returns."""
 
     def __init__(self, request: Request, max_event: int) -> None:
-        super().__init__(request, with_defaults(request._head, [("Accept", "text/event-stream")]))
+        super().__init__(request, request._head_with("text/event-stream"))
         self._parser = EventParser(max_event)
-        self._direct = False  # Whether the exchange feeds the parser itself, with nothing to decode.
+        EventIterator.__init__(self)
         self._error: HttpError | None = None
 
     @property
@@ -108,16 +108,13 @@ class EventStream(_Stream):
         """The milliseconds that the server asks a client to wait before it reconnects, if it has said."""
         return self._parser.retry
 
-    def __anext__(self) -> Coroutine[Any, Any, Event]:
-        return self._exchange.next_event() if self._direct else self._next_event()
-
     async def _next_event(self) -> Event:
         if self._read is None:
             await self._open()
         if not self._exchange.parser.encoded:
-            self._direct = True
+            self._direct = self._exchange
             self._exchange.parse_events(self._parser)
-            return await self._exchange.next_event()
+            return await anext(self)
         events = self._parser.events
         while not events:
             if self._error is not None:
