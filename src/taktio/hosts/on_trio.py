@@ -158,6 +158,8 @@ class TrioHost(Host):
         self._fd = descriptor_of(loop)
         self._idle = trio.CancelScope()
         self._attached = True
+        self._children = 0
+        self._is_ending = False
         guard_handlers()
         lowlevel.spawn_system_task(self._turn, name="taktio", context=Context())
 
@@ -166,8 +168,17 @@ class TrioHost(Host):
 
     def spawn(self, program: Awaitable[Any], observer: Callable[[Handle[Any]], None]) -> Handle[Any]:
         child = TrioTask(program, observer)
-        lowlevel.spawn_system_task(child.run, name="taktio program", context=copy_context())
+        lowlevel.spawn_system_task(self._run, child, name="taktio program", context=copy_context())
+        self._children += 1
         return child
+
+    async def _run(self, child: TrioTask) -> None:
+        try:
+            await child.run()
+        finally:
+            self._children -= 1
+            if self._is_ending:
+                self.request_tick()
 
     def scope(self) -> Scope:
         return TrioScope()
@@ -188,11 +199,23 @@ class TrioHost(Host):
         self.request_tick()
 
     async def _turn(self) -> None:
-        while self._attached:
+        try:
+            await self._tick_on()
+        except trio.Cancelled:  # trio is ending. It has cancelled any child that is left, which needs ticks.
+            self._is_ending = True
+            with trio.CancelScope(shield=True):
+                await self._tick_on()
+            raise
+
+    def _is_needed(self) -> bool:
+        return self._attached and (self._children > 0 or not self._is_ending)
+
+    async def _tick_on(self) -> None:
+        while self._is_needed():
             self.loop.tick(0)
             # trio shuffles each batch, and those just woken must run before their streams' next reads end.
             await lowlevel.cancel_shielded_checkpoint()
-            patience = self.loop.patience()
+            patience = self.loop.patience() if self._is_needed() else 0
             with trio.move_on_after(inf if patience is None else patience) as self._idle:
                 if patience == 0 or self.loop.failed is not None:
                     await trio.sleep_forever()
