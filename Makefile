@@ -7,7 +7,7 @@ SOURCES := $(shell find src -name '*.py' -o -name '*.pyx' -o -name '*.pxd' -o -n
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint bench soak sanitize sanitize-short test-plain test-install test-emulated crash crash-short test-streams test-llm test-agent-commands \
-	loop-soak test-temporal test-temporal-long clean
+	test-cassettes loop-soak test-temporal test-temporal-long clean
 
 demo: $(VENV)/compiled
 	$(BIN)/python examples/audit.py $(FOLDER)
@@ -71,6 +71,10 @@ test-streams: $(VENV)/test $(VENV)/compiled
 
 test-llm: $(VENV)/test $(VENV)/compiled
 	tests/llm/run.sh
+
+# CASSETTES is a checkout of pydantic/pydantic-ai, whose tests hold recorded replies.
+test-cassettes: $(VENV)/test $(VENV)/compiled
+	$(BIN)/python -m tests.llm.cassettes $(CASSETTES)
 
 test-agent-commands: $(VENV)/test $(VENV)/compiled
 	$(BIN)/python tests/long/command_line_agents.py

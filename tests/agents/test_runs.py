@@ -96,6 +96,16 @@ def test_leaving_a_stream_ends_the_run_before_its_next_effect(host, in_block):
     assert host(program()) == PAY and not paid
 
 
+def test_a_stream_that_is_kept_half_read_does_not_hold_up_its_program(host, tmp_path):
+    kept = []
+
+    async def program():
+        kept.append(Agent(Mock(["Hi."])).stream("go"))
+        return (await anext(kept[-1])).text
+
+    assert host(program()) == host(Store(tmp_path / "runs.db").run("r", program)) == "Hi."
+
+
 def test_a_stream_raises_the_runs_error_and_is_cancelled_with_its_reader(host):
     with pytest.raises(PermanentError, match="mine"):
         host(collect(Agent(Mock([PermanentError("mine")])).stream("go")))

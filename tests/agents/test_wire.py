@@ -183,6 +183,8 @@ def test_a_response_that_did_not_finish_says_so(server):
 
     cut = {"output": [], "status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
     assert Exec(ask(response(cut))).stop_reason == "length"
+    at_the_limit = response({"output": [], "status": "completed", "usage": {"output_tokens": 3}})
+    assert Exec(Ask(model(server, "responses", at_the_limit), "?", max_tokens=3)).stop_reason == "length"
     failed = {"type": "response.failed", "response": {"error": {"code": "server_error", "message": "oops"}}}
     assert type(failure(ask(stream(failed)))) is TransientError
     assert type(failure(ask(stream({"type": "error", "code": "rate_limit_exceeded"})))) is RateLimited

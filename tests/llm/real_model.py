@@ -104,10 +104,13 @@ def test_a_tool_is_called_and_its_result_is_accepted(connect, on_text):
     assert [message["role"] for message in messages[:4]] == ["user", "assistant", "tool", "assistant"]
 
 
-def test_structured_output(connect, on_text):
-    # llama.cpp's Messages endpoint ignores the format, so there the model needs an example to copy.
+def test_structured_output(connect, on_text, request):
+    # llama.cpp holds only chat completions to the format, so elsewhere the model needs an example to copy.
     example = [Message("user", "Rome?"), Message("assistant", '{"city": "Rome", "is_capital": true}')]
-    prompt = [*(example if connect().name == "anthropic" else []), Message("user", "Paris?")]
+    prompt = [
+        *([] if request.node.callspec.params["connect"] == "openai" else example),
+        Message("user", "Paris?"),
+    ]
     ask = Ask(connect(), prompt, schema=Answer, temperature=0, max_tokens=60, on_text=on_text)
     assert isinstance(Exec(ask).output, Answer)
 

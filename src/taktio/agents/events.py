@@ -8,9 +8,9 @@ from typing import Any, Generic, Self, TypeVar
 
 from msgspec import Struct
 
-from taktio import Semaphore, shield
+from taktio import Semaphore, race, shield
 from taktio.agents.messages import ToolCall, ToolResult
-from taktio.core.lowlevel import current_host
+from taktio.core.lowlevel import current_branch, current_host, running
 
 E = TypeVar("E")
 Send = Callable[[Any], Awaitable[None]]
@@ -77,6 +77,23 @@ class _Handover:
         await self.read.acquire()
 
 
+def _within_program(run: Awaitable[E]) -> Awaitable[E]:
+    """Our scheduler waits for every task, so a run whose reader has left must end with the whole program."""
+    root: Any = current_branch()
+    while root.parent is not None:
+        root = root.parent
+
+    async def outlived() -> E:
+        try:
+            await root
+        except BaseException:
+            if not root.done():
+                raise
+        raise RuntimeError("the program that began this stream has ended; read it within one program")
+
+    return race(run, outlived())
+
+
 class AgentStream(Generic[E]):
     """A run's events, as `Agent.stream` gives them.
 
@@ -98,7 +115,9 @@ class AgentStream(Generic[E]):
             raise StopAsyncIteration
         handover = self._handover
         if self._task is None:
-            self._task = current_host().spawn(self._run(handover.send), lambda _: handover.sent.release())
+            run = self._run(handover.send)
+            run = run if running() is None else _within_program(run)
+            self._task = current_host().spawn(run, lambda _: handover.sent.release())
         else:
             handover.read.release()
         try:

@@ -31,7 +31,7 @@ from taktio import http, ops
 from taktio._guard import Ends, Lines, child_environment, communicate, quote
 from taktio.agents.mcp import NotBegun, ServerConnection, ToolListing
 from taktio.agents.messages import PDF, Media, ToolResult
-from taktio.agents.providers.endpoint import mended
+from taktio.agents.providers.dialect import mended
 
 T = TypeVar("T")
 

@@ -31,16 +31,16 @@ from taktio.agents.messages import (
 )
 from taktio.agents.pricing import Prices
 from taktio.agents.providers import Effort
-from taktio.agents.providers.endpoint import (
+from taktio.agents.providers.dialect import (
     Destination,
     Dialect,
-    Endpoint,
     ErrorInBody,
     ReplyReader,
     arguments_of,
     result_text,
     system_of,
 )
+from taktio.agents.providers.endpoint import Endpoint
 from taktio.agents.schema import closed
 
 _MAX_TOKENS = 8192  # For the answer. The API has no default.

@@ -25,7 +25,7 @@ from taktio.agents.messages import (
     reply_of,
 )
 from taktio.agents.providers import Effort
-from taktio.agents.providers.endpoint import (
+from taktio.agents.providers.dialect import (
     Destination,
     Dialect,
     ErrorInBody,
@@ -301,7 +301,11 @@ class ChatCompletions(Dialect):
         elif effort is not None:
             body["reasoning_effort"] = effort
         if ask.on_text is not None:
-            body |= {"stream": True, "stream_options": {"include_usage": True}}
+            body["stream"] = True
+            if (
+                target.host != "api.mistral.ai"
+            ):  # It gives its usage unasked, and refuses fields that it lacks.
+                body["stream_options"] = {"include_usage": True}
         return body
 
     def read_whole(self, body: bytes, reader: ReplyReader, target: Destination) -> Reply[Any]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import os
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from taktio import http
 from taktio._guard import protect_value, quote, retry_after, secrets_sent
-from taktio.agents.ask import Ask, well_formed
+from taktio.agents.ask import Ask
 from taktio.agents.errors import (
     ContextOverflow,
     ModelError,
@@ -26,14 +26,10 @@ from taktio.agents.errors import (
     TruncatedStream,
     classify,
 )
-from taktio.agents.messages import THINKING, Message, Native, Part, Reasoning, Reply, ToolCall, Usage
+from taktio.agents.messages import Message, Native, Reasoning, Reply, Usage
 from taktio.agents.pricing import Prices, cost_of, estimate_tokens
 from taktio.agents.providers import Effort, Provider, checked_effort
-from taktio.agents.schema import in_words
-
-T = TypeVar("T")
-
-REPLY_CHARACTERS_MAX = 64 << 20
+from taktio.agents.providers.dialect import Destination, Dialect, ErrorInBody, ReplyReader, mended
 
 # These have no code, only fixed phrases in a 400's error object.
 _OVERFLOW = re.compile("prompt is too long|maximum context length|exceeds the maximum number of tokens")
@@ -43,107 +39,6 @@ _STALE = re.compile(
 _WILL_NOT_MEND = (http.InvalidRequest, http.TlsError, http.TooLarge)
 _USUAL_TIMEOUT, _CALLERS_TIMEOUT = http.Timeout(), http.Timeout(read=None, write=None, pool=None)
 _NOT_OPTIONS = {"messages": "the prompt", "input": "the prompt", "stream": "on_text= or Agent.stream"}
-
-
-class ErrorInBody(Exception):
-    """A body or an event held an error object, which is this exception's argument."""
-
-
-class Destination(NamedTuple):
-    """Where a request goes."""
-
-    api: str
-    host: str
-    model: str
-    at_home: bool  # It is the maker's own service.
-
-    @property
-    def origin(self) -> str:
-        return f"{self.api} {self.host} {self.model}"
-
-    def parts_of(self, message: Message) -> Iterator[tuple[Part, dict[str, Any]]]:
-        """A message's parts, each with its annotations, less what another provider wrote for itself."""
-        fields: dict[str, Any] = {}
-        for part in message.parts:
-            if isinstance(part, (Reasoning, Native)) and not self._understands(part.origin):
-                continue
-            if isinstance(part, Native) and part.annotates:
-                fields = part.data
-            else:
-                yield part, fields
-                fields = {}
-
-    def _understands(self, origin: str) -> bool:
-        api, host, model = [*origin.split(" ", 2), "", ""][:3]
-        return api == self.api and (origin == THINKING or host == self.host or model == self.model)
-
-
-class ReplyReader:
-    """What a server sends for one call: decodes it, and passes a stream's pieces on."""
-
-    def __init__(self, ask: Ask[Any]) -> None:
-        self.known = Usage()  # What a stream has said of its usage before its end.
-        self.characters = 0
-        self.needs_mending = False
-        self._ask = ask
-        self._size = 0
-
-    def follow(self, stream: http.EventStream) -> ReplyReader:
-        self._stream = stream
-        return self
-
-    def __aiter__(self) -> ReplyReader:
-        return self
-
-    async def __anext__(self) -> str:
-        while not (data := (await anext(self._stream)).data):
-            pass
-        self._size += len(data)
-        if self._size > REPLY_CHARACTERS_MAX:
-            raise PermanentError(
-                f"the reply's events passed {REPLY_CHARACTERS_MAX >> 20} MiB; set max_tokens"
-            )
-        return data
-
-    def decode(self, decoder: msgspec.json.Decoder[T], data: str | bytes) -> T:
-        try:
-            return decoder.decode(data)
-        except msgspec.ValidationError:
-            raise
-        except (msgspec.DecodeError, UnicodeError) as error:
-            # A token may end in the middle of a character, and msgspec refuses half of one.
-            try:
-                value = json.loads(data if isinstance(data, str) else data.decode(errors="replace"))
-            except ValueError:
-                raise error from None
-        self.needs_mending = True
-        return msgspec.convert(value, decoder.type)  # type: ignore[no-any-return]
-
-    async def hear(self, text: str | None, reasoning: str | None, arguments: str | None) -> None:
-        self.characters += len(text or "") + len(reasoning or "") + len(arguments or "")
-        if reasoning:
-            await self._ask.emit_reasoning(reasoning)
-        if text:
-            await self._ask.emit(text)
-
-
-class Dialect(ABC):
-    """How one API writes a request and reads a reply."""
-
-    name: str
-    path: str
-
-    @abstractmethod
-    def body(
-        self, ask: Ask[Any], messages: Sequence[Message], target: Destination, effort: Effort | None
-    ) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def read_whole(self, body: bytes, reader: ReplyReader, target: Destination) -> Reply[Any]: ...
-
-    @abstractmethod
-    async def read_stream(self, reader: ReplyReader, target: Destination) -> Reply[Any] | None:
-        """Gives None if the stream ends before the reply does."""
 
 
 class Endpoint(Provider):
@@ -365,7 +260,7 @@ def _layers(error: Any, depth: int = 0) -> Iterator[Any]:
         error = error[0] if error else None
     yield error
     if isinstance(error, dict) and depth < 8:
-        for name in ("error", "detail", "details", "metadata", "raw", "innererror"):
+        for name in ("error", "detail", "details", "metadata", "raw", "innererror", "upstream_error"):
             if error.get(name):
                 yield from _layers(error[name], depth + 1)
 
@@ -404,45 +299,3 @@ def _without_reasoning(message: Message) -> Message:
     if message.role != "assistant":
         return message
     return Message("assistant", [part for part in message.parts if not isinstance(part, (Reasoning, Native))])
-
-
-def mended(value: T) -> T:
-    """A copy in which all text is well formed."""
-    found: Any = value
-    if isinstance(found, str):
-        found = well_formed(found)
-    elif isinstance(found, (list, tuple)):
-        found = type(found)(map(mended, found))
-    elif isinstance(found, dict):
-        found = {mended(key): mended(each) for key, each in found.items()}
-    elif isinstance(found, msgspec.Struct):
-        found = type(found)(*mended(msgspec.structs.astuple(found)))
-    return found  # type: ignore[no-any-return]
-
-
-def system_of(ask: Ask[Any]) -> str | None:
-    """Local servers constrain a model to the schema without showing it, so it is always told as well."""
-    if ask.schema is None:
-        return ask.system
-    return f"{ask.system}\n\n{in_words(ask.schema)}" if ask.system else in_words(ask.schema)
-
-
-def result_text(message: Message) -> str:
-    """A tool's result, which servers refuse if it is an empty error."""
-    return (
-        message.content
-        if message.content.strip() or not message.is_error
-        else "The tool failed, and gave no reason."
-    )
-
-
-_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-
-
-def arguments_of(call: ToolCall) -> str:
-    """A call's arguments as a JSON object. Servers refuse a transcript with any other, even their own."""
-    try:
-        _object(call.arguments)
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
-        return "{}"
-    return call.arguments

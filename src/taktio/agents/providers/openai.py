@@ -27,16 +27,16 @@ from taktio.agents.messages import (
 from taktio.agents.pricing import Prices
 from taktio.agents.providers import Effort
 from taktio.agents.providers.chat import CachedTokens, ChatCompletions, dollars, tools_and_format, usage_of
-from taktio.agents.providers.endpoint import (
+from taktio.agents.providers.dialect import (
     Destination,
     Dialect,
-    Endpoint,
     ErrorInBody,
     ReplyReader,
     arguments_of,
     result_text,
     system_of,
 )
+from taktio.agents.providers.endpoint import Endpoint
 
 # Other models refuse a request for encrypted reasoning.
 _ENCRYPTS = re.compile(r"(^|[/.])(o\d|gpt-[5-9]|grok-[4-9]|codex)(?!.*-chat)")
@@ -188,7 +188,7 @@ class Responses(Dialect):
         response = reader.decode(_BODY, body)
         if response.output is None and not response.error:
             raise msgspec.ValidationError("it has no `output`")
-        return _reply(response, response.output or [], target)
+        return _reply(response, response.output or [], reader, target)
 
     async def read_stream(self, reader: ReplyReader, target: Destination) -> Reply[Any] | None:
         done: dict[int, dict[str, Any]] = {}
@@ -214,20 +214,24 @@ class Responses(Dialect):
                 ):
                     response.status = response.status or str(event.type).removeprefix("response.")
                     final = response.output or []  # Some servers leave it empty, having sent each item.
-                    return _reply(
-                        response, final if len(final) > len(done) else [done[i] for i in sorted(done)], target
-                    )
+                    items = final if len(final) > len(done) else [done[i] for i in sorted(done)]
+                    return _reply(response, items, reader, target)
                 case _ if event.error or event.type == "error":
                     raise ErrorInBody(event.error or data)
         return None
 
 
-def _reply(response: _ResponseBody, items: list[dict[str, Any]], target: Destination) -> Reply[Any]:
+def _reply(
+    response: _ResponseBody, items: list[dict[str, Any]], reader: ReplyReader, target: Destination
+) -> Reply[Any]:
     if response.error:
         raise ErrorInBody(response.error)
     if response.status in ("failed", "cancelled", "in_progress", "queued"):
         raise TruncatedStream(f"the server gave no finished reply: its status is {response.status}")
-    stop: StopReason | None = None
+    spent = response.usage or _ResponseUsage()
+    # llama.cpp calls a reply complete even when the limit has cut it.
+    is_at_limit = bool(spent.output_tokens) and spent.output_tokens == reader.ask.max_tokens
+    stop: StopReason | None = "length" if is_at_limit else None
     if response.status == "incomplete":
         stop = (
             "refusal" if (response.incomplete_details or {}).get("reason") == "content_filter" else "length"
@@ -240,7 +244,6 @@ def _reply(response: _ResponseBody, items: list[dict[str, Any]], target: Destina
         for each in item.get("content") or ()
     ):
         stop = "refusal"
-    spent = response.usage or _ResponseUsage()
     usage = usage_of(spent.input_tokens, spent.output_tokens, spent.total_tokens, spent.input_tokens_details)
     return reply_of(parts, usage, response.model or target.model, stop, cost=dollars(spent.cost))
 
