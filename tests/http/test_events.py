@@ -1,8 +1,11 @@
 import asyncio
 import gzip
+import random
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import pairwise
 
 import httpx2
 import pytest
@@ -320,4 +323,44 @@ def test_a_stream_that_falls_silent_times_out(run, serve):
 
     with pytest.raises(httpx2.ReadTimeout):
         run(program())
+    server.wait_all_closed()
+
+
+def test_a_read_is_failed_when_its_event_loop_moves_to_another_thread(serve):
+    server = serve(CHUNKED)
+    stream, event_loop = http.stream(Request("GET", server.url)), asyncio.new_event_loop()
+    event_loop.run_until_complete(stream.__aenter__())
+    reading = event_loop.create_task(stream.read())
+    event_loop.run_until_complete(asyncio.sleep(0))
+    server.accepted[0].sendall(chunk(b"a"))
+    with ThreadPoolExecutor(1) as elsewhere, pytest.raises(RuntimeError, match="moved to another thread"):
+        elsewhere.submit(event_loop.run_until_complete, reading).result()
+    event_loop.close()
+
+
+@pytest.mark.parametrize("tls", [False, True])
+def test_many_streams_lose_nothing_to_bursts_pauses_and_cancellations(host, serve, authority, tls):
+    chance = random.Random(2)
+    texts = [f"{n}" + "x" * chance.choice([0, 0, 0, 0, 50, 40_000]) for n in range(40)]
+    wire = "".join(f"data: {text}\n\n" for text in texts).encode()
+    cuts = sorted(
+        {0, len(wire), *chance.sample(range(len(wire)), 20), *(m.end() for m in re.finditer(b"\n\n", wire))}
+    )
+    server = serve(
+        SSE, [chunk(wire[a:b]) for a, b in pairwise(cuts)], END, tls=authority.server() if tls else None
+    )
+
+    async def read():
+        got = []
+        async with http.events(Request("GET", server.url, pool=pool)) as stream:
+            while len(got) < len(texts):
+                with suppress(TimeoutError):
+                    async with taktio.timeout(chance.choice([None, None, 0])):
+                        got.append((await anext(stream)).data)
+                if chance.random() < 0.1:
+                    await ops.Nop()
+        return got
+
+    with http.Pool(verify=False) as pool:
+        assert host(taktio.gather(*[read() for _ in range(8)])) == [texts] * 8
     server.wait_all_closed()

@@ -235,7 +235,8 @@ class AsyncioHost(Host):
         self.detach()
 
     def _tokens(self) -> list[FutureToken]:
-        return [t for t in self.loop.outstanding() if isinstance(t, FutureToken) and t._host is self]
+        waiting = [getattr(t, "waiter", t) for t in self.loop.outstanding()]  # One may act for another.
+        return [t for t in waiting if isinstance(t, FutureToken) and t._host is self]
 
     def _fail_moved_waits(self) -> None:
         self.detach()

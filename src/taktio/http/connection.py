@@ -18,51 +18,10 @@ from taktio.http.writing import Body, RequestHead, StreamedBody
 from taktio.ops import Send
 from taktio.ops.lowlevel import has_leftovers
 
-_RECORD_BYTES = 16384
+_ARRIVED_BYTES = 1 << 14
 _SEND_BYTES = 1 << 18  # The write timeout is for this much progress, not for a whole upload.
 _EARLY_REPLY_BYTES = 1 << 18  # The most that is read of a response while the upload goes on.
 _CERTIFICATE_ALERTS = ("CERTIFICATE", "UNKNOWN_CA", "ACCESS_DENIED", "DECRYPT_ERROR")
-
-
-class TlsLayer:
-    """TLS in memory. The socket beneath stays a plain one, which any backend can serve."""
-
-    __slots__ = ("_incoming", "ended", "outgoing", "session")
-
-    def __init__(self, context: ssl.SSLContext, name: str) -> None:
-        self._incoming, self.outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self.session = context.wrap_bio(self._incoming, self.outgoing, server_hostname=name.rstrip("."))
-        self.ended = False  # Whether the peer has said goodbye.
-
-    def handshake(self, data: bytes) -> bool:
-        """Advance the handshake, and say whether it is over. Either way, `outgoing` must be sent."""
-        self._incoming.write(data)
-        try:
-            self.session.do_handshake()
-        except ssl.SSLWantReadError:
-            return False
-        return True
-
-    def encrypt(self, data: bytes) -> bytes:
-        if data:
-            self.session.write(data)
-        return self.outgoing.read()
-
-    def decrypt(self, data: bytes) -> bytes:
-        """All that can be read now: nothing, if `data` does not complete a record."""
-        incoming, read = self._incoming, self.session.read
-        incoming.write(data)
-        records = []
-        try:
-            while incoming.pending:  # Each read takes one whole record, so none is left inside the session.
-                record = read(_RECORD_BYTES)
-                if not record:
-                    self.ended = True
-                    break
-                records.append(record)
-        except ssl.SSLWantReadError:
-            pass
-        return b"".join(records)
 
 
 class HttpConnection(Receiver):
@@ -137,7 +96,7 @@ class HttpConnection(Receiver):
         """Parse what has already arrived, if anything."""
         if not has_leftovers(self.sock.fileno()):  # Or a cancelled read took bytes that come before.
             with suppress(OSError):
-                self.feed(self.sock.recv(_RECORD_BYTES))
+                self.feed(self.sock.recv(_ARRIVED_BYTES))
 
     def stale(self) -> bool:
         """Whether the server has closed it, or spoken out of turn, since the last response."""

@@ -15,9 +15,10 @@ from typing import Any, ClassVar
 
 from taktio import Event, race, timeout
 from taktio.http import urls
-from taktio.http.connection import HttpConnection, TlsLayer, refused_certificate
+from taktio.http.connection import HttpConnection, refused_certificate
 from taktio.http.errors import ConnectError, HttpError, ProxyError, TimedOut, TlsError, timed_out
 from taktio.http.parsing import HTTP2_ADVICE, ResponseParser
+from taktio.http.receiving import TlsLayer
 from taktio.http.urls import Origin, Proxy
 from taktio.ops import Connect, Resolve, Sleep
 

@@ -12,6 +12,16 @@ cdef Py_ssize_t _LEAST_READ_BYTES, _MOST_READ_BYTES, _MULTISHOT_BYTES, _READS_BE
 cdef object _WAIT
 cdef double _NEVER
 
+@cython.final
+cdef class TlsLayer:
+    cdef readonly object outgoing, session
+    cdef readonly bint ended
+    cdef object _incoming
+
+    cdef bytes encrypt(self, bytes data)
+    @cython.locals(records=list)
+    cdef bytes decrypt(self, bytes data)
+
 cdef class Receiver
 
 cdef class _Transfer(Token):
@@ -41,7 +51,11 @@ cdef class Receiver:
     cdef send_and_wait(self, bytes request, seconds)
     cdef bint busy(self) noexcept
     cpdef expect(self, ResponseParser parser)
-    @cython.locals(parser=ResponseParser, status=int)
+    @cython.locals(layer=TlsLayer)
+    cpdef bytes encrypt(self, bytes data)
+    @cython.locals(layer=TlsLayer)
+    cdef bytes _decrypt(self, bytes data)
+    @cython.locals(parser=ResponseParser, status=int, layer=TlsLayer)
     cdef bint _feed(self, bytes data) except -1
     @cython.locals(size=Py_ssize_t)
     cpdef resize_reads(self, Py_ssize_t last)

@@ -11,6 +11,7 @@ return before the kernel has seen the withdrawal.
 
 from __future__ import annotations
 
+import ssl
 from asyncio import CancelledError
 from collections.abc import Awaitable, Generator
 from socket import socket
@@ -29,8 +30,48 @@ _LEAST_READ_BYTES = 1 << 12
 _MOST_READ_BYTES = 1 << 18
 _MULTISHOT_BYTES = 1 << 14  # The size of the ring's shared buffers. A smaller receive completes once.
 _READS_BEFORE_RETRY = 64  # After the backend has completed a multishot receive only once.
+_RECORD_BYTES = 16384
 _NEVER = float("inf")
 _WAIT = Nop()  # What the reader's token stands for. It can be taken back: the parser keeps what came.
+
+
+class TlsLayer:
+    """TLS in memory. The socket beneath stays a plain one, which any backend can serve."""
+
+    def __init__(self, context: ssl.SSLContext, name: str) -> None:
+        self._incoming, self.outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self.session = context.wrap_bio(self._incoming, self.outgoing, server_hostname=name.rstrip("."))
+        self.ended = False  # Whether the peer has said goodbye.
+
+    def handshake(self, data: bytes) -> bool:
+        """Advance the handshake, and say whether it is over. Either way, `outgoing` must be sent."""
+        self._incoming.write(data)
+        try:
+            self.session.do_handshake()
+        except ssl.SSLWantReadError:
+            return False
+        return True
+
+    def encrypt(self, data: bytes) -> bytes:
+        if data:
+            self.session.write(data)
+        return self.outgoing.read()
+
+    def decrypt(self, data: bytes) -> bytes:
+        """All that can be read now: nothing, if `data` does not complete a record."""
+        incoming, read = self._incoming, self.session.read
+        incoming.write(data)
+        records = []
+        try:
+            while incoming.pending:  # Each read takes one whole record, so none is left inside the session.
+                record = read(_RECORD_BYTES)
+                if not record:
+                    self.ended = True
+                    break
+                records.append(record)
+        except ssl.SSLWantReadError:
+            pass
+        return records[0] if len(records) == 1 else b"".join(records)
 
 
 class _Transfer(Token):
@@ -38,6 +79,11 @@ class _Transfer(Token):
 
     __slots__ = ("receiver",)
     receiver: Receiver
+
+    @property
+    def waiter(self) -> Token | None:
+        """For a host that must end its tasks' waits."""
+        return self.receiver._reader
 
     def _progress(self, value: Any, error: BaseException | None) -> None:
         self.receiver._progressed(value)
@@ -55,7 +101,7 @@ class Receiver:
     def __init__(self, sock: socket, blocks: bool) -> None:
         self.sock = sock
         self._blocks = blocks  # Whether it waits in system calls, with no loop.
-        self.layers: list[Any] = []  # Of TLS. The one nearest the socket comes first.
+        self.layers: list[TlsLayer] = []  # The one nearest the socket comes first.
         self.parser = ResponseParser(b"")
         self.must_close = False  # Whether our side of the exchange rules out another.
         self._recv = Recv(sock, _LEAST_READ_BYTES)
@@ -123,6 +169,9 @@ class Receiver:
         return data
 
     def decrypt(self, data: bytes) -> bytes:
+        return self._decrypt(data)
+
+    def _decrypt(self, data: bytes) -> bytes:
         for layer in self.layers:
             data = layer.decrypt(data)
         return data
@@ -139,7 +188,7 @@ class Receiver:
             parser.feed(data)
         else:
             try:
-                data = self.decrypt(data)
+                data = self._decrypt(data)
             except OSError as error:
                 self.fail(error)
                 return True
