@@ -1,5 +1,6 @@
 """System steps, on real repositories and a stand-in for gh."""
 
+from taktio.agents import Mock
 import json
 from pathlib import Path
 
@@ -143,3 +144,9 @@ def test_a_pull_request_is_synced_with_its_base_and_an_agent_resolves_conflicts(
     assert outcome("resolve_conflicts_with_ai") == outcome("sync_with_root") == (True, False, False)
     assert owner.git("-C", "../remote.git", "show", "takt/x:f") == "both"
     assert owner.git("-C", "../remote.git", "merge-base", "--is-ancestor", "main", "takt/x") == ""
+
+
+def test_a_task_that_a_run_on_a_provider_object_queues_follows_the_settings(owner):
+    effects(owner, {"type": "enqueue_task", "mode": "new", "workflow": "w", "task": "x"}, provider=Mock([]))
+    (file,) = Path(".taktio/tasks").iterdir()
+    assert "provider" not in json.loads(file.read_text())["request"]

@@ -26,6 +26,8 @@ _STATE = re.compile(r"\{(context|structured|effect):([^{}\n]+)\}")
 async def run_system_step(scope: WorkflowScope, step: SystemStep) -> StepResult:
     run, frame = scope.run, scope.frame
     request = replace(run.request, project_dir=run.plan.settings.project_dir, run_id=run.plan.run_id)
+    if run.provider is not None:  # A queued task cannot be given that object, and follows the settings.
+        request = replace(request, provider=None)
     with failures_of(step.name):
         try:
             arguments = step.inputs, request, run.directory, frame.context.get(step.name, {})
