@@ -1,11 +1,11 @@
 """System steps, on real repositories and a stand-in for gh."""
 
-from taktio.agents import Mock
 import json
 from pathlib import Path
 
 import pytest
 
+from taktio.agents import Mock
 from tests.workflows.conftest import writes
 
 PULL = {"number": 5, "title": "T", "headRefName": "takt/x", "baseRefName": "main", "author": {"login": "bot"}}

@@ -16,6 +16,8 @@ from .format import AgentStep, Place, Settings, Workflow, choose_assistant
 from .providers import ConfiguredProvider, check_choice, options_of
 from .scenario import ASSISTANT, ScenarioProvider, read_scenario, take
 
+__all__ = ["Assistant"]
+
 _ROLE = (
     "You help a person to state a task, which other agents will then carry out under the workflow {name}. "
     "You never do the task yourself and you change no file, but you may read the project to ground what you "

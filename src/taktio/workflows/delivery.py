@@ -26,6 +26,17 @@ from .format import GitSettings
 from .github import MANAGED
 from .records import PullRequest, RunRequest
 
+__all__ = [
+    "add_worktree",
+    "begin_merge",
+    "fetch",
+    "finish_merge",
+    "push_branch",
+    "remove_worktree",
+    "title_of",
+    "worktree_path",
+]
+
 _MARKER = re.compile(rb"^(<{7}|>{7}) ", re.MULTILINE)
 
 

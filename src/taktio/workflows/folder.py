@@ -24,21 +24,23 @@ from .format import report_path
 from .protection import ProtectedFiles, undo
 from .records import VERSION, Abort, Unreadable, check_version
 
-Event = dict[str, Any]
+__all__ = ["EventsLogged", "LogEvent", "new_run_id", "read_log", "run_folder"]
+
+LogEvent = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class EventsLogged(Op[None]):
     """Events have been logged. Handle this outside the run to follow it; a replay announces nothing."""
 
-    events: list[Event]
+    events: list[LogEvent]
 
     async def perform(self) -> None:
         pass
 
 
 class Batch(Struct, omit_defaults=True):
-    events: list[Event] = []
+    events: list[LogEvent] = []
     transcript: list[str] = []
     files: list[tuple[str, str, str]] = []  # Subfolder, name and text.
     meta: dict[str, Any] | None = None
@@ -142,10 +144,10 @@ def read_meta(folder: str) -> dict[str, Any]:
     return meta
 
 
-def read_log(folder: str) -> list[Event]:
+def read_log(folder: str) -> list[LogEvent]:
     path = Path(folder, "log.jsonl")
     whole_lines = path.read_bytes().rpartition(b"\n")[0] if path.exists() else b""
-    return msgspec.json.Decoder(Event).decode_lines(whole_lines)
+    return msgspec.json.Decoder(LogEvent).decode_lines(whole_lines)
 
 
 async def write_folder(path: str, nearby: str, ends: list[int], batch: Batch) -> list[int]:
@@ -157,7 +159,7 @@ async def write_folder(path: str, nearby: str, ends: list[int], batch: Batch) ->
     return ends
 
 
-def _write(path: str, nearby: str, ends: list[int], events: list[Event], batch: Batch) -> list[int]:
+def _write(path: str, nearby: str, ends: list[int], events: list[LogEvent], batch: Batch) -> list[int]:
     for subfolder, name in batch.outdated:
         for folder in dict.fromkeys((path, nearby)):
             if os.path.lexists(

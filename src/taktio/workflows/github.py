@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from taktio._project import GitError, gh_json, output
 
+__all__ = ["issue_as_task", "read_pull", "review_as_task"]
+
 MANAGED = "<!-- takt:managed -->"  # In a pull request's body, for `managed_by_takt`.
 _ALL = "--limit=100000"
 

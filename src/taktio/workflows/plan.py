@@ -28,6 +28,8 @@ from .providers import check_choice, is_served
 from .records import VERSION, Frame, PlanFormat, ResumePoint, RunRequest
 from .scenario import ASSISTANT, ScenarioEntry, read_scenario, take
 
+__all__ = ["TASK_BYTES", "Plan", "agent_steps", "check_agents", "check_task", "make_plan"]
+
 TASK_BYTES = 1 << 20
 
 

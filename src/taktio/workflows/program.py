@@ -35,6 +35,8 @@ from .plan import LoadPlan, Plan, check_task, make_plan, prepare
 from .queue import recorded_request
 from .records import Abort, Frame, Reason, Result, ResumePoint, RunRequest, rebased
 
+__all__ = ["BUDGET", "start"]
+
 T = TypeVar("T")
 
 # `max_steps` is what bounds a workflow. These only stop one that has run away.

@@ -21,6 +21,8 @@ from taktio.agents.pricing import prices_of
 from .format import AgentChoice, Place
 from .format.targets import family
 
+__all__ = ["ConfiguredProvider", "Options", "check_choice", "options_of"]
+
 HTTP = ("openai", "anthropic")
 _FOR_ALL = ("timeout", "effort", "reasoning_effort")
 _FOR_MODELS = (*_FOR_ALL, "base_url", "prices")

@@ -37,6 +37,24 @@ from .format import load_settings
 from .plan import Plan, check_task, make_plan
 from .records import VERSION, RunRequest, Unreadable, check_version
 
+__all__ = [
+    "QueuedTask",
+    "RunAttempt",
+    "add",
+    "check_ended",
+    "delete",
+    "diff",
+    "find",
+    "follow_up",
+    "go_on",
+    "keep",
+    "latest_attempt",
+    "merge",
+    "request_of",
+    "task_folder",
+    "tasks",
+]
+
 _STATUSES = {"done": "completed", "parked": "waiting", "ready": "answered"}
 
 

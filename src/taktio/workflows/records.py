@@ -7,6 +7,8 @@ from msgspec.structs import replace
 
 from taktio.durable import StoreError
 
+__all__ = ["PullRequest", "RunRequest", "Unreadable", "check_version"]
+
 VERSION = 2  # Of all that workflows store. docs/store-format.md says when to raise it.
 
 

@@ -15,6 +15,8 @@ from taktio import Event, ops
 from taktio._project import Place, mock_logs, read_text, refusal
 from taktio.agents import Ask, InvalidOutput, PermanentError, Provider, RateLimited, Reply
 
+__all__ = ["ScenarioEntry", "ScenarioProvider", "read_scenario"]
+
 ASSISTANT = "interactive"  # The persona of the conversation before a run.
 _SHAPE = 'Write a JSON array such as [{"persona": "coder", "content": "done"}].'
 

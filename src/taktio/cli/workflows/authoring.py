@@ -14,7 +14,7 @@ from taktio.cli import exits
 from taktio.cli.exits import CommandError
 from taktio.cli.terminal import complain, print_json, print_table, say
 from taktio.workflows import format as fmt
-from taktio.workflows.format.lookup import BUNDLED, YAML
+from taktio.workflows.format import BUNDLED, YAML
 from taktio.workflows.plan import check_agents
 
 _STATE_PLACEHOLDER = re.compile(rb"\{((?:structured|context|effect):[^{}\"]+)\}")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from taktio import handle
 from taktio.agents import Ask, CallTool, Reply, ToolResult
 from taktio.cli.terminal import dollars, duration, one_line, safe, say, tell
-from taktio.workflows.folder import Event, EventsLogged
+from taktio.workflows.folder import EventsLogged, LogEvent
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -135,11 +135,11 @@ class _Row:
                 text = found[0] if len(found[0]) <= 400 else f"{found[0][:400]}..."
                 self.view.line(f"{self.label}  " * bool(self.label) + text.replace("\n", " "), found[1])
 
-    def _took(self, event: Event) -> str:
+    def _took(self, event: LogEvent) -> str:
         began = self.began.pop(event["step"], None)
         return "" if began is None else f" ({duration(time.monotonic() - began)})"
 
-    def _describe(self, event: Event) -> tuple[str, str] | None:
+    def _describe(self, event: LogEvent) -> tuple[str, str] | None:
         match event:
             case {"type": "workflow_start", "workflow": name, "run_id": run_id}:
                 return f"Running {name} as {run_id}", "dim"

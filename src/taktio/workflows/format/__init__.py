@@ -26,7 +26,7 @@ from .config import load_settings
 from .doctor import Diagnosis, diagnose
 from .facets import KINDS
 from .loader import load
-from .lookup import report_path
+from .lookup import BUNDLED, YAML, report_path
 from .model import (
     ABORT,
     COMPLETE,
@@ -64,9 +64,11 @@ from .syntax import json_schema
 
 __all__ = [
     "ABORT",
+    "BUNDLED",
     "COMPLETE",
     "JUDGE_STAGES",
     "KINDS",
+    "YAML",
     "AgentChoice",
     "AgentStep",
     "CallStep",
