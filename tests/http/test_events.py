@@ -338,7 +338,7 @@ def test_a_read_is_failed_when_its_event_loop_moves_to_another_thread(serve):
     event_loop.close()
 
 
-@pytest.mark.parametrize("tls", [False, True])
+@pytest.mark.parametrize("tls", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_many_streams_lose_nothing_to_bursts_pauses_and_cancellations(host, serve, authority, tls):
     chance = random.Random(2)
     texts = [f"{n}" + "x" * chance.choice([0, 0, 0, 0, 50, 40_000]) for n in range(40)]

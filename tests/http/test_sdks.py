@@ -94,6 +94,7 @@ def test_anthropic(serve):
     assert server.connections == 1
 
 
+@pytest.mark.slow
 def test_pydantic_ai_calls_a_tool(serve):
     from pydantic_ai import Agent
     from pydantic_ai.models.openai import OpenAIChatModel
@@ -117,6 +118,7 @@ def test_pydantic_ai_calls_a_tool(serve):
     assert asyncio.run(main()).output == "42"
 
 
+@pytest.mark.slow
 def test_mcp_over_streamable_http():
     import uvicorn
     from mcp import ClientSession

@@ -234,7 +234,7 @@ def test_a_read_timeout_changed_after_the_headers_counts(library, serve):
     assert on_both(library, call) is library.ReadTimeout
 
 
-@pytest.mark.parametrize("layers", [1, 2])
+@pytest.mark.parametrize("layers", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_a_compression_bomb(library, serve, layers):
     bomb = gzip.compress(bytes(1 << 20)) * 1000
     server = serve(reply(gzip.compress(bomb) if layers == 2 else bomb, GZIP * layers))
