@@ -4,9 +4,9 @@ import asyncio
 import gc
 import re
 import resource
-import socket
 import ssl
 import subprocess
+import sys
 import time
 from functools import partial
 from importlib import import_module
@@ -185,27 +185,34 @@ def resident_bytes():
         return int(sizes.read().split()[1]) * resource.getpagesize()
 
 
+IDLE_CLIENTS = """
+import socket, sys
+clients = []
+for line in sys.stdin:
+    for _ in range(int(line)):
+        clients.append(client := socket.create_connection(("127.0.0.1", int(sys.argv[1]))))
+        client.send(b"x")
+        assert client.recv(1) == b"x"
+    print(len(clients), flush=True)
+"""
+
+
 async def idle_memory(meter, count=10_000, warm=500):
     """The server's side of connections that have each echoed one message."""
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    loop = asyncio.get_running_loop()
-    server = await loop.create_server(Echo, HOST, 0)
-    address = HOST, port_of(server)
+    server = await asyncio.get_running_loop().create_server(Echo, HOST, 0)
+    command, pipe = [sys.executable, "-c", IDLE_CLIENTS, str(port_of(server))], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as clients:
 
-    def connect(clients):
-        for client in clients:
-            client.connect(address)
-            client.send(b"x")
-            assert client.recv(1) == b"x"
+        async def connect(more):
+            print(more, file=clients.stdin, flush=True)
+            return int(await asyncio.to_thread(clients.stdout.readline))
 
-    clients = [socket.socket() for _ in range(warm + count)]
-    await asyncio.to_thread(connect, clients[:warm])
-    before = resident_bytes()
-    await asyncio.to_thread(connect, clients[warm:])
-    meter.value = (resident_bytes() - before) / count
-    for client in clients:
-        client.close()
+        await connect(warm)
+        before = resident_bytes()
+        assert await connect(count) == warm + count
+        meter.value = (resident_bytes() - before) / count
     server.close()
 
 
@@ -248,6 +255,13 @@ WORKS = [
     ),
     work("futures", "Futures, 256 tasks", "per CPU-second", futures, 1, PEERS[:2]),
     work("callbacks", "call_soon, 256 chains", "per CPU-second", callbacks, 1, PEERS[:2]),
-    work("connections", "Streams, a new connection for each echo", "per CPU-second", connections, None),
+    work(
+        "connections",
+        "Streams, a new connection for each echo",
+        "per CPU-second",
+        connections,
+        None,
+        ["uvloop", AIOFASTNET],
+    ),
     work("idle", "An idle connection, of 10,000", "bytes", idle_memory, 1, ["uvloop"], lower_is_better=True),
 ]

@@ -1,6 +1,7 @@
 import array
 import asyncio
 import errno
+import io
 import os
 import random
 import socket
@@ -266,13 +267,14 @@ async def test_a_protocol_keeps_its_context_whoever_resumes_it(loop):
         assert await near.has(1) == b"connector"
 
 
-async def test_sendfile_follows_earlier_writes(loop, tmp_path):
+@pytest.mark.parametrize("native", [True, False])
+async def test_sendfile_follows_earlier_writes(loop, tmp_path, native):
     (tmp_path / "file").write_bytes(content := os.urandom(300_000))
     async with connection(socket.socketpair) as (near, far):
         reading = loop.run_in_executor(None, read_all, far)
         near.transport.write(content[::-1])
-        with open(tmp_path / "file", "rb") as file:
-            assert await loop.sendfile(near.transport, file, fallback=False) == len(content)
+        with open(tmp_path / "file", "rb") if native else io.BytesIO(content) as file:
+            assert await loop.sendfile(near.transport, file, fallback=not native) == len(content)
         near.transport.write(b"end")
         near.transport.close()
         assert await reading == content[::-1] + content + b"end"
@@ -285,6 +287,21 @@ def contexts():
     authority.issue_cert("127.0.0.1").configure_cert(server)
     authority.configure_trust(client)
     return server, client
+
+
+async def test_tls_bytes_before_an_abrupt_end_all_reach_a_small_buffer(loop, contexts):
+    near, far = tcp_pair()
+    sent = os.urandom(20_000)
+
+    def serve():
+        with contexts[0].wrap_socket(far, server_side=True) as secured:
+            secured.sendall(sent)
+
+    serving = loop.run_in_executor(None, serve)
+    options = {"sock": near, "ssl": contexts[1], "server_hostname": "127.0.0.1"}
+    _, recorder = await loop.create_connection(BufferedRecorder, **options)
+    await asyncio.gather(serving, recorder.lost)
+    assert recorder.data == sent
 
 
 @pytest.mark.parametrize("upgrade", [False, True])

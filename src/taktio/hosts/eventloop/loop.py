@@ -20,7 +20,7 @@ from asyncio.log import logger
 from asyncio.sslproto import SSLProtocol
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import Context
+from contextvars import Context, copy_context
 from functools import cached_property
 from typing import Any
 
@@ -28,7 +28,9 @@ from taktio.backends.choice import new_backend
 from taktio.core.backend import BackendError
 from taktio.core.fiber import running
 from taktio.core.loop import Proactor
+from taktio.hosts.eventloop.children import start_child
 from taktio.hosts.eventloop.choice import is_native
+from taktio.hosts.eventloop.datagrams import DatagramTransport
 from taktio.hosts.eventloop.sockets import SocketCalls
 from taktio.hosts.eventloop.streams import Streams
 from taktio.hosts.eventloop.ticks import RingHost, Ticker
@@ -39,16 +41,17 @@ from taktio.hosts.on_asyncio import FutureToken
 _SWEEP_SECONDS = 0.5
 _SWEEP_SECONDS_PER_SOCKET = 100e-6
 
-_SelectorEventLoop: Any = asyncio.SelectorEventLoop  # Its stubs leave out the hooks.
 _running: weakref.WeakSet[EventLoop] = weakref.WeakSet()
 
 
-class _TracedTimer(asyncio.TimerHandle):
+class TimerHandle(asyncio.TimerHandle):
+    """For debug mode, whose messages show this name."""
+
     __slots__ = ("timer",)
     timer: Any
 
 
-class _Asyncio(_SelectorEventLoop):  # type: ignore[misc]
+class _AsyncioCalls(SocketCalls):
     """Where `Ticker` sends the calls that it does not take itself."""
 
     def call_at(self, when: Any, callback: Any, *args: Any, context: Context | None = None) -> Any:
@@ -58,17 +61,17 @@ class _Asyncio(_SelectorEventLoop):  # type: ignore[misc]
         if self._debug:
             self._check_thread()
             self._check_callback(callback, "call_at")
-        handle: Any = _TracedTimer(when, callback, args, self, context)
+        handle: Any = TimerHandle(when, callback, args, self, context)
         if handle._source_traceback:
             del handle._source_traceback[-1]
         handle.timer = self._set_timer(when, handle)
         return handle
 
-    def _timer_handle_cancelled(self, handle: _TracedTimer) -> None:
+    def _timer_handle_cancelled(self, handle: TimerHandle) -> None:
         self._drop_timer(handle.timer)
 
 
-class EventLoop(Ticker, SocketCalls, _Asyncio):
+class EventLoop(Ticker, _AsyncioCalls):
     """An asyncio event loop that waits in io_uring. `taktio.aio.new_event_loop` makes one."""
 
     def __init__(self) -> None:
@@ -79,7 +82,7 @@ class EventLoop(Ticker, SocketCalls, _Asyncio):
         self._connected: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         self._swept: weakref.WeakSet[SocketTransport] = weakref.WeakSet()
         self._sweeping = False
-        _SelectorEventLoop.__init__(self, selector)
+        _AsyncioCalls.__init__(self, selector)
 
     def run_forever(self) -> None:
         self._check_closed()
@@ -176,10 +179,50 @@ class EventLoop(Ticker, SocketCalls, _Asyncio):
     def _attend_timed(self, attend: Callable[[], None], transport: SocketTransport) -> None:
         self._run_timed(asyncio.Handle(attend, (), self), transport.get_protocol())
 
+    async def _make_subprocess_transport(self, *arguments: Any, **options: Any) -> Any:
+        return await start_child(self, *arguments, **options)
+
+    def _make_datagram_transport(
+        self, sock: socket.socket, protocol: Any, address: Any = None, waiter: Any = None, extra: Any = None
+    ) -> DatagramTransport:
+        self._ensure_fd_no_transport(sock.fileno())
+        return DatagramTransport(self, sock, protocol, address, waiter, extra)
+
     # Stream transports.
 
+    def _accept_connection(
+        self, factory: Any, listener: Any, tls: Any = None, server: Any = None, backlog: int = 100, *rest: Any
+    ) -> None:
+        """asyncio starts a task for each connection, which only a TLS handshake needs."""
+        if not (tls or self._debug) and type(listener) is socket.socket:
+            listening: Any = super(socket.socket, listener)  # Whose attributes are not made into enums.
+            for _ in range(max(backlog, 1)):
+                try:
+                    fd, address = listening._accept()
+                except BlockingIOError:
+                    return
+                except OSError:
+                    break  # asyncio meets it again, and knows what to do.
+                sock = socket.socket(listening.family, listening.type, listening.proto, fd)
+                sock.setblocking(False)
+                copy_context().run(self._serve, factory, sock, address, server)
+                if not server.is_serving():
+                    return
+            else:
+                return
+        super()._accept_connection(factory, listener, tls, server, backlog, *rest)
+
+    def _serve(self, factory: Any, sock: socket.socket, address: Any, server: Any) -> None:
+        try:
+            SocketTransport(self, sock, factory(), None, {"peername": address}, server, borrowed=False)
+        except BaseException:
+            sock.close()
+            raise
+
     async def _connect_sock(self, *arguments: Any) -> socket.socket:
-        sock: socket.socket = await super()._connect_sock(*arguments)
+        connecting = super()._connect_sock(*arguments)
+        del arguments  # They include the list of errors, whose tracebacks would hold this frame.
+        sock: socket.socket = await connecting
         self._connected.add(sock)
         return sock
 
@@ -214,7 +257,8 @@ class EventLoop(Ticker, SocketCalls, _Asyncio):
         return watched_socket_class(self._transports)
 
     def _register(self, fd: int, transport: SocketTransport) -> None:
-        self._ensure_fd_no_transport(fd)
+        if fd in self._transports:
+            self._ensure_fd_no_transport(fd)
         self._transports[fd] = transport
 
     def _unregister(self, fd: int, transport: SocketTransport) -> None:

@@ -1,7 +1,10 @@
+from collections.abc import Callable
 from contextvars import Context
 from typing import Any
 
 from taktio.core.backend import Backend
+
+def call_in(context: Context, function: Callable[[], object]) -> None: ...
 
 class Streams:
     in_flight: int

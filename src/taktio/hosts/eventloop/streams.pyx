@@ -27,6 +27,9 @@ cdef extern from "Python.h":
     int PyContext_Enter(object context) except -1
     int PyContext_Exit(object context) except -1
 
+cdef extern from "<poll.h>":
+    enum: POLLHUP
+
 cdef extern from "<errno.h>":
     enum: ECANCELED
 
@@ -58,6 +61,19 @@ cdef enum:
 
 cdef object WRAPPED = SSLProtocolState.WRAPPED
 cdef tuple TLS_MUST_WAIT = (SSLWantReadError, SSLSyscallError)
+
+
+def call_in(context, function):
+    """Call `function` in `context`, or where we stand if that is entered already."""
+    try:
+        PyContext_Enter(context)
+    except RuntimeError:
+        context = None
+    try:
+        function()
+    finally:
+        if context is not None:
+            PyContext_Exit(context)
 
 
 @cython.final
@@ -205,7 +221,7 @@ cdef class Stream(Requester):
     cdef public bint reading, writing  # What the transport waits for.
     cdef public bint diverted  # Whether writes go to the transport: it has a backlog, or refuses them.
     cdef public bint must_poll, must_check
-    cdef bint polling, cancelling, readable, writable, changed, due
+    cdef bint hung_up, polling, cancelling, readable, writable, changed, due
 
     def __init__(self, Streams streams, transport, int fd, context):
         self.streams, self.transport, self.fd, self.context = streams, transport, fd, context
@@ -296,6 +312,7 @@ cdef class Stream(Requester):
                 return
             if self.polling or result == 0 or result == -ENOBUFS:
                 self.readable = True
+                self.hung_up = self.polling and result > 0 and result & POLLHUP
             elif result < 0:
                 self.error = -result
             else:
@@ -340,6 +357,8 @@ cdef class Stream(Requester):
                 if self.writing:
                     transport._send_backlog()
             if self.reading:
+                self.read()
+            while self.reading and self.hung_up and self.readable:  # No more can come, so read to the end.
                 self.read()
         except (SystemExit, KeyboardInterrupt):
             raise
@@ -427,6 +446,7 @@ cdef class Stream(Requester):
 
     cdef bint brought_bytes(self, Py_ssize_t count, int code) except -1:
         if count > 0:
+            self.readable = self.hung_up
             self.last_read_bytes = min(count, <Py_ssize_t>READ_BYTES)
             self.large_reads = SMALL_READS_TO_REARM if count >= LARGE_BYTES else max(self.large_reads - 1, 0)
         elif count == 0:
@@ -504,7 +524,7 @@ cdef class TlsShortcut:
         self.feed(data)
         if (
             tls._state is not WRAPPED or self.backlog or tls._app_protocol_is_buffer
-            or tls._app_reading_paused or tls._ssl_reading_paused
+            or tls._withholding or tls._app_reading_paused or tls._ssl_reading_paused
         ):
             tls.buffer_updated(0)
             return

@@ -12,7 +12,6 @@ import os
 import socket
 import warnings
 from asyncio.log import logger
-from asyncio.sslproto import SSLProtocol
 from asyncio.trsock import TransportSocket
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
@@ -20,13 +19,15 @@ from contextvars import copy_context
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from taktio.hosts.eventloop.streams import Stream, TlsShortcut
+from taktio.hosts.eventloop.streams import Stream, TlsShortcut, call_in
+from taktio.hosts.eventloop.tls import TlsProtocol, adopt_tls, is_buffered
 from taktio.ops import leftovers
 
 if TYPE_CHECKING:
     from taktio.hosts.eventloop.loop import EventLoop
 
-_HIGH_WATER_BYTES = 64 << 10
+_FlowControlled: Any = asyncio.transports._FlowControlMixin  # `loop.sendfile` asks for one.
+_HIGH_WATER_BYTES, _LOW_WATER_BYTES = 64 << 10, 16 << 10
 _MOST_HELD_BYTES = 16 << 10  # Above this, copying a write costs more than sending it alone.
 _MOST_PARTS = os.sysconf("SC_IOV_MAX")
 _IGNORED_WRITES_TO_WARN = 5
@@ -67,7 +68,7 @@ def watched_socket_class(transports: Mapping[int, Any]) -> type[socket.socket]:
     return WatchedSocket
 
 
-class SocketTransport(asyncio.Transport):
+class SocketTransport(_FlowControlled):  # type: ignore[misc]
     """Behaves as asyncio's transport for a stream socket does."""
 
     _start_tls_compatible = True
@@ -76,11 +77,9 @@ class SocketTransport(asyncio.Transport):
     # Defaults live here, so that an idle connection does not pay for them.
     _sock: Any = None
     _server: Any = None
+    _socket_view: TransportSocket | None = None
     _backlog: deque[bytes | memoryview] | None = None
     _backlog_bytes = 0
-    _high_water = _HIGH_WATER_BYTES
-    _low_water = _HIGH_WATER_BYTES // 4
-    _protocol_paused = False
     _started = False
     _paused = False
     _peer_done = False
@@ -104,8 +103,10 @@ class SocketTransport(asyncio.Transport):
         """A `borrowed` socket came from the caller, who may know its number."""
         fd = sock.fileno()
         self._loop = loop
+        self._protocol_paused = False
+        self._high_water, self._low_water = _HIGH_WATER_BYTES, _LOW_WATER_BYTES
         self._stream = stream = Stream(loop._streams, self, fd, copy_context())
-        self.write = stream.write  # type: ignore[method-assign]
+        self.write = stream.write
         self._sockname = _address(sock.getsockname)
         self._peername = extra["peername"] if extra and "peername" in extra else _address(sock.getpeername)
         self.set_protocol(protocol)
@@ -165,7 +166,8 @@ class SocketTransport(asyncio.Transport):
 
     def get_extra_info(self, name: str, default: Any = None) -> Any:
         if name == "socket":
-            return TransportSocket(self._sock or self._closed_sock)
+            self._socket_view = self._socket_view or TransportSocket(self._sock or self._closed_sock)
+            return self._socket_view
         if name == "peername":
             return self._peername
         return self._sockname if name == "sockname" else default
@@ -176,15 +178,14 @@ class SocketTransport(asyncio.Transport):
     def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
         stream = self._stream
         self._protocol: Any = protocol
-        if type(protocol) is SSLProtocol:
+        adopt_tls(protocol, stream.context)
+        if type(protocol) is TlsProtocol:
             tls: Any = protocol
             stream.receiver, stream.buffered = TlsShortcut(stream, tls), False
-            tls._ssl_buffer = bytearray()  # 256 KiB that the shortcut has no use for.
-            tls._ssl_buffer_view = memoryview(tls._ssl_buffer)
             if tls._app_transport is not None:
                 tls._app_transport.write = stream.receiver.write
         else:
-            stream.receiver, stream.buffered = protocol, isinstance(protocol, asyncio.BufferedProtocol)
+            stream.receiver, stream.buffered = protocol, is_buffered(protocol)
 
     # Reading.
 
@@ -234,20 +235,14 @@ class SocketTransport(asyncio.Transport):
         self._flush()
         return self._backlog_bytes
 
-    def get_write_buffer_limits(self) -> tuple[int, int]:
-        return self._low_water, self._high_water
-
     def set_write_buffer_limits(self, high: int | None = None, low: int | None = None) -> None:
-        if high is None:
-            high = _HIGH_WATER_BYTES if low is None else 4 * low
-        if low is None:
-            low = high // 4
-        if not high >= low >= 0:
-            raise ValueError(f"high ({high!r}) must be >= low ({low!r}) must be >= 0")
         self._flush()
-        self._high_water, self._low_water = high, low
-        self._stream.most_held = int(min(high, self._stream.most_held))
-        self._pause_if_full()
+        super().set_write_buffer_limits(high, low)
+        self._stream.most_held = int(min(self._high_water, self._stream.most_held))
+
+    def _maybe_pause_protocol(self) -> None:
+        if self._backlog_bytes > self._high_water:
+            call_in(self._stream.context, super()._maybe_pause_protocol)
 
     def _flush(self) -> None:
         self._stream.flush()
@@ -264,7 +259,7 @@ class SocketTransport(asyncio.Transport):
         elif data:
             self._grow_backlog(data).append(data)
             self._update()
-            self._pause_if_full()
+            self._maybe_pause_protocol()
 
     def _returned_unsent(self, data: bytes, code: int) -> None:
         """A held write did not fit, or failed. Another transport's `write` may be on the stack."""
@@ -273,7 +268,7 @@ class SocketTransport(asyncio.Transport):
         elif not self._lost:
             self._grow_backlog(data).appendleft(data)
             self._update()
-            self._loop.call_soon(self._pause_if_full, context=self._stream.context)
+            self._loop.call_soon(self._maybe_pause_protocol)
 
     def _grow_backlog(self, data: bytes | memoryview) -> deque[bytes | memoryview]:
         if self._backlog is None:
@@ -303,9 +298,7 @@ class SocketTransport(asyncio.Transport):
         except OSError as error:
             self._fatal_error(error, "Fatal write error on socket transport")
             return
-        if self._protocol_paused and self._backlog_bytes <= self._low_water:
-            self._protocol_paused = False
-            self._tell_protocol("resume_writing")
+        self._maybe_resume_protocol()
         if self._closing:
             self._flush()  # `resume_writing` may have written.
         if not self._backlog:
@@ -313,19 +306,6 @@ class SocketTransport(asyncio.Transport):
                 self._emptied.set_result(None)
             if self._closing:
                 self._force_close(None)
-
-    def _pause_if_full(self) -> None:
-        if self._backlog_bytes > self._high_water and not self._protocol_paused:
-            self._protocol_paused = True
-            self._tell_protocol("pause_writing")
-
-    def _tell_protocol(self, method: str) -> None:
-        try:
-            getattr(self._protocol, method)()
-        except (SystemExit, KeyboardInterrupt):
-            raise
-        except BaseException as error:
-            self._report(error, f"protocol.{method}() failed")
 
     async def _sendfile(self, file: Any, offset: int, count: int | None) -> int:
         if self._emptied is not None:
@@ -411,15 +391,12 @@ class SocketTransport(asyncio.Transport):
 
     def _fatal_error(self, error: BaseException, message: str = "Fatal error on transport") -> None:
         if not isinstance(error, OSError):
-            self._report(error, message)
+            self._loop.call_exception_handler(
+                {"message": message, "exception": error, "transport": self, "protocol": self._protocol}
+            )
         elif self._loop.get_debug():
             logger.debug("%r: %s", self, message, exc_info=error)
         self._force_close(error)
-
-    def _report(self, error: BaseException, message: str) -> None:
-        self._loop.call_exception_handler(
-            {"message": message, "exception": error, "transport": self, "protocol": self._protocol}
-        )
 
     def _force_close(self, error: BaseException | None) -> None:
         self._flush()  # asyncio would have sent those bytes already.
