@@ -16,6 +16,7 @@ import uvloop
 from benches.harness import ROOT, Ratio, Work
 
 AGENTS, TURNS, WARM_UP = 1000, 5, 20
+MODEL = "gpt-4o-mini"  # One that has a list price, so that working out the cost is measured too.
 SYSTEM, PROMPT, KEY = "You add numbers with the tool.", "Count to four.", "dummy"
 
 
@@ -34,7 +35,7 @@ async def measure(meter, run_one, gather):
 def taktio_agents(meter, gather):
     from taktio.agents import Agent, OpenAI
 
-    agent = Agent(OpenAI("m", base_url=meter.setting, api_key=KEY), system=SYSTEM, tools=[add])
+    agent = Agent(OpenAI(MODEL, base_url=meter.setting, api_key=KEY), system=SYSTEM, tools=[add])
 
     async def run_one():
         return (await agent.run(PROMPT)).text
@@ -69,7 +70,7 @@ def pydantic_ai(meter):
 
     async def main():
         async with sdk_client(meter.setting) as client:
-            model = OpenAIChatModel("m", provider=OpenAIProvider(openai_client=client))
+            model = OpenAIChatModel(MODEL, provider=OpenAIProvider(openai_client=client))
             agent = Agent(model, instructions=SYSTEM, tools=[add])
 
             async def run_one():
@@ -88,7 +89,7 @@ def openai_agents(meter):
 
     async def main():
         async with sdk_client(meter.setting) as client:
-            model = OpenAIChatCompletionsModel("m", client)
+            model = OpenAIChatCompletionsModel(MODEL, client)
             agent = Agent("adder", instructions=SYSTEM, tools=[function_tool(add)], model=model)
 
             async def run_one():
@@ -113,7 +114,7 @@ def completion(messages):
         "id": "chatcmpl-1",
         "object": "chat.completion",
         "created": 1,
-        "model": "m",
+        "model": MODEL,
         "choices": [{"index": 0, "message": message, "finish_reason": "tool_calls" if calling else "stop"}],
         "usage": {"prompt_tokens": 50, "completion_tokens": 10, "total_tokens": 60},
     }
@@ -151,7 +152,7 @@ WORKS = [
         "1,000 concurrent agents, 5 turns each with a tool",
         "µs of CPU a turn",
         OURS | PEERS,
-        [Ratio(name, list(PEERS), 10) for name in OURS],
+        [*[Ratio(name, list(PEERS), 10) for name in OURS], Ratio("taktio", ["pydantic-ai"], 30)],
         lower_is_better=True,
         setup=server,
     )
