@@ -175,7 +175,9 @@ class Ask(Op[Reply[T]], Generic[T]):
         progress = _Progress(self._has_void_text)
         try:
             async with time_limit(self.timeout):
-                reply = await self._with(_progress=progress)._answer(progress)
+                # A stream keeps its state on a copy, as one Ask may be awaited by several tasks.
+                ask = self if self.on_text is None else self._with(_progress=progress)
+                reply = await ask._answer(progress)
             progress.has_spoken = False
             return reply
         except _ListenerFailed as carrier:

@@ -19,6 +19,7 @@ _CLOSED_MODEL = re.compile(r"(?:.*/)?((?:gpt-\d|chatgpt|o\d|claude-|gemini-|grok
 _MEDIA = re.compile(rb"[A-Za-z0-9+/]{2000,}")
 _MEDIA_TOKENS = 1500  # About what a large image or a page costs.
 _BYTES_A_TOKEN = 4
+_NOTHING = Usage()
 _FRESH_SECONDS = 900  # Some prices depend on the time of day.
 
 
@@ -53,12 +54,12 @@ class Tally:
     __slots__ = ("_dollars", "_has_unknown", "usage")
 
     def __init__(self) -> None:
-        self.usage = Usage()
+        self.usage = _NOTHING
         self._dollars: float | None = None
         self._has_unknown = False
 
     def add(self, usage: Usage, cost: float | None) -> None:
-        self.usage += usage
+        self.usage = usage if self.usage is _NOTHING else self.usage + usage
         if cost is not None:
             self._dollars = (self._dollars or 0.0) + cost
         elif usage.total_tokens:
@@ -83,8 +84,10 @@ def prices_of(model: str, url: str = "", input_tokens: int = 0) -> Prices | None
         url: Where it is served. At an unknown address, only models with closed weights have a price.
         input_tokens: The size of the call, as long prompts may cost more for each token.
     """
-    tiers = _tiers(model, url, time.time() // _FRESH_SECONDS)
-    return next((prices for start, prices in tiers if input_tokens > start), None)
+    for start, prices in _tiers(model, url, time.time() // _FRESH_SECONDS):
+        if input_tokens > start:
+            return prices
+    return None
 
 
 def estimate_tokens(request: bytes, characters_received: int) -> Usage:
