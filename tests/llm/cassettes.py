@@ -69,7 +69,7 @@ def read_responses(client, streams):
     answer = client.responses.create(model="m", input="?", stream=streams)
     if streams:
         answer = [event.response for event in answer if getattr(event, "response", None)][-1]
-    if answer.status not in ("completed", "incomplete", None):
+    if answer.status in ("failed", "cancelled", "queued", "in_progress"):
         return None
     calls = [
         (each.call_id, each.name, each.arguments) for each in answer.output if each.type == "function_call"
