@@ -123,7 +123,7 @@ def _show_summary(run: RunInfo) -> None:
             (_number, run.steps, caps.steps, " steps"),
             (duration, run.seconds, caps.seconds, ""),
             (_number, run.tokens, caps.tokens, " tokens"),
-            (dollars, run.cost, caps.cost, ""),
+            (dollars, run.known_cost, caps.cost, "" if run.cost is not None else ", and calls of unknown cost"),
         ]
     ]
     _show_facts(
@@ -195,7 +195,9 @@ def _took(step: StepInfo) -> str:
 
 
 def _spent(spender: RunInfo | StepInfo) -> tuple[str, str]:
-    return _number(spender.tokens) if spender.tokens else "", dollars(spender.cost) if spender.cost else ""
+    return _number(spender.tokens) if spender.tokens else "", "" if spender.cost == 0 else dollars(
+        spender.cost
+    )
 
 
 def _note(run: RunInfo) -> str:

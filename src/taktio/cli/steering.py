@@ -165,7 +165,10 @@ def resume(arguments: Namespace) -> int:
 
             arguments.run_id = workflows.last_unfinished(store)
         run = store.status(arguments.run_id)
-        budget = replace(run.budget, **dict(arguments.budget)) if arguments.budget else None
+        caps = dict(arguments.budget)
+        if "cost" in caps:
+            caps["needs_price"] = caps["cost"] is not None
+        budget = replace(run.budget, **caps) if caps else None
         if run.function == _WORKFLOW:
             return _resume_workflow(arguments, store, budget)
         try:
@@ -232,7 +235,7 @@ def _cap(text: str) -> tuple[str, Any]:
     name, _, amount = text.lower().partition("=")
     try:
         cap = None if amount == "none" else int(amount) if name in ("steps", "tokens") else float(amount)
-        Budget(**{name: cap})  # type: ignore[arg-type]
+        Budget(needs_price=None, **{name: cap})  # type: ignore[arg-type]
     except (TypeError, ValueError):
         expected = "steps, seconds, tokens or cost, then = and a number or none"
         raise ArgumentTypeError(f"expected {expected}, as cost=20, not {text!r}") from None

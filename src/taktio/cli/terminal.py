@@ -75,5 +75,7 @@ def duration(seconds: float) -> str:
     return f"{whole // big} {big_name}" + (f" {rest} {small_name}" if rest else "")
 
 
-def dollars(amount: float) -> str:
+def dollars(amount: float | None) -> str:
+    if amount is None:
+        return "unknown"
     return f"${amount:,.2f}" if amount >= 1 or not amount else f"${amount:.4f}"

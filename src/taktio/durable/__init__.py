@@ -15,7 +15,7 @@ from taktio.durable.errors import (
     Unrecordable,
 )
 from taktio.durable.operations import Approval, Random, idempotency_key, step
-from taktio.durable.records import Answer, RunInfo, StepInfo, Wait
+from taktio.durable.records import Answer, RunEvent, RunInfo, StepInfo, Wait
 from taktio.durable.retry import Retry
 from taktio.durable.run.store import BaseStore
 from taktio.durable.sqlite.store import Store
@@ -33,6 +33,7 @@ __all__ = [
     "Parked",
     "Random",
     "Retry",
+    "RunEvent",
     "RunHalted",
     "RunInfo",
     "StepInfo",

@@ -15,6 +15,7 @@ from math import inf
 from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 from taktio import Op, handle, timeout
 from taktio.core.lowlevel import HANDLERS, Handlers
@@ -23,6 +24,8 @@ from taktio.durable.errors import BudgetExceeded
 from taktio.durable.operations import KEY
 
 T = TypeVar("T")
+
+_USUAL_COST = float("50")  # Known by its identity from a cap that the caller wrote.
 
 
 class Budget(Struct, frozen=True, kw_only=True):
@@ -33,15 +36,20 @@ class Budget(Struct, frozen=True, kw_only=True):
         seconds: Time with an owner. Time parked does not count.
         tokens: What model calls report, even those that fail.
         cost: Dollars.
+        needs_price: Whether a model call whose price is unknown stops the run, as `cost` cannot then be
+            held. By default it does if you gave `cost`.
     """
 
     steps: int | None = 10_000
     seconds: float | None = 86_400.0
     tokens: int | None = 10_000_000
-    cost: float | None = 50.0
+    cost: float | None = _USUAL_COST
+    needs_price: bool | None = None
 
     def __post_init__(self) -> None:
-        for name in self.__struct_fields__:
+        if self.needs_price is None:
+            force_setattr(self, "needs_price", self.cost is not None and self.cost is not _USUAL_COST)
+        for name in ("steps", "seconds", "tokens", "cost"):
             cap = getattr(self, name)
             if cap is not None and not (type(cap) in (int, float) and 0 <= cap < inf):
                 raise ValueError(f"a budget's {name} must be zero or more, or None for no cap, not {cap!r}")
@@ -80,7 +88,8 @@ class Spending:
     def __init__(self, budget: Budget, run_id: str | None = None) -> None:
         self.budget = budget
         self.steps = self.tokens = 0
-        self.cost = 0.0
+        self.cost = 0.0  # Of the calls that had a price.
+        self.lacks_price = False  # Whether a call had none, though the budget needs one.
         self._run_id = run_id
 
     def admit(self, kind: str) -> None:
@@ -88,25 +97,34 @@ class Spending:
         if budget.steps is not None and self.steps >= budget.steps:
             raise self.exceeded("steps")
         if self.tokens or self.cost:
+            if self.lacks_price:
+                raise self.exceeded("cost")
             for limit, spent, cap in ("tokens", self.tokens, budget.tokens), ("cost", self.cost, budget.cost):
                 if cap is not None and (spent > cap or (kind == "ask" and spent == cap != 0)):
                     raise self.exceeded(limit)
         self.steps += 1
 
-    def charge(self, tokens: int, cost: float) -> None:
+    def charge(self, tokens: int, cost: float | None) -> None:
         self.tokens += tokens
-        self.cost = round(self.cost + cost, 12)  # Ten charges of 0.1 must make 1.
+        if cost is not None:
+            self.cost = round(self.cost + cost, 12)  # Ten charges of 0.1 must make 1.
+        elif self.budget.needs_price and self.budget.cost is not None:
+            self.lacks_price = True
 
     async def save(self) -> None:
         pass
 
     def exceeded(self, limit: str) -> BudgetExceeded:
         who = "the program" if self._run_id is None else f"run {self._run_id!r}"
-        error = BudgetExceeded(
-            f"{who} has spent its budget of {limit}={getattr(self.budget, limit)}; "
-            f"to allow more, give it a larger Budget({limit}=...)",
-            self._run_id,
-        )
+        cap = f"its budget of {limit}={getattr(self.budget, limit)}"
+        message = f"{who} has spent {cap}; to allow more, give it a larger Budget({limit}=...)"
+        if limit == "cost" and self.lacks_price:
+            message = (
+                f"{who} cannot be held to {cap}, as it called a model whose price is unknown; give the "
+                "provider prices=Prices(input=..., output=...), or cap tokens in place of cost, or count "
+                "only known prices with Budget(cost=..., needs_price=False)"
+            )
+        error = BudgetExceeded(message, self._run_id)
         error.limit = limit
         return error
 
@@ -118,7 +136,8 @@ class Meter(Protocol):
     def admit(self, kind: str) -> None:
         """Count one more step, or raise to forbid it."""
 
-    def charge(self, tokens: int, cost: float) -> None: ...
+    def charge(self, tokens: int, cost: float | None) -> None:
+        """Count what a model call spent. Its `cost` is None if its price is unknown."""
 
     async def save(self) -> None:
         """Make the charges so far outlive a crash."""

@@ -231,6 +231,10 @@ class _ShownValue:
         self.name = name.rpartition(":")[2].rpartition(".")[2]
         self.contents = contents
 
+    @property
+    def fields(self) -> Any:
+        return self.contents.get("__dict__", self.contents) if isinstance(self.contents, dict) else None
+
     def __repr__(self) -> str:
         if isinstance(self.contents, dict):
             return f"{self.name}({', '.join(f'{key}={item!r}' for key, item in self.contents.items())})"

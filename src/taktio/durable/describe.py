@@ -124,11 +124,12 @@ def name_of(function: Any) -> str:
     return getattr(function, "__name__", None) or type(function).__name__
 
 
-def spent_by(outcome: Any) -> tuple[int, float]:
-    """The tokens and dollars behind a model's reply, or its error."""
+def spent_by(outcome: Any) -> tuple[int, float | None]:
+    """The tokens and dollars behind a model's reply, or its error. An unknown price gives None."""
     usage = getattr(outcome, "usage", None)
     tokens = getattr(outcome, "tokens", 0) if usage is None else usage.total_tokens
-    return min(tokens, _TOKENS_MAX), getattr(outcome, "cost", None) or 0.0
+    cost = getattr(outcome, "cost", None)
+    return min(tokens, _TOKENS_MAX), cost if tokens else cost or 0.0
 
 
 def _stand_in(value: Any) -> Any:

@@ -20,8 +20,10 @@ Status = Literal[
 FINAL = ("done", "failed", "stopped", "over_budget")
 
 
-class Answer(Struct, frozen=True):
+class Answer(Struct, frozen=True, dict=True):
     """Who answered what. It is true only if the answer was yes.
+
+    A no that the program neither tests, reads nor passes to a step stops the run before its next effect.
 
     Attributes:
         approved: Whether it was a yes.
@@ -41,6 +43,11 @@ class Answer(Struct, frozen=True):
 
     def __bool__(self) -> bool:
         return self.approved
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in Answer.__struct_fields__:
+            vars(self)["is_seen"] = True
+        return object.__getattribute__(self, name)
 
 
 class Wait(Struct, frozen=True):
@@ -68,7 +75,10 @@ class Wait(Struct, frozen=True):
 
 
 class StepInfo(Struct, frozen=True):
-    """One step of a history: which branch asked for what, when, how it ended, and what it spent."""
+    """One step of a history: which branch asked for what, when, how it ended, and what it spent.
+
+    `cost` is None if it made a model call whose price is unknown.
+    """
 
     number: int
     branch: tuple[int, ...]
@@ -80,13 +90,16 @@ class StepInfo(Struct, frozen=True):
     outcome: Literal["pending", "ok", "error", "cancelled", "unknown"]
     result: str  # The start of the value or the error, as text that nobody has vetted.
     tokens: int
-    cost: float
+    cost: float | None
     due: float | None  # The end of a sleep, or an approval's deadline.
     answer: Answer | None
 
 
 class RunInfo(Struct, frozen=True):
-    """A run as it now stands: its status, what it has spent of its budget, and what it waits for."""
+    """A run as it now stands: its status, what it has spent of its budget, and what it waits for.
+
+    `cost` is None once it has made a model call whose price is unknown. `known_cost` is that of the others.
+    """
 
     id: str
     status: Status
@@ -96,11 +109,30 @@ class RunInfo(Struct, frozen=True):
     steps: int
     seconds: float
     tokens: int
-    cost: float
+    cost: float | None
     budget: Budget
     reason: str  # Why it failed, stopped, diverged or went over budget.
     waiting: tuple[Wait, ...]
     wake_at: float | None  # When a parked run has something to do even if nobody answers.
+    known_cost: float = 0.0
+
+
+class RunEvent(Struct, frozen=True):
+    """News of a run, from `store.events`.
+
+    Attributes:
+        id: What to pass as `after` to go on from here. It rises with each step.
+        kind: "step" when one has ended; "status" at first, and when the status or the open questions change.
+        step: For a step, how it ended.
+        run: For a status, the run as it stands.
+        result: With the status `done`, what the run returned, as plain data.
+    """
+
+    id: int
+    kind: Literal["step", "status"]
+    step: StepInfo | None = None
+    run: RunInfo | None = None
+    result: Any = None
 
 
 class StepRecord(Struct, gc=False):
@@ -126,6 +158,12 @@ class StepRecord(Struct, gc=False):
     ended: float | None = None
     outcome: str | None = None
     value: bytes | None = None
+    unpriced: int = 0
+
+    def charge(self, tokens: int, cost: float | None) -> None:
+        self.tokens += tokens
+        self.cost += cost or 0.0
+        self.unpriced |= cost is None
 
     @property
     def is_unsafe(self) -> bool:

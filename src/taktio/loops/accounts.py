@@ -173,9 +173,14 @@ def take(
     )
 
 
-def budget_of(item: Item, share: Spend) -> Budget:
+def budget_of(item: Item, share: Spend, *, needs_price: bool) -> Budget:
     had = item.charged
-    return Budget(seconds=had.time + share.time, tokens=had.tokens + share.tokens, cost=had.cost + share.cost)
+    return Budget(
+        seconds=had.time + share.time,
+        tokens=had.tokens + share.tokens,
+        cost=had.cost + share.cost,
+        needs_price=needs_price,
+    )
 
 
 def settle(

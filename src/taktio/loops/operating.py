@@ -232,7 +232,7 @@ def _status(db: Connection, ledger: LoopLedger, now: float) -> Status:
                 run = store().status(item.ticket.run_id) if item.ticket else None
             waits = run.waiting if run and run.status == "parked" else ()
             if item.state == "active" and run:
-                state.today.add(Spend(0, run.seconds, run.tokens, run.cost))
+                state.today.add(Spend(0, run.seconds, run.tokens, run.known_cost))
                 state.today.add(item.charged, -1)
             if item.state == "active" and is_running:
                 active.append(item.key)

@@ -150,7 +150,10 @@ class RoundRunner:
         await self.ledger.do(store, await ops.Now())
 
     async def _work(self, number: int, item: Item, lent: dict[int, Spend]) -> None:
-        ticket, budget = item.ticket, accounts.budget_of(item, lent[item.serial])
+        ticket, budget = (
+            item.ticket,
+            accounts.budget_of(item, lent[item.serial], needs_price=self.loop.needs_cost),
+        )
         assert ticket is not None
         end: AttemptResult | durable.Parked | None = None
         try:
@@ -228,7 +231,7 @@ class RoundRunner:
             await ops.Call(Protection(self.loop, here).suspend)
         with suppress(durable.NotFound):
             info = await ops.Call(self.store.status, ticket.run_id)
-            total = Spend(0, info.seconds, info.tokens, info.cost)
+            total = Spend(0, info.seconds, info.tokens, info.known_cost)
         await self.ledger.do(accounts.settle, self.ledger, number, item, total, end, await ops.Now())
         if item.ticket is None and item.passed is None:
             await workspace.clear(self.loop, here.scratch)

@@ -75,6 +75,7 @@ class TemporalDriver:
         self._notify = notify
         self._reported: dict[int, Totals] = {}  # By the latest start of each step in flight.
         self._era = self._instant = 0
+        self.is_unpriced = False  # Whether a model call had no known price.
         replay.catch_up()
 
     def now(self) -> float:
@@ -253,6 +254,9 @@ class TemporalDriver:
         entry.steps, entry.tokens, entry.cost = entry.steps + steps, entry.tokens + tokens, entry.cost + cost
         self.machine.spending.steps += steps
         self.machine.spending.charge(tokens, cost)
+        if total.unpriced:
+            entry.unpriced = self.is_unpriced = True
+            self.machine.spending.charge(0, None)
 
 
 class Children:

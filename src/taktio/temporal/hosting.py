@@ -56,6 +56,8 @@ class HostedRun:
         self._id = workflow.info().workflow_id
         self._start = unpack(data, Start)
         self._spending = Spending(self._start.budget, self._id)
+        if self._start.format == 1:  # Its budget does not say whether the caller wrote its cap.
+            self._spending.budget = replace(self._start.budget, needs_price=False)
         self._placement = Placement(self._start, self._notify)
         self._driver: TemporalDriver | None = None
         self._halt: BaseException | None = None
@@ -112,7 +114,7 @@ class HostedRun:
     @workflow.query(name=messages.TURNS)
     def turns(self, first: int) -> bytes:
         turns = self._driver.turns[first:] if self._driver else []
-        return _page(Turn(e.number, e.outcome, e.value, e.tokens, e.cost) for e in turns)
+        return _page(Turn(e.number, e.outcome, e.value, e.tokens, e.cost, e.unpriced) for e in turns)
 
     @workflow.query(name=messages.STEPS)
     def steps(self, first: int) -> bytes:
@@ -123,6 +125,12 @@ class HostedRun:
             replace(e, outcome="unknown") if e.outcome == "lost" else e for e in driver.entries[first:]
         )
         return _page(step_info(codec, entry, driver.answers.get(entry.number)) for entry in entries)
+
+    @workflow.query(name=messages.ENDED)
+    def ended(self, first: int) -> bytes:
+        turns, answers = (self._driver.turns[first:], self._driver.answers) if self._driver else ([], {})
+        codec = Codec(plain=True)
+        return _page(step_info(codec, entry, answers.get(entry.number)) for entry in turns)
 
     def _notify(self) -> None:
         self._has_news = True
@@ -153,8 +161,8 @@ class HostedRun:
                 if self._halt is None:
                     driver.start_queued()
                     await self._rest(self._status(driver))
-            except BudgetExceeded as exceeded:
-                self._halt = exceeded
+            except (BudgetExceeded, Stopped) as halt:
+                self._halt = halt
 
     def _status(self, driver: TemporalDriver) -> Status:
         if driver.machine.doubts or (driver.waits and driver.effects.keys() <= driver.waits.keys()):
@@ -224,7 +232,7 @@ class HostedRun:
             redact(reason[:2000], Codec().keys),
             workflow.time(),
             self._seconds,
-            Totals.of(spending),
+            replace(Totals.of(spending), unpriced=driver is not None and driver.is_unpriced),
             is_refused=self._placement.is_refused,
         )
         if driver is not None and driver.waits and driver.machine.halt is None:

@@ -25,7 +25,7 @@ WORKFLOW = "taktio.run"
 CLAIM, PERFORM, CANCEL = "taktio.claim", "taktio.perform", "taktio.cancel"  # Activities
 STOP_CHILD = "taktio.stop_child"
 ANSWER, STOP, RESUME, PROGRESS = "answer", "stop", "resume", "progress"  # Signals
-TURNS, STEPS = "turns", "steps"  # Queries
+TURNS, STEPS, ENDED = "turns", "steps", "ended"  # Queries
 MEMO = "taktio"
 # Before a function's name. An earlier taktio refuses to load a name with `<` in it, and quotes that name.
 FORMAT_MARK = "<format 2, which needs a later taktio>"
@@ -64,6 +64,7 @@ class Totals(Struct, frozen=True, array_like=True):
     steps: int = 0
     tokens: int = 0
     cost: float = 0.0
+    unpriced: bool = False  # Whether a call had no known price.
 
     @classmethod
     def of(cls, spending: Spending) -> Totals:
@@ -144,6 +145,7 @@ class Turn(Struct, frozen=True, array_like=True):
     value: bytes | None
     tokens: int
     cost: float
+    unpriced: int = 0
 
 
 def pack(message: object) -> bytes:

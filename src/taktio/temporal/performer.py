@@ -206,9 +206,12 @@ class _StepAttempt:
             raise asyncio.CancelledError from None
         self._spent = replace(self._spent, steps=self._spent.steps + 1)
 
-    def charge(self, tokens: int, cost: float) -> None:
+    def charge(self, tokens: int, cost: float | None) -> None:
         self._served.spending.charge(tokens, cost)
-        self._spent = Totals(self._spent.steps, self._spent.tokens + tokens, self._spent.cost + cost)
+        was = self._spent
+        self._spent = Totals(
+            was.steps, was.tokens + tokens, was.cost + (cost or 0), was.unpriced or cost is None
+        )
 
     async def save(self) -> None:
         with suppress(RPCError):  # The totals go with the next report all the same.
@@ -290,9 +293,10 @@ class Follower:
         self._catching_up = asyncio.Lock()
 
     async def operation(self, ticket: Ticket) -> Any:
-        """None if the program has had that step's outcome already."""
+        """None if the program has had that step's outcome already. It passes on the step's context."""
         for replay in (self._replay, STEPPED.get(self._handle.run_id or "")):
             if replay is not None and (op := _named(replay, ticket)) is not None:
+                replay.pass_context(replay.open[ticket.number])
                 return op
         async with self._catching_up:
             replay = self._replay or await self._begin()
@@ -304,6 +308,8 @@ class Follower:
                     _follow(replay, turn)
             if op is None and (token := replay.open.get(ticket.number)) is not None:
                 raise diverged(replay.run_id, ticket.number, ticket.label, f"another {token.job.label}")
+            if op is not None:
+                replay.pass_context(replay.open[ticket.number])
             return op
 
     def close(self) -> None:
@@ -326,6 +332,7 @@ def _follow(replay: Replay, turn: Turn) -> None:
         raise diverged(replay.run_id, turn.number, "an outcome", "nothing")
     entry = replay.open[turn.number].job
     entry.outcome, entry.value, entry.tokens, entry.cost = turn.outcome, turn.value, turn.tokens, turn.cost
+    entry.unpriced = turn.unpriced
     replay.settle(entry)
     replay.fresh.clear()
     replay.withdrawn.clear()

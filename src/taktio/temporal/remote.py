@@ -39,6 +39,7 @@ from taktio.durable.run import (
     FINAL,
     LINGER_SECONDS,
     AnswerRecord,
+    RunNews,
     RunOp,
     Status,
     entrypoints,
@@ -108,13 +109,21 @@ class Remote:
                 found.append(snapshot.info)
         return sorted(found, key=lambda run: -run.created)
 
+    async def news(self, run_id: str, after: int) -> RunNews:
+        run = (await self.look(run_id)).info  # First: if it has ended, the steps that follow are all.
+        steps = list(enumerate(await self._steps(run_id, messages.ENDED, after), after + 1))
+        return steps, run, await self._ending(run_id) if run.status == "done" else None
+
     async def history(self, run_id: str) -> list[StepInfo]:
         await self.look(run_id)
+        return await self._steps(run_id, messages.STEPS, 0)
+
+    async def _steps(self, run_id: str, query: str, first: int) -> list[StepInfo]:
         handle = self.handle(run_id)
         steps: list[StepInfo] = []
         try:
             while page := unpack(
-                await handle.query(messages.STEPS, len(steps), rpc_timeout=_CALL_AT_MOST), list[StepInfo]
+                await handle.query(query, first + len(steps), rpc_timeout=_CALL_AT_MOST), list[StepInfo]
             ):
                 steps += page
         except (RPCError, WorkflowQueryFailedError) as error:
@@ -273,7 +282,8 @@ class RunSnapshot:
             steps=summary.spent.steps,
             seconds=summary.seconds + since,
             tokens=summary.spent.tokens,
-            cost=summary.spent.cost,
+            cost=None if summary.spent.unpriced else summary.spent.cost,
+            known_cost=summary.spent.cost,
             budget=summary.budget,
             reason=summary.reason,
             waiting=summary.waiting,

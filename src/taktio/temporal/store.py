@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 from temporalio.service import RPCError
 
-from taktio import Op
 from taktio.core.lowlevel import Submission
 from taktio.durable import (
     BaseStore,
@@ -23,7 +22,6 @@ from taktio.durable import (
     StepInfo,
     Stopped,
     StoreError,
-    Unrecordable,
     Wait,
 )
 from taktio.durable.run import (
@@ -31,8 +29,10 @@ from taktio.durable.run import (
     FRAMES,
     AnswerRecord,
     Codec,
+    RunNews,
     RunOp,
     Status,
+    check_portable,
     choose_wait,
     digest,
     entrypoints,
@@ -59,7 +59,8 @@ class TemporalStore(BaseStore):
     """Runs that are kept by Temporal and performed by `taktio worker`.
 
     What is left out comes from the SDK's variables and profile. Cancelling `run` ends only the wait, unless
-    it is another run on Temporal that waits.
+    it is another run on Temporal that waits. A worker must be able to import a run's function, and its
+    arguments must be recordable.
 
     Args:
         address: The server, as `HOST:PORT`.
@@ -82,20 +83,6 @@ class TemporalStore(BaseStore):
         self.address, self.namespace = self._target.address, self._target.namespace
         self.task_queue = self._target.task_queue
         self.path = f"temporal://{self.address}/{self.namespace}"
-
-    def run(
-        self,
-        run_id: str,
-        function: Callable[..., Awaitable[T]],
-        /,
-        *args: Any,
-        budget: Budget | None = None,
-        wait: bool = False,
-    ) -> Op[T]:
-        """As `Store.run`. A worker must be able to import `function`, and `args` must be recordable."""
-        op = super().run(run_id, function, *args, budget=budget, wait=wait)
-        start_of(function, args, None, None)  # Which raises now for what could not reach a worker.
-        return op
 
     def runs(self, *, status: Status | None = None, limit: int | None = None) -> list[RunInfo]:
         """The namespace's runs, from an index that may be a few seconds behind."""
@@ -126,6 +113,33 @@ class TemporalStore(BaseStore):
     def __repr__(self) -> str:
         return f"TemporalStore({self.address!r}, namespace={self.namespace!r})"
 
+    def _new_op(
+        self,
+        run_id: str,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        budget: Budget | None,
+        wait: bool,
+    ) -> RunOp[Any]:
+        op = super()._new_op(run_id, function, args, budget, wait)
+        start_of(function, args, None, None)  # Which raises now for what could not reach a worker.
+        return op
+
+    def _start(self, op: RunOp[Any]) -> RunInfo:
+        start = start_of(op.function, op.args, op.budget, self._host)
+
+        async def begin(remote: Remote) -> RunInfo:
+            if not await remote.start(op.run_id, start):
+                op.budget = None
+                await remote.resume(op, start)
+            return (await remote.look(op.run_id)).info
+
+        return self._call(begin)
+
+    async def _news(self, run_id: str, after: int) -> RunNews:
+        asking = _Awaited(lambda: self._submit(lambda remote: remote.news(run_id, after)))
+        return await Submission(asking)  # type: ignore[no-any-return]
+
     async def _perform(self, op: RunOp[T]) -> T:
         start = None if op.is_resumption else start_of(op.function, op.args, op.budget, self._host)
         adopt = ADOPT.get()
@@ -141,7 +155,9 @@ class TemporalStore(BaseStore):
         if run.status == "parked":
             raise parked(run.id, run.waiting, run.wake_at)
         for _, meter in FRAMES.get():
-            meter.charge(run.tokens, run.cost)
+            meter.charge(run.tokens, run.known_cost)
+            if run.cost is None:
+                meter.charge(0, None)
         if run.status == "stopped" or data is None:
             raise Stopped(f"run {run.id!r} was {run.reason}", run.id)
         value = op.codec().decode(data)
@@ -196,12 +212,8 @@ class TemporalStore(BaseStore):
 def start_of(
     function: Callable[..., Any], args: tuple[Any, ...], budget: Budget | None, host: str | None
 ) -> Start:
+    check_portable(function, args)
     name, script = entrypoints.locate(function)
-    if "<" in name:
-        raise Unrecordable(
-            f"a worker must import a run's function, and cannot import {name}; "
-            "define it at the top level of a module, and pass it plain arguments"
-        )
     arguments = encode(Codec(function.__module__), args)
     return Start(
         messages.FORMAT_MARK + name, script, arguments, digest(args), budget or Budget(), os.urandom(16), host

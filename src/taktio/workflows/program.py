@@ -40,7 +40,7 @@ __all__ = ["BUDGET", "start"]
 T = TypeVar("T")
 
 # `max_steps` is what bounds a workflow. These only stop one that has run away.
-BUDGET = Budget(steps=200_000, seconds=7 * 86_400.0, tokens=500_000_000, cost=200.0)
+BUDGET = Budget(steps=200_000, seconds=7 * 86_400.0, tokens=500_000_000, cost=200.0, needs_price=False)
 _PROJECT = ContextVar[str]("project")  # Where whoever resumes a run has found it.
 
 
@@ -134,7 +134,9 @@ async def start(
     opened, recorded, fresh = await ops.Call(_open, request, store, plan)
     token = _PROJECT.set(request.project_dir)
     if fresh and budget is None:
-        budget = BUDGET if request.max_cost is None else replace(BUDGET, cost=request.max_cost)
+        budget = (
+            BUDGET if request.max_cost is None else replace(BUDGET, cost=request.max_cost, needs_price=True)
+        )
     try:
         function = execute if provider is None else with_provider
         program = opened.run(request.run_id or "", function, recorded, budget=budget)

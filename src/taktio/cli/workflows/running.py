@@ -73,7 +73,11 @@ class Ending:
 
 
 def budget_of(arguments: Namespace) -> Budget | None:
-    return None if arguments.max_cost is None else replace(program.BUDGET, cost=arguments.max_cost)
+    return (
+        None
+        if arguments.max_cost is None
+        else replace(program.BUDGET, cost=arguments.max_cost, needs_price=True)
+    )
 
 
 async def advance(

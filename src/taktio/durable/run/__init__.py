@@ -9,7 +9,7 @@ from taktio.durable.operations import KEY, Key
 from taktio.durable.records import FINAL, AnswerRecord, Status, StepRecord
 from taktio.durable.run.machine import LINGER_SECONDS, MENDABLE, Machine, RunHost, encode_outcome
 from taktio.durable.run.replay import Replay
-from taktio.durable.run.store import RunOp, choose_wait, step_info
+from taktio.durable.run.store import RunNews, RunOp, check_portable, choose_wait, step_info
 
 __all__ = [
     "FINAL",
@@ -24,10 +24,12 @@ __all__ = [
     "Machine",
     "Replay",
     "RunHost",
+    "RunNews",
     "RunOp",
     "Spending",
     "Status",
     "StepRecord",
+    "check_portable",
     "choose_wait",
     "digest",
     "diverged",

@@ -64,6 +64,8 @@ class Machine:
     def advance(self) -> None:
         """Give the program the outcomes that are known, and take in what it asks for."""
         replay = self.replay
+        if self.spending.lacks_price:
+            self.halt = self.halt or self.spending.exceeded("cost")
         while True:
             while replay.fresh:
                 self._accept(replay.fresh.popleft())
@@ -84,7 +86,9 @@ class Machine:
         return entry.key(*self._salt)
 
     def admit(self, entry: StepRecord) -> None:
-        """Count an effect against the budget, once however often it starts. Raises `BudgetExceeded`."""
+        """Count an effect against the budget, once however often it starts. Raises why it may not."""
+        if (denial := self.replay.barred.get(entry.number)) and denial.is_ignored:
+            raise denial.stop(self.replay.run_id, entry.label)
         if not entry.steps:
             self.spending.admit(entry.kind)
             entry.steps = 1

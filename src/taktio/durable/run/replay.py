@@ -11,6 +11,7 @@ import sys
 from asyncio import CancelledError
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Iterable
+from contextvars import copy_context
 from functools import partial
 from heapq import heappop, heappush
 from inspect import isawaitable
@@ -22,6 +23,7 @@ from taktio._guard import redact
 from taktio.core.lowlevel import HANDLERS, Handlers, Stepper, Submission, TaskToken
 from taktio.durable.budget import FRAMES
 from taktio.durable.codec import FORMAT, Codec
+from taktio.durable.denials import DENIALS, Denial, hand_to, ignored
 from taktio.durable.describe import MATCHED_BY, describe, holds_own_class, id_digest, is_id_digest, name_of
 from taktio.durable.errors import OutcomeUnknown, Unrecordable, diverged, related
 from taktio.durable.operations import KEY
@@ -52,10 +54,13 @@ class Replay:
         self.run_id = run_id
         self.codec = codec
         self.format = format
+        self._inherited = copy_context()
         self.stepper = WatchfulStepper(partial(_apart, function, args))
         self.open: dict[int, TaskToken] = {}
         self.fresh: deque[TaskToken] = deque()  # Asked for beyond the history followed so far.
         self.withdrawn: deque[TaskToken] = deque()
+        self.barred: dict[int, Denial] = {}  # Open steps that were asked for in spite of a no.
+        self._has_denials = False
         self.turn = self.followed = self._asked = 0
         self._interruptible = interruptible
         self._ahead: dict[int, StepRecord] = {}  # The part of the history that is being followed.
@@ -120,10 +125,16 @@ class Replay:
         if entry.kind != "ask" and (entry.tokens or entry.cost):
             for _, meter in token.task.context.get(FRAMES, ()):  # Budgets that the program set itself.
                 meter.charge(entry.tokens, entry.cost)
+                if entry.unpriced:
+                    meter.charge(0, None)
         if entry.outcome == "cancelled":
             token.settle(None, CancelledError())
         elif entry.outcome == "ok":
-            token.settle(self.codec.decode(entry.value), None)  # type: ignore[arg-type]
+            value = self.codec.decode(entry.value)  # type: ignore[arg-type]
+            if entry.kind == "approval" and not value:
+                self._has_denials = True
+                hand_to(token, Denial(entry.label, value), self.open.values())
+            token.settle(value, None)
         else:
             error = self.codec.decode(entry.value)  # type: ignore[arg-type]
             if original is not None:
@@ -131,6 +142,13 @@ class Replay:
             self._raised[id(error)] = error, entry.number
             token.settle(None, error)
         self._advance()
+
+    def pass_context(self, token: TaskToken) -> None:
+        """Set, for the task that performs a step, the context variables that the program has set."""
+        inherited = self._inherited
+        for variable, value in (token.task.context or {}).items():
+            if not variable.name.startswith("taktio.") and inherited.get(variable, self) is not value:
+                variable.set(value)
 
     def culprit(self, error: BaseException) -> int | None:
         """The step whose failure led to `error`."""
@@ -193,6 +211,8 @@ class Replay:
     def _number(self, token: TaskToken, kind: str, label: str, digest: bytes, idempotent: bool) -> None:
         number = origin = self._asked = self._asked + 1
         self.open[number] = token
+        if self._has_denials and (denial := ignored(token.task.context.get(DENIALS, ()), token.op)):
+            self.barred[number] = denial
         if (id := token.task.context.get(MATCHED_BY)) is not None:
             digest = id_digest(kind, id)
         series = token.task.context.get(SERIES)
@@ -277,6 +297,7 @@ async def _apart(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     FRAMES.set(())
     SERIES.set(None)
     KEY.set(None)
+    DENIALS.set(())
     MATCHED_BY.set(None)
     program = function(*args)
     if not isawaitable(program):

@@ -4,29 +4,43 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator
+from functools import update_wrapper
 from getpass import getuser
-from typing import Any, Self, TypeVar
+from inspect import CO_COROUTINE
+from types import MethodType
+from typing import Any, Self, TypeVar, cast
 
-from taktio import Op
+from msgspec.structs import astuple
+
+from taktio import Op, ops
 from taktio._guard import redact
 from taktio.core.lowlevel import discard
 from taktio.durable import entrypoints
 from taktio.durable.budget import Budget
 from taktio.durable.codec import Codec
 from taktio.durable.describe import name_of
-from taktio.durable.errors import Diverged, NotFound, diverged
-from taktio.durable.records import FINAL, AnswerRecord, RunInfo, Status, StepInfo, StepRecord, Wait
+from taktio.durable.errors import Diverged, NotFound, Unrecordable, diverged
+from taktio.durable.records import FINAL, AnswerRecord, RunEvent, RunInfo, Status, StepInfo, StepRecord, Wait
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 _ID_CHARACTERS_MAX = 500
 _RESULT_CHARACTERS = 2000
 _NOTHING: Any = object()
+_EVENT_POLL_SECONDS = 0.02, 0.25
+_TURNS_MAX = 1 << 62
+
+# The next steps to have ended, each with its event's id. If they are all so far, the run and its result too.
+RunNews = tuple[list[tuple[int, StepInfo]], RunInfo | None, bytes | None]
 
 
 class RunOp(Op[T]):
-    """What `run` and `resume` make. Awaited by another durable run, it is one step of that run: its child."""
+    """What `run` and `resume` make. Awaited by another durable run, it is one step of that run: its child.
+
+    It has a coroutine's methods too, so that it can be a task of asyncio or trio.
+    """
 
     journal_kind = "child"
 
@@ -47,6 +61,25 @@ class RunOp(Op[T]):
         self.budget = checked_budget(budget)
         self.wait = wait
         self.is_resumption = is_resumption  # Whether the function and its arguments came from the store.
+        self.is_served = False
+        self._steps: Generator[Any, Any, T] | None = None  # While it runs as a coroutine.
+
+    def send(self, value: Any) -> Any:
+        return self._resume("send", value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._resume("throw", *error)
+
+    def close(self) -> None:
+        steps, self._steps = self._steps, None
+        if steps is not None:
+            steps.close()
+
+    def _resume(self, method: str, *args: Any) -> Any:
+        steps, self._steps = self._steps or _awaiting(self).__await__(), None
+        yielded = getattr(steps, method)(*args)
+        self._steps = steps
+        return yielded
 
     async def perform(self) -> T:
         return await self.store._perform(self)
@@ -65,6 +98,43 @@ class RunOp(Op[T]):
         return f"store.run({self.run_id!r})"
 
 
+async def _awaiting(op: Op[T]) -> T:
+    return await op
+
+
+class _AsyncMethod:
+    """A method that gives a program, and that passes for an `async def`.
+
+    Frameworks look before they call: one that saw a plain function would call it on a thread, and drop the
+    program. `inspect.markcoroutinefunction` is not in Python 3.11, but `inspect` accepts a look-alike.
+    """
+
+    def __init__(self, method: Any) -> None:
+        update_wrapper(self, method)
+        self._method = method
+        self.__code__ = method.__code__.replace(co_flags=method.__code__.co_flags | CO_COROUTINE)
+        self.__defaults__, self.__kwdefaults__ = method.__defaults__, method.__kwdefaults__
+        self.__annotations__ = method.__annotations__
+
+    def __get__(self, store: object, _: object = None) -> Any:
+        return self if store is None else MethodType(self, store)
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self._method(*args, **options)
+
+
+def _async_method(method: F) -> F:
+    return cast("F", _AsyncMethod(method))
+
+
+class Started(RunInfo, frozen=True):
+    """What `start` gives: a `RunInfo` that may also be awaited, for itself."""
+
+    def __await__(self) -> Generator[Any, Any, Self]:
+        yield from ()
+        return self
+
+
 class BaseStore(ABC):
     """What `Store` and `TemporalStore` have in common. `path` says where the runs are kept.
 
@@ -74,6 +144,7 @@ class BaseStore(ABC):
 
     path: str
 
+    @_async_method
     def run(
         self,
         run_id: str,
@@ -85,7 +156,8 @@ class BaseStore(ABC):
     ) -> Op[T]:
         """A program that starts `function(*args)` as a run, resumes it, or gives its recorded result.
 
-        If the run has no result yet, a `RunHalted` says why.
+        If the run has no result yet, a `RunHalted` says why. Like a call of an async function, it may be
+        given to `asyncio.create_task`, and the method itself to FastAPI's `BackgroundTasks`.
 
         Args:
             run_id: The run's name in this store.
@@ -94,6 +166,39 @@ class BaseStore(ABC):
             budget: Replaces the one that the run has.
             wait: Whether to wait for approvals, in place of raising `Parked`.
         """
+        return self._new_op(run_id, function, args, budget, wait)
+
+    def start(
+        self,
+        run_id: str,
+        function: Callable[..., Awaitable[Any]],
+        /,
+        *args: Any,
+        budget: Budget | None = None,
+    ) -> Started:
+        """Record a run for a server to perform, and give its `RunInfo` once that is on disk.
+
+        This blocks for one commit, whether or not its result is awaited. To start a run again with the same
+        arguments changes nothing, and with others raises `Diverged`.
+
+        Args:
+            run_id: The run's name in this store.
+            function: An async function at the top level of a module, which the server imports.
+            *args: Its arguments, which must be recordable.
+            budget: Its caps, if the run is new.
+        """
+        op = self._new_op(run_id, function, args, budget, False)
+        check_portable(function, args)
+        return Started(*astuple(self._start(op)))
+
+    def _new_op(
+        self,
+        run_id: str,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        budget: Budget | None,
+        wait: bool,
+    ) -> RunOp[Any]:
         if not callable(function):
             discard(function)
             raise TypeError("store.run needs a function; write store.run(id, f, x), not store.run(id, f(x))")
@@ -105,11 +210,54 @@ class BaseStore(ABC):
             )
         return RunOp(self, run_id, function, args, budget, wait, False)
 
+    @_async_method
     def resume(self, run_id: str, *, budget: Budget | None = None, wait: bool = False) -> Op[Any]:
         """Like `run`, with the function and arguments that the run recorded. It imports that function."""
-        name, script, data = self._recorded_call(run_id)
+        return self._resumption(run_id, *self._recorded_call(run_id), budget, wait)
+
+    def _resumption(
+        self,
+        run_id: str,
+        name: str,
+        script: str | None,
+        data: bytes | None,
+        budget: Budget | None = None,
+        wait: bool = False,
+    ) -> RunOp[Any]:
         function = entrypoints.load(run_id, name, script)
         return RunOp(self, run_id, function, _decoded(run_id, data, function.__module__), budget, wait, True)
+
+    def events(self, run_id: str, *, after: int | str | None = None) -> AsyncIterator[RunEvent]:
+        """Follow a run from any process, until it ends: `async for event in store.events(run_id)`.
+
+        Each step comes once, as it ends. The run's status comes once the steps so far have, and again as
+        it changes. An unknown id raises `NotFound` at the first event.
+
+        Args:
+            run_id: The run to follow.
+            after: The `id` of the last event that the reader has, or a browser's `Last-Event-ID` as it is.
+        """
+        text = str(after or 0)
+        if not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) < _TURNS_MAX):
+            raise ValueError(f"after must be the id of an event, a whole number, not {text[:80]!r}")
+        return self._events(run_id, int(text))
+
+    async def _events(self, run_id: str, after: int) -> AsyncIterator[RunEvent]:
+        told, pause = None, 0.0
+        while True:
+            steps, run, result = await self._news(run_id, after)
+            pause = min(max(2 * pause, _EVENT_POLL_SECONDS[0]), _EVENT_POLL_SECONDS[1])
+            for after, step in steps:
+                pause = _EVENT_POLL_SECONDS[0]
+                yield RunEvent(after, "step", step)
+            if run is None:
+                continue
+            if told != (told := (run.status, run.waiting)):
+                value = _shown(Codec(plain=True).decode(result)) if result and run.status == "done" else None
+                yield RunEvent(after, "status", None, run, value)
+            if run.status in FINAL:
+                return
+            await ops.Sleep(pause)
 
     def arguments(self, run_id: str) -> tuple[Any, ...]:
         """The arguments with which a run began. This imports nothing, so their classes must be loaded."""
@@ -204,6 +352,12 @@ class BaseStore(ABC):
     async def _perform(self, op: RunOp[T]) -> T: ...
 
     @abstractmethod
+    def _start(self, op: RunOp[Any]) -> RunInfo: ...
+
+    @abstractmethod
+    async def _news(self, run_id: str, after: int) -> RunNews: ...
+
+    @abstractmethod
     def _recorded_call(self, run_id: str) -> tuple[str, str | None, bytes | None]:
         """Its function's name and file, and its arguments."""
 
@@ -212,6 +366,17 @@ class BaseStore(ABC):
 
     @abstractmethod
     def _stop(self, run_id: str, reason: str) -> bool: ...
+
+
+def check_portable(function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    """Raises `Unrecordable` for a call that another process could not make."""
+    name, script = entrypoints.locate(function)
+    if "<" in name or (script is None and name.startswith("__main__:")):
+        raise Unrecordable(
+            f"a worker must import a run's function, and cannot import {name}; "
+            "define it at the top level of a module, and pass it plain arguments"
+        )
+    Codec().encode(args)
 
 
 def _decoded(run_id: str, arguments: bytes | None, main: str) -> tuple[Any, ...]:
@@ -275,7 +440,7 @@ def step_info(codec: Codec, entry: StepRecord, verdict: AnswerRecord | None) -> 
         outcome=entry.outcome or "pending",  # type: ignore[arg-type]
         result=_text(codec, entry),
         tokens=entry.tokens,
-        cost=entry.cost,
+        cost=None if entry.unpriced else entry.cost,
         due=entry.due,
         answer=verdict.answer(_shown(codec.decode(verdict.value))) if verdict else None,
     )
@@ -292,6 +457,8 @@ def _shown(value: Any) -> Any:
         return [_shown(item) for item in value]
     if isinstance(value, dict):
         return {str(key): _shown(item) for key, item in value.items()}
+    if isinstance(fields := getattr(value, "fields", None), dict):
+        return _shown(fields)
     return value if isinstance(value, (str, int, float, type(None))) else repr(value)
 
 

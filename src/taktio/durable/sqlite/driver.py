@@ -28,11 +28,12 @@ from taktio.durable.sqlite.commits import Committer, Job
 from taktio.durable.sqlite.database import Database
 from taktio.observe.observers import on_behalf_of
 
+_LONG_SLEEP_SECONDS = 60.0  # Waking costs a replay, so a served run keeps its place through a shorter one.
 _UNSAVED_MAX = 256  # Readings of the clock need no commit of their own, but must not pile up.
 
 
 class SqliteDriver:
-    """With `wait`, a run stays for its approvals."""
+    """With `wait`, a run stays for its approvals. One that `is_served` parks for a long sleep too."""
 
     def __init__(
         self,
@@ -42,6 +43,7 @@ class SqliteDriver:
         committer: Committer,
         *,
         wait: bool,
+        is_served: bool = False,
     ) -> None:
         self.run = run
         self.committer = committer
@@ -50,6 +52,8 @@ class SqliteDriver:
         self._new_replay = new_replay
         self._database = database
         self._wait = wait
+        self._is_served = is_served
+        self.is_paused = False  # Whether it is to start no more effects.
         self._host = current_host()
         self._clock = self._host.io_loop().backend.time
         self._unsaved: dict[int, StepRecord] = {}
@@ -60,6 +64,11 @@ class SqliteDriver:
         self._expired = 0.0  # The latest deadline to have passed: the wall clock may be a little behind.
         self._time_limit: Alarm | None = None
         self._has_news = self._closing = False
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether an effect of its own is in flight."""
+        return any(token.job.kind not in PASSIVE and token.job.kind != "child" for token in self._tasks)
 
     def now(self) -> float:
         return self._clock()
@@ -108,7 +117,8 @@ class SqliteDriver:
         while page := await read(tables.page, serial, replay.followed):
             replay.follow(page)
         replay.catch_up()
-        spending.steps, spending.tokens, spending.cost = await read(tables.spent, serial)
+        replay.turn = max(replay.turn, self.run.turns)
+        spending.steps, spending.tokens, spending.cost, _ = await read(tables.spent, serial)
         spares = await read(tables.spares, serial)
         rowids = {id(spare): rowid for rowid, spare in spares.items()}
         machine.keep_spares(spares.values())
@@ -130,11 +140,13 @@ class SqliteDriver:
                 return
             if self._has_news:
                 await self._take_news()
+            elif self.is_paused:
+                await (self.commit() if self._unsaved else self.wakeup)
             elif machine.queued:
                 await self._start_queued()
             elif self._unsaved:
                 await self.commit()
-            elif self._held and self._may_park():
+            elif (self._held or (self._is_served and self._tasks)) and self._may_park():
                 raise Parked("", self.run.id)
             elif self._tasks or self._held:
                 await self.wakeup
@@ -190,7 +202,7 @@ class SqliteDriver:
     def _may_park(self) -> bool:
         if self._wait and all(entry.kind == "approval" for entry, _ in self._held.values()):
             return False
-        soon = self.now() + LINGER_SECONDS
+        soon = self.now() + (LINGER_SECONDS if self._held else _LONG_SLEEP_SECONDS)
         return all(token.job.kind == "sleep" and token.job.due > soon for token in self._tasks)
 
     async def _start_queued(self) -> None:
@@ -208,7 +220,7 @@ class SqliteDriver:
             await self.commit()
         while self._has_news and machine.halt is None:  # It may be a stop.
             await self._take_news()
-        if machine.halt is None:
+        if machine.halt is None and not self.is_paused:
             queued, machine.queued = machine.queued, {}
             host = guest() if any(map(_is_async_step, queued)) else None
             for token in queued:
@@ -232,6 +244,7 @@ class SqliteDriver:
         self._unbegun.discard(token)
         if (asker := token.task.context) is not None:
             on_behalf_of(asker)
+            self.machine.replay.pass_context(token)
         KEY.set(self.machine.key(entry))
         return await metered_task(token.op, entry.kind, _StepMeter(self, entry))
 
@@ -309,10 +322,9 @@ class _StepMeter:
         self._driver.changed(self._entry)
         self._driver.wakeup.wake_all()
 
-    def charge(self, tokens: int, cost: float) -> None:
+    def charge(self, tokens: int, cost: float | None) -> None:
         self._driver.machine.spending.charge(tokens, cost)
-        self._entry.tokens += tokens
-        self._entry.cost += cost
+        self._entry.charge(tokens, cost)
 
     async def save(self) -> None:
         try:

@@ -111,6 +111,7 @@ class Listener:
 
     def __init__(self, lock: FileLock) -> None:
         path = os.path.join(os.path.dirname(lock.path), f"{os.getpid()}-{os.urandom(4).hex()}")
+        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
         os.mkfifo(path, 0o600)
         try:
             self.fd = os.open(path, os.O_RDWR | os.O_NONBLOCK)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from asyncio import CancelledError
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
@@ -41,6 +42,19 @@ T = TypeVar("T")
 ANSWERED = object()  # The run parked just as it was answered, and is to be taken again.
 _STATUSES = {Parked: "parked", Stopped: "stopped", BudgetExceeded: "over_budget", Diverged: "diverged"}
 
+# The store and the id of the run that a task works for.
+_WITHIN: ContextVar[tuple[str, str] | None] = ContextVar("taktio.durable.within", default=None)
+# Under a server: the owners that it must pause before it stops.
+SERVED: ContextVar[set[Owner] | None] = ContextVar("taktio.durable.served", default=None)
+
+
+def call_of(op: RunOp[Any], codec: Codec) -> RunCall:
+    arguments = None
+    with suppress(Unrecordable):  # The run works all the same, but cannot be resumed by its id alone.
+        arguments = codec.encode(op.args)
+    fingerprint = None if op.is_resumption else digest(op.args)
+    return RunCall(op.run_id, *locate(op.function), fingerprint, arguments, op.budget)
+
 
 class Owner:
     def __init__(self, op: RunOp[Any], database: Database) -> None:
@@ -49,23 +63,38 @@ class Owner:
         self._codec = op.codec()
         self._now = current_host().io_loop().backend.time
         self._driver: SqliteDriver | None = None
-        self._has_news = False
-        arguments = None
-        with suppress(Unrecordable):  # The run works all the same, but cannot be resumed by its id alone.
-            arguments = self._codec.encode(op.args)
-        fingerprint = None if op.is_resumption else digest(op.args)
-        self._request = RunCall(op.run_id, *locate(op.function), fingerprint, arguments, op.budget)
+        self._has_news = self._is_paused = False
+        self._request = call_of(op, self._codec)
+        if (within := _WITHIN.get()) is not None and not op.is_served:
+            self._request.parent = within[1] if within[0] == database.path else ""
+
+    @property
+    def is_busy(self) -> bool:
+        return self._driver is not None and self._driver.is_busy
+
+    def pause(self) -> None:
+        """Start no more effects."""
+        self._is_paused = True
+        if self._driver is not None:
+            self._driver.is_paused = True
 
     async def serve(self) -> Any:
         lock = store_lock(self._database.path, self._op.run_id)
         if not self._trying(lock.acquire):
             return await self._as_bystander()
-        committer = None
+        committer, served = None, SERVED.get()
+        restore = _WITHIN.set((self._database.path, self._op.run_id))
         try:
+            if served is not None:
+                served.add(self)
             committer = self._trying(partial(Committer.join, self._database, lock, self._notify))
             return await self._as_owner(committer)
         finally:
             lock.release()
+            if served is not None:
+                served.discard(self)
+            with suppress(ValueError):  # The garbage collector closes a coroutine in some other context.
+                _WITHIN.reset(restore)
             if committer is not None:
                 await committer.leave(lock)
 
@@ -93,6 +122,8 @@ class Owner:
     async def _as_owner(self, committer: Committer) -> Any:
         op, since = self._op, self._now()
         run, is_new = await committer.commit([], [partial(tables.begin, self._request, since)])
+        if run is None:
+            raise NotFound(f"run {op.run_id!r} has been pruned")
         self._check_arguments(run)
         if run.status in FINAL:
             return self._recorded(run)
@@ -102,7 +133,10 @@ class Owner:
             codec: Codec = next(codecs, None) or op.codec()
             return Replay(run.id, op.function, op.args, codec, format=run.format, interruptible=True)
 
-        driver = self._driver = SqliteDriver(run, new_replay, self._database, committer, wait=op.wait)
+        driver = self._driver = SqliteDriver(
+            run, new_replay, self._database, committer, wait=op.wait, is_served=op.is_served
+        )
+        driver.is_paused = self._is_paused
         if self._has_news:
             driver.notify()
         try:

@@ -16,14 +16,17 @@ from taktio.durable.budget import Budget
 from taktio.durable.codec import Codec
 from taktio.durable.errors import AlreadyRunning, NotFound
 from taktio.durable.records import FINAL, AnswerRecord, RunInfo, Status, StepInfo, Wait
-from taktio.durable.run.store import BaseStore, RunOp, checked_budget, choose_wait, step_info
+from taktio.durable.run.store import BaseStore, RunNews, RunOp, checked_budget, choose_wait, step_info
 from taktio.durable.sqlite import tables
 from taktio.durable.sqlite.database import Database
 from taktio.durable.sqlite.locks import notify, store_lock
-from taktio.durable.sqlite.owner import ANSWERED, Owner
+from taktio.durable.sqlite.owner import ANSWERED, Owner, call_of
+from taktio.durable.sqlite.service import Server, servers_lock
 from taktio.durable.sqlite.tables import RunRow
 
 T = TypeVar("T")
+
+_EVENTS_MAX = 200  # In one transaction.
 
 
 class Store(BaseStore):
@@ -40,8 +43,26 @@ class Store(BaseStore):
         self.path = os.path.realpath(os.path.expanduser(path))
         self._database = Database(self.path, tables.SCHEMA, create=create)
 
+    async def serve(self, *, limit: int = 100, grace: float = 10.0) -> None:
+        """Until cancelled, perform the runs that were started, interrupted or answered, or are due.
+
+        Any number of processes may serve one store, and each run goes to one of them. Like `resume`, this
+        imports the code that the store names. Failures go to the logger `taktio.durable`.
+
+        Args:
+            limit: The most runs that this call drives at once. One that is parked does not count.
+            grace: Once cancelled, it starts no more effects, and gives those in flight this many seconds.
+        """
+        if type(limit) is not int or limit < 1:
+            raise ValueError(f"limit must be a whole number of runs, at least 1, not {limit!r}")
+
+        def load(run_id: str, name: str, script: str | None, data: bytes | None) -> RunOp[Any]:
+            return self._resumption(run_id, name, self._relocated(script), data)
+
+        await Server(self._database, load, limit, duration(grace, "grace")).serve()
+
     def runs(self, *, status: Status | None = None, limit: int | None = None) -> list[RunInfo]:
-        stored = {"ready": ("parked",), "interrupted": ("interrupted", "running")}.get(
+        stored = {"ready": ("ready", "parked"), "interrupted": ("interrupted", "running")}.get(
             status or "", (status,)
         )
 
@@ -72,7 +93,6 @@ class Store(BaseStore):
         return self._database.read(read)
 
     def reopen(self, run_id: str, *, budget: Budget | None = None) -> None:
-
         def write(db: Connection) -> None:
             run = tables.find(db, run_id)
             if run.status == "done":
@@ -87,6 +107,7 @@ class Store(BaseStore):
             self._database.write(write)
         finally:
             lock.release()
+        notify(servers_lock(self.path))
 
     def prune(self, *, older_than: float, prefix: str = "", dry_run: bool = False) -> list[str]:
         before = time.time() - duration(older_than, "older_than")
@@ -126,10 +147,36 @@ class Store(BaseStore):
             pass
         return result  # type: ignore[no-any-return]
 
+    def _start(self, op: RunOp[Any]) -> RunInfo:
+        request = call_of(op, op.codec())
+
+        def write(db: Connection) -> RunInfo:
+            run = tables.add(db, request, "ready", time.time()) or tables.find_for(db, request)
+            if run.digest != request.digest:
+                raise op.other_arguments(run.function)
+            return _run_info(db, run, self.path)
+
+        run = self._database.write(write)
+        notify(servers_lock(self.path))
+        return run
+
+    async def _news(self, run_id: str, after: int) -> RunNews:
+        def read(db: Connection) -> RunNews:
+            run, codec = tables.find(db, run_id), Codec(plain=True)
+            turns = f"SELECT id FROM steps WHERE {tables.IN_RUN} AND turn >= {after} ORDER BY turn"
+            ended = list(tables.history(db, run.serial, f"id IN ({turns} LIMIT {_EVENTS_MAX})"))
+            answers = tables.answers_to(db, run.serial, f"turn >= {after}") if ended else {}
+            steps = sorted(((e.turn or 0) + 1, step_info(codec, e, answers.get(e.number))) for e in ended)
+            return steps, None if len(steps) == _EVENTS_MAX else _run_info(db, run, self.path), run.value
+
+        return await self._database.transact(read, write=False)
+
+    def _relocated(self, script: str | None) -> str | None:
+        return entrypoints.relocated(script, os.path.dirname(self.path).removesuffix("/.taktio"))
+
     def _recorded_call(self, run_id: str) -> tuple[str, str | None, bytes | None]:
         run = self._database.read(tables.find, run_id)
-        script = entrypoints.relocated(run.script, os.path.dirname(self.path).removesuffix("/.taktio"))
-        return run.function, script, self._database.read(tables.arguments, run)
+        return run.function, self._relocated(run.script), self._database.read(tables.arguments, run)
 
     def _stop(self, run_id: str, reason: str) -> bool:
         def write(db: Connection) -> bool:
@@ -137,6 +184,7 @@ class Store(BaseStore):
             if run.status not in FINAL:
                 update = "UPDATE runs SET status = 'stopped', reason = ?, updated = ?, wake_at = NULL"
                 db.execute(f"{update} WHERE serial = ?", (reason, time.time(), run.serial))
+                tables.mark_ready(db, run.parent)
             return run.status not in FINAL
 
         stopped = self._database.write(write)
@@ -150,16 +198,19 @@ class Store(BaseStore):
             serial = tables.find(db, wait.run_id).serial
             (entry,) = tables.history(db, serial, f"id = {(serial << 32) + wait.step}")
             tables.answer(db, serial, entry, replace(verdict, number=wait.step, at=now))
+            tables.mark_ready(db, wait.run_id)
+            tables.mark_ready(db, run_id)
             return wait
 
         wait = self._database.write(write)
         notify(store_lock(self.path, wait.run_id))
+        notify(servers_lock(self.path))
         return wait
 
 
 def _run_info(db: Connection, run: RunRow, path: str) -> RunInfo:
     waiting, answered = tables.waits(db, run)
-    steps, tokens, cost = tables.spent(db, run.serial)
+    steps, tokens, cost, is_unpriced = tables.spent(db, run.serial)
     status: Any = run.status
     seconds, updated = run.seconds, run.updated
     if status == "running":
@@ -179,7 +230,8 @@ def _run_info(db: Connection, run: RunRow, path: str) -> RunInfo:
         steps=steps,
         seconds=seconds,
         tokens=tokens,
-        cost=cost,
+        cost=None if is_unpriced else cost,
+        known_cost=cost,
         budget=run.caps,
         reason=run.reason,
         waiting=waiting,

@@ -40,16 +40,19 @@ _STEP_COLUMNS = """branch TEXT NOT NULL, kind TEXT NOT NULL, label TEXT NOT NULL
     idempotent INTEGER NOT NULL, origin INTEGER NOT NULL, attempt INTEGER NOT NULL, after INTEGER NOT NULL,
     started REAL NOT NULL, due REAL, detail BLOB, starts INTEGER NOT NULL, steps INTEGER NOT NULL,
     tokens INTEGER NOT NULL, cost REAL NOT NULL, turn INTEGER, ended REAL, outcome TEXT, value BLOB"""
+_UNPRICED = "unpriced INTEGER NOT NULL DEFAULT 0"
+_RUNS_BY_STATUS = "CREATE INDEX runs_by_status ON runs (status, wake_at)"
 _TABLES = f"""
 CREATE TABLE runs (
     serial INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, salt BLOB NOT NULL, status TEXT NOT NULL,
     function TEXT NOT NULL, script TEXT, digest BLOB NOT NULL, budget TEXT NOT NULL,
     created REAL NOT NULL, resumed REAL NOT NULL, updated REAL NOT NULL, seconds REAL NOT NULL DEFAULT 0,
     reason TEXT NOT NULL DEFAULT '', culprit INTEGER, wake_at REAL, value BLOB,
-    format INTEGER NOT NULL DEFAULT 1);
+    format INTEGER NOT NULL DEFAULT 1, parent TEXT, turns INTEGER NOT NULL DEFAULT 0);
+{_RUNS_BY_STATUS};
 CREATE TABLE arguments (serial INTEGER PRIMARY KEY, value BLOB NOT NULL);
-CREATE TABLE steps (id INTEGER PRIMARY KEY, {_STEP_COLUMNS});
-CREATE TABLE shelved (id INTEGER NOT NULL, {_STEP_COLUMNS}, spare INTEGER NOT NULL);
+CREATE TABLE steps (id INTEGER PRIMARY KEY, {_STEP_COLUMNS}, {_UNPRICED});
+CREATE TABLE shelved (id INTEGER NOT NULL, {_STEP_COLUMNS}, spare INTEGER NOT NULL, {_UNPRICED});
 CREATE INDEX shelved_by_id ON shelved (id);
 CREATE TABLE answers (
     id INTEGER NOT NULL, starts INTEGER NOT NULL, verdict TEXT NOT NULL, at REAL NOT NULL,
@@ -74,7 +77,15 @@ def _from_format_1(db: Connection, path: str) -> None:
                 f"cannot bring the store {path} up to format {FORMAT} while an earlier taktio drives its run "
                 f"{run_id!r}; let that process finish, or end it"
             )
-    db.execute("ALTER TABLE runs ADD COLUMN format INTEGER NOT NULL DEFAULT 1")
+    for column in ("format INTEGER NOT NULL DEFAULT 1", "parent TEXT", "turns INTEGER NOT NULL DEFAULT 0"):
+        db.execute(f"ALTER TABLE runs ADD COLUMN {column}")
+    db.execute(_RUNS_BY_STATUS)
+    for table in ("steps", "shelved"):
+        db.execute(f"ALTER TABLE {table} ADD COLUMN {_UNPRICED}")
+        db.execute(f"UPDATE {table} SET unpriced = 1 WHERE tokens AND NOT cost")
+    children = "SELECT runs.id, substr(label, 7) FROM steps JOIN runs ON serial = steps.id >> 32"
+    pairs = db.execute(f"{children} WHERE kind = 'child'").fetchall()
+    db.executemany("UPDATE runs SET parent = ? WHERE id = ?", pairs)
     for old, new in FORMAT_1.items():
         db.execute("UPDATE runs SET function = ? WHERE function = ?", (new, old))
     db.create_function("retagged", 1, retagged)
@@ -82,6 +93,9 @@ def _from_format_1(db: Connection, path: str) -> None:
     for table, column in [*values, ("steps", "detail"), ("shelved", "detail")]:
         old = f"instr({column}, CAST('taktio.' AS BLOB))"
         db.execute(f"UPDATE {table} SET {column} = retagged({column}) WHERE {old}")
+    for (run_id,) in db.execute("SELECT id FROM runs WHERE status = 'parked'").fetchall():
+        with suppress(ValueError, LookupError):  # One damaged run must not close the store to the others.
+            mark_ready(db, run_id)
 
 
 SCHEMA = Schema(
@@ -114,10 +128,12 @@ class RunRow(Struct):
     wake_at: float | None = None
     value: bytes | None = None
     format: int = FORMAT  # That in which it began.
+    parent: str | None = None
+    turns: int = 0
 
     @property
     def caps(self) -> Budget:
-        return Budget(**msgspec.json.decode(self.budget))
+        return Budget(**{"needs_price": False} | msgspec.json.decode(self.budget))  # Format 1 lacks it.
 
 
 class RunCall(Struct):
@@ -129,6 +145,7 @@ class RunCall(Struct):
     digest: bytes | None  # None when the arguments came from the store.
     arguments: bytes | None
     budget: Budget | None
+    parent: str | None = None  # The run that awaits it; empty if that is in another store.
 
 
 def find(db: Connection, run_id: str) -> RunRow:
@@ -150,29 +167,44 @@ def find_for(db: Connection, request: RunCall) -> RunRow:
     return run
 
 
-def begin(request: RunCall, now: float, db: Connection) -> tuple[RunRow, bool]:
-    """Mark a run as running, unless it is over. Gives it, and whether it is new."""
-    budget = msgspec.json.encode(request.budget or Budget()).decode()
-    names = request.function, request.script
-    run = RunRow(
-        0, request.id, os.urandom(16), "running", *names, request.digest or b"", budget, now, now, now
-    )
+def add(db: Connection, request: RunCall, status: str, now: float) -> RunRow | None:
+    """Gives the new run, or None if its id is taken."""
+    call = request.function, request.script, request.digest or b"", _caps(request.budget or Budget())
+    run = RunRow(0, request.id, os.urandom(16), status, *call, now, now, now, parent=request.parent)
     row = msgspec.structs.astuple(run)[1:]
     added = db.execute(f"INSERT OR IGNORE INTO runs VALUES (NULL{', ?' * len(row)})", row)
-    if added.rowcount:
-        run.serial = added.lastrowid or 0
-        if request.arguments is not None:
-            db.execute("INSERT INTO arguments VALUES (?, ?)", (run.serial, request.arguments))
+    if not added.rowcount:
+        return None
+    run.serial = added.lastrowid or 0
+    if request.arguments is not None:
+        db.execute("INSERT INTO arguments VALUES (?, ?)", (run.serial, request.arguments))
+    return run
+
+
+def _caps(budget: Budget) -> str:
+    return msgspec.json.encode(budget).decode()
+
+
+def begin(request: RunCall, now: float, db: Connection) -> tuple[RunRow | None, bool]:
+    """Mark a run as running, unless it is over. Gives it, and whether it is new.
+
+    One that was pruned on its way to being resumed is None: to begin it afresh would repeat its effects.
+    """
+    if request.digest is not None and (run := add(db, request, "running", now)):
         return run, True
-    run = find_for(db, request)
+    try:
+        run = find_for(db, request)
+    except NotFound:
+        return None, False
     if run.status not in FINAL and request.digest in (None, run.digest):
         if run.status == "running":  # Its owner died, at some time after its last record.
             run.seconds += max(0.0, last_active(db, run) - run.resumed)
-        run.status, run.budget = "running", budget if request.budget else run.budget
+        run.status, run.budget = "running", _caps(request.budget) if request.budget else run.budget
+        run.parent = request.parent if run.parent is None else run.parent
         db.execute(
             "UPDATE runs SET status = 'running', reason = '', wake_at = NULL, function = ?, script = ?, "
-            "budget = ?, seconds = ?, resumed = ?5, updated = ?5 WHERE serial = ?",
-            (*names, run.budget, run.seconds, now, run.serial),
+            "budget = ?, seconds = ?, resumed = ?5, updated = ?5, parent = ? WHERE serial = ?",
+            (request.function, request.script, run.budget, run.seconds, now, run.parent, run.serial),
         )
     return run, False
 
@@ -190,7 +222,23 @@ def end(run: RunRow, back_to: int | None, db: Connection) -> tuple[RunRow, tuple
         (run.status, run.reason, run.culprit, run.wake_at, run.value, run.serial),
     )
     left = run if changed.rowcount else replace(find(db, run.id), digest=run.digest)
+    if left.status == "parked" or left.parent:
+        mark_ready(db, left.id)
     return (left, *waits(db, left)) if left.status == "parked" else (left, (), False)
+
+
+def mark_ready(db: Connection, run_id: str | None) -> None:
+    """Mark a parked run, and those that await it, if they can now move. Servers look for the mark."""
+    seen = set()
+    while run_id and run_id not in seen:
+        seen.add(run_id)
+        try:
+            run = find(db, run_id)
+        except NotFound:
+            return
+        if run.status == "parked" and waits(db, run)[1]:
+            db.execute("UPDATE runs SET status = 'ready' WHERE serial = ?", (run.serial,))
+        run_id = run.parent
 
 
 def last_active(db: Connection, run: RunRow) -> float:
@@ -221,6 +269,7 @@ def row_of(serial: int, entry: StepRecord) -> tuple[Any, ...]:
         nan if entry.ended is None else entry.ended,
         entry.outcome or nan,
         entry.value or nan,
+        entry.unpriced,
     )
 
 
@@ -251,7 +300,7 @@ def page(db: Connection, serial: int, after: int) -> list[StepRecord]:
     with closing(db.execute(query, ((serial << 32) + after, (serial + 1) << 32))) as rows:
         while size < _PAGE_BYTES and (row := rows.fetchone()):
             entries.append(StepRecord(*row))
-            size += len(row[-1] or b"")
+            size += len(entries[-1].value or b"")
     return entries
 
 
@@ -264,11 +313,13 @@ def use_spare(rowid: int, db: Connection) -> None:
     db.execute("UPDATE shelved SET spare = 0 WHERE rowid = ?", (rowid,))
 
 
-def spent(db: Connection, serial: int) -> tuple[int, int, float]:
-    each = f"SELECT steps, tokens, cost FROM {{}} WHERE {IN_RUN}"
+def spent(db: Connection, serial: int) -> tuple[int, int, float, bool]:
+    """Steps, tokens, the cost of the calls that had a price, and whether any had none."""
+    each = f"SELECT steps, tokens, cost, unpriced FROM {{}} WHERE {IN_RUN}"
     both = f"{each.format('steps')} UNION ALL {each.format('shelved')}"
-    row = db.execute(f"SELECT total(steps), total(tokens), total(cost) FROM ({both})", (serial,)).fetchone()
-    return int(row[0]), int(row[1]), round(row[2], 12)
+    totals = "total(steps), total(tokens), total(cost), total(unpriced)"
+    row = db.execute(f"SELECT {totals} FROM ({both})", (serial,)).fetchone()
+    return int(row[0]), int(row[1]), round(row[2], 12), bool(row[3])
 
 
 def answers_to(db: Connection, serial: int, where: str = "turn IS NULL") -> dict[int, AnswerRecord]:
@@ -342,7 +393,11 @@ def rewind(db: Connection, serial: int, number: int) -> StepRecord:
     step = (serial << 32) + number
     (retaken,) = history(db, serial, f"id = {step}")
     turn, outcome = retaken.turn, "unknown" if retaken.outcome == "unknown" else None
-    later, shelve = f"FROM steps WHERE {IN_RUN} AND after > ?2", "INSERT INTO shelved SELECT *, ? FROM steps"
+    later = f"FROM steps WHERE {IN_RUN} AND after > ?2"
+    shelve = f"INSERT INTO shelved (id, {_FIELDS}, spare) SELECT *, ? FROM steps"
+    # Events are numbered by turn, so none that is taken back may be used again.
+    used = f"SELECT max(turn) + 1 FROM steps WHERE {IN_RUN}"
+    db.execute(f"UPDATE runs SET turns = max(turns, coalesce(({used}), 0)) WHERE serial = ?1", (serial,))
     for entry in history(db, serial, f"after > {turn}"):
         db.execute(f"{shelve} WHERE id = ?", (entry.is_spare(retaken), (serial << 32) + entry.number))
     db.execute(f"DELETE FROM answers WHERE id IN (SELECT id {later})", (serial, turn))
