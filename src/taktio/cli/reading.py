@@ -123,7 +123,12 @@ def _show_summary(run: RunInfo) -> None:
             (_number, run.steps, caps.steps, " steps"),
             (duration, run.seconds, caps.seconds, ""),
             (_number, run.tokens, caps.tokens, " tokens"),
-            (dollars, run.known_cost, caps.cost, "" if run.cost is not None else ", and calls of unknown cost"),
+            (
+                dollars,
+                run.known_cost,
+                caps.cost,
+                "" if run.cost is not None else ", and calls of unknown cost",
+            ),
         ]
     ]
     _show_facts(
