@@ -184,6 +184,7 @@ def test_a_parked_run_goes_on_after_the_engines_prompts_are_reworded(bench):
     assert ["Reworded." in prompt for prompt in bench.prompts("a")] == [False, True]
 
 
+@pytest.mark.slow
 def test_a_task_keeps_its_one_owner_when_its_agent_reads_the_stores_files(bench):
     """Closing any descriptor of a file drops the process's POSIX locks on it."""
     bench.workflow(bench.step("a", "ok>COMPLETE"))

@@ -72,6 +72,7 @@ def test_inputs_reach_rules_and_prompts_and_selections_take_turns(owner):
     }
 
 
+@pytest.mark.slow
 def test_a_planned_task_gets_an_issue_a_base_and_a_managed_pull_request(owner):
     owner.write(".takt/schemas/next.json", {"type": "object"})
     planned = {"title": "Add f", "summary": "S", "goals": ["G"], "acceptance_criteria": [], "labels": ["bug"]}
@@ -125,6 +126,7 @@ def test_a_pull_request_is_ended_once_and_a_failure_is_a_result(owner, verb, sta
         assert effects(owner, effect)[0]["success"] and owner.gh.log().count(f"pr {verb} 5") == 1
 
 
+@pytest.mark.slow
 def test_a_pull_request_is_synced_with_its_base_and_an_agent_resolves_conflicts(owner):
     def outcome(kind):
         (result,) = effects(owner, {"type": kind, "pr": 5})

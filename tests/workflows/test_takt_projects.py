@@ -58,7 +58,12 @@ def tasks(owner):
 def test_takts_pending_tasks_run_once_and_its_file_is_left_alone(owner):
     owner.workflow(owner.step("a", "ok>b"), owner.step("b", "ok>COMPLETE"))
     owner.write(".takt/tasks/two/order.md", "Second")
-    pending = {"status": "pending", "workflow": "w", "started_at": None}
+    pending = {
+        "status": "pending",
+        "workflow": "w",
+        "started_at": None,
+        "created_at": "2026-01-02T03:04:05.000Z",
+    }
     entries = [
         {"name": "one", "content": "First", "branch": "first", "auto_pr": True, "issue": 3, **pending},
         {"name": "two", "task_dir": ".takt/tasks/two", "start_step": "b", "retry_note": "Mind it", **pending},
@@ -75,6 +80,11 @@ def test_takts_pending_tasks_run_once_and_its_file_is_left_alone(owner):
     assert "Closes #3" in owner.gh.log() and owner.git("-C", "../remote.git", "show", "first:f") == "x"
     assert (owner.type("list", "merge", "first"), owner.type("run")) == (0, 0) and len(owner.prompts()) == 3
     assert len(tasks(owner)) == 1 and Path(".takt/tasks.yaml").read_text() == before
+    owner.write(".takt/tasks.yaml", before.replace("T03:04:05.000Z", " 03:04:05+00:00"))
+    owner.write(".takt/tasks/two/order.md", "")
+    assert len(tasks(owner)) == 1
+    owner.write(".takt/tasks.yaml", {"tasks": [entries[1] | {"name": "blank", "retry_note": None}]})
+    assert owner.type("run") == 1 and "the task is empty" in owner.err
 
 
 def test_continue_takes_up_the_last_conversation(owner):
@@ -108,6 +118,7 @@ def test_ignore_exceed_goes_past_max_steps(owner):
 
 
 @pytest.mark.parametrize("how", [[], ["--pipeline"], ["add"]])
+@pytest.mark.slow
 def test_a_review_is_answered_on_the_pull_requests_branch(owner, how):
     owner.git("push", "-q", "origin", "main:topic")
     pull = {"number": 5, "title": "Add f", "headRefName": "topic", "baseRefName": "main"}
@@ -126,6 +137,7 @@ def completed_task(owner):
     assert (owner.type("add", "-w", "w", "-b", "work", "Make f"), owner.type("run")) == (0, 0)
 
 
+@pytest.mark.slow
 def test_try_stages_a_task_and_keeps_it(owner):
     completed_task(owner)
     assert owner.type("list", "try") == 0 and owner.git("status", "--porcelain") == "A  f" and tasks(owner)
@@ -134,6 +146,7 @@ def test_try_stages_a_task_and_keeps_it(owner):
     assert owner.type("list", "try") == 4 and owner.git("status", "--porcelain") == ""
 
 
+@pytest.mark.slow
 def test_sync_brings_a_task_up_to_date_and_an_agent_resolves_conflicts(owner):
     completed_task(owner)
     owner.write("g", "x")
@@ -152,6 +165,7 @@ def test_sync_brings_a_task_up_to_date_and_an_agent_resolves_conflicts(owner):
     assert Path("f").read_text() == "both\n"
 
 
+@pytest.mark.slow
 def test_instructions_follow_up_on_a_tasks_branch(owner):
     completed_task(owner)
     owner.script(("a", "", {"status": "error"}))

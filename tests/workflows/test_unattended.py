@@ -226,6 +226,7 @@ def test_a_branch_that_is_only_on_origin_starts_from_there(owner, how):
     assert owner.git("diff", "--name-only", "main", "theirs") == "f\non-theirs"
 
 
+@pytest.mark.slow
 def test_the_settings_for_branches_and_pull_requests_are_obeyed(owner):
     only_on_origin(owner, "develop")
     pipeline = {"default_branch_prefix": "bot/", "commit_message_template": "fix: {title} [{issue}]"}
@@ -252,6 +253,7 @@ def test_auto_fetch_starts_from_the_latest_base(owner):
     assert owner.type("-w", "w", "-t", "x", "-b", "work") == 0 and owner.git("show", "work:on-main") == "x"
 
 
+@pytest.mark.slow
 def test_a_failing_hook_says_where_the_work_is_and_the_settings_can_pass_it_by(owner):
     owner.write(".git/hooks/pre-commit", "#!/bin/sh\nexit 1").chmod(0o755)
     owner.script(("a", "done", writes("f")))
@@ -267,6 +269,7 @@ def test_a_failing_hook_says_where_the_work_is_and_the_settings_can_pass_it_by(o
     )
 
 
+@pytest.mark.slow
 def test_a_failed_task_is_requeued_as_often_as_the_settings_say(owner):
     owner.write(".takt/config.yaml", {"auto_requeue_max_attempts": 2})
     owner.script(("a", "", {"status": "error"}))

@@ -92,6 +92,8 @@ def check_task(task: str) -> None:
 
 def make_plan(request: RunRequest) -> Plan:
     """Reads only. Raises `WorkflowError`."""
+    if not request.task.strip():  # As after a task's file was edited.
+        raise refusal(Place(request.run_id or "the task"), "the task is empty", "Say what should be done.")
     for given in filter(None, (request.project_dir, request.directory)):
         if not os.path.isdir(given):
             raise refusal(Place(given), "this is not a folder", "Name one that exists.")

@@ -1,5 +1,6 @@
 """takt's queue, `.takt/tasks.yaml`. Its pending tasks count as ours, and the file is never written."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -44,7 +45,9 @@ def pending_tasks(project_dir: str, taken: set[str], problems: list[str]) -> dic
         for entry in read_document(path).mapping().get("tasks", ()) if path.exists() else ():
             try:
                 task = convert(entry, _TaktTask)
-                task_id = f"takt-{safe_name(task.name)}-{digest(task.name + task.created_at)}"
+                # To the second, however it is spelled: a file that is reformatted must not run its tasks again.
+                created = re.sub(r"\D", "", task.created_at)[:14]
+                task_id = f"takt-{safe_name(task.name)}-{digest(task.name + created)}"
                 if task.status == "pending" and task_id not in taken:
                     found[task_id] = _request(
                         entry, task, task_id, project_dir, load_settings(project_dir).git
