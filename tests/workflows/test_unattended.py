@@ -9,7 +9,7 @@ import pytest
 from taktio import Event, Exec, race
 from taktio.agents import Mock, Reply
 from taktio.durable import Parked, Store
-from taktio.workflows import WorkflowError
+from taktio.workflows import WorkflowError, load
 from tests.workflows.conftest import writes
 
 GATES = {"workflow_command_gates": {"custom_scripts": True}}
@@ -292,3 +292,39 @@ def test_a_rewrite_is_caught_in_any_step_and_a_person_may_edit_while_the_run_wai
         store.approve("r")
     result = bench.run(run_id="r")
     assert (result.reason, config.read_text(), bench.prompts("d")) == ("edit_forbidden", "# Mine", [])
+
+
+def test_settings_that_a_run_will_not_read_are_named(bench):
+    bench.workflow(
+        bench.step("a", "ok>COMPLETE", team_leader={"part_allowed_tools": ["Read"]}, provider="codex")
+    )
+    bench.commit()
+    (bench.root / "sub").mkdir()
+    bench.monkeypatch.chdir("sub")
+    said = "\n".join(map(str, load("../.takt/workflows/w.yaml").warnings))
+    assert f"run taktio in {bench.root}" in said and "`part_allowed_tools` has no effect" in said
+
+
+def test_a_worktree_gets_the_submodules_and_the_environment_of_the_settings(owner):
+    owner.write("../home/.gitconfig", '[protocol "file"]\nallow = always')
+    owner.git("push", "-q", "origin", "main")
+    owner.git("submodule", "-q", "add", "-b", "main", str(owner.outside / "remote.git"), "lib")
+    owner.write("prepare.sh", "echo READY=yes")
+    gated(owner, 'test -d lib/.takt && test "$READY" = yes')
+    owner.commit()
+    config = {"submodules": "all", "runtime": {"prepare": ["prepare.sh"]}, "minimal_output": True}
+    owner.write(".takt/config.yaml", GATES | config | {"vcs_provider": "gitlab"})
+    assert owner.type("-w", "w", "-t", "x", "-b", "work") == 0 and owner.out.startswith("Completed: 1 step")
+    assert owner.type("-w", "w", "-t", "x", "--auto-pr") == 1 and "only with GitHub" in owner.err
+
+
+@pytest.mark.parametrize("edit", [True, False])
+def test_a_preset_leaves_a_steps_own_mcp_servers_in_reach(bench, edit):
+    bench.write(".takt/config.yaml", {"workflow_mcp_servers": {"stdio": True}})
+    client = bench.write("../claude-stand-in", f"#!{sys.executable} -S\n{CLIENT}")
+    client.chmod(0o755)
+    servers = {"tracker": {"command": "tracker"}}
+    bench.workflow(bench.step("a", "ok>COMPLETE", edit=edit, capabilities="edit", mcp_servers=servers))
+    assert bench.run(provider="claude").status == "completed"
+    flags = dict(word.partition("=")[::2] for word in json.loads(Path(f"{client}.log").read_text())[0])
+    assert "mcp__tracker" in flags["--allowed-tools"] and ("Write" in flags["--tools"]) == edit

@@ -45,7 +45,7 @@ def pending_tasks(project_dir: str, taken: set[str], problems: list[str]) -> dic
         for entry in read_document(path).mapping().get("tasks", ()) if path.exists() else ():
             try:
                 task = convert(entry, _TaktTask)
-                # To the second, however it is spelled: a file that is reformatted must not run its tasks again.
+                # To the second, however it is spelled: a reformatted file must not run its tasks again.
                 created = re.sub(r"\D", "", task.created_at)[:14]
                 task_id = f"takt-{safe_name(task.name)}-{digest(task.name + created)}"
                 if task.status == "pending" and task_id not in taken:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from taktio._project import Node, Place, did_you_mean, quote, refusal
+from taktio._project import Node, Place, Problem, did_you_mean, find_project, quote, refusal
 
 from .config import load_settings
 from .fragments import Fragments, bind, substitute
@@ -78,6 +78,10 @@ class Loader:
     def root(self, path: Path) -> Workflow:
         workflow = self._workflow(path, None, _Callers())
         settings = self._settings
+        above = Path(find_project(settings.project_dir), ".takt")
+        if above.is_dir() and above not in self._lookup.layers:
+            cause = f"this folder is not read by a run in {settings.project_dir}"
+            self.sources.warn(Problem(Place(str(above)), cause, f"To use it, run taktio in {above.parent}."))
         files = (str(file) for file in self.sources.files() if not settings.is_built_in(file))
         return replace(
             workflow,

@@ -288,6 +288,8 @@ class StepBuilder:
             required_permission_mode=floor or step.required_permission_mode,
             allowed_tools=node["part_allowed_tools"].texts() if node["part_allowed_tools"] else None,
         )
+        if choose_agent(self._resources.settings, worker).provider in ("codex", "command"):
+            self._ignore(node, ("part_allowed_tools",), "this provider", "Use `part_permission_mode`.")
         return Team(
             leader,
             worker,
