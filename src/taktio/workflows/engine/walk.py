@@ -115,7 +115,7 @@ async def _visit(scope: WorkflowScope, step: Step) -> StepResult | None:
 
 async def _run_protected(scope: WorkflowScope, step: Step) -> StepResult | GateFailed:
     run = scope.run
-    if scope.is_protected or not (extent := protection_for(run, step)):
+    if scope.is_protected or not (extent := run.protection or protection_for(run, step)):
         return await _run_gated(scope, step)
     await save_protected(run, extent)
     try:
