@@ -1,4 +1,7 @@
-"""docs/api.md pins the public surface. After adding to it on purpose: python -m tests.test_public_names"""
+"""public_names.md pins the public surface, and says what the site's reference shows.
+
+After adding to it on purpose: python -m tests.test_public_names
+"""
 
 import ast
 import functools
@@ -13,22 +16,22 @@ import pytest
 import taktio
 
 ROOT = Path(__file__).parent.parent
-PAGE = ROOT / "docs" / "api.md"
-MODULES = {
-    "taktio": "programs",
-    "taktio.aio": "programs",
-    "taktio.ops": "programs",
-    "taktio.expr": "effects",
-    "taktio.effects": "effects",
-    "taktio.testing": "embedding",
-    "taktio.http": "http",
-    "taktio.agents": "agents",
-    "taktio.durable": "durable",
-    "taktio.observe": "observability",
-    "taktio.workflows": "workflows",
-    "taktio.loops": "loops",
-    "taktio.temporal": "temporal",
-}
+PAGE = ROOT / "tests" / "public_names.md"
+MODULES = [
+    "taktio",
+    "taktio.aio",
+    "taktio.ops",
+    "taktio.expr",
+    "taktio.effects",
+    "taktio.testing",
+    "taktio.http",
+    "taktio.agents",
+    "taktio.durable",
+    "taktio.observe",
+    "taktio.workflows",
+    "taktio.loops",
+    "taktio.temporal",
+]
 # What is spelled without an underscore for our own layers' sake, and not for users.
 INTERNAL = {
     "Agent": {"max_turns"},
@@ -148,13 +151,13 @@ def entry(module, name):
 
 def reference():
     lines = [
-        "# API",
+        "# Public names",
         "",
         "Every public name, with its arguments and members; a class also has those of its public bases.",
-        "Anything else may change. Each heading leads to what the names mean.",
+        "Anything else may change.",
     ]
-    for module, page in MODULES.items():
-        lines += ["", f"## [{module}]({page}.md)", ""]
+    for module in MODULES:
+        lines += ["", f"## {module}", ""]
         lines += [entry(module, name) for name in importlib.import_module(module).__all__]
     return "\n".join(lines) + "\n"
 
