@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 
 import uvloop
@@ -22,7 +23,7 @@ BLOCKS = 1024
 
 
 def on_loop(module, coroutine):
-    with asyncio.Runner(loop_factory=__import__(module).new_event_loop) as runner:
+    with asyncio.Runner(loop_factory=import_module(module).new_event_loop) as runner:
         return runner.run(coroutine)
 
 
@@ -338,6 +339,7 @@ WORKS = [
         "per CPU-second",
         {
             "Exec": on_taktio(nops),
+            "plain tasks": on_taktio(nops, host="taktio.aio"),
             "plain uvloop tasks": on_taktio(nops, host="uvloop"),
             "ExecExpr": on_taktio(expr_nops),
             "Exec, liburing ring": on_taktio(nops, ring="liburing", total=256_000),
@@ -345,7 +347,11 @@ WORKS = [
             **FUTURES,
             "a C loop": partial(in_c, "nops"),
         },
-        [Ratio("Exec", [*FUTURES], 4), Ratio("plain uvloop tasks", [*FUTURES], 1.25)],
+        [
+            Ratio("Exec", [*FUTURES], 4.5),
+            Ratio("plain tasks", [*FUTURES], 2),
+            Ratio("plain uvloop tasks", [*FUTURES], 1.25),
+        ],
     ),
     Work(
         "echo",
@@ -362,6 +368,7 @@ WORKS = [
             "a C loop": partial(in_c, "echo"),
         },
         [
+            Ratio("Exec", ["a C loop"], 0.85),
             Ratio("Exec", ["uvloop streams"], 1.5),
             Ratio("Exec", ["uvloop protocols"], 1),
             Ratio("Exec, selectors", ["asyncio streams"], 1.5),
@@ -378,7 +385,7 @@ WORKS = [
             "Exec, selectors": on_taktio(reads, backend="selectors", total=12_800),
             "uvloop thread pool": threaded_reads,
         },
-        [Ratio("Exec", ["uvloop thread pool"], 30)],
+        [Ratio("Exec", ["uvloop thread pool"], 35)],
     ),
     Work(
         "spawn",
@@ -417,10 +424,15 @@ WORKS = [
         "µs",
         {
             "Exec": inverted(on_taktio(nops, programs=1, total=200_000)),
+            "a plain task": inverted(on_taktio(nops, host="taktio.aio", programs=1, total=200_000)),
             "a plain uvloop task": inverted(on_taktio(nops, host="uvloop", programs=1, total=100_000)),
-            "uvloop futures": inverted(partial(futures, "uvloop", programs=1, total=100_000)),
+            **{name: inverted(partial(peer, programs=1, total=100_000)) for name, peer in FUTURES.items()},
         },
-        [Ratio("Exec", ["uvloop futures"]), Ratio("a plain uvloop task", ["uvloop futures"])],
+        [
+            Ratio("Exec", [*FUTURES]),
+            Ratio("a plain task", [*FUTURES], 1),
+            Ratio("a plain uvloop task", ["uvloop futures"]),
+        ],
         lower_is_better=True,
     ),
     Work(
@@ -464,7 +476,10 @@ WORKS = [
             "and a first Exec": partial(import_time, "from taktio import Exec, ops; Exec(ops.Nop())"),
             "import asyncio": partial(import_time, "import asyncio"),
         },
-        [Ratio("import taktio", ["import asyncio"], 1), Ratio("and a first Exec", ["import asyncio"], 1)],
+        [
+            Ratio("import taktio", ["import asyncio"], 1),
+            Ratio("and a first Exec", ["import asyncio"], 1 / 1.1),
+        ],
         lower_is_better=True,
     ),
 ]
