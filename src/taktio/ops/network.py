@@ -101,8 +101,9 @@ class Connect(Op[None]):
 
 def _start_connecting(sock: socket.socket, address: Any) -> int:
     mode = sock.gettimeout()
-    if mode == 0:
+    if mode == 0 or sock.type == socket.SOCK_DGRAM:  # That never waits, and others may be using it already.
         return sock.connect_ex(address)
+    # No process that shares a stream socket can be reading or writing it before it is connected.
     sock.setblocking(False)
     try:
         return sock.connect_ex(address)
