@@ -21,11 +21,35 @@ from setuptools.command.build_ext import build_ext
 COMPILE = os.environ.get("TAKTIO_COMPILE", "")
 SOURCE = Path("src")
 LINUX_ONLY = {"native", "glibc_spawn", "eventloop"}  # Modules, and packages of them.
+# A program, not a module. Under a module's name it is built, installed and cleaned with them.
+LAUNCHER = Extension("taktio._guard.launcher", ["src/taktio/_guard/launcher.c"])
 
 # An extension type cannot have a subscripted base, and needs none: `class Read(Primitive[bytes])`.
 GENERIC_BASE = re.compile(r"^(class \w+)\((?:Generic\[.*\]|(\w+)\[.*\])\):$", re.MULTILINE)
 # What Cython must not see: a decorator that it refuses, and imports that a .pxd file replaces.
 PYTHON_ONLY = re.compile(r"^(@final|from taktio.core.inline import .*)$", re.MULTILINE)
+# `typing.cast` checks nothing, and nor does Cython's, where an assignment would.
+TYPING_CAST = re.compile(r"^(from typing import .*), cast\b(.*)$", re.MULTILINE)
+
+DIRECTIVES = {
+    "language_level": 3,
+    "annotation_typing": False,
+    "auto_pickle": False,
+    "binding": False,
+    "boundscheck": False,
+    "embedsignature": True,
+    "embedsignature.format": "clinic",
+    "optimize.unpack_method_calls": False,  # Off the hot paths, it would only slow the build.
+    "wraparound": False,
+}
+# Compressed strings would be unpacked at each import, and vectorcall constructors only serve a class
+# whose bases are in its own module.
+MACROS = [("CYTHON_COMPRESS_STRINGS", "0"), ("CYTHON_VECTORCALL_TPNEW", "0")]
+COMPILER_FLAGS = ["-g0", "-fno-plt", "-Wno-unused-function"]
+# These spend their time in the interpreter or the kernel, and -O1 builds them in half the time.
+LIGHTLY_OPTIMISED = re.compile(r"core\.backend|timers|calls|selectors|\.ring|watcher|glibc_spawn")
+# Two mappings a module in place of four, which a first `Exec` pays for fifteen times.
+LINKER_FLAGS = ["-Wl,-z,noseparate-code"] if sys.platform == "linux" else []
 
 
 def hot_modules() -> list[Extension]:
@@ -40,11 +64,13 @@ def hot_modules() -> list[Extension]:
                     name,
                     [],
                     include_dirs=[str(stem.parent)],
-                    extra_compile_args=["-O2", "-g0", "-fno-plt", "-finline-limit=400"],
+                    define_macros=MACROS,
+                    extra_compile_args=["-O1" if LIGHTLY_OPTIMISED.search(name) else "-O2", *COMPILER_FLAGS],
+                    extra_link_args=LINKER_FLAGS,
                 )
             )
             modules[-1].origin = source
-    return modules
+    return [*modules, LAUNCHER] if sys.platform == "linux" else modules
 
 
 def with_signatures(text: str, declarations: str) -> str:
@@ -71,7 +97,7 @@ def stage(folder: Path) -> None:
                 if path.with_suffix(".pxd").exists():
                     text = with_signatures(text, path.with_suffix(".pxd").read_text(encoding="utf-8"))
                 text = GENERIC_BASE.sub(lambda m: f"{m[1]}({m[2]}):" if m[2] else f"{m[1]}:", text)
-                text = PYTHON_ONLY.sub("", text)
+                text = TYPING_CAST.sub(r"\1\2; from cython import cast", PYTHON_ONLY.sub("", text))
             copy = folder / path.relative_to(SOURCE)
             if not copy.exists() or copy.read_text(encoding="utf-8") != text:
                 copy.parent.mkdir(parents=True, exist_ok=True)
@@ -100,26 +126,24 @@ class BuildHotModules(build_ext):
             self.compiler.compile([str(Path(scratch, "probe.c"))], output_dir=scratch)
         folder = Path(self.build_temp, "staged")
         stage(folder)
-        directives = {
-            "language_level": 3,
-            "annotation_typing": False,
-            "auto_pickle": False,
-            "binding": False,
-            "boundscheck": False,
-            "embedsignature": True,
-            "embedsignature.format": "clinic",
-            "wraparound": False,
-        }
-        sources = [Extension(each.name, [str(each.origin.relative_to(SOURCE))]) for each in self.extensions]
+        modules = [each for each in self.extensions if each.name != LAUNCHER.name]
+        sources = [Extension(each.name, [str(each.origin.relative_to(SOURCE))]) for each in modules]
         # A worker that is not forked would run this script again.
         workers = os.cpu_count() if multiprocessing.get_start_method() == "fork" else 0
         with contextlib.chdir(folder):  # Tracebacks then name files that Python can find and quote.
-            translated = cythonize(sources, compiler_directives=directives, nthreads=workers, quiet=True)
+            translated = cythonize(sources, compiler_directives=DIRECTIVES, nthreads=workers, quiet=True)
         files = {each.name: str(folder / each.sources[0]) for each in translated}
-        for module in self.extensions:
+        for module in modules:
             module.sources = [files[module.name]]
         self.parallel = os.cpu_count()
         super().build_extensions()
+
+    def build_extension(self, ext: Extension) -> None:
+        if ext.name != LAUNCHER.name:
+            return super().build_extension(ext)
+        program = Path(self.get_ext_fullpath(ext.name))
+        program.parent.mkdir(parents=True, exist_ok=True)
+        self.spawn([*self.compiler.linker_exe, "-O2", *ext.sources, "-o", str(program)])
 
 
 def dependencies() -> list[str]:

@@ -146,6 +146,36 @@ def test_bytes_taken_back_stay_with_their_open_file_where_inodes_are_shared(back
         os.close(fd)
 
 
+def test_bytes_taken_back_after_a_close_do_not_reach_the_numbers_next_file(backend):
+    (old, old_writer), (new, new_writer) = os.pipe(), os.pipe()
+
+    async def reuse_the_number_and_fail():
+        await turns(20)
+        os.dup2(new, old)
+        raise LookupError
+
+    async def program():
+        os.write(old_writer, b"old")
+        os.write(new_writer, b"new")
+        await caught(gather(ops.Read(old, 10), reuse_the_number_and_fail()))
+        return await ops.Read(old, 10)
+
+    with ExitStack() as stack:
+        for fd in old, old_writer, new, new_writer:
+            stack.callback(os.close, fd)
+        assert Exec(program()) == b"new"
+
+
+def test_a_sockets_number_is_followed_through_a_subclass_and_a_detach(backend):
+    class Custom(socket.socket):
+        pass
+
+    near, far = socket.socketpair()
+    with far, Custom(fileno=near.detach()) as custom:
+        assert Exec(gather(ops.Send(custom, b"x"), ops.Recv(far, 1))) == [1, b"x"]
+        assert Exec(caught(ops.Send(near, b"x"))).errno == errno.EBADF
+
+
 def test_a_waiting_read_does_not_move_to_another_file_with_the_same_inode(backend):
     async def program():
         async with TaskGroup() as group:

@@ -1,6 +1,20 @@
 import pytest
 
-from taktio import Channel, ChannelClosed, Event, Exec, Lock, Semaphore, TaskGroup, gather, ops, race, timeout
+from taktio import (
+    Channel,
+    ChannelClosed,
+    Event,
+    Exec,
+    Lock,
+    Op,
+    Semaphore,
+    TaskGroup,
+    gather,
+    handle,
+    ops,
+    race,
+    timeout,
+)
 from taktio.core.lowlevel import Stepper
 from taktio.testing import SimulatedBackend
 from tests.support import caught, turns
@@ -100,6 +114,11 @@ def test_a_channel_loses_and_doubles_nothing_under_cancellation(seed):
     assert sorted(received) == sorted(sent) and len(sent) > 100
 
 
+class Instant(Op):
+    async def perform(self):
+        pass
+
+
 async def spin(what):
     channel, lock, event = Channel(1), Lock(), Event()
     event.set()
@@ -127,6 +146,10 @@ async def spin(what):
                 case "group":
                     async with TaskGroup():
                         pass
+                case "operation":
+                    await Instant()
+                case "handler":
+                    await handle(ops.Nop(), {ops.Nop: lambda _: None})
     finally:
         assert not lock.locked()
 
@@ -136,9 +159,38 @@ async def limited(program):
         await program
 
 
-@pytest.mark.parametrize("what", ["channel", "closed channel", "lock", "event", "handle", "gather", "group"])
+@pytest.mark.parametrize(
+    "what",
+    ["channel", "closed channel", "lock", "event", "handle", "gather", "group", "operation", "handler"],
+)
 def test_a_loop_over_awaits_that_never_wait_can_be_timed_out(host, what):
     assert isinstance(host(caught(limited(spin(what)))), TimeoutError)
+
+
+def test_so_can_a_loop_over_what_a_dispatcher_answers():
+    def dispatcher(op):
+        return None if isinstance(op, Instant) else NotImplemented
+
+    assert isinstance(Exec(caught(limited(spin("operation"))), dispatcher=dispatcher), TimeoutError)
+
+
+def test_no_answer_of_a_handler_is_lost_to_the_timeout(host):
+    given, taken = [], []
+
+    async def program():
+        while True:
+            taken.append(await Instant())
+
+    host(caught(limited(handle(program(), {Instant: lambda _: given.append(None)}))))
+    assert given == taken != []
+
+
+def test_handlers_that_answer_at_once_need_no_loop():
+    async def program():
+        return sum([await Instant() for _ in range(100)])
+
+    with pytest.raises(StopIteration, match="100"):
+        handle(program(), {Instant: lambda _: 1}).send(None)
 
 
 def test_such_a_loop_lets_the_simulators_clock_run():
@@ -163,6 +215,21 @@ def test_a_stepper_hands_out_the_timeout_of_such_a_loop(shape, monkeypatch):
             assert isinstance(token.op, ops.Sleep)
             token.settle(None, None)
     assert isinstance(stepper.main.result(), TimeoutError)
+
+
+def test_a_stepper_can_leave_such_a_loop_alone(monkeypatch):
+    async def produce(channel):
+        for item in range(2000):
+            await channel.send(item)
+        channel.close()
+
+    async def consume(channel):
+        return len([item async for item in channel])
+
+    monkeypatch.setattr("taktio.core.stepping._SPINS_MAX", 500)
+    for capacity in 1, 2000:
+        stepper = Stepper(gather(produce(channel := Channel(capacity)), consume(channel)), breaks_spins=False)
+        assert stepper.run() == ([], []) and stepper.main.result() == [None, 2000]
 
 
 def test_yielding_keeps_a_channels_order(host):

@@ -13,11 +13,12 @@ import errno
 import os
 import stat
 from collections import OrderedDict
+from socket import socket
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 from taktio.core.backend import Completion, Outcome
-from taktio.core.inline import compiled, put
+from taktio.core.inline import compiled, fileno, put
 from taktio.core.op import unhandled
 from taktio.core.token import Token
 from taktio.ops import leftovers
@@ -62,7 +63,14 @@ class Job(Completion):
         self.op: Any = token.op
         self.fd = -1
         self.offset = -1
-        self._aim(token.op)
+        if isinstance(self.op, Recv):
+            self.size = min(cast(Recv, self.op).size, _STREAM_CHUNK_BYTES)
+            self._on_socket(cast(Recv, self.op).sock, False)
+        elif isinstance(self.op, Send):
+            self.data: Any = cast(Send, self.op).data
+            self._on_socket(cast(Send, self.op).sock, True)
+        elif not isinstance(self.op, Nop):
+            self._aim(self.op)
 
     def _blank(self) -> None:
         self.value = self.error = None
@@ -79,34 +87,29 @@ class Job(Completion):
         self.streamed = False  # Whether its order on its descriptor matters.
         self.lane = 0  # If so, which end of which stream it is at.
         self.followers: OrderedDict[Job, None] | None = None
-        self.data: Any = None  # What there is to write.
+        self.data = None  # What there is to write.
         self.in_use: Any = None  # Memory that the kernel is using, or the call that a thread is making.
         self.size = 0
         self.moved = 0  # Bytes written so far.
         self.polling = False  # Whether the ring only waits for it, and the backend makes the call.
 
     def _aim(self, op: Any) -> None:
-        if isinstance(op, Nop):
-            pass
-        elif isinstance(op, Recv):
-            recv = op
-            self.size = min(recv.size, _STREAM_CHUNK_BYTES)
-            self._on_stream(recv.sock, False)
-        elif isinstance(op, Send):
-            send = op
-            self.data = send.data
-            self._on_stream(send.sock, True)
-        elif isinstance(op, Read):
+        if isinstance(op, Read):
             read = op
             self._on_descriptor(read.fd, read.offset, False)
+            read._file = self.identity
             self.size = read.size if read.size <= _STREAM_CHUNK_BYTES else self._worth_reading(read.size)
         elif isinstance(op, Write):
             self.data = op.data
             self._on_descriptor(op.fd, op.offset, True)
         elif isinstance(op, Accept):
-            self._on_stream(op.sock, False)
+            self._on_socket(op.sock, False)
         elif isinstance(op, Ready):
-            self._on_stream(op.target, op.write)
+            self.polling = True
+            if isinstance(op.target, int):
+                self._on_stream(op.target, op.write)
+            else:
+                self._on_socket(op.target, op.write)
         elif isinstance(op, Fsync):
             self._on_descriptor(op.fd, 0, False)
         elif not isinstance(op, (Open, Close, Offload)):
@@ -122,19 +125,23 @@ class Job(Completion):
             self.offset = offset
             self.writes = writes
 
-    def _on_stream(self, target: Any, writes: bool) -> None:
-        if isinstance(target, int):
-            status = os.fstat(target)
-            self.fd = target
-            self.identity = leftovers.identity_from(target, status)
-            kind = stat.S_IFMT(status.st_mode)
-            self.filelike = kind in _FILE_TYPES
-            self.pipe = kind == stat.S_IFIFO
-        else:
-            self.fd = target.fileno()
-            self.sock = target
-            if self.fd < 0:
-                raise closed_error()
+    def _on_socket(self, sock: Any, writes: bool) -> None:
+        self.sock = sock
+        self.fd = fileno(sock) if type(sock) is socket else sock.fileno()
+        if self.fd < 0:
+            raise closed_error()
+        self._take_lane(writes)
+
+    def _on_stream(self, fd: int, writes: bool) -> None:
+        status = os.fstat(fd)
+        self.fd = fd
+        self.identity = leftovers.identity_from(fd, status)
+        kind = stat.S_IFMT(status.st_mode)
+        self.filelike = kind in _FILE_TYPES
+        self.pipe = kind == stat.S_IFIFO
+        self._take_lane(writes)
+
+    def _take_lane(self, writes: bool) -> None:
         self.writes = writes
         self.streamed = True
         self.lane = 2 * self.fd + writes
@@ -151,6 +158,8 @@ class Job(Completion):
 
     def orphaned(self) -> bool:
         """Whether its stream was closed behind its back. The number may name another file by now."""
+        if type(self.sock) is socket:
+            return fileno(self.sock) != self.fd
         if self.sock is not None:
             return self.sock.fileno() != self.fd  # type: ignore[no-any-return]
         return leftovers.identify(self.fd) != self.identity  # type: ignore[no-any-return]
@@ -167,7 +176,16 @@ class Lanes:
         self._sweep_seconds = _SWEEP_BUSY_SECONDS
 
     def head(self, lane: int) -> Job | None:
-        return self._heads[lane] if 0 <= lane < len(self._heads) else None
+        return cast(Job, self._heads[lane]) if 0 <= lane < len(self._heads) else None
+
+    def has_strangers(self, job: Job) -> bool:
+        """Whether either lane of the job's number is led by what may be another stream's."""
+        ours, other = self.head(job.lane), self.head(job.lane ^ 1)
+        return (
+            job.sock is None
+            or (ours is not None and ours.sock is not job.sock)
+            or (other is not None and other.sock is not job.sock)
+        )
 
     def heads(self) -> list[Job]:
         return [head for head in self._heads if head is not None]

@@ -36,16 +36,18 @@ cdef class SystemBackend(Backend):
     cpdef patience(self)
     cpdef finish(self, Job job, value, error)
     cpdef returned(self, Job job, value, error)
+    cdef int wrote(self, Job job, Py_ssize_t count) except -1
+    @cython.locals(completion=Completion)
+    cdef progress(self, Job job, value)
     cpdef again(self, Job job)
     cpdef perform(self, Job job)
     cpdef resume(self, Job job)
     cpdef Py_ssize_t allowance(self, Job job) except -1
     cdef inline _attempt(self, Job job, bint ready)
-    @cython.locals(job=Job)
-    cdef inline _start_waiting(self)
-    cdef inline _try_start(self, Job job)
-    cdef inline _start(self, Job job)
+    @cython.locals(job=Job, writes=bint)
+    cdef _start_waiting(self)
+    cdef inline int _start(self, Job job) except -1
     cdef inline bint _read_without_system(self, Job job) except -1
     cdef inline _stop(self, Job job, reason)
-    cdef inline _join_lane(self, Job job)
-    cdef inline _evict_if_orphaned(self, Job head, Job newcomer)
+    @cython.locals(lane=Py_ssize_t)
+    cdef _evict_orphans(self, Py_ssize_t fd)

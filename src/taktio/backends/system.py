@@ -17,7 +17,7 @@ from collections import deque
 from contextlib import suppress
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 from taktio.backends.calls import call_now, call_on_thread
 from taktio.backends.job import Job, Lanes, closed_error
@@ -120,7 +120,10 @@ class SystemBackend(Backend):
         if job.fd >= 0 and (not job.streamed or job.filelike):
             self._on_files.setdefault(job.fd, {})[job] = None
         if job.streamed:
-            self._join_lane(job)
+            if self._lanes.has_strangers(job):
+                self._evict_orphans(job.fd)
+            if self._lanes.join(job):
+                self._waiting.append(job)
         elif isinstance(job.op, Close):
             self._closing.append(job)
         else:
@@ -142,7 +145,8 @@ class SystemBackend(Backend):
         if self._overdue:
             self._abandon_overdue()
             timeout = _GRACE_SECONDS if timeout is None else min(timeout, _GRACE_SECONDS)
-        self._start_waiting()
+        if self._waiting:
+            self._start_waiting()
         if self._done or self._waiting or self._closing:
             timeout = 0
         elif self._lanes.busy:
@@ -152,8 +156,7 @@ class SystemBackend(Backend):
         self.wait(timeout)
         if self._closing:
             self._close_descriptors()  # After `wait`: the kernel has now seen all that named them.
-        done = self._done
-        self._done = []
+        done, self._done = self._done, []
         return done
 
     def patience(self) -> float | None:
@@ -201,7 +204,9 @@ class SystemBackend(Backend):
     def progress(self, job: Job, value: Any) -> None:
         if _leftovers and type(value) is bytes:
             value = leftovers.oldest(job.fd, job.size, value)
-        self._done.append(Completion(job.token, value, more=True))
+        completion = Completion.__new__(Completion)
+        completion.token, completion.value, completion.error, completion.more = job.token, value, None, True
+        self._done.append(completion)
 
     def again(self, job: Job) -> None:
         """The system has let go of a job that is not finished."""
@@ -255,15 +260,18 @@ class SystemBackend(Backend):
     def returned(self, job: Job, value: Any, error: BaseException | None) -> None:
         """A system call made for the job has returned."""
         if job.writes and error is None:
-            job.moved += value
-            if job.moved == len(job.data):
-                self.finish(job, job.moved, None)
-            else:
-                self.again(job)
+            self.wrote(job, value)
         elif isinstance(error, BlockingIOError) and isinstance(job.op, Accept):
             self.again(job)
         else:
             self.finish(job, value, error)
+
+    def wrote(self, job: Job, count: int) -> None:
+        job.moved += count
+        if job.moved == len(job.data):
+            self.finish(job, job.moved, None)
+        else:
+            self.again(job)
 
     def _attempt(self, job: Job, ready: bool) -> None:
         self.kernel_entries += 1
@@ -284,33 +292,24 @@ class SystemBackend(Backend):
     def _start_waiting(self) -> None:
         waiting = self._waiting
         self._waiting = []
-        for job in waiting:  # Writes first: they may be what the reads wait for.
-            if job.writes:
-                self._try_start(job)
-        for job in waiting:
-            if not job.writes:
-                self._try_start(job)
-
-    def _try_start(self, job: Job) -> None:
-        if not job.finished:
-            try:
-                self._start(job)
-            except BackendError:
-                raise
-            except Exception as error:
-                self.finish(job, None, error)
+        for writes in True, False:  # Writes first: they may be what the reads wait for.
+            for each in waiting:
+                job = cast(Job, each)
+                if job.writes == writes and not job.finished:
+                    try:
+                        self._start(job)
+                    except BackendError:
+                        raise
+                    except Exception as error:
+                        self.finish(job, None, error)
 
     def _start(self, job: Job) -> None:
         job.started = True
-        if job.streamed:
-            if job.orphaned():
-                self.finish(job, None, closed_error())
-                return
-            if not job.writes and self._read_without_system(job):
-                return
-        if isinstance(job.op, Offload):
+        if not job.streamed and isinstance(job.op, Offload):
             self.offload(job, job.op)
-        else:
+        elif job.streamed and job.orphaned():
+            self.finish(job, None, closed_error())
+        elif not job.streamed or job.writes or not self._read_without_system(job):
             self.start(job)
 
     def _read_without_system(self, job: Job) -> bool:
@@ -346,16 +345,12 @@ class SystemBackend(Backend):
                 if job.stop is not None:
                     self._stop_thread(job)
 
-    def _join_lane(self, job: Job) -> None:
+    def _evict_orphans(self, fd: int) -> None:
         # Both lanes: a stale writer would otherwise pass for a watcher of the new file.
-        self._evict_if_orphaned(self._lanes.head(job.lane), job)
-        self._evict_if_orphaned(self._lanes.head(job.lane ^ 1), job)
-        if self._lanes.join(job):
-            self._waiting.append(job)
-
-    def _evict_if_orphaned(self, head: Job | None, newcomer: Job) -> None:
-        if head is not None and (head.sock is None or head.sock is not newcomer.sock) and head.orphaned():
-            self._evict(head.lane)
+        for lane in range(2 * fd, 2 * fd + 2):
+            head = self._lanes.head(lane)
+            if head is not None and head.orphaned():
+                self._evict(lane)
 
     def _leave_file(self, job: Job) -> None:
         users = self._on_files[job.fd]

@@ -15,3 +15,4 @@ cdef class Backend:
     cdef _poll_for(self, loop, timeout)
     cpdef cancel(self, Token token)
     cpdef patience(self)
+    cpdef double monotonic(self) except? -1

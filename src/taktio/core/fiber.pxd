@@ -9,7 +9,6 @@ cdef class Ended:
     cdef readonly object value, error
 
 cpdef Runner running()
-cpdef lookup(variable)
 cpdef Runner waking()
 cpdef wake(Runner host, context, callback, argument)
 cpdef resume(Runner scheduler, coroutine, context, error)

@@ -6,7 +6,7 @@ reach C API calls that Python has no spelling for. The two must behave alike.
 
 import threading
 from collections.abc import Callable, Coroutine
-from contextvars import Context, ContextVar
+from contextvars import Context
 from typing import Any, Self
 
 
@@ -68,10 +68,6 @@ def running() -> Any:
 
 def forget() -> None:
     _current.scheduler = _current.waker = None
-
-
-def lookup(variable: ContextVar[Any]) -> Any:
-    return variable.get()
 
 
 def waking() -> Any:

@@ -6,17 +6,12 @@ cdef extern from "Python.h":
     """
     static _Thread_local PyObject *taktio_running, *taktio_waker;
 
-    static PyObject *taktio_lookup(PyObject *variable) {
-        PyObject *value;
-        return PyContextVar_Get(variable, NULL, &value) < 0 ? NULL : value;
-    }
-
     static inline PyObject *taktio_own(PyObject *new_reference) { return new_reference; }
 
     /* Cython would record a traceback for the StopIteration that carries each result, which costs
        more than the rest of a round trip. So Pause's iterator slots are filled by hand: am_send
        needs no exception at all (Python 3.11), and tp_iternext needs none for None (3.12 on). */
-    static PyObject *(*taktio_advance)(PyObject *, int *);
+    static PyObject *taktio_advance(PyObject *, int *);
 
     static PySendResult taktio_am_send(PyObject *self, PyObject *ignored, PyObject **result) {
         int finished;
@@ -37,9 +32,8 @@ cdef extern from "Python.h":
         return NULL;
     }
 
-    static void taktio_fill_slots(PyObject *type, PyObject *(*advance)(PyObject *, int *)) {
+    static void taktio_fill_slots(PyObject *type) {
         static PyAsyncMethods methods = {.am_send = taktio_am_send};
-        taktio_advance = advance;
         ((PyTypeObject *)type)->tp_as_async = &methods;
         ((PyTypeObject *)type)->tp_iternext = taktio_iternext;
     }
@@ -59,12 +53,11 @@ cdef extern from "Python.h":
     void taktio_share_instance(object cls)
     PyObject *taktio_running
     PyObject *taktio_waker
-    object taktio_lookup(object variable)
     object taktio_own(PyObject *new_reference)
     ctypedef enum PySendResult: PYGEN_RETURN, PYGEN_ERROR, PYGEN_NEXT
     PySendResult PyIter_Send(object coroutine, object value, PyObject **result)
     PyObject *PyObject_CallMethod(object target, const char *name, const char *format, ...)
-    void taktio_fill_slots(object cls, object (*advance)(object, int *))
+    void taktio_fill_slots(object cls)
     int PyContext_Enter(object context) except -1
     int PyContext_Exit(object context) except -1
 
@@ -77,7 +70,7 @@ cdef class Pause:
         return self
 
 
-cdef object advance(object pause, int *finished):
+cdef object advance "taktio_advance"(object pause, int *finished):
     finished[0] = (<Pause>pause).yielded
     if finished[0]:
         return (<Pause>pause)._result()
@@ -85,7 +78,7 @@ cdef object advance(object pause, int *finished):
     return pause
 
 
-taktio_fill_slots(Pause, advance)
+taktio_fill_slots(Pause)
 
 
 cdef class Runner:
@@ -111,10 +104,6 @@ cpdef Runner running():
 def forget():
     global taktio_running, taktio_waker
     taktio_running = taktio_waker = NULL
-
-
-cpdef lookup(variable):
-    return taktio_lookup(variable)
 
 
 cpdef Runner waking():

@@ -11,9 +11,9 @@ from itertools import repeat
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from taktio.core.op import Op, Scope, current_host
+from taktio.core.op import Op, Scope, current_host, must_yield, next_tick
 from taktio.core.programs import check_program, discard
-from taktio.core.scheduler import Handle, current_branch, must_yield, next_tick
+from taktio.core.scheduler import Handle, current_branch
 from taktio.core.token import Token
 
 T = TypeVar("T")

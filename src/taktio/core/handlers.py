@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from contextvars import Context, copy_context
 from inspect import isawaitable
 from typing import Any, TypeVar
 
@@ -88,11 +87,3 @@ async def handle(program: Awaitable[T], handlers: Mapping[Any, Handler]) -> T:
 
 def _itself(program: Awaitable[T]) -> Awaitable[T]:
     return program
-
-
-def context_with(handlers: Handlers | None) -> Context:
-    """A copy of the current context with another chain in force."""
-    context = copy_context()
-    if HANDLERS.get() is not handlers:
-        context.run(HANDLERS.set, handlers)
-    return context

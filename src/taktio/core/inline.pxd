@@ -3,6 +3,20 @@ from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF, Py_REFCNT, Py_XDECREF
 
 
+cdef extern from "Python.h":
+    """
+    static inline PyObject *taktio_lookup(PyObject *variable) {
+        PyObject *value;
+        return PyContextVar_Get(variable, NULL, &value) < 0 ? NULL : value;
+    }
+
+    /* How `_socket` has always begun its objects. `fileno()` takes a tenth of our time for a receive. */
+    typedef struct { PyObject_HEAD int fd; } taktio_socket;
+    #define taktio_fileno(sock) (((taktio_socket *)(sock))->fd)
+    """
+    object lookup "taktio_lookup"(variable)
+    int fileno "taktio_fileno"(sock)
+
 cdef inline bint compiled() noexcept:
     return True
 

@@ -1,6 +1,17 @@
 """Helpers too small to be worth a call. Compiled modules take them from `inline.pxd` instead."""
 
+from contextvars import ContextVar
+from socket import socket
 from typing import Any
+
+
+def lookup(variable: ContextVar[Any]) -> Any:
+    return variable.get()
+
+
+def fileno(sock: socket) -> int:
+    """For what is known to be a socket."""
+    return socket.fileno(sock)
 
 
 def compiled() -> bool:

@@ -15,20 +15,19 @@ cdef class Table:
     cdef Py_ssize_t cursor, live, mask
 
     @cython.locals(slot=Py_ssize_t)
-    cdef Py_ssize_t add(self, item) except -1
+    cdef inline Py_ssize_t add(self, item) except -1
     cdef void _grow(self) except *
-    cdef void remove(self, Py_ssize_t slot) noexcept
+    cdef inline void remove(self, Py_ssize_t slot) noexcept
     cdef list items(self)
 
 cdef class Proactor(Scheduler):
     cdef readonly Backend backend
     cdef readonly object failed
     cdef Table _in_flight
-    cdef set _withdrawn
     cdef Timers _timers
 
-    @cython.locals(sleep=Sleep)
     cpdef begin(self, Token token)
+    cdef _begin_unsubmitted(self, Token token)
     cpdef withdraw(self, Token token)
     cpdef bint stalled(self)
     cpdef patience(self)
@@ -37,10 +36,12 @@ cdef class Proactor(Scheduler):
     cdef inline _shorten(self, timeout)
     cdef inline _set_timer(self, Token token, double seconds)
     cdef inline _expire(self, double now)
-    cdef inline _submit(self, Token token)
+    cdef inline int _submit(self, Token token) except -1
+    @cython.locals(completion=Completion)
     cdef inline _reap(self, timeout)
-    cdef inline _complete(self, Completion completion)
-    cdef int _succeed(self, Token token, value) except -1
-    cdef inline bint _retire(self, Token token) except -1
+    @cython.locals(withdrawn=bint)
+    cdef inline int _complete(self, Completion completion) except -1
+    cdef inline int _succeed(self, Token token, value) except -1
+    cdef inline void _retire(self, Token token) noexcept
     @cython.locals(token=Token)
     cdef inline _fail(self, breach, cause)

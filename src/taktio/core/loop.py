@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from asyncio import CancelledError
 from math import inf
-from typing import Any
+from typing import Any, cast
 
 from taktio.core.backend import Backend, BackendError, Completion, Outcome
 from taktio.core.inline import put
@@ -59,14 +59,13 @@ class Table:
 
 
 class Proactor(Scheduler):
-    __slots__ = ("_in_flight", "_timers", "_withdrawn", "backend", "failed")
+    __slots__ = ("_in_flight", "_timers", "backend", "failed")
 
     def __init__(self, backend: Backend) -> None:
         Scheduler.__init__(self)
         self.backend = backend
         self.failed: BaseException | None = None
         self._in_flight = Table()
-        self._withdrawn: set[Token] = set()
         self._timers = Timers()
 
     def io_loop(self) -> Proactor:
@@ -74,24 +73,28 @@ class Proactor(Scheduler):
 
     def begin(self, token: Token) -> None:
         token.owner = self
-        op = token.op
+        if self.failed is None and type(token.op) is not Sleep and type(token.op) is not Now:
+            self._submit(token)
+        else:
+            self._begin_unsubmitted(token)
+
+    def _begin_unsubmitted(self, token: Token) -> None:
         if self.failed is not None:
             token.settle(None, self.failed)
-        elif type(op) is Sleep:
-            sleep = op
-            self._set_timer(token, sleep.seconds)
-        elif type(op) is Now:
-            token.settle(self.backend.monotonic() if op.monotonic else self.backend.time(), None)
+        elif type(token.op) is Sleep:
+            self._set_timer(token, cast(Sleep, token.op).seconds)
         else:
-            self._submit(token)
+            token.settle(
+                self.backend.monotonic() if cast(Now, token.op).monotonic else self.backend.time(), None
+            )
 
     def withdraw(self, token: Token) -> None:
         if token.index == _TIMED:
             token.index = _NOWHERE
             token.settle(None, CancelledError())
             self._timers.dropped()
-        elif token.index >= 0 and token not in self._withdrawn:
-            self._withdrawn.add(token)
+        elif token.index >= 0 and not token.withdrawn:
+            token.withdrawn = True
             try:
                 self.backend.cancel(token)
             except Exception as error:
@@ -174,19 +177,22 @@ class Proactor(Scheduler):
                 self._fail(f"poll() returned a {type(item).__name__} in place of a Completion", None)
             if self.failed is not None:
                 return
-            self._complete(item)
+            completion = cast(Completion, item)
+            if completion.token.owner is self and completion.token.index >= 0:  # Not stale, nor another's.
+                self._complete(completion)
 
     def _complete(self, completion: Completion) -> None:
         token, error = completion.token, completion.error
-        if token.owner is not self or token.index < 0:
-            return  # Stale, duplicate or someone else's.
-        if error is not None and not isinstance(error, BaseException):
+        if error is None and not completion.more and not token.settled:
+            self._succeed(token, completion.value)
+        elif error is not None and not isinstance(error, BaseException):
             self._fail(f"a completion's error was {type(error).__name__}, not an exception", None)
         elif not completion.more:
-            withdrawn = self._retire(token)
-            if token.settled and error is None:  # Its waiter has been turned away already.
+            withdrawn = token.withdrawn
+            self._retire(token)
+            if error is None:  # Its waiter has been turned away already.
                 token.op.undo(completion.value)
-            elif error is None or completion.outcome is not Outcome.WOULD_BLOCK:
+            elif completion.outcome is not Outcome.WOULD_BLOCK:
                 token.settle(completion.value, error)
             elif withdrawn:
                 token.settle(None, CancelledError())
@@ -199,20 +205,20 @@ class Proactor(Scheduler):
 
     def _succeed(self, token: Token, value: object) -> None:
         self._retire(token)
-        if type(token) is TaskToken and token.cancellation is None:  # `settle`, for the commonest case.
+        if token.settled or token.cancellation is not None:
+            token.settle(value, None)
+        else:  # `settle`, for the commonest case.
             token.settled = True
             token.value = value
-            self.ready.append(token)
-        else:
-            token.settle(value, None)
+            if type(token) is TaskToken:
+                self.ready.append(token)
+            else:
+                token._wake()
 
-    def _retire(self, token: Token) -> bool:
+    def _retire(self, token: Token) -> None:
         self._in_flight.remove(token.index)
         token.index = _NOWHERE
-        if self._withdrawn and token in self._withdrawn:
-            self._withdrawn.remove(token)
-            return True
-        return False
+        token.withdrawn = False
 
     def _fail(self, breach: str, cause: Exception | None) -> None:
         """Give up on the backend. Every wait, present and future, ends with the same error."""
@@ -223,7 +229,7 @@ class Proactor(Scheduler):
         except Exception as error:
             self.failed.add_note(f"close() then raised {error!r}")
         tokens = self.outstanding()
-        self._in_flight, self._withdrawn, self._timers = Table(), set(), Timers()
+        self._in_flight, self._timers = Table(), Timers()
         for token in tokens:
             token.index = _NOWHERE
             token.settle(None, self.failed)

@@ -2,9 +2,18 @@
 
 from taktio.core import fiber
 from taktio.core.fiber import running, wake
-from taktio.core.handlers import Handlers, context_with
+from taktio.core.handlers import Handlers
 from taktio.core.loop import Proactor
-from taktio.core.op import HANDLERS, Host, Primitive, Submission, Waiters, current_host, is_handled
+from taktio.core.op import (
+    HANDLERS,
+    Host,
+    Primitive,
+    Submission,
+    Waiters,
+    context_with,
+    current_host,
+    is_handled,
+)
 from taktio.core.programs import check_program, discard
 from taktio.core.scheduler import HOSTED_BRANCH, TaskToken, current_branch
 from taktio.core.stepping import Stepper

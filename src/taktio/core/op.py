@@ -5,13 +5,15 @@ from __future__ import annotations
 from asyncio import CancelledError
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Generator
-from contextvars import ContextVar
+from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from types import GenericAlias
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, cast
 
 from taktio.core import host_finders
-from taktio.core.fiber import Runner, lookup, running
+from taktio.core.fiber import Runner, running, waking
+from taktio.core.inline import lookup
+from taktio.core.programs import after
 from taktio.core.token import Token
 
 if TYPE_CHECKING:
@@ -23,6 +25,9 @@ T_co = TypeVar("T_co", covariant=True)
 
 HANDLERS: ContextVar[Handlers | None] = ContextVar("taktio.handlers", default=None)
 _HANDLERS, _FINDERS = HANDLERS, host_finders  # C variables once compiled.
+
+STREAK_MAX = 32  # So many awaits in a row may be answered without a wait.
+_hosted_streak = 0  # asyncio and trio do not say when a step begins, so their hosts say when a wait does.
 
 
 class Scope(Protocol):
@@ -63,20 +68,57 @@ class Host(Runner):
     def request_tick(self) -> None:
         """Have the loop turned soon: it was given work from outside a tick."""
 
+    def must_yield(self) -> bool:
+        """As the function of that name, for a host that runs its tasks itself."""
+        raise NotImplementedError
+
+    def _is_chosen(self) -> bool:
+        """Whether the task that it has just woken still wants this host."""
+        return False
+
+
+def find_host() -> Host | None:
+    """The host that a registered finder gives for the running task."""
+    for find in _FINDERS:
+        if (host := find()) is not None:
+            return host  # type: ignore[no-any-return]
+    return None
+
 
 def current_host() -> Host:
-    """The host of the running task: taktio's own scheduler, or one that a registered finder gives."""
-    host = running()
+    """The host of the running task."""
+    host: Host | None = cast(Host, running())
     if host is None:
-        for find in _FINDERS:
-            host = find()
-            if host is not None:
-                break
-        else:
-            raise RuntimeError(
-                "an operation was awaited outside any loop; run the program with taktio.Exec(program)"
-            )
-    return host  # type: ignore[no-any-return]
+        host = cast(Host, waking())
+        if host is None or not host._is_chosen():
+            host = find_host()
+    if host is None:
+        raise RuntimeError(
+            "an operation was awaited outside any loop; run the program with taktio.Exec(program)"
+        )
+    return host
+
+
+def note_hosted_wait() -> None:
+    global _hosted_streak
+    _hosted_streak = 0
+
+
+def must_yield() -> bool:
+    """Count an await that may not wait. Now and then one must, or no timer and no other task would run."""
+    global _hosted_streak
+    scheduler = cast(Host, running())
+    if scheduler is not None:
+        return scheduler.must_yield()
+    _hosted_streak = (_hosted_streak + 1) % STREAK_MAX
+    return not _hosted_streak and find_host() is not None
+
+
+def next_tick() -> Submission:
+    """A wait for the loop to look at its timers and its backend. Handlers do not see it."""
+    from taktio.core.timers import Sleep  # That module builds on this one.
+
+    return Submission(Sleep(0))
 
 
 class Op(Generic[T_co]):
@@ -104,14 +146,14 @@ class Op(Generic[T_co]):
         return False
 
     def __getstate__(self) -> object:
-        return object.__getstate__(
-            self
-        )  # Python will not copy an extension type's subclass unless it says so.
+        return object.__getstate__(self)  # Or Python would not copy an extension type's subclass.
 
     def _unhandled(self) -> Any:
-        return self.perform().__await__()
+        return (after(next_tick(), self) if must_yield() else self.perform()).__await__()
 
     def _offer_to(self, handlers: Handlers) -> Any:
+        if must_yield():  # Before the handler, so that a cancellation loses nothing.
+            return after(next_tick(), self).__await__()
         served = handlers.serve(self)
         return self._unhandled() if served is None else served.__await__()
 
@@ -159,6 +201,14 @@ def _brief(field: object) -> str:
 def is_handled(op: Op[Any]) -> bool:
     handlers = HANDLERS.get()
     return handlers is not None and handlers.find(type(op)) is not None
+
+
+def context_with(handlers: Handlers | None) -> Context:
+    """A copy of the current context with another chain in force."""
+    context = copy_context()
+    if HANDLERS.get() is not handlers:
+        context.run(HANDLERS.set, handlers)
+    return context
 
 
 def unhandled(op: object) -> NotImplementedError:

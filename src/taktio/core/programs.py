@@ -29,6 +29,11 @@ async def _awaiting(program: Awaitable[Any]) -> Any:
     return await program
 
 
+async def after(wait: Awaitable[Any], program: Awaitable[Any]) -> Any:
+    await wait
+    return await program
+
+
 def discard(program: Any) -> None:
     """Drop a program that will never start, without a "never awaited" warning."""
     if type(program) is CoroutineType and not (program.cr_running or program.cr_suspended):

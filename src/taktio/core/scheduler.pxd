@@ -1,7 +1,7 @@
 cimport cython
 
 from taktio.core.fiber cimport Ended, resume, running
-from taktio.core.inline cimport put
+from taktio.core.inline cimport put, unshared
 from taktio.core.op cimport Host
 from taktio.core.token cimport Token
 
@@ -26,7 +26,6 @@ cdef class TaskToken(Token):
     cdef readonly Task task
 
     cpdef _wake(self)
-    cpdef _resume(self)
     cpdef _postpone(self)
 
 cdef class Task(Handle):
@@ -44,12 +43,12 @@ cdef class Scheduler(Host):
     cdef readonly Py_ssize_t tasks
     cdef public Py_ssize_t streak
 
+    cpdef bint must_yield(self) except -1
     cpdef begin(self, Token token)
     cpdef Token token(self, op)
     @cython.locals(token=Token, index=Py_ssize_t)
     cpdef run_ready(self)
     cdef suspend(self, op)
-    cdef inline take_spare(self, kind)
     @cython.locals(token=TaskToken)
     cdef inline TaskToken _token_for(self, Task task, op)
     cdef inline _requeue(self, Task task)

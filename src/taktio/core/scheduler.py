@@ -5,13 +5,12 @@ from __future__ import annotations
 from asyncio import CancelledError
 from collections.abc import Awaitable, Callable, Generator
 from contextvars import Context, ContextVar, copy_context
-from itertools import cycle
 from types import GenericAlias
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 from taktio.core.fiber import Ended, resume, running
-from taktio.core.inline import put
-from taktio.core.op import Host, Op, Scope, Submission, Waiters
+from taktio.core.inline import put, unshared
+from taktio.core.op import STREAK_MAX, Host, Op, Scope, Waiters, must_yield, next_tick
 from taktio.core.programs import as_coroutine, discard
 from taktio.core.token import Token
 
@@ -19,24 +18,6 @@ T_co = TypeVar("T_co", covariant=True)
 
 # Set only in children that asyncio or trio runs; taktio's own scheduler knows its current task.
 HOSTED_BRANCH: ContextVar[Handle[Any] | None] = ContextVar("taktio.branch", default=None)
-
-
-_STREAK_MAX = 32
-# asyncio and trio do not say when a step begins.
-_hosted_streak = cycle([False] * (_STREAK_MAX - 1) + [True])
-
-
-def must_yield() -> bool:
-    """Count an await that need not wait. Now and then one must, or no timer and no other task would run."""
-    scheduler = running()
-    return next(_hosted_streak) if scheduler is None else scheduler.must_yield()
-
-
-def next_tick() -> Submission:
-    """A wait for the loop to look at its timers and its backend. Handlers do not see it."""
-    from taktio.core.timers import Sleep  # That module builds on this one.
-
-    return Submission(Sleep(0))
 
 
 class Handle(Generic[T_co]):
@@ -151,12 +132,6 @@ class TaskToken(Token):
     def _wake(self) -> None:
         self.scheduler.ready.append(self)
 
-    def _resume(self) -> None:
-        if self.op is _TURN:
-            self.scheduler._take_turn(self.task, self.cancellation)
-        elif self.task.token is self:
-            self.scheduler._step(self.task, None)
-
     def _postpone(self) -> None:
         self.task.owed = self.task.interrupting
 
@@ -231,7 +206,7 @@ class Scheduler(Host):
     def __init__(self) -> None:
         self.ready: list[Token] = []
         self.current: Task | None = None
-        self.spare: Token | None = None
+        self.spare: Token | None = None  # What the last task left behind. It saves an allocation.
         self.tasks = 0
         self.streak = 0  # How many awaits in the present step did not have to wait.
 
@@ -267,7 +242,7 @@ class Scheduler(Host):
 
     def must_yield(self) -> bool:
         self.streak += 1
-        return self.streak >= _STREAK_MAX
+        return self.streak >= STREAK_MAX
 
     def run_ready(self) -> None:
         """Resume those that are ready now. Those that they make ready wait for the next pass."""
@@ -276,11 +251,18 @@ class Scheduler(Host):
         index = 0
         try:
             for index in range(len(batch)):
-                token = batch[index]
+                token = cast(Token, batch[index])
                 put(batch, index, None)
-                token._resume()
-                if token._recycle():
-                    self.spare = token
+                if type(token) is not TaskToken:
+                    token._resume()
+                elif token.op is _TURN:
+                    self._take_turn(cast(TaskToken, token).task, token.cancellation)
+                elif cast(TaskToken, token).task.token is token:
+                    self._step(cast(TaskToken, token).task, None)
+                if token.error is None and token.cancellation is None and unshared(token):
+                    token.value = token.owner = None
+                    token.yielded = token.settled = False
+                    self.spare = token  # Nobody can tell it from a new one.
         except BaseException:  # asyncio lets KeyboardInterrupt and SystemExit out of its tasks.
             self.ready[:0] = batch[index + 1 :]
             raise
@@ -290,21 +272,14 @@ class Scheduler(Host):
     def suspend(self, op: Op[Any]) -> Any:
         return self._token_for(self.current, op)
 
-    def take_spare(self, kind: type) -> Any:
-        """The token that the last task left behind, if it is of that class. It saves an allocation."""
-        spare = self.spare
-        if type(spare) is not kind:
-            return None
-        self.spare = None
-        return spare
-
     def _token_for(self, task: Any, op: Any) -> TaskToken:
-        token: TaskToken = self.take_spare(TaskToken)
-        if token is None:
+        if type(self.spare) is TaskToken:
+            token, self.spare = cast(TaskToken, self.spare), None
+            token.op = op
+        else:
             token = TaskToken.__new__(TaskToken)
             token._bind(op)
-        token.op = op
-        token.scheduler = self
+            token.scheduler = self
         token.task = task
         return token
 
@@ -319,7 +294,7 @@ class Scheduler(Host):
         yielded = resume(self, task.coroutine, task.context, error)
         self.current = outer
         if type(yielded) is TaskToken:
-            task.token = yielded
+            task.token = cast(TaskToken, yielded)
             if task.token.owner is None:
                 self.begin(task.token)
         elif yielded is None:  # asyncio.sleep(0)

@@ -14,10 +14,10 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from taktio.core.backend import Outcome
 from taktio.core.dispatch import Dispatching, More, attempt_of
 from taktio.core.either import Left, Right, attempt
-from taktio.core.handlers import Handlers, context_with
-from taktio.core.op import Op, Submission, unhandled
+from taktio.core.handlers import Handlers
+from taktio.core.op import Op, Submission, context_with, next_tick, unhandled
 from taktio.core.programs import check_program
-from taktio.core.scheduler import Handle, Scheduler, TaskToken, next_tick
+from taktio.core.scheduler import Handle, Scheduler, TaskToken
 from taktio.core.timers import Sleep
 from taktio.core.token import Token
 
@@ -39,10 +39,13 @@ class Stepper(Scheduler, Generic[T]):
 
     Every operation that the program's own handlers leave is handed out whole, `Sleep` included.
     `token.task.path` says which branch asked.
+
+    With `breaks_spins`, branches that run on and on without an operation are made to ask for a `Sleep(0)`.
     """
 
-    def __init__(self, program: Awaitable[T]) -> None:
+    def __init__(self, program: Awaitable[T], *, breaks_spins: bool = True) -> None:
         super().__init__()
+        self._breaks_spins = breaks_spins
         self._asked: dict[Any, None] = {}
         self._withdrawn: dict[Any, None] = {}
         self.main: Handle[T] = self.launch(program, context_with(_HAND_OUT), lambda _: None)
@@ -60,7 +63,7 @@ class Stepper(Scheduler, Generic[T]):
         while self.ready:
             self.run_ready()
             passes += 1
-            if passes == _SPINS_MAX and self.ready and self.tasks > 1:
+            if passes == _SPINS_MAX and self.ready and self.tasks > 1 and self._breaks_spins:
                 self.launch(self._hold_back(), Context(), lambda _: None)
         asked, withdrawn = list(self._asked), [token for token in self._withdrawn if not token.settled]
         self._asked.clear()
@@ -69,7 +72,7 @@ class Stepper(Scheduler, Generic[T]):
 
     def must_yield(self) -> bool:
         self.streak += 1
-        return self.streak >= _SPINS_MAX and self.tasks > 1
+        return self.streak >= _SPINS_MAX and self.tasks > 1 and self._breaks_spins
 
     async def _hold_back(self) -> None:
         """Keep branches that only ever wake each other from running, until the caller has had a turn."""

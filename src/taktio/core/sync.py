@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections import deque
 from typing import Generic, Self, TypeVar
 
-from taktio.core.op import Waiters
-from taktio.core.scheduler import must_yield, next_tick
+from taktio.core.op import Waiters, must_yield, next_tick
 
 T = TypeVar("T")
 

@@ -1,5 +1,5 @@
 from taktio.core.fiber cimport Pause
-from taktio.core.inline cimport compiled, unshared
+from taktio.core.inline cimport compiled
 
 
 cdef class Token(Pause):
@@ -7,11 +7,11 @@ cdef class Token(Pause):
     cdef public object owner, job
     cdef readonly bint settled
     cdef public bint repeats
+    cdef bint withdrawn
     cdef Py_ssize_t index
     cdef unsigned long long ticket
 
     cpdef void _bind(self, op) noexcept
-    cdef inline bint _recycle(self) noexcept
     cpdef settle(self, value, error)
     cpdef interrupt(self, cancellation)
     cdef _result(self)

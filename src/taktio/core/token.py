@@ -16,7 +16,7 @@ from asyncio import CancelledError
 from typing import TYPE_CHECKING, Any
 
 from taktio.core.fiber import Pause
-from taktio.core.inline import compiled, unshared
+from taktio.core.inline import compiled
 
 if TYPE_CHECKING:
     from taktio.core.op import Op
@@ -41,6 +41,7 @@ class Token(Pause):
         "settled",
         "ticket",
         "value",
+        "withdrawn",
     )
 
     def _bind(self, op: Op[Any]) -> None:
@@ -49,6 +50,7 @@ class Token(Pause):
         self.settled = False
         self.repeats = False  # Whether the backend may complete it many times.
         self.index = -1  # Its place in a loop's table, while a backend has it.
+        self.withdrawn = False  # Whether that backend has been asked to cancel it.
         self.ticket = 0  # The built-in backends' number for it.
         if not compiled():
             self.value: Any = None
@@ -56,14 +58,6 @@ class Token(Pause):
             self.cancellation: BaseException | None = None
             self.owner: Any = None  # Whoever will settle it; `owner.withdraw(token)` asks them to hurry.
             self.job: Any = None  # The built-in backends' record of it.
-
-    def _recycle(self) -> bool:
-        """Blank a token that nobody else refers to, so that its memory can serve as a new one."""
-        if self.error is not None or self.cancellation is not None or not unshared(self):
-            return False
-        self.op = self.value = self.owner = None  # type: ignore[assignment]
-        self.yielded = self.settled = False
-        return True
 
     def settle(self, value: Any, error: BaseException | None) -> None:
         if self.settled:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable
-from contextvars import Context, copy_context
+from contextvars import Context
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from taktio.core.fiber import running
 from taktio.core.loop import Proactor
-from taktio.core.op import HANDLERS
+from taktio.core.op import context_with
 from taktio.core.programs import check_program, discard, running_event_loop
 from taktio.core.scheduler import Handle
 from taktio.hosts.generators import AsyncGenerators
@@ -72,12 +72,12 @@ def Exec(
 
 def _context_for(dispatcher: Dispatching | None) -> Context:
     """The caller's, with no handler but the dispatcher, which outlasts the program for its generators."""
-    if dispatcher is None and HANDLERS.get() is None:
-        return copy_context()
+    if dispatcher is None:
+        return context_with(None)
     from taktio.core.dispatch import handlers_for
-    from taktio.core.handlers import Handlers, context_with
+    from taktio.core.handlers import Handlers
 
-    return context_with(None if dispatcher is None else Handlers(handlers_for(dispatcher), None))
+    return context_with(Handlers(handlers_for(dispatcher), None))
 
 
 def ExecExpr(expr: Expr[T], *, dispatcher: Dispatching | None = None, backend: BackendChoice = "auto") -> T:

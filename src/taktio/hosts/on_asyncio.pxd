@@ -1,7 +1,8 @@
 cimport cython
 
-from taktio.core.fiber cimport lookup, wake, waking
-from taktio.core.op cimport Host
+from taktio.core.fiber cimport wake
+from taktio.core.inline cimport compiled, lookup
+from taktio.core.op cimport Host, note_hosted_wait
 from taktio.core.loop cimport Proactor
 from taktio.core.token cimport Token
 
@@ -15,6 +16,7 @@ cdef class FutureToken(Token):
     cdef int _cancels
 
     cdef inline void _attach(self, AsyncioHost host) noexcept
+    cpdef add_done_callback(self, callback, context)
     cpdef _wake(self)
     cpdef _resume(self)
     cpdef _postpone(self)
@@ -28,9 +30,10 @@ cdef class AsyncioHost(Host):
     cdef double _timer_at
     cdef int _fd
 
-    @cython.locals(token=FutureToken)
     cpdef Token token(self, op)
+    @cython.locals(token=FutureToken)
     cdef suspend(self, op)
+    cdef bint _is_chosen(self) except -1
     cpdef request_tick(self)
     cpdef bint attached(self)
     cdef inline _tick(self)

@@ -13,12 +13,13 @@ from contextvars import Context
 from math import inf
 from threading import get_ident
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 from taktio.core import host_finders
-from taktio.core.fiber import lookup, wake, waking
+from taktio.core.fiber import wake
+from taktio.core.inline import compiled, lookup
 from taktio.core.loop import Proactor
-from taktio.core.op import Host, Op, Scope
+from taktio.core.op import Host, Op, Scope, note_hosted_wait
 from taktio.core.programs import discard, running_event_loop
 from taktio.core.scheduler import CountedScope, Handle
 from taktio.core.token import Token
@@ -52,8 +53,7 @@ class FutureToken(Token):
         self._callback: Any = None
         self._cancels = 0
 
-    @property
-    def _loop(self) -> asyncio.AbstractEventLoop:
+    def get_loop(self) -> asyncio.AbstractEventLoop:
         return self._host.event_loop
 
     def add_done_callback(self, callback: Callable[[Any], object], context: Context) -> None:
@@ -157,15 +157,21 @@ class AsyncioHost(Host):
         self._context.run(event_loop.add_reader, self._fd, self._readable)
 
     def token(self, op: Op[Any]) -> Token:
-        token: FutureToken = self.loop.take_spare(FutureToken)
-        if token is None:
+        return self.suspend(op)  # type: ignore[no-any-return]
+
+    def suspend(self, op: Op[Any]) -> Any:
+        note_hosted_wait()
+        if type(self.loop.spare) is FutureToken:
+            token, self.loop.spare = cast(FutureToken, self.loop.spare), None
+            token.op = op
+        else:
             token = FutureToken.__new__(FutureToken)
-        token._bind(op)
+            token._bind(op)
         token._attach(self)
         return token
 
-    def suspend(self, op: Op[Any]) -> Any:
-        return self.token(op)
+    def _is_chosen(self) -> bool:
+        return self.choice is lookup(CHOSEN)
 
     def spawn(self, program: Awaitable[Any], observer: Callable[[Handle[Any]], None]) -> Handle[Any]:
         child = AsyncioTask(program, observer)
@@ -285,10 +291,7 @@ class AsyncioHost(Host):
 
 def find_host() -> Host | None:
     """Finds, or sets up, the host of a plain asyncio or trio task."""
-    host = waking()
     chosen = lookup(CHOSEN)
-    if host is not None and host.choice is chosen:  # The usual case, and free of the getpid() below.
-        return host  # type: ignore[no-any-return]
     event_loop = running_event_loop()
     if event_loop is not None:
         host = thread.asyncio_host
@@ -329,3 +332,6 @@ def _asyncio_host(event_loop: Any, chosen: tuple[Proactor, int] | None) -> Async
 
 
 host_finders.insert(0, find_host)
+
+if compiled():
+    import taktio.hosts.future_slots  # noqa: F401  It changes `FutureToken`.

@@ -18,7 +18,7 @@ import trio
 from trio import lowlevel
 
 from taktio.core.loop import Proactor
-from taktio.core.op import Host, Op, Scope
+from taktio.core.op import Host, Op, Scope, note_hosted_wait
 from taktio.core.programs import discard
 from taktio.core.scheduler import Handle
 from taktio.core.token import Token
@@ -164,6 +164,7 @@ class TrioHost(Host):
         lowlevel.spawn_system_task(self._turn, name="taktio", context=Context())
 
     def token(self, op: Op[Any]) -> Token:
+        note_hosted_wait()
         return TrioToken(self, op)
 
     def spawn(self, program: Awaitable[Any], observer: Callable[[Handle[Any]], None]) -> Handle[Any]:

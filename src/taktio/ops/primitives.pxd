@@ -3,11 +3,14 @@ cimport cython
 from taktio.core.op cimport Primitive
 
 
+cdef object _INT_MAX, _OFFSET_MAX
+
 cpdef checked_count(value, name, most)
 cpdef checked_fd(fd)
 cpdef checked_socket(sock)
 cpdef bytes checked_bytes(data)
 
+@cython.final
 @cython.no_gc
 cdef class Nop(Primitive):
     pass
@@ -17,6 +20,7 @@ cdef class Read(Primitive):
     cdef readonly int fd
     cdef readonly Py_ssize_t size
     cdef readonly object offset
+    cdef object _file
 
 @cython.no_gc
 cdef class Write(Primitive):

@@ -6,11 +6,11 @@ import os
 from collections.abc import Callable
 from operator import index
 from socket import socket
-from typing import Any
+from typing import Any, final
 
 from taktio.core.fiber import share_instance
 from taktio.core.op import Primitive
-from taktio.ops.leftovers import put_back
+from taktio.ops.leftovers import identify, put_back
 
 StrPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Bytes = bytes | bytearray | memoryview
@@ -61,6 +61,7 @@ def checked_path(path: Any) -> str:
     return name
 
 
+@final
 class Nop(Primitive[None]):
     """A round trip to the backend, and nothing else."""
 
@@ -82,16 +83,18 @@ class Read(Primitive[bytes]):
         offset: Where in a file, leaving its position alone. A pipe, socket or terminal gives `ESPIPE`.
     """
 
-    __slots__ = ("fd", "offset", "size")
+    __slots__ = ("_file", "fd", "offset", "size")
     __match_args__ = ("fd", "size", "offset")
 
     def __init__(self, fd: int, size: int, offset: int | None = None) -> None:
         self.fd = checked_fd(fd)
         self.size = checked_count(size, "size", _OFFSET_MAX)
         self.offset = None if offset is None else checked_count(offset, "offset", _OFFSET_MAX)
+        self._file: object = None  # Which stream a backend last found at `fd`.
 
     def undo(self, result: bytes) -> bool:
-        if self.offset is None:
+        # The number may have been closed since, and be another file's.
+        if self.offset is None and self._file in (None, identify(self.fd)):
             put_back(self.fd, result)
         return True
 

@@ -15,12 +15,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context
 from inspect import isawaitable, iscoroutinefunction
-from queue import Empty, SimpleQueue
 from typing import Any, TypeVar, overload
 
 from taktio.core.fiber import running
-from taktio.core.handlers import context_with
-from taktio.core.op import Op
+from taktio.core.op import Op, context_with
 from taktio.core.programs import discard, running_event_loop
 from taktio.ops.primitives import Deliver, Offload
 
@@ -165,7 +163,8 @@ class _ThreadPool:
 
     def __init__(self) -> None:
         self._queue: deque[_ThreadCall] = deque()
-        self._wakeups: SimpleQueue[None] = SimpleQueue()
+        self._wakeup = threading.Lock()  # Released to wake a thread.
+        self._wakeup.acquire()
         self._lock = threading.Lock()
         self._threads = 0
         self._idle = 0
@@ -196,7 +195,7 @@ class _ThreadPool:
     def _wake_one(self) -> None:
         if self._idle:
             self._idle -= 1
-            self._wakeups.put(None)
+            self._wakeup.release()
         elif self._threads < MOST_THREADS + self._abandoned:
             _start_thread(self._serve, "taktio-worker")
             self._threads += 1
@@ -207,19 +206,12 @@ class _ThreadPool:
     def _serve(self) -> None:
         while True:
             self._drain()
-            while not self._is_woken():
+            while not self._wakeup.acquire(timeout=_IDLE_SECONDS):
                 with self._lock:
                     if self._idle:  # Otherwise a wake-up is on its way to this thread.
                         self._idle -= 1
                         self._threads -= 1
                         return
-
-    def _is_woken(self) -> bool:
-        try:
-            self._wakeups.get(timeout=_IDLE_SECONDS)
-        except Empty:
-            return False
-        return True
 
     def _drain(self) -> None:
         with self._lock:

@@ -1,7 +1,7 @@
 """Jobs as ring entries.
 
-A job's tag is its slot in a table, with a serial number above it. A cancel names the whole tag, so
-one that arrives after the slot was recycled finds nothing. The slot holds the job, and the job its
+A job's tag is its slot in a table, with a serial number and its kind above it. A cancel names the whole
+tag, so one that arrives after the slot was recycled finds nothing. The slot holds the job, and the job its
 buffer, until the kernel's last word on it.
 
 `Nop` and reads at an offset have no lane and never take two turns, so they skip the job: their
@@ -20,7 +20,7 @@ from collections.abc import Callable
 from fcntl import F_GETFL, fcntl
 from select import POLLHUP, POLLIN
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 from taktio.backends.job import Job
 from taktio.backends.system import SystemBackend
@@ -29,12 +29,13 @@ from taktio.backends.uring.watcher import RingWatcher
 from taktio.core.backend import BackendError, Completion
 from taktio.core.loop import Proactor, Table
 from taktio.core.token import Token
-from taktio.ops.primitives import Accept, Nop, Read, Recv, Send
+from taktio.ops.primitives import Accept, Nop, Read, Recv
 
 _IGNORED, _WAKEUP = 0, 1  # Tags that belong to no job.
 _SLOT_BITS = 24
 _SLOT_MASK = (1 << 24) - 1
-_SERIAL_MASK = (1 << 39) - 1
+_SERIAL_MASK = (1 << 36) - 1
+_JOB, _SHORTCUT = 1 << 61, 1 << 62  # Bits of a tag that say what its slot holds, if not a `Requester`.
 _SHORTCUT_BYTES = 1 << 20
 _CLOSING_SECONDS = 2.0
 _DIRECT_READ_SECONDS = 0.001  # epoll cannot watch a disk, and a read with O_DIRECT waits for one.
@@ -77,22 +78,22 @@ class UringBackend(SystemBackend):
     def submit(self, token: Token) -> None:
         if self.movable:
             self._follow_thread()
-        op = token.op
-        if isinstance(op, Nop):
-            self.ring.nop(self._occupy(token, token))
+        if type(token.op) is Nop:
+            self.ring.nop(self._occupy(token, token, _SHORTCUT))
             self.operations += 1
-            return
-        if isinstance(op, Read):
-            read = op
-            if read.offset is not None and read.size <= _SHORTCUT_BYTES:
-                if read.fd not in self._seekable:
-                    os.pread(read.fd, 0, 0)  # Refuses a pipe, whose offset the ring would ignore.
-                    self._seekable.add(read.fd)
-                token.job = self.ring.read(self._occupy(token, token), read.fd, read.size, read.offset)
-                self._reads += 1
-                self.operations += 1
-                return
-        SystemBackend.submit(self, token)
+        elif type(token.op) is not Read or not self._read_cached(token, cast(Read, token.op)):
+            SystemBackend.submit(self, token)
+
+    def _read_cached(self, token: Token, read: Read) -> bool:
+        if read.offset is None or read.size > _SHORTCUT_BYTES:
+            return False
+        if read.fd not in self._seekable:
+            os.pread(read.fd, 0, 0)  # Refuses a pipe, whose offset the ring would ignore.
+            self._seekable.add(read.fd)
+        token.job = self.ring.read(self._occupy(token, token, _SHORTCUT), read.fd, read.size, read.offset)
+        self._reads += 1
+        self.operations += 1
+        return True
 
     def cancel(self, token: Token) -> None:
         if isinstance(token.job, Job):
@@ -108,7 +109,7 @@ class UringBackend(SystemBackend):
     def start(self, job: Job) -> None:
         if job.pipe and not job.writes and not fcntl(job.fd, F_GETFL) & (os.O_WRONLY | os.O_NONBLOCK):
             self.watch(job)  # A child's pipe is mostly empty, and asking costs less than trying.
-        elif job.sock is None or job.polling or not isinstance(job.op, (Recv, Send, Accept)):
+        elif job.sock is None or job.polling:
             self.perform(job)
         else:
             self._give_to_ring(job)
@@ -118,7 +119,7 @@ class UringBackend(SystemBackend):
         self._give_to_ring(job)
 
     def _give_to_ring(self, job: Job) -> None:
-        tag = self._occupy(job.token, job)
+        tag = self._occupy(job.token, job, _JOB)
         try:
             self._queue(job, tag)
         except BaseException:
@@ -148,15 +149,18 @@ class UringBackend(SystemBackend):
             idle = False
             if ring.tag > _WAKEUP:
                 occupant = self._table.slots[ring.tag & _SLOT_MASK]
-                if type(occupant) is Job:
-                    self._complete(occupant, ring.result)
-                elif isinstance(occupant, Requester):
-                    requester = occupant
-                    if not ring.more:
-                        self._vacate(ring.tag)
-                    requester.completed(ring)
+                if not ring.more:
+                    self._vacate(ring.tag)
+                if ring.tag & _SHORTCUT:
+                    token = cast(Token, occupant)
+                    if token.job is None:
+                        self._hand_over(token, None, ring.result)
+                    else:
+                        self._complete_read(token, cast(Read, token.op), ring.result)
+                elif ring.tag & _JOB:
+                    self._complete(cast(Job, occupant), ring.result)
                 else:
-                    self._complete_shortcut(occupant, ring.result)
+                    cast(Requester, occupant).completed(ring)
             elif ring.tag == _WAKEUP:
                 self._polling_wakeups = False
                 self.collect_results()
@@ -215,55 +219,49 @@ class UringBackend(SystemBackend):
         self._serial = (self._serial & _SERIAL_MASK) + 1
         return self._serial << _SLOT_BITS | slot
 
-    def _occupy(self, token: Token, occupant: Job | Token) -> int:
-        token.ticket = self.enlist(occupant)
+    def _occupy(self, token: Token, occupant: Job | Token, kind: int) -> int:
+        token.ticket = self.enlist(occupant) | kind
         return token.ticket
 
     def _vacate(self, tag: int) -> None:
         self._table.remove(tag & _SLOT_MASK)
 
     def _queue(self, job: Job, tag: int) -> None:
-        ring, op = self.ring, job.op
+        ring = self.ring
         if job.polling:
             ring.poll(tag, job.fd, job.writes)
-        elif isinstance(op, Recv):
+        elif job.writes:
+            job.in_use = ring.send(tag, job.fd, job.data, job.moved)
+        elif isinstance(job.op, Recv):
             many = job.token.repeats and 0 < ring.multishot_recv_bytes <= job.size and _is_tcp(job)
             job.in_use = None if many and ring.recv_many(tag, job.fd) else ring.recv(tag, job.fd, job.size)
-        elif isinstance(op, Send):
-            job.in_use = ring.send(tag, job.fd, job.data, job.moved)
         else:
             ring.accept(tag, job.fd, job.token.repeats and ring.multishot_accept)
 
     def _complete(self, job: Job, result: int) -> None:
-        op, more = job.op, self.ring.more
-        if not more:
-            self._vacate(job.token.ticket)
         if result < 0:
             self._fail(job, -result)
-        elif job.pipe and result & (POLLIN | POLLHUP) == POLLHUP and isinstance(op, Read):
+        elif job.pipe and result & (POLLIN | POLLHUP) == POLLHUP and isinstance(job.op, Read):
             self.finish(job, b"", None)
         elif job.polling:
             self.resume(job)
-        elif isinstance(op, Recv):
-            self._deliver(job, self.ring.received(job.in_use, result), more)
-        elif isinstance(op, Send):
-            self.returned(job, result, None)
+        elif job.writes:
+            self.wrote(job, result)
+        elif isinstance(job.op, Recv):
+            self._deliver(job, self.ring.received(job.in_use, result))
         else:
-            self._deliver(job, _adopt(job.sock, result), more)
+            self._deliver(job, _adopt(job.sock, result))
 
-    def _complete_shortcut(self, token: Token, result: int) -> None:
-        self._vacate(token.ticket)
+    def _complete_read(self, token: Token, read: Read, result: int) -> None:
         buffer, token.job = token.job, None
-        value = None
-        if buffer is not None:
-            self._reads -= 1
-            read: Any = token.op
-            if result != read.size and _has_more_on_disk(read, result):
-                self.operations -= 1
-                SystemBackend.submit(self, token)
-                return
-            if result >= 0:
-                value = self.ring.received(buffer, result)
+        self._reads -= 1
+        if result != read.size and _has_more_on_disk(read, result):
+            self.operations -= 1
+            SystemBackend.submit(self, token)
+        else:
+            self._hand_over(token, self.ring.received(buffer, max(result, 0)), result)
+
+    def _hand_over(self, token: Token, value: Any, result: int) -> None:
         if result < 0:
             self._done.append(Completion(token, error=OSError(-result, os.strerror(-result))))
         elif self._loop is not None and token.owner is self._loop:
@@ -271,8 +269,8 @@ class UringBackend(SystemBackend):
         else:
             self._done.append(Completion(token, value))
 
-    def _deliver(self, job: Job, value: Any, more: bool) -> None:
-        if more:
+    def _deliver(self, job: Job, value: Any) -> None:
+        if self.ring.more:
             self.progress(job, value)
         else:
             self.finish(job, value, None)
