@@ -14,7 +14,7 @@ from tests.workflows.conftest import bench  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BODY = r"((?:(?!```).*\n)*)```\n"
 # A script, and the output that is shown within a paragraph of it.
 SCRIPT = re.compile(rf"^```python\n{BODY}(?:\n(?:(?:[^`#\n].*\n)+\n)?```text\n{BODY})?", re.M)
