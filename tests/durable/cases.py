@@ -9,8 +9,10 @@ The programs are importable, take plain arguments, and leave their effects in a 
 
 import os
 import signal
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.error import URLError
 
 import pytest
 
@@ -25,6 +27,7 @@ from taktio.durable import (
     Parked,
     Random,
     Retry,
+    Stopped,
     Unrecordable,
     idempotency_key,
     step,
@@ -207,6 +210,51 @@ async def raw():
         return str(refusal)
 
 
+tenant = ContextVar("tenant", default="nobody")
+
+
+async def tenant_in_a_task():
+    return tenant.get()
+
+
+async def as_tenant(name):
+    tenant.set(name)
+    return await step(tenant_in_a_task), await step(lambda: tenant.get())
+
+
+async def tenants():
+    return await taktio.gather(as_tenant("a"), as_tenant("b")), await step(tenant_in_a_task)
+
+
+def download():
+    raise URLError("no route") from ConnectionRefusedError(111, "refused")
+
+
+async def downloading():
+    try:
+        await step(download)
+    except URLError as error:
+        await Approval("Go on?")
+        return error.reason, error.__cause__.errno
+
+
+async def heedless(folder, timeout):
+    await taktio.gather(Approval("Drop it?", timeout=timeout), ops.Now())
+    await taktio.gather(step(note, folder, "dropped"))
+
+
+class Unpriced(Priced):
+    async def reply(self, ask):
+        note(self.folder, "ask")
+        return Reply("more", usage=Usage(60, 40))
+
+
+async def unpriced(folder, in_a_step=False):
+    if in_a_step:
+        return await step(unpriced, folder)
+    return [(await Ask(Unpriced(folder), f"Question {number}")).text for number in range(3)]
+
+
 class Cases:
     @pytest.fixture
     def folder(self, tmp_path):
@@ -324,3 +372,35 @@ class Cases:
 
     def test_raw_descriptors_are_refused_with_advice(self, runs):
         assert "durable.step" in runs.run(raw)
+
+    def test_steps_see_the_context_of_their_branch(self, runs):
+        branches, main = runs.run(tenants)
+        assert (list(branches), main) == ([("a", "a"), ("b", "b")], "nobody")
+
+    def test_an_error_keeps_its_class_and_its_cause(self, runs):
+        with pytest.raises(Parked):
+            runs.run(downloading)
+        runs.approve(None)
+        assert runs.run(downloading) == ("no route", 111)
+
+    def test_a_denial_that_is_never_looked_at_stops_the_run(self, runs, folder):
+        with pytest.raises(Parked):
+            runs.run(heedless, folder, None)
+        runs.deny(None, by="ops")
+        with pytest.raises(Stopped, match="before note: Approval was denied by ops"):
+            runs.run(heedless, folder, None)
+        assert effects(folder) == []
+
+    def test_so_does_an_expiry(self, runs, folder):
+        with pytest.raises(Stopped, match="expired"):
+            runs.run(heedless, folder, 0)
+        assert effects(folder) == []
+
+    @pytest.mark.parametrize("in_a_step", [False, True])
+    def test_a_cost_cap_stops_at_the_first_call_with_no_price(self, runs, folder, in_a_step):
+        with pytest.raises(BudgetExceeded, match=r"price is unknown.*Prices"):
+            runs.run(unpriced, folder, in_a_step, budget=Budget(cost=50.0))
+        assert effects(folder) == ["ask"]
+
+    def test_the_default_cap_needs_no_price(self, runs, folder):
+        assert runs.run(unpriced, folder, budget=Budget(steps=9)) == ["more"] * 3

@@ -21,7 +21,7 @@ from taktio.agents import (
 )
 from taktio.durable import Approval, Budget, BudgetExceeded, Retry, step
 from taktio.http import Response, StatusError
-from tests.durable.cases import Priced, die_once, effects, note
+from tests.durable.cases import Priced, Unpriced, die_once, effects, note, unpriced
 from tests.durable.support import crash, park
 
 
@@ -223,3 +223,18 @@ def test_an_absurd_count_of_tokens_ends_its_run_and_does_not_fail_the_store(stor
 
     with pytest.raises(BudgetExceeded, match="tokens"):
         Exec(store.run("r", talk))
+
+
+def test_an_unknown_cost_is_shown_as_unknown(store, folder):
+    async def program():
+        await Ask(Priced(folder), "a")
+        await Ask(Unpriced(folder), "b")
+
+    with pytest.raises(BudgetExceeded, match="price is unknown"):
+        Exec(store.run("r", program, budget=Budget(cost=1)))
+    store.reopen("r", budget=Budget(cost=1, needs_price=False))
+    Exec(store.run("r", program))
+    assert [each.cost for each in store.history("r")] == [0.1, None] and len(effects(folder)) == 2
+    assert (store.status("r").cost, store.status("r").known_cost) == (None, 0.1)
+    with pytest.raises(BudgetExceeded, match="price is unknown"):
+        Exec(Budget(cost=1).limit(unpriced(folder)))

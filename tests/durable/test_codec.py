@@ -125,7 +125,11 @@ def test_errors_come_back(error):
 def test_an_error_drops_what_cannot_be_kept():
     error = ValueError("with", object())
     error.socket, error.code = object(), 5
-    assert again(error).args == ("with", "<object>") and vars(again(error)) == {"code": 5}
+    assert (
+        again(error).args == ("with", "<object>")
+        and again(error).code == 5
+        and not hasattr(again(error), "socket")
+    )
 
 
 def test_decoding_imports_nothing(tmp_path, monkeypatch):
@@ -138,7 +142,7 @@ def test_decoding_imports_nothing(tmp_path, monkeypatch):
     del sys.modules[plugin.__name__]
     with pytest.raises(Unrecordable, match=r"plugin_of_a_run:Thing.*import its module"):
         Codec().decode(thing)
-    assert repr(Codec().decode(oops)) == "OSError('it broke')"
+    assert isinstance(error := Codec().decode(oops), OSError) and repr(error) == "Oops('it broke')"
     assert repr(Codec(plain=True).decode(thing)) == "Thing()"
     assert plugin.__name__ not in sys.modules
 

@@ -1,39 +1,45 @@
 """Values and exceptions as MessagePack that says their types.
 
-Decoding imports only taktio, and calls nothing merely because it is named: a class is looked for among
-those already loaded, must be of the family that was recorded, and is filled in field by field.
+Nothing is pickled: `classes` says which objects can be recorded, and `exceptions` what is kept of an error.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import os
-import sys
-from collections import Counter, OrderedDict, deque
+import re
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from enum import Enum
 from pathlib import Path, PosixPath, PurePosixPath
+from types import SimpleNamespace
 from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-import msgspec
 from msgspec.msgpack import Decoder, Encoder, Ext
 
 from taktio._guard import Secrets
 from taktio.durable import tags
-from taktio.durable.describe import attributes
+from taktio.durable.classes import Classes, build, contents_of, family_of, refusal
 from taktio.durable.errors import Unrecordable
+from taktio.durable.exceptions import (
+    HELD_FAMILIES,
+    build_error,
+    build_held,
+    error_parts,
+    held_parts,
+    is_secret,
+    links_of,
+    message_of,
+)
 
 FORMAT = 2
 BYTES_MAX = 256 << 20
 DEPTH_MAX = 100
-SCRIPT = "__taktio_main__"  # The start of the name of a script that was loaded to resume a run.
+_HELD_DEPTH_MAX = 2  # Of objects that only an error may hold, such as a response and its request.
 
-_STANDARD, _OBJECT, _ERROR, _SECRET = 1, 2, 3, 4
+_STANDARD, _OBJECT, _ERROR, _SECRET, _SAME_ERROR = 1, 2, 3, 4, 5
 _encode = Encoder().encode
 
 
@@ -43,6 +49,15 @@ def _zoned(value: datetime | time) -> list[Any]:
 
 def _rezoned(value: Any, zone: str | None, fold: int) -> Any:
     return value.replace(fold=fold, tzinfo=ZoneInfo(zone) if zone else value.tzinfo)
+
+
+_FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, dict, set, Counter)}
+
+
+def _defaulted(value: defaultdict[Any, Any]) -> list[Any]:
+    if (factory := value.default_factory) is not None and factory not in _FACTORIES.values():
+        raise Unrecordable("a defaultdict with a factory of your own cannot be recorded; give dict(it)")
+    return [factory and factory.__name__, dict(value)]
 
 
 # Type: (stored name, to plain data, back). The names are part of the format.
@@ -58,6 +73,10 @@ _STANDARD_TYPES: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any
     deque: ("deque", lambda d: [list(d), d.maxlen], lambda parts: deque(*parts)),
     OrderedDict: ("ordered", dict, OrderedDict),
     Counter: ("counter", dict, Counter),
+    defaultdict: ("defaultdict", _defaulted, lambda p: defaultdict(p[0] and _FACTORIES[p[0]], p[1])),
+    SimpleNamespace: ("namespace", vars, lambda fields: SimpleNamespace(**fields)),
+    re.Pattern: ("pattern", lambda p: [p.pattern, p.flags], lambda parts: re.compile(*parts)),
+    ZoneInfo: ("zone", str, ZoneInfo),
     datetime: ("datetime", _zoned, lambda p: _rezoned(datetime.fromisoformat(p[0]), *p[1:])),
     time: ("time", _zoned, lambda p: _rezoned(time.fromisoformat(p[0]), *p[1:])),
     date: ("date", date.isoformat, date.fromisoformat),
@@ -76,10 +95,11 @@ class Codec:
 
     def __init__(self, main: str = "__main__", *, plain: bool = False) -> None:
         self.keys = Secrets()
-        self._main = main if main.startswith(SCRIPT) else "__main__"
         self._plain = plain
-        self._classes: dict[str, type] = {}
-        self._depth = 0
+        self._classes = Classes(main)
+        self._depth = self._held = self._in_errors = 0
+        self._errors: dict[int, tuple[int | None, BaseException]] = {}  # Being written. Numbered once whole.
+        self._rebuilt: dict[int, Any] = {}
         self.decode: Callable[[bytes], Any] = Decoder(ext_hook=self._extension).decode
 
     def encode(self, value: Any) -> bytes:
@@ -108,6 +128,8 @@ class Codec:
         if cls is list:
             return [self._pack(item, depth) for item in value]
         if cls is dict:
+            if self._held:
+                value = {key: item for key, item in value.items() if not is_secret(key)}
             if all(type(key) is str and key.isascii() for key in value):
                 return {key: self._pack(item, depth) for key, item in value.items()}
             pairs = [[self._pack(key, depth), self._pack(item, depth)] for key, item in value.items()]
@@ -115,37 +137,69 @@ class Codec:
         if standard := _STANDARD_TYPES.get(cls):
             return Ext(_STANDARD, _encode([standard[0], self._pack(standard[1](value), depth)]))
         if isinstance(value, BaseException):
-            return Ext(_ERROR, _encode(self._pack_error(value, depth)))
-        family = _family(cls)
-        return Ext(_OBJECT, _encode([self._name(cls), family, self._pack(_contents(value, family), depth)]))
+            return self._pack_error(value, depth)
+        return Ext(_OBJECT, _encode(self._pack_object(value, depth)))
 
-    def _pack_error(self, error: BaseException, depth: int) -> list[Any]:
-        """An argument that cannot be kept becomes its type's name. Such an attribute is dropped."""
-        args: Any = error.args
-        if isinstance(error, OSError) and error.filename is not None:
-            args = (error.errno, error.strerror, error.filename, None, error.filename2)
-        elif isinstance(error, BaseExceptionGroup):
-            args = (error.message, list(error.exceptions))
-        packed, kept = [], {}
-        for argument in args:
+    def _pack_object(self, value: Any, depth: int) -> list[Any]:
+        cls = type(value)
+        if (family := family_of(cls)) is None:
+            if not self._errors or self._held >= _HELD_DEPTH_MAX or not (parts := held_parts(value)):
+                raise refusal(cls)
+            self._held += 1
             try:
-                packed.append(self._pack(argument, depth))
-            except Unrecordable:
-                packed.append(f"<{type(argument).__name__}>")
-        for name, attribute in attributes(error).items():
-            if not isinstance(attribute, BaseException):  # They tend to point at each other.
-                with suppress(Unrecordable):
-                    kept[name] = self._pack(attribute, depth)
-        lineage = [self._name(base) for base in type(error).__mro__ if issubclass(base, BaseException)]
-        return [lineage, packed, kept, self._pack(_message(error), 0)]
+                return [self._classes.name(cls), parts[0], self._pack_some(parts[1], depth)]
+            finally:
+                self._held -= 1
+        contents = contents_of(value, family)
+        if family == "secret" and os.fsencode(contents) not in self.keys.values():
+            raise Unrecordable(
+                f"a {cls.__name__} is recorded only as the name of the environment variable that holds it, "
+                "and none that looks secret does; leave it out of the result, or put it in one"
+            )
+        packed = [self._classes.name(cls), family, self._pack(contents, depth)]
+        return (
+            [*packed, found] if family == "pydantic" and (found := self._classes.parameters(cls)) else packed
+        )
 
-    def _name(self, cls: type) -> str:
-        name = _stored_name(cls)
-        self._classes[name] = cls
-        return name
+    def _pack_some(self, fields: dict[str, Any], depth: int) -> dict[str, Any]:
+        """Those that can be kept."""
+        kept = {}
+        for name, value in fields.items():
+            before = len(self._errors)
+            try:
+                kept[name] = self._pack(value, depth)
+            except Exception:  # Nothing that an error holds may cost us the error.
+                while len(self._errors) > before:
+                    self._errors.popitem()
+        return kept
+
+    def _pack_error(self, error: BaseException, depth: int) -> Ext:
+        """Errors point at each other, so each is written once, and then by its number."""
+        if (seen := self._errors.get(id(error))) is not None:
+            if seen[0] is None:
+                raise Unrecordable("an error holds itself")
+            return Ext(_SAME_ERROR, _encode(seen[0]))
+        is_outermost, number = not self._errors, len(self._errors)
+        self._errors[id(error)] = None, error
+        try:
+            args, fields = error_parts(error)
+            given = dict(enumerate(args))
+            kept = self._pack_some(given, depth)  # type: ignore[arg-type]
+            packed = [kept.get(index, f"<{type(value).__name__}>") for index, value in given.items()]  # type: ignore[call-overload]
+            lineage = [
+                self._classes.name(cls) for cls in type(error).__mro__ if issubclass(cls, BaseException)
+            ]
+            message, fields = self._pack(message_of(error), 0), self._pack_some(fields, depth)
+            links = self._pack_some(dict(zip(("cause", "context"), links_of(error), strict=True)), depth + 1)
+            self._errors[id(error)] = number, error
+            return Ext(_ERROR, _encode([lineage, packed, fields, message, number, links]))
+        finally:
+            if is_outermost:
+                self._errors.clear()
 
     def _extension(self, code: int, data: memoryview) -> Any:
         self._depth += 1
+        self._in_errors += code == _ERROR
         try:
             if self._depth > 2 * DEPTH_MAX:
                 raise ValueError("a recorded value nests too deep")
@@ -154,56 +208,62 @@ class Codec:
                 return dict(parts[1]) if parts[0] == "dict" else _RESTORERS[parts[0]](parts[1])
             if code == _SECRET:
                 return self.decode(self._key(*parts[:2]).join(parts[2]))
+            if code == _SAME_ERROR:
+                return self._rebuilt[parts]
             return {_OBJECT: self._object, _ERROR: self._error}[code](*parts)  # type: ignore[operator]
         finally:
             self._depth -= 1
+            self._in_errors -= code == _ERROR
+            if self._rebuilt and not self._in_errors:
+                self._rebuilt.clear()
 
     def _key(self, name: str, length: int) -> bytes:
         key = b"" if self._plain else self.keys.get(name, b"")
         return key if len(key) == length else b"*" * length
 
-    def _object(self, name: str, family: str, contents: Any) -> Any:
+    def _object(self, name: str, family: str, contents: Any, parameters: list[Any] | None = None) -> Any:
         if self._plain:
-            return _ShownValue(name, contents)
-        cls = self._find(name)
+            return contents if family == "text" else _ShownValue(name, contents)
+        cls = self._classes.find(name, parameters)
+        if family in HELD_FAMILIES and self._in_errors:
+            return build_held(cls, family, contents)
         restore = getattr(cls, "__restore__", None) if cls and tags.is_own(cls) else None
-        if cls is None or not (restore or _family(cls) == family):
+        if cls is None or not (restore or family_of(cls) == family):
+            if self._in_errors:  # The error matters more than what it holds.
+                return _ShownValue(name, contents)
             raise Unrecordable(
                 f"the journal holds a {name} ({family}), and no such class is loaded; "
                 "import its module before the run starts, or put the class back under that name"
             )
         try:
-            return restore(contents) if restore else _build(cls, family, contents)
+            return restore(contents) if restore else build(cls, family, contents)
         except (TypeError, ValueError, AttributeError) as error:
             raise Unrecordable(f"the recorded {name} does not fit the class as it now is: {error}") from None
 
-    def _error(self, lineage: list[str], args: list[Any], kept: dict[str, Any], message: str) -> Any:
+    def _error(
+        self,
+        lineage: list[str],
+        args: list[Any],
+        kept: dict[str, Any],
+        message: str,
+        number: int = 0,
+        links: dict[str, Any] | None = None,
+    ) -> Any:
         if self._plain:
-            return _ShownValue(lineage[0], message)
-        for name in lineage:  # A class that is not loaded is one that no `except` clause can name.
-            cls = self._find(name)
-            if cls is not None and issubclass(cls, BaseException):
-                for arguments in (args, [message]) if name == lineage[0] else ([message], args):
-                    with suppress(Exception):
-                        error = _build_error(cls, arguments, kept)
-                        if name == lineage[0] or str(error) == message:
-                            return error
+            return self._rebuilt.setdefault(number, _ShownValue(lineage[0], message))
+        absent: list[str] = []  # A class that is not loaded is one that no `except` clause can name.
+        for name in lineage:
+            cls = self._classes.find(name)
+            if cls is None or not issubclass(cls, BaseException):
+                absent.append(name)
+            elif (error := build_error(cls, absent, args, kept, message)) is not None:
+                if links:
+                    error.__context__ = links.get("context")
+                    if links.get("cause") is not None:
+                        error.__cause__ = links["cause"]
+                self._rebuilt[number] = error
+                return error
         raise ValueError(f"not an exception: {lineage}")
-
-    def _find(self, name: str) -> type | None:
-        if name not in self._classes:
-            if ":" not in (tag := tags.modernised(name)):  # A history on Temporal cannot be migrated.
-                return tags.tagged(tag)
-            module, _, path = name.partition(":")
-            found: Any = sys.modules.get(self._main if module == "__main__" else module)
-            if found is None:
-                return None
-            for part in path.split("."):
-                found = getattr(found, "__dict__", {}).get(part)  # `getattr` may import.
-            if not isinstance(found, type) and (found := _newest_class(name)) is None:
-                return None
-            self._classes[name] = found
-        return self._classes[name]
 
 
 def retagged(data: bytes) -> bytes:
@@ -247,82 +307,3 @@ def _is_unicode(text: str) -> bool:
     except UnicodeEncodeError:
         return False
     return True
-
-
-def _message(error: BaseException) -> str:
-    try:
-        return str(error)
-    except Exception:
-        return type(error).__name__
-
-
-def _stored_name(cls: type) -> str:
-    if tags.is_own(cls):
-        return tags.tag_of(cls)
-    module = str(cls.__module__)
-    return f"{'__main__' if module.startswith(SCRIPT) else module}:{cls.__qualname__}"
-
-
-def _newest_class(name: str) -> type | None:
-    """For a class that was made inside a function."""
-    path = name.partition(":")[2]
-    classes, seen, newest = [object], set(), None
-    for cls in classes:
-        for child in type.__subclasses__(cls):
-            if id(child) not in seen:
-                seen.add(id(child))
-                classes.append(child)
-                if child.__qualname__ == path and _stored_name(child) == name:
-                    newest = child
-    return newest
-
-
-def _family(cls: type) -> str:
-    if issubclass(cls, Enum):
-        return "enum"
-    if issubclass(cls, msgspec.Struct):
-        return "struct"
-    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
-        return "namedtuple"
-    if dataclasses.is_dataclass(cls) or hasattr(cls, "__attrs_attrs__"):
-        return "record"
-    if hasattr(cls, "__pydantic_fields_set__"):
-        return "pydantic"
-    raise Unrecordable(
-        f"a {cls.__qualname__} cannot be recorded; use plain data, a dataclass, a msgspec Struct, "
-        "a named tuple, an enum or a pydantic model"
-    )
-
-
-def _contents(value: Any, family: str) -> Any:
-    if family == "enum":
-        return value.value
-    if family == "struct":
-        return msgspec.structs.asdict(value)
-    if family == "namedtuple":
-        return value._asdict()
-    return value.__getstate__() if family == "pydantic" else attributes(value)
-
-
-def _build(cls: Any, family: str, contents: Any) -> Any:
-    if family == "enum":
-        return cls(contents)
-    if family in ("struct", "namedtuple"):
-        return cls(**contents)
-    value = object.__new__(cls)
-    if family == "pydantic":
-        value.__setstate__(contents)
-    else:
-        for name, item in contents.items():
-            object.__setattr__(value, name, item)
-    return value
-
-
-def _build_error(cls: Any, args: list[Any], kept: dict[str, Any]) -> BaseException:
-    base: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
-    error: BaseException = base.__new__(cls, *args)
-    base.__init__(error, *args)
-    for name, attribute in kept.items():
-        object.__setattr__(error, name, attribute)
-    str(error)  # It may need an attribute that was dropped.
-    return error

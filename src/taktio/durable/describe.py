@@ -10,10 +10,10 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import is_dataclass
+from dataclasses import MISSING, fields, is_dataclass
 from functools import lru_cache, partial
 from hashlib import blake2b
-from itertools import takewhile
+from itertools import takewhile, zip_longest
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -45,6 +45,15 @@ _BUILT_IN: dict[type, str] = {
 }
 _ON_PATHS = ops.ReadFile, ops.WriteFile, ops.Stat
 _HARMLESS = *_ON_PATHS, ops.Nop, ops.Resolve
+
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_RECORD_DEPTH = 12
+_TEXT_LIKE = frozenset(
+    {("ipaddress", f"IPv{version}{kind}") for version in (4, 6) for kind in ("Address", "Network")}
+    | {("pydantic", name) for name in ("_BaseUrl", "_BaseMultiHostUrl")}
+    | {("pydantic_core", "Url"), ("pydantic_core", "MultiHostUrl"), ("fractions", "Fraction")}
+    | {(package, "URL") for package in ("httpx", "httpx2", "yarl")}
+)
 
 _TOKENS_MAX = 1 << 48  # A count that SQLite cannot hold would fail a commit that other runs share.
 
@@ -96,12 +105,12 @@ def is_id_digest(fingerprint: bytes) -> bool:
 
 
 def holds_own_class(value: Any, depth: int = 8) -> bool:
-    """Whether arguments hold one of taktio's objects, whose fields may differ between releases."""
+    """Whether arguments hold an object with fields, of which format 1 took another digest."""
     if isinstance(value, partial):
         value = value.args, value.keywords
-    elif is_own(type(value)):
+    elif is_own(cls := type(value)) or _defaults(cls) or is_text_like(cls) or hasattr(cls, "model_dump"):
         return True
-    elif isinstance(value, msgspec.Struct) or is_dataclass(type(value)):
+    elif isinstance(value, msgspec.Struct) or is_dataclass(cls):
         value = attributes(value)
     items = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
     return depth > 0 and any(holds_own_class(item, depth - 1) for item in items)
@@ -112,7 +121,7 @@ def digest(identity: Any) -> bytes:
     if identity is None:
         return b""
     try:
-        data = _SORTING.encode(identity)
+        data = _SORTING.encode(_less_defaults(identity, _RECORD_DEPTH))
     except (TypeError, ValueError, OverflowError, RecursionError):
         data = repr(_outline(identity, 8)).encode()
     return blake2b(data, digest_size=8).digest()
@@ -132,13 +141,62 @@ def spent_by(outcome: Any) -> tuple[int, float | None]:
     return min(tokens, _TOKENS_MAX), cost if tokens else cost or 0.0
 
 
+@lru_cache(maxsize=1024)
+def is_text_like(cls: type) -> bool:
+    """Whether it is an address, a URL or a fraction, which `cls(str(value))` gives back."""
+    return any((str(base.__module__).partition(".")[0], base.__name__) in _TEXT_LIKE for base in cls.__mro__)
+
+
+@lru_cache(maxsize=1024)
+def _defaults(cls: Any) -> dict[str, Any] | None:
+    """By field, for a record of the program's own; `MISSING` where there is none, or it may vary."""
+    if is_own(cls):
+        return None
+    if issubclass(cls, msgspec.Struct):
+        pairs = zip_longest(cls.__struct_fields__[::-1], cls.__struct_defaults__[::-1], fillvalue=MISSING)
+        found: list[Any] = [(name, default, getattr(default, "factory", None)) for name, default in pairs]
+    elif is_dataclass(cls):
+        found = [(each.name, each.default, each.default_factory) for each in fields(cls)]
+    elif hasattr(cls, "__attrs_attrs__"):
+        found = [
+            (each.name, each.default, getattr(each.default, "factory", None)) for each in cls.__attrs_attrs__
+        ]
+    else:
+        return None
+    return {name: make() if make in (list, dict, set) else default for name, default, make in found}
+
+
+def _less_defaults(value: Any, depth: int) -> Any:
+    """Without the fields that are at their defaults, so that a class may gain one while a run is open."""
+    cls = type(value)
+    if cls is tuple or cls is list:
+        if not depth or _SCALARS.issuperset(map(type, value)):
+            return value
+        return [_less_defaults(item, depth - 1) for item in value]
+    if cls is dict:
+        if not depth or _SCALARS.issuperset(map(type, value.values())):
+            return value
+        return {key: _less_defaults(item, depth - 1) for key, item in value.items()}
+    if cls in _SCALARS or not depth or not (defaults := _defaults(cls)):
+        return value
+    held = {name: getattr(value, name, default) for name, default in defaults.items()}
+    return {
+        name: _less_defaults(item, depth - 1)
+        for name, item in held.items()
+        if not (type(item) is type(defaults[name]) and (item == defaults[name]) is True)
+    }
+
+
 def _stand_in(value: Any) -> Any:
     if isinstance(value, partial):
-        return name_of(value), value.args, value.keywords
+        return name_of(value), *_less_defaults((value.args, value.keywords), _RECORD_DEPTH)
+    if is_text_like(type(value)):
+        return str(value)
     if isinstance(value, os.PathLike):
         return os.fsencode(value)
     if hasattr(type(value), "model_dump"):
-        return value.model_dump()
+        is_pydantic = hasattr(value, "__pydantic_fields_set__")
+        return value.model_dump(exclude_defaults=True, warnings=False) if is_pydantic else value.model_dump()
     return name_of(value) if callable(value) else type(value).__name__
 
 

@@ -11,7 +11,8 @@ from importlib.util import module_from_spec, spec_from_loader
 from types import FunctionType, ModuleType
 from typing import Any
 
-from taktio.durable.codec import SCRIPT, Codec
+from taktio.durable.classes import SCRIPT
+from taktio.durable.codec import Codec
 from taktio.durable.describe import digest, name_of
 from taktio.durable.errors import NotFound
 from taktio.durable.tags import FORMAT_1

@@ -26,6 +26,7 @@ from taktio.durable.codec import FORMAT, Codec
 from taktio.durable.denials import DENIALS, Denial, hand_to, ignored
 from taktio.durable.describe import MATCHED_BY, describe, holds_own_class, id_digest, is_id_digest, name_of
 from taktio.durable.errors import OutcomeUnknown, Unrecordable, diverged, related
+from taktio.durable.exceptions import lend_tracebacks
 from taktio.durable.operations import KEY
 from taktio.durable.records import StepRecord
 from taktio.durable.retry import SERIES
@@ -138,7 +139,7 @@ class Replay:
         else:
             error = self.codec.decode(entry.value)  # type: ignore[arg-type]
             if original is not None:
-                error.__traceback__, error.__cause__ = original.__traceback__, original.__cause__
+                lend_tracebacks(original, error)
             self._raised[id(error)] = error, entry.number
             token.settle(None, error)
         self._advance()

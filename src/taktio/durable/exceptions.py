@@ -1,0 +1,243 @@
+"""Exceptions in a journal: taking them apart, and building them again without calling their classes.
+
+An error is recorded whatever it holds, so what it holds is kept as far as that is possible and safe. Of an
+HTTP request that is its method and its address: never its headers, query or body, where keys are.
+"""
+
+from __future__ import annotations
+
+import io
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from datetime import timedelta
+from functools import lru_cache, reduce
+from types import SimpleNamespace
+from typing import Any
+from urllib.parse import urlsplit
+
+from taktio._guard import secrets_among
+from taktio.durable import tags
+from taktio.durable.classes import lineage_of, stored_name
+from taktio.durable.describe import attributes
+
+_BODY_BYTES_MAX = 1 << 20
+_ADDRESS = re.compile(r" at 0x\w+")
+_HTTPX = "httpx", "httpx2"
+_VALIDATION, _URLLIB = ("pydantic_core", "ValidationError"), ("urllib", "HTTPError")
+# What built-in errors keep outside both `args` and `__dict__`.
+_SLOTS = {
+    ImportError: ("name", "path"),
+    AttributeError: ("name",),
+    NameError: ("name",),
+    OSError: ("filename",),
+}
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return type(error).__name__
+
+
+def error_parts(error: Any) -> tuple[Iterable[Any], dict[str, Any]]:
+    """Its arguments and its attributes."""
+    kept, lineage = attributes(error), lineage_of(type(error))
+    if _VALIDATION in lineage:
+        is_hidden = "input_value=" not in message_of(error)
+        return (error.title, error.errors(include_url=False, include_input=not is_hidden), is_hidden), kept
+    if _URLLIB in lineage:  # To read its body could block.
+        return (_address(error.filename), error.code, error.msg, _headers(error.headers)), {}
+    if isinstance(error, BaseExceptionGroup):
+        return (error.message, list(error.exceptions)), kept
+    if isinstance(error, OSError) and error.errno is not None and error.filename is not None:
+        return (error.errno, error.strerror, error.filename, None, error.filename2), kept
+    for base, names in _SLOTS.items():
+        if isinstance(error, base):
+            kept |= {name: getattr(error, name) for name in names if getattr(error, name) is not None}
+    return error.args, kept
+
+
+def links_of(error: BaseException) -> tuple[BaseException | None, BaseException | None]:
+    """Its cause, and the error that was being handled, unless it hid that with `from None`."""
+    is_hidden = error.__suppress_context__ and error.__context__ is not error.__cause__
+    return error.__cause__, None if is_hidden else error.__context__
+
+
+def lend_tracebacks(original: BaseException | None, copy: BaseException | None) -> None:
+    while original is not None and copy is not None:
+        copy.__traceback__ = original.__traceback__
+        if isinstance(original, BaseExceptionGroup) and isinstance(copy, BaseExceptionGroup):
+            for pair in zip(original.exceptions, copy.exceptions, strict=False):
+                lend_tracebacks(*pair)
+        original, copy = original.__cause__ or original.__context__, copy.__cause__ or copy.__context__
+
+
+def build_error(cls: Any, absent: list[str], args: list[Any], kept: dict[str, Any], message: str) -> Any:
+    """An error of `cls` that says `message`, or None if that class will not make one.
+
+    Subclasses stand in for the `absent` ones, most derived first, since `Retry` knows errors by name.
+    """
+    if not absent:
+        with suppress(Exception):
+            error = _filled(cls, args, kept)
+            if _ADDRESS.sub("", str(error)) == _ADDRESS.sub("", message) or _VALIDATION in lineage_of(cls):
+                return error
+    # It words itself from something that could not be kept.
+    for arguments in (args, [message]):
+        with suppress(Exception):
+            kind = reduce(_look_alike, reversed(absent or [stored_name(cls)]), cls)
+            return _filled(kind, arguments, kept | {"_recorded_message": message})
+    with suppress(Exception):
+        return _filled(cls, args, kept)
+    return None
+
+
+def _filled(cls: type, args: list[Any], kept: dict[str, Any]) -> Any:
+    error = _made(cls, args)
+    for name, value in kept.items():
+        with suppress(AttributeError, TypeError):
+            object.__setattr__(error, name, value)
+    return error
+
+
+@lru_cache(maxsize=256)
+def _look_alike(base: Any, name: str) -> Any:
+    """A subclass that goes by `name`, and gives the message that was recorded."""
+    module, _, path = name.rpartition(":")
+    members = {"__module__": module or base.__module__, "__qualname__": path, "__str__": _recorded_message}
+    return type(path.rpartition(".")[2], (base,), members | {"__is_stand_in__": True})
+
+
+def _recorded_message(error: Any) -> str:
+    return vars(error).get("_recorded_message") or ", ".join(map(str, error.args))
+
+
+def _made(cls: Any, args: list[Any]) -> Any:
+    lineage = lineage_of(cls)
+    if _VALIDATION in lineage:
+        title, problems, is_hidden = args
+        return cls.from_exception_data(
+            title, [_problem(cls, each) for each in problems], hide_input=is_hidden
+        )
+    if _URLLIB in lineage:
+        from email.message import Message
+
+        error, headers = OSError.__new__(cls), Message()
+        for name, value in args[3]:
+            headers[name] = value
+        sys.modules["urllib.error"].HTTPError.__init__(error, *args[:3], headers, io.BytesIO())
+        return error
+    base: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    try:
+        error = base.__new__(cls, *args)
+    except TypeError:  # An extension's class, which lays out its objects itself.
+        error = cls.__new__(cls, *args)
+    base.__init__(error, *args)
+    return error
+
+
+def _problem(cls: Any, problem: dict[str, Any]) -> dict[str, Any]:
+    """One of a validation's, under pydantic's own type if that gives the same words."""
+    problem = {"input": None} | problem
+    with suppress(KeyError, TypeError, ValueError):
+        if cls.from_exception_data("", [problem]).errors()[0]["msg"] == problem["msg"]:
+            return problem
+    custom = sys.modules["pydantic_core"].PydanticCustomError
+    return problem | {"type": custom(problem["type"], problem["msg"], problem.get("ctx"))}
+
+
+def is_secret(name: object) -> bool:
+    return isinstance(name, str) and bool(secrets_among({name.replace("-", "_"): ""}))
+
+
+def held_parts(value: Any) -> tuple[str, dict[str, Any]] | None:
+    """The family and the contents of an object that only an error may hold. None if it is to be left out."""
+    cls = type(value)
+    lineage = lineage_of(cls)
+    if lineage & {*[(name, "Request") for name in _HTTPX], ("requests", "PreparedRequest")}:
+        return "request", {"method": value.method, "url": _address(value.url)}
+    if lineage & {*[(name, "Response") for name in _HTTPX], ("requests", "Response")}:
+        held = vars(value)  # Their properties would read from the network, or raise.
+        body, request = held.get("_content") or b"", held.get("_request") or held.get("request")
+        return "response", {
+            "status_code": value.status_code,
+            "headers": dict(_headers(value.headers)),
+            "content": body[:_BODY_BYTES_MAX],
+            "request": request,
+            "reason": held.get("reason"),
+            "elapsed": held.get("_elapsed") or held.get("elapsed"),
+        }
+    if isinstance(value, Mapping):
+        return "mapping", dict(_headers(value))
+    is_plain = cls.__new__ is object.__new__ and cls is not object and not hasattr(cls, "__del__")
+    if not is_plain or callable(value) or tags.is_own(cls):
+        return None
+    return "object", {k: v for k, v in attributes(value).items() if not (k.startswith("_") or is_secret(k))}
+
+
+HELD_FAMILIES = frozenset({"request", "response", "mapping", "object"})
+
+
+def build_held(cls: Any, family: str, contents: Any) -> Any:
+    """If its class is not loaded, or will not have it, an object with the same attributes."""
+    package = "" if cls is None else cls.__module__.partition(".")[0]
+    with suppress(Exception):
+        if family == "mapping":
+            return _AnyCase(contents)
+        if family == "request" and package in _HTTPX:
+            return sys.modules[package].Request(contents["method"], contents["url"])
+        if family == "response" and package in (*_HTTPX, "requests"):
+            return _response(sys.modules[package], **contents)
+        if cls.__new__ is object.__new__ and not hasattr(cls, "__del__"):
+            value = cls() if package == "requests" and family == "request" else object.__new__(cls)
+            for name, item in contents.items():
+                object.__setattr__(value, name, item)
+            return value
+    if family == "response":
+        contents["headers"] = _AnyCase(contents["headers"])
+    return SimpleNamespace(**contents)
+
+
+def _response(
+    library: Any, status_code: int, headers: Any, content: bytes, request: Any, reason: Any, elapsed: Any
+) -> Any:
+    if library.__name__ == "requests":
+        response = library.Response()
+        response.status_code, response.raw, response.reason = status_code, io.BytesIO(content), reason
+        response.request, response.url = request, request and request.url
+    else:
+        response = library.Response(status_code, content=content, request=request)
+        response.headers.clear()  # Given at first, they would have the body decompressed again.
+    response.headers.update(headers)
+    response.elapsed = elapsed or timedelta()
+    return response
+
+
+class _AnyCase(dict[Any, Any]):
+    """Another library's headers."""
+
+    def __missing__(self, name: Any) -> Any:
+        for key, value in self.items():
+            if str(key).lower() == str(name).lower():
+                return value
+        raise KeyError(name)
+
+    def get(self, name: Any, default: Any = None) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            return default
+
+
+def _headers(headers: Any) -> list[tuple[Any, Any]]:
+    """A count of tokens that remain is no secret, whatever its name."""
+    pairs = [] if headers is None else headers.items()
+    return [(str(name), value) for name, value in pairs if not is_secret(name) or str(value).isdigit()]
+
+
+def _address(url: object) -> str:
+    parts = urlsplit(str(url))
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="", fragment="").geturl()
