@@ -13,7 +13,7 @@ def denied():
     return Approval("May I?", timeout=0)
 
 
-async def tested():
+async def in_a_condition():
     if not await denied():
         await step(abs, 1)
 
@@ -37,7 +37,7 @@ async def beside_other_work():
 
 async def collected_later():
     async with taktio.TaskGroup() as group:
-        asking = group.spawn(denied())
+        asking = group.create_task(denied())
         await ops.Sleep(0.02)
         await step(abs, 1)
     assert not asking.result()
@@ -49,7 +49,7 @@ async def with_no_effect_after_it():
 
 
 @pytest.mark.parametrize(
-    "program", [tested, read, passed_on, beside_other_work, collected_later, with_no_effect_after_it]
+    "program", [in_a_condition, read, passed_on, beside_other_work, collected_later, with_no_effect_after_it]
 )
 def test_the_run_goes_on(store, program):
     Exec(store.run("r", program))

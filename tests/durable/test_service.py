@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import logging
+import signal
 from contextlib import suppress
 
 import pytest
@@ -11,7 +12,7 @@ import taktio
 from taktio import Exec, ops, race
 from taktio.durable import Approval, Budget, Diverged, NotFound, Store, Unrecordable, step
 from tests.durable.cases import die_once, effects, note
-from tests.durable.support import crash, elsewhere, once, park, until
+from tests.durable.support import elsewhere, fork, once, park, until, wait
 
 
 async def noting(folder, *texts):
@@ -97,7 +98,7 @@ async def dying(folder):
 
 def test_a_server_takes_over_from_a_dead_one(store, folder):
     store.start("r", dying, folder)
-    crash(store.serve())
+    assert wait(fork(lambda: Exec(store.serve()))) == -signal.SIGKILL
     serving(store, ended(store, "r"))
     assert effects(folder) == ["first", "last"]
 

@@ -132,7 +132,7 @@ class Checked(pydantic.BaseModel):
 
 
 def raised(function, *args, **options):
-    with pytest.raises(Exception) as caught:  # noqa: PT011
+    with pytest.raises(Exception) as caught:
         function(*args, **options)
     return caught.value
 

@@ -132,7 +132,7 @@ def _newest_class(name: str) -> type | None:
 
 
 @lru_cache(maxsize=1024)
-def family_of(cls: type) -> str | None:
+def family_of(cls: Any) -> str | None:
     """How its objects are taken apart. None if they cannot be."""
     if issubclass(cls, Enum):
         return "enum"

@@ -141,7 +141,7 @@ class Codec:
         return Ext(_OBJECT, _encode(self._pack_object(value, depth)))
 
     def _pack_object(self, value: Any, depth: int) -> list[Any]:
-        cls = type(value)
+        cls: Any = type(value)
         if (family := family_of(cls)) is None:
             if not self._errors or self._held >= _HELD_DEPTH_MAX or not (parts := held_parts(value)):
                 raise refusal(cls)

@@ -106,9 +106,10 @@ def is_id_digest(fingerprint: bytes) -> bool:
 
 def holds_own_class(value: Any, depth: int = 8) -> bool:
     """Whether arguments hold an object with fields, of which format 1 took another digest."""
+    cls: Any = type(value)
     if isinstance(value, partial):
         value = value.args, value.keywords
-    elif is_own(cls := type(value)) or _defaults(cls) or is_text_like(cls) or hasattr(cls, "model_dump"):
+    elif is_own(cls) or _defaults(cls) or is_text_like(cls) or hasattr(cls, "model_dump"):
         return True
     elif isinstance(value, msgspec.Struct) or is_dataclass(cls):
         value = attributes(value)
@@ -142,7 +143,7 @@ def spent_by(outcome: Any) -> tuple[int, float | None]:
 
 
 @lru_cache(maxsize=1024)
-def is_text_like(cls: type) -> bool:
+def is_text_like(cls: Any) -> bool:
     """Whether it is an address, a URL or a fraction, which `cls(str(value))` gives back."""
     return any((str(base.__module__).partition(".")[0], base.__name__) in _TEXT_LIKE for base in cls.__mro__)
 
@@ -168,7 +169,7 @@ def _defaults(cls: Any) -> dict[str, Any] | None:
 
 def _less_defaults(value: Any, depth: int) -> Any:
     """Without the fields that are at their defaults, so that a class may gain one while a run is open."""
-    cls = type(value)
+    cls: Any = type(value)
     if cls is tuple or cls is list:
         if not depth or _SCALARS.issuperset(map(type, value)):
             return value
@@ -190,7 +191,7 @@ def _less_defaults(value: Any, depth: int) -> Any:
 def _stand_in(value: Any) -> Any:
     if isinstance(value, partial):
         return name_of(value), *_less_defaults((value.args, value.keywords), _RECORD_DEPTH)
-    if is_text_like(type(value)):
+    if is_text_like(value.__class__):
         return str(value)
     if isinstance(value, os.PathLike):
         return os.fsencode(value)

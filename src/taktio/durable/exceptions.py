@@ -155,7 +155,7 @@ def is_secret(name: object) -> bool:
 
 def held_parts(value: Any) -> tuple[str, dict[str, Any]] | None:
     """The family and the contents of an object that only an error may hold. None if it is to be left out."""
-    cls = type(value)
+    cls: Any = type(value)
     lineage = lineage_of(cls)
     if lineage & {*[(name, "Request") for name in _HTTPX], ("requests", "PreparedRequest")}:
         return "request", {"method": value.method, "url": _address(value.url)}
