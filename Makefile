@@ -7,7 +7,7 @@ SOURCES := $(shell find src -name '*.py' -o -name '*.pyx' -o -name '*.pxd' -o -n
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint bench soak sanitize sanitize-short test-plain test-install test-emulated crash crash-short test-streams test-llm test-agent-commands \
-	test-cassettes loop-soak test-temporal test-temporal-long clean
+	test-event-loop test-cassettes loop-soak test-temporal test-temporal-long clean
 
 demo: $(VENV)/compiled
 	$(BIN)/python examples/audit.py $(FOLDER)
@@ -37,7 +37,7 @@ soak: $(VENV)/test $(VENV)/compiled
 # The suite, on a copy of the package built under AddressSanitizer. Python frees little at exit, so leaks are not counted.
 sanitize: SANITIZED = $(CORE_TESTS) $(MORE_TESTS)
 # For CI: only what lends memory to the kernel, on the ring that is compiled.
-sanitize-short: SANITIZED = tests/backends tests/ops tests/core/test_subscription.py -m 'not slow' $(MORE_TESTS)
+sanitize-short: SANITIZED = tests/backends tests/ops tests/hosts/eventloop tests/core/test_subscription.py -m 'not slow' $(MORE_TESTS)
 sanitize-short: export TAKTIO_TEST_BACKENDS = native
 sanitize sanitize-short: $(VENV)/test
 	CFLAGS='-fsanitize=address -fno-omit-frame-pointer' TAKTIO_COMPILE=always \
@@ -50,6 +50,12 @@ test-plain: $(VENV)/test
 	TAKTIO_COMPILE=never $(BIN)/python setup.py -q build --build-base build/plain --build-lib build/plain/lib
 	TAKTIO_TEST_BACKENDS=liburing,selectors PYTHONPATH=$(CURDIR)/build/plain/lib \
 		$(BIN)/pytest -q -n 2 $(CORE_TESTS) -k 'not native_ring and not native-'
+
+# Others' tests and real libraries, on our event loop. Needs unshare, ip, PostgreSQL and redis-server.
+# For another Python: make test-event-loop PYTHON=python3.14 VENV=/tmp/3.14
+test-event-loop: $(VENV)/test $(VENV)/event-loop $(VENV)/compiled
+	$(BIN)/pytest -q --timeout=300 tests/hosts/eventloop/test_*.py tests/hosts/eventloop/real_stacks.py
+	$(BIN)/python -m tests.long.suites $(SUITES)
 
 test-install:
 	PYTHON=$(PYTHON) tests/long/install.sh
@@ -100,7 +106,7 @@ $(VENV)/base: pyproject.toml
 	TAKTIO_COMPILE=never $(BIN)/pip install --quiet --no-compile --group build --editable .
 	touch $@
 
-$(VENV)/test $(VENV)/slow $(VENV)/lint $(VENV)/bench: $(VENV)/base
+$(VENV)/test $(VENV)/slow $(VENV)/lint $(VENV)/bench $(VENV)/event-loop: $(VENV)/base
 	$(BIN)/pip install --quiet --no-compile --group $(@F)
 	touch $@
 

@@ -86,7 +86,10 @@ def pytest_itemcollected(item):
 def pytest_collection_modifyitems(items):
     def is_uvloop_again(item):  # Which is what `taktio.aio.run` takes without the native ring.
         chosen = item.callspec.params if hasattr(item, "callspec") else {}
-        return chosen.get("host") == "eventloop" and chosen.get("backend", "native") != "native"
+        return (
+            "eventloop" in (chosen.get("host"), chosen.get("on_asyncio"))
+            and chosen.get("backend", "native") != "native"
+        )
 
     items[:] = [item for item in items if not is_uvloop_again(item)]
 

@@ -14,9 +14,9 @@ from tests.support import caught, output_of, socket_pair, turns
 VARIABLE = contextvars.ContextVar("variable")
 
 
-@pytest.fixture(params=[asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+@pytest.fixture(params=["asyncio", "uvloop", "eventloop"])
 def on_asyncio(request, backend):
-    return request.param
+    return {"asyncio": asyncio.run, "uvloop": uvloop.run, "eventloop": taktio.aio.run}[request.param]
 
 
 @pytest.fixture(params=["asyncio", "trio"])

@@ -13,6 +13,7 @@ from random import Random
 from benches.core import resident_bytes
 from taktio import Exec, backend_info, gather, ops, race, subscribe, timeout
 from tests.conftest import BACKENDS, HOSTS
+from tests.long.soak_transports import churn_transports
 from tests.support import children, descriptors, turns
 
 OPERATIONS = 1_000_000
@@ -105,6 +106,9 @@ def soak(name):
     tally = dict.fromkeys(["operations", "cancelled", "bytes", "growth"], 0)
     for host, share in {"exec": 0.7, "uvloop": 0.2, "asyncio": 0.07, "trio": 0.03}.items():
         HOSTS[host](churn(OPERATIONS * share, tally))
+    if name == "native":
+        HOSTS["eventloop"](churn(OPERATIONS * 0.2, tally))
+        HOSTS["eventloop"](churn_transports(OPERATIONS * 0.2, tally))
     Exec(crowd())
     leaked, zombies = descriptors() - before, children()
     print(

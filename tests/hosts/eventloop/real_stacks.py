@@ -1,4 +1,4 @@
-"""Real libraries and servers on the event loop: make test-event-loop. It needs PostgreSQL and redis-server."""
+"""Real libraries on the event loop: make test-event-loop. It needs PostgreSQL and redis-server."""
 
 import asyncio
 import glob

@@ -22,7 +22,7 @@ DEBUG = pytest.mark.parametrize("debug", [False, True])
 
 
 async def loop_module():
-    assert asyncio.get_event_loop_policy().get_event_loop() is asyncio.get_running_loop()
+    assert asyncio.get_event_loop() is asyncio.get_running_loop()
     await ops.Nop()
     return type(asyncio.get_running_loop()).__module__.partition(".")[0]
 
@@ -160,6 +160,40 @@ def test_an_operation_outlasts_a_stop_and_a_close_takes_none_of_its_bytes(loop):
         other.close()
         far.send(b"two")
         assert taktio.Exec(receive(near)) == b"two"
+
+
+def test_a_task_made_ready_as_the_loop_stops_waits_for_its_next_run(loop):
+    async def sleep():
+        await ops.Sleep(100)
+
+    task = loop.create_task(sleep())
+    loop.run_until_complete(ticks(2))
+    loop.call_soon(task.cancel)
+    loop.stop()
+    loop.run_forever()
+    taktio.Exec(ops.Nop())
+    assert not task.done()
+    loop.run_until_complete(asyncio.wait([task]))
+    assert task.cancelled()
+
+
+def test_it_runs_inside_a_program_that_blocks_exec(loop):
+    async def program():
+        return taktio.aio.run(asyncio.sleep(0.001, "inner")), await ops.Nop()
+
+    assert taktio.Exec(program()) == ("inner", None)
+
+
+async def test_a_socket_closed_under_a_wait_keeps_its_number_until_that_ends(loop):
+    with socket_pair() as (near, far):
+        near.setblocking(False)
+        receiving = loop.create_task(loop.sock_recv(near, 9))
+        await ticks(2)
+        near.close()
+        with socket_pair() as (other, other_far):
+            other_far.send(b"other")
+            far.send(b"own")
+            assert (await receiving, other.recv(9), near.fileno()) == (b"own", b"other", -1)
 
 
 def test_a_closed_loop_leaves_no_descriptor_thread_or_reference(loop):

@@ -211,6 +211,24 @@ async def test_a_closed_socket_is_let_go_and_its_number_left_alone(loop, pair, h
             assert (near.data, namesake.recv(99), readable(other_far)) == (b"", b"another's", False)
 
 
+async def test_a_held_write_never_reaches_a_file_that_took_its_number(loop):
+    async with connection() as (near, _), connection() as (other, other_far):
+        await make_busy()
+        near.transport.write(b"secret")
+        number = os.dup2(socket.socket.fileno(other.sock), socket.socket.fileno(near.sock))
+        assert (await near.lost).errno == errno.EBADF
+        os.close(number)
+        assert not readable(other_far)
+
+
+async def test_a_send_on_the_socket_itself_follows_held_writes(loop):
+    async with connection() as (near, far):
+        await make_busy()
+        near.transport.write(b"one")
+        near.sock.sendall(b"two")
+        assert far.recv(6, socket.MSG_WAITALL) == b"onetwo"
+
+
 async def test_the_peer_hears_of_a_number_closed_in_silence(loop):
     async with connection() as (near, far):
         os.close(near.transport.get_extra_info("socket").fileno())

@@ -24,7 +24,7 @@ EXCEPTIONS = {
     r"test_process_delayed_stdio": "passes a private argument of uvloop's",
     r"test_flush_before_shutdown": "reaches into uvloop's own TLS object",
     r"test_pseudosocket": "tests uvloop's own socket wrapper; we give asyncio's",
-    r"test_tcp_handle_abort_in_connection_made": "wants None for a closed socket; we give it, as asyncio does",
+    r"test_tcp_handle_abort_in_connection_made": "wants None, where asyncio and we give a closed socket",
     r"test_create_server_buffered_2": "wants uvloop's wording for get_buffer's error; we pass it on as it is",
     r"test_signals_no_SIGCHLD": "wants a refusal that only libuv needs",
     r"test_create_datagram_endpoint_reuse_address": "passes an argument that Python 3.11 removed",

@@ -13,6 +13,10 @@
 #include <sys/socket.h>
 #include <time.h>
 
+#ifndef SO_COOKIE
+#define SO_COOKIE 57
+#endif
+
 enum { OUTBOX_PARCELS = 256, OUTBOX_BYTES = 256 << 10 };
 enum { OUTBOX_ADDED, OUTBOX_JOINED, OUTBOX_DUE, OUTBOX_DECLINED };
 
@@ -20,8 +24,8 @@ enum { OUTBOX_ADDED, OUTBOX_JOINED, OUTBOX_DUE, OUTBOX_DECLINED };
 enum { LOOP_SENDS_NS = 700000, WATCHDOG_SENDS_NS = 900000, LONGEST_HOLD_NS = 1000000 };
 enum { START_WINDOW_NS = 8000000, START_WRITES = 32, STOP_WINDOW_NS = 50000000, STOP_WRITES = 100 };
 
-/* One socket's bytes. `start` moves up as they are sent. */
-typedef struct { int fd, error, start, end; } Parcel;
+/* One socket's bytes. `start` moves up as they are sent. A `cookie` other than 0 is checked first. */
+typedef struct { uint64_t cookie; int fd, error, start, end; } Parcel;
 
 typedef struct {
     pthread_mutex_t lock; /* Guards every field, and unclaimed parcels. */
@@ -54,6 +58,19 @@ static inline void outbox_init(Outbox *box) {
     box->window_start_ns = 0;
 }
 
+/* A number that the kernel never gives to another socket; 0 if `fd` is not one. */
+static inline uint64_t socket_cookie(int fd) {
+    uint64_t cookie = 0;
+    socklen_t size = sizeof(cookie);
+    getsockopt(fd, SOL_SOCKET, SO_COOKIE, &cookie, &size);
+    return cookie;
+}
+
+/* Where to send a parcel: nowhere, which gives EBADF, if its number has passed to another file. */
+static inline int parcel_fd(Parcel *parcel) {
+    return parcel->cookie && socket_cookie(parcel->fd) != parcel->cookie ? -1 : parcel->fd;
+}
+
 static inline void parcel_sent(Parcel *parcel, int result) {
     if (result >= 0) parcel->start += result;
     else if (result != -EAGAIN && result != -EINTR) parcel->error = -result;
@@ -63,7 +80,7 @@ static void outbox_send_locked(Outbox *box) {
     for (; box->claimed < box->count; box->claimed++) {
         Parcel *parcel = &box->parcels[box->claimed];
         int size = parcel->end - parcel->start;
-        int sent = send(parcel->fd, box->bytes + parcel->start, size, MSG_NOSIGNAL | MSG_DONTWAIT);
+        int sent = send(parcel_fd(parcel), box->bytes + parcel->start, size, MSG_NOSIGNAL | MSG_DONTWAIT);
         parcel_sent(parcel, sent < 0 ? -errno : sent);
     }
 }
@@ -114,7 +131,9 @@ static inline void outbox_stop_watching(Outbox *box) {
 
 /* Hold `data` in parcel `index`, or in a new one if that is -1, unless that would exceed `most` bytes.
    OUTBOX_DUE asks the caller to send and empty the outbox, and to try again. */
-static inline int outbox_add(Outbox *box, int index, int fd, const char *data, int size, int most) {
+static inline int outbox_add(
+    Outbox *box, int index, int fd, uint64_t cookie, const char *data, int size, int most
+) {
     int verdict = index < 0 ? OUTBOX_ADDED : OUTBOX_JOINED;
     int64_t now = outbox_now_ns();
     pthread_mutex_lock(&box->lock);
@@ -130,7 +149,7 @@ static inline int outbox_add(Outbox *box, int index, int fd, const char *data, i
     } else {
         if (!box->count) box->oldest_ns = now;
         if (index < 0) {
-            *parcel = (Parcel){fd, 0, box->used, box->used};
+            *parcel = (Parcel){cookie, fd, 0, box->used, box->used};
             box->count++;
         } else if (parcel->end != box->used) {
             memcpy(box->bytes + box->used, box->bytes + parcel->start, held);

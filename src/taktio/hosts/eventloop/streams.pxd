@@ -15,9 +15,11 @@ cdef extern from "outbox.h":
         Parcel *parcels
         char *bytes
 
+    uint64_t socket_cookie(int fd)
+    int parcel_fd(Parcel *parcel)
     void parcel_sent(Parcel *parcel, int result)
     void outbox_init(Outbox *box)
-    int outbox_add(Outbox *box, int index, int fd, const char *data, int size, int most)
+    int outbox_add(Outbox *box, int index, int fd, uint64_t cookie, const char *data, int size, int most)
     void outbox_send(Outbox *box)
     int outbox_claim(Outbox *box)
     void outbox_empty(Outbox *box)

@@ -34,21 +34,7 @@ cdef extern from "<errno.h>":
     enum: ECANCELED
 
 cdef extern from "<sys/socket.h>":
-    """
-    #ifndef SO_COOKIE
-    #define SO_COOKIE 57
-    #endif
-
-    /* A number that the kernel never gives to another socket; 0 if `fd` is not one. */
-    static uint64_t socket_cookie(int fd) {
-        uint64_t cookie = 0;
-        socklen_t size = sizeof(cookie);
-        getsockopt(fd, SOL_SOCKET, SO_COOKIE, &cookie, &size);
-        return cookie;
-    }
-    """
     enum: MSG_DONTWAIT, MSG_NOSIGNAL
-    uint64_t socket_cookie(int fd)
     Py_ssize_t send(int fd, const char *data, size_t size, int flags)
     Py_ssize_t recv(int fd, void *room, size_t size, int flags)
 
@@ -105,6 +91,9 @@ cdef class Streams(Requester):
         self.withdraw(self.ring)
 
     def leave(self):
+        self.holding = False
+        outbox_stop_watching(self.outbox)  # It still runs if the backend failed.
+        self.flush()
         self.backend = self.ring = None
 
     def forget(self):
@@ -143,7 +132,7 @@ cdef class Streams(Requester):
                 parcel = &self.outbox.parcels[index]
                 self.ring.send_now(
                     self.enlist(<Stream>self.senders[index]),
-                    parcel.fd,
+                    parcel_fd(parcel),
                     <size_t>(self.outbox.bytes + parcel.start),
                     parcel.end - parcel.start,
                 )
@@ -474,9 +463,10 @@ cdef class Stream(Requester):
     cdef inline write_from(self, data, char *start, Py_ssize_t size):
         cdef Streams streams = self.streams
         cdef Py_ssize_t sent = 0
+        cdef uint64_t cookie = self.cookie if self.must_check else 0
         cdef int verdict
         while streams.holding and not self.diverted and 0 < size <= self.most_held:
-            verdict = outbox_add(streams.outbox, self.parcel, self.fd, start, size, self.most_held)
+            verdict = outbox_add(streams.outbox, self.parcel, self.fd, cookie, start, size, self.most_held)
             if verdict == OUTBOX_ADDED:
                 self.parcel = len(streams.senders)
                 streams.senders.append(self)

@@ -52,7 +52,7 @@ cdef extern from "Python.h":
     object PyObject_CallOneArg(object function, object argument)
     object PyObject_Vectorcall(object function, PyObject **arguments, size_t count, PyObject *names)
 
-cdef object Future = asyncio.Future
+cdef object Future = asyncio.Future, Task = asyncio.Task
 cdef double LONGEST_WAIT = LONGEST_WAIT_SECONDS
 
 
@@ -133,10 +133,6 @@ cdef class RingHost(AsyncioHost):
         self._fd = -1
         guard_handlers()
 
-    @property
-    def drives_ring(self):
-        return True
-
     def raise_soon(self, error, *, in_taktio):
         if in_taktio or isinstance(error, (KeyboardInterrupt, SystemExit)) or asyncio.current_task():
             return AsyncioHost.raise_soon(self, error, in_taktio=in_taktio)
@@ -188,6 +184,12 @@ cdef class Ticker:
         if self.own_keywords is None:
             return Future(loop=self)
         return PyObject_Call(Future, (), self.own_keywords)
+
+    def create_task(self, coro, **options):
+        if self._debug or self._closed or self._task_factory is not None or "loop" in options:
+            return super(Ticker, self).create_task(coro, **options)
+        options["loop"] = self
+        return PyObject_Call(Task, (coro,), options)
 
     def _attach(self, RingHost host):
         self.host, self._taktio_proactor = host, host.loop
@@ -405,5 +407,8 @@ taktio_fast_method(
     Ticker, "call_at", "call_at($self, when, callback, *args, context=None)\n--\n\n", <void *>call_at
 )
 taktio_fast_method(
-    Ticker, "call_later", "call_later($self, delay, callback, *args, context=None)\n--\n\n", <void *>call_later
+    Ticker,
+    "call_later",
+    "call_later($self, delay, callback, *args, context=None)\n--\n\n",
+    <void *>call_later,
 )

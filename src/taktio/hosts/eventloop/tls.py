@@ -32,8 +32,9 @@ def is_buffered(protocol: object) -> bool:
 def adopt_tls(protocol: Any, context: Context) -> None:
     """`start_tls` makes its own `SSLProtocol`, and we first see it as a transport is given it."""
     if type(protocol) is SSLProtocol:
-        protocol.__class__ = TlsProtocol
-        protocol._adopted(context)
+        adopted: Any = protocol
+        adopted.__class__ = TlsProtocol
+        adopted._adopted(context)
 
 
 class TlsProtocol(_SSLProtocol):  # type: ignore[misc]

@@ -37,35 +37,25 @@ _TCP_FAMILIES = (socket.AF_INET, socket.AF_INET6)
 def watched_socket_class(transports: Mapping[int, Any]) -> type[socket.socket]:
     """The class that a socket has while one of `transports` uses it."""
 
-    def tell(sock: socket.socket, news: Callable[[SocketTransport], None]) -> None:
-        transport = transports.get(socket.socket.fileno(sock))
-        if isinstance(transport, SocketTransport) and transport._sock is sock:
-            news(transport)
+    def telling(name: str, news: Callable[[SocketTransport], None]) -> Callable[..., Any]:
+        method = getattr(socket.socket, name)
 
-    class WatchedSocket(socket.socket):
-        __slots__ = ()
+        def tell_and_call(sock: socket.socket, *arguments: Any) -> Any:
+            transport = transports.get(socket.socket.fileno(sock))
+            if isinstance(transport, SocketTransport) and transport._sock is sock:
+                news(transport)
+            return method(sock, *arguments)
 
-        def fileno(self) -> int:
-            tell(self, SocketTransport._share_socket)
-            return socket.socket.fileno(self)
+        return tell_and_call
 
-        def detach(self) -> int:
-            tell(self, SocketTransport._lose_socket)
-            return socket.socket.detach(self)
-
-        def close(self) -> None:
-            tell(self, SocketTransport._lose_socket)
-            socket.socket.close(self)
-
-        def shutdown(self, how: int, /) -> None:
-            tell(self, SocketTransport._flush)
-            socket.socket.shutdown(self, how)
-
-        def setsockopt(self, *option: Any) -> None:
-            tell(self, SocketTransport._flush)  # TCP_CORK and SO_LINGER apply to what was written before.
-            socket.socket.setsockopt(self, *option)
-
-    return WatchedSocket
+    news = {
+        "fileno": SocketTransport._share_socket,
+        **dict.fromkeys(["close", "detach"], SocketTransport._lose_socket),
+        # These must follow what was written before, as must TCP_CORK and SO_LINGER.
+        **dict.fromkeys(["send", "sendall", "sendmsg", "shutdown", "setsockopt"], SocketTransport._flush),
+    }
+    methods = {name: telling(name, news[name]) for name in news}
+    return type("WatchedSocket", (socket.socket,), {"__slots__": (), **methods})
 
 
 class SocketTransport(_FlowControlled):  # type: ignore[misc]
