@@ -1,6 +1,7 @@
 """What each API is sent, and what servers really send back."""
 
 import json
+import mimetypes
 
 import msgspec
 import pytest
@@ -411,3 +412,42 @@ def test_list_prices_are_those_of_genai_prices(server):
     )
     assert cost_of(Usage(1, 1), "deepseek-chat", "https://api.deepseek.com") > 0
     assert cost_of(Usage(1, 1), "deepseek-chat", server.url) is None
+
+
+@pytest.mark.parametrize("on_text", [None, len])
+def test_a_choice_may_hold_both_a_message_and_a_delta(server, on_text):
+    def choice(so_far, piece):
+        return {"choices": [{"message": {"content": so_far}, "delta": {"content": piece}}]}
+
+    pieces = stream(choice("One", "One"), choice("One two", " two"), "[DONE]")
+    provider = model(server, "chat", pieces if on_text else response(choice("One two", "")))
+    assert Exec(Ask(provider, "Count.", on_text=on_text)).text == "One two"
+
+
+def test_items_lose_their_ids_if_the_reasoning_before_them_cannot_go_back(server):
+    unencrypted = {"type": "reasoning", "id": "rs_1", "summary": []}
+    first = response({"output": [unencrypted, ITEMS[1], ITEMS[3]]})
+    Exec(Agent(model(server, "responses", first, DONE["responses"]), tools=[double]).run("Double 2."))
+    _, text, call, _ = server.requests[1].body["input"]
+    assert "id" not in text and "id" not in call
+    assert (text["phase"], call["call_id"]) == ("commentary", "a")
+
+
+def test_a_gateway_may_end_a_stream_of_messages_with_done(server):
+    piece = {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": "4"}}
+    ending = {"type": "message_delta", "delta": {"stop_reason": "end_turn"}}
+    provider = model(server, "messages", stream(piece, ending, "[DONE]"), stream(piece, "[DONE]"))
+    assert Exec(Ask(provider, "2 + 2?", on_text=len)).text == "4"
+    with pytest.raises(TruncatedStream):
+        Exec(Ask(provider, "2 + 2?", on_text=len))
+
+
+def test_calls_that_came_with_no_id_get_one_of_their_own_in_each_turn(server):
+    turn = completion(calls=[(None, "double", '{"n": 2}')])
+    result = Exec(Agent(model(server, "chat", turn, turn, DONE["chat"]), tools=[double]).run("Twice."))
+    assert len({call.id for message in result.messages for call in message.tool_calls}) == 2
+
+
+def test_a_webp_image_is_known_without_the_systems_table_of_types(monkeypatch):
+    monkeypatch.setattr(mimetypes, "_db", mimetypes.MimeTypes())
+    assert Media(b"webp", name="chart.webp").media_type == "image/webp"

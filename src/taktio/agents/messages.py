@@ -85,7 +85,8 @@ class Media(Struct, frozen=True, omit_defaults=True, tag="media"):
     def __post_init__(self) -> None:
         if not isinstance(self.data, bytes) or bool(self.data) == bool(self.url):
             raise ValueError("Media needs either bytes or url=; for a file, use Media.from_file(path)")
-        kind = self.media_type or mimetypes.guess_type(self.name or self.url.partition("?")[0])[0] or ""
+        name = self.name or self.url.partition("?")[0]
+        kind = self.media_type or mimetypes.guess_type(name, strict=False)[0] or ""  # WebP is not strict.
         if kind != PDF and not kind.startswith("image/"):
             raise ValueError(
                 f"Media is an image or a PDF, not {kind or 'of unknown type'}; "

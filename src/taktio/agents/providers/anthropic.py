@@ -208,13 +208,14 @@ class MessagesApi(Dialect):
                     message.usage = msgspec.structs.replace(message.usage or _MessageUsage(), **given)
                     message.stop_reason = (event.delta and event.delta.stop_reason) or message.stop_reason
                 case _MessageEvent("message_stop"):
-                    places = sorted({*starts, *changes})
-                    return _reply(
-                        message, [(starts.get(i, {"type": "text"}), changes[i]) for i in places], target
-                    )
+                    break
                 case _MessageEvent("error"):
                     raise ErrorInBody(event.error)
-        return None
+        else:
+            if not (reader.is_done and message.stop_reason):  # As some gateways end it.
+                return None
+        places = sorted({*starts, *changes})
+        return _reply(message, [(starts.get(i, {"type": "text"}), changes[i]) for i in places], target)
 
 
 def _limits(ask: Ask[Any], target: Destination, effort: Effort | None) -> dict[str, Any]:

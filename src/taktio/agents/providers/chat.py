@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -125,10 +126,11 @@ class _CallSoFar(Struct):
 class _ChatSoFar:
     """A reply, as its chunks arrive."""
 
-    def __init__(self, target: Destination) -> None:
+    def __init__(self, target: Destination, *, is_whole: bool) -> None:
         self.finish_reason: str | None = None
         self.choice: int | None = None  # The index of the one that is read, once one has come.
         self._target = target
+        self._is_whole = is_whole
         self._model = target.model
         self._text: list[str] = []
         self._refused = False
@@ -156,8 +158,11 @@ class _ChatSoFar:
         if choice.error:
             raise ErrorInBody(choice.error)
         self.finish_reason = choice.finish_reason or self.finish_reason
-        said = choice.delta or choice.message or _ChatMessage()
-        arguments = "".join([self._add_call(call, choice.delta is None) for call in said.tool_calls or ()])
+        # Perplexity sends both: an empty delta with a whole reply, and the message so far with each piece.
+        said = (
+            (choice.message if self._is_whole else None) or choice.delta or choice.message or _ChatMessage()
+        )
+        arguments = "".join([self._add_call(call, said is choice.message) for call in said.tool_calls or ()])
         thoughts = {"reasoning_content": said.reasoning_content, "reasoning": said.reasoning}
         text, refusal = said.content, said.refusal
         if isinstance(text, list):
@@ -221,17 +226,22 @@ class _ChatSoFar:
             parts.append(Native({"extra_content": self._extra_content}, self._target.origin))
         if text := "".join(self._text):
             parts.append(text)
-        for place, call in enumerate(self._calls):
+        for call in self._calls:
             if call.extra_content:
                 parts.append(Native({"extra_content": call.extra_content}, self._target.origin, True))
             if (arguments := "".join(call.pieces)) or call.name:
-                parts.append(ToolCall(call.id or f"call_{place}", call.name, arguments or "{}"))
+                parts.append(ToolCall(call.id or _new_id(), call.name, arguments or "{}"))
         spent = self._usage
         usage = usage_of(
             spent.prompt_tokens, spent.completion_tokens, spent.total_tokens, spent.prompt_tokens_details
         )
         stop = "refusal" if self._refused else _STOPS.get(self.finish_reason)
         return reply_of(parts, usage, self._model, stop, cost=dollars(spent.cost))
+
+
+def _new_id() -> str:
+    """For a call that came with none. Servers refuse a transcript in which two calls have one id."""
+    return f"call_{os.urandom(8).hex()}"
 
 
 def usage_of(read: int | None, written: int | None, total: int | None, cached: CachedTokens | None) -> Usage:
@@ -309,19 +319,19 @@ class ChatCompletions(Dialect):
         return body
 
     def read_whole(self, body: bytes, reader: ReplyReader, target: Destination) -> Reply[Any]:
-        so_far = _ChatSoFar(target)
+        so_far = _ChatSoFar(target, is_whole=True)
         so_far.add(reader.decode(_CHUNK, body))
         if so_far.choice is None:
             raise msgspec.ValidationError("it has no `choices`")
         return so_far.reply()
 
     async def read_stream(self, reader: ReplyReader, target: Destination) -> Reply[Any] | None:
-        so_far = _ChatSoFar(target)
+        so_far = _ChatSoFar(target, is_whole=False)
         async for data in reader:
-            if data == "[DONE]":
-                return None if so_far.choice is None else so_far.reply()
             await reader.hear(*so_far.add(reader.decode(_CHUNK, data)))
-        return so_far.reply() if so_far.finish_reason else None
+        return (
+            so_far.reply() if so_far.finish_reason or (reader.is_done and so_far.choice is not None) else None
+        )
 
 
 def _written(messages: Sequence[Message], target: Destination) -> list[dict[str, Any]]:

@@ -63,6 +63,7 @@ class ReplyReader:
         self.known = Usage()  # What a stream has said of its usage before its end.
         self.characters = 0
         self.needs_mending = False
+        self.is_done = False  # Whether the stream has said `[DONE]`.
         self.ask = ask
         self._size = 0
 
@@ -76,6 +77,9 @@ class ReplyReader:
     async def __anext__(self) -> str:
         while not (data := (await anext(self._stream)).data):
             pass
+        if data == "[DONE]":
+            self.is_done = True
+            raise StopAsyncIteration
         self._size += len(data)
         if self._size > REPLY_CHARACTERS_MAX:
             raise PermanentError(

@@ -168,7 +168,10 @@ class Responses(Dialect):
             output = _content(msgspec.structs.replace(message, content=text)) if message.layout else text
             return [{"type": "function_call_output", "call_id": message.tool_call_id, "output": output}]
         items: list[dict[str, Any]] = []
+        lacks_reasoning = False
         for part, fields in target.parts_of(message):
+            if lacks_reasoning:  # An item with its id is refused without the reasoning that led to it.
+                fields = {name: value for name, value in fields.items() if name != "id"}
             if isinstance(part, str):
                 content = [{"type": "output_text", "text": part, "annotations": []}]
                 items.append({"type": "message", "role": "assistant", "content": content, **fields})
@@ -180,6 +183,8 @@ class Responses(Dialect):
                 and (self._is_stored or part.data.keys() & {"encrypted_content", "content"})
             ):
                 items.append(part.data)
+            elif isinstance(part, Reasoning):
+                lacks_reasoning = True
         while items and items[-1].get("type") == "reasoning":  # It is refused without what it led to.
             items.pop()
         return items
@@ -193,8 +198,6 @@ class Responses(Dialect):
     async def read_stream(self, reader: ReplyReader, target: Destination) -> Reply[Any] | None:
         done: dict[int, dict[str, Any]] = {}
         async for data in reader:
-            if data == "[DONE]":
-                break
             match event := reader.decode(_EVENT, data):
                 case _ResponseEvent("response.output_text.delta" | "response.refusal.delta", str(piece)):
                     await reader.hear(piece, None, None)
