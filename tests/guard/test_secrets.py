@@ -74,3 +74,31 @@ def test_an_errors_text_loses_what_looks_like_a_secret(text):
 def test_an_ordinary_error_keeps_its_words():
     text = "unexpected token: foo, in basic arithmetic at https://docs.invalid/?page=2; KeyError: 'password'"
     assert scrub(text) == text
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "smtp://app:dummy-password@mail.invalid",
+        "Server=db.invalid;User Id=app;Password=dummy-password;",
+        "sk-dummy-0123456789abcdef",
+        "ghp_dummy0123456789abcdef",
+        "Authorization=Bearer dummy-0123456789",
+        "-----BEGIN PRIVATE KEY-----\ndummy\n-----END PRIVATE KEY-----",
+    ],
+)
+def test_a_value_that_looks_like_a_secret_is_one_under_any_name(value, monkeypatch):
+    monkeypatch.setenv("PRODUCTION", value)
+    monkeypatch.setenv("GIT_CONFIG_VALUE_0", value)  # git would refuse to run without it.
+    assert child_environment().keys() & {"PRODUCTION", "GIT_CONFIG_VALUE_0"} == {"GIT_CONFIG_VALUE_0"}
+    assert child_environment(trusted=True)["PRODUCTION"] == value
+    assert redact(value) == "$PRODUCTION"
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["/srv/sk-learn-experiments-2026/bin", "sk_SK.UTF-8", "hf_text_classification_job", "http://a:80/@b"],
+)
+def test_ordinary_values_are_inherited(value, monkeypatch):
+    monkeypatch.setenv("ORDINARY", value)
+    assert child_environment()["ORDINARY"] == value

@@ -1,6 +1,6 @@
 """The one rule for secrets: which variables hold them, and keeping those out of children and records.
 
-A variable is secret if its name says so, if it holds a URL with a password, or if it was given to `protect`.
+A variable is secret if its name says so, if its value looks like a secret, or if it was given to `protect`.
 """
 
 from __future__ import annotations
@@ -21,13 +21,17 @@ _SECRET = re.compile(
     r"|(^|_)(KEYS?|PASS|PAT|AUTH|AUTHORIZATION|JWT|COOKIE|DSN|CONNECTION_STRING|WEBHOOK(_URL)?)_?\d*$"
     r"|_PWD$|^DOCKER_AUTH_CONFIG$"
 )
-# Settings about a secret, and keys that open nothing. git refuses to run without its GIT_CONFIG_KEY_n.
+# Settings about a secret, and keys that open nothing.
 _HARMLESS = re.compile(
-    r"_(FILE|PATH|DIR|NAME|TYPE|TTL|LIMIT|COUNT|LENGTH|ENABLED|ENDPOINT|HELPER|STORE)$|^GIT_CONFIG_KEY_"
+    r"_(FILE|PATH|DIR|NAME|TYPE|TTL|LIMIT|COUNT|LENGTH|ENABLED|ENDPOINT|HELPER|STORE)$"
     r"|(^|_)(PUBLIC|CACHE|SORT|PARTITION|IDEMPOTENCY|ITEM|ISSUE|PROJECT)_KEY$"
 )
-_ADDRESS = re.compile(r"(URL|URI|PROXY|INDEX|BROKER|BACKEND|DATABASE|DB)S?$")
-_PASSWORD_IN_URL = re.compile(r"://[^/:@\s]*:[^/\s]+@")
+_KEY_PREFIX = r"(?:[sr]k[-_]|gsk_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|AKIA|AIza|eyJ)"
+# A password in a URL or a connection string, a header with credentials, a private key, or a vendor's key.
+_SECRET_VALUE = re.compile(
+    r"://[^/:@\s]*:[^/\s]+@|(?i:;\s*(password|pwd)=[^;]|authorization[=:])|-----BEGIN [A-Z ]*PRIVATE KEY"
+    rf"|^\s*{_KEY_PREFIX}(?=.*\d)[\w.-]{{16,}}\s*$"
+)
 _SECRET_IN_URL = re.compile(r"(?<==)[^&#]+|[^/:@]+(?=@)")  # A query's values, and the password.
 
 # What gives a secret away in free text. The first group of each is kept.
@@ -37,7 +41,7 @@ _TELLTALES = (
     r"(?i)(\b(?:bearer|basic) )(?=[\w.~+/=-]*[\d=_-])[\w.~+/=-]{8,}",
     r"(?i)((?:password|passwd|secret|token|api[_-]?key|access[_-]?key)(?:['\"]: *|=|: (?=\S*\d)))"
     r"(?:'[^'\n]*'|\"[^\"\n]*\"|[^\s,;&)}]+)",
-    r"()\b(?:[sr]k[-_]|gsk_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|AKIA|AIza|eyJ)[\w.-]{16,}",
+    rf"()\b{_KEY_PREFIX}[\w.-]{{16,}}",
     r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)[^-]*",
 )
 
@@ -64,21 +68,17 @@ def protect_value(key: str) -> None:
 
 
 @lru_cache(maxsize=4096)
-def _by_name(name: str) -> bool | None:
-    """Whether a variable is secret, or None if that depends on its value."""
+def _looks_secret(name: str, value: str) -> bool:
     name = name.upper()
-    if _MODEL_KEY.search(name) or (_SECRET.search(name) and not _HARMLESS.search(name)):
-        return True
-    return None if _ADDRESS.search(name) else False
+    if name.startswith("GIT_CONFIG_"):  # git refuses to run if one of its numbered settings is missing.
+        return False
+    is_named = _MODEL_KEY.search(name) or (_SECRET.search(name) and not _HARMLESS.search(name))
+    return bool(is_named or _SECRET_VALUE.search(value))
 
 
 def _secret_names(variables: Mapping[str, str]) -> list[str]:
-    return [
-        name
-        for name in variables
-        if (known := name in _protected or _by_name(name))
-        or (known is None and _PASSWORD_IN_URL.search(variables.get(name, "")))
-    ]
+    # Not `items`, which fails if another thread removes a variable meanwhile.
+    return [name for name in variables if name in _protected or _looks_secret(name, variables.get(name, ""))]
 
 
 def child_environment(keep: Iterable[str] = (), *, trusted: bool = False) -> dict[str, str]:
