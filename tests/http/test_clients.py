@@ -261,3 +261,14 @@ def test_importing_loads_neither_httpx_and_a_star_import_needs_neither():
         assert Request and Httpx2Client and "HttpxClient" not in dir()
     """
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_verify_may_be_none_and_cert_a_list_as_in_the_library(
+    library, serve, authority, tmp_path, monkeypatch
+):
+    server, file = serve(echo, tls=authority.server()), tmp_path / "me.pem"
+    authority.ca.issue_cert("me.test").private_key_and_cert_chain_pem.write_to_path(file)
+    with pytest.raises(library.ConnectError, match="cannot be trusted"):
+        fetch(CLIENTS[library](verify=None), server.url)
+    monkeypatch.setenv("SSL_CERT_FILE", str(authority.file))
+    assert fetch(CLIENTS[library](verify=None, cert=[str(file)] * 2), server.url).status_code == 200

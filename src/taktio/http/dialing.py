@@ -213,7 +213,7 @@ def make_context(verify: Verify, cert: Cert | None) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname = False
         context.verify_mode = ssl.CERT_NONE
-    elif verify is True:
+    elif verify in (True, None):  # httpx takes None too.
         context = ssl.create_default_context()
     elif os.path.isdir(verify):
         context = ssl.create_default_context(capath=verify)
@@ -224,7 +224,7 @@ def make_context(verify: Verify, cert: Cert | None) -> ssl.SSLContext:
             error.add_note(f"verify must name a PEM file of CA certificates, and is {os.fspath(verify)!r}")
             raise
     if cert is not None:
-        files = cert if isinstance(cert, tuple) else (cert,)
+        files = (cert,) if isinstance(cert, (str, os.PathLike)) else cert
         try:
             context.load_cert_chain(*files)
         except OSError as error:
