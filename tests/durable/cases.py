@@ -182,9 +182,10 @@ async def endless(folder):
 
 
 async def sub_agent(folder):
-    for _ in range(3):
+    for turn in range(9):
         await Ask(Priced(folder), "Work")
-    die_once(folder)
+        if turn == 2:
+            die_once(folder)
 
 
 async def delegating(folder):

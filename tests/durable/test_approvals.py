@@ -99,9 +99,9 @@ def test_a_near_timer_is_waited_for_and_a_far_one_parks(store):
     assert Exec(store.run("far", limited, 3600)) is True
 
 
-def test_an_approval_inside_a_step_says_where_it_belongs(store):
-    with pytest.raises(RuntimeError, match="not inside a step"):
-        Exec(store.run("r", step, Approval, "?"))
+def test_an_approval_outside_a_run_says_where_it_belongs():
+    with pytest.raises(RuntimeError, match="needs a run that it can park"):
+        Exec(step(Approval, "?"))
 
 
 def test_a_handler_gates_an_agents_tools_and_no_call_is_repeated(store, folder):

@@ -4,6 +4,7 @@ import pytest
 
 from tests.conftest import HOSTS
 from tests.durable.cases import Cases
+from tests.durable.nested_cases import NestedCases
 from tests.durable.support import crash
 
 
@@ -26,4 +27,11 @@ class Embedded:
 class TestOnSQLite(Cases):
     @pytest.fixture(params=["exec", "asyncio", "trio"])
     def runs(self, request, store):
+        return Embedded(store, HOSTS[request.param])
+
+
+class TestInsideStepsOnSQLite(NestedCases):
+    @pytest.fixture(params=["exec", pytest.param("asyncio", marks=pytest.mark.slow)])
+    def runs(self, request, store, monkeypatch):
+        monkeypatch.setattr("taktio.durable.run.journal.STRAY_SECONDS", 1.0)
         return Embedded(store, HOSTS[request.param])

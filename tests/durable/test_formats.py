@@ -154,15 +154,16 @@ def test_within_matched_by_only_kind_order_and_id_count(store, folder):
     assert Exec(version("plan", "second")) == "second" and effects(folder) == ["first", "second"]
 
 
-@pytest.mark.parametrize("edit", [0, 2, 3])
-def test_an_edit_at_either_end_of_a_transcript_diverges(store, edit):
+def test_a_transcript_may_be_reworded_but_not_lengthened(store):
     async def program():
         await Ask(Mock(["Hi"]), messages)
         await Approval("?")
 
     messages = [Message(role, "as it was") for role in ("user", "assistant", "user", "user")]
     park(store.run("r", program))
-    messages[edit] = Message("user", "edited")
+    messages[0] = messages[3] = Message("user", "edited")
+    park(store.run("r", program))
+    messages.append(Message("user", "more"))
     with pytest.raises(Diverged):
         Exec(store.run("r", program))
 

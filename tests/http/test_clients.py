@@ -17,7 +17,7 @@ import trustme
 
 from taktio import http
 from taktio._guard import is_transient
-from taktio.http.interception import INTERCEPTOR
+from taktio._interception import INTERCEPTOR
 from tests.http.servers import CHUNKED, END, after, chunk, echo, relay, reply
 
 CLIENTS = {httpx: http.HttpxClient, httpx2: http.Httpx2Client}

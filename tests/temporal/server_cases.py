@@ -9,6 +9,7 @@ import pytest
 
 from taktio import Exec, workflows
 from tests.durable.cases import Cases
+from tests.durable.nested_cases import NestedCases, deploy
 from tests.workflows.test_recorded import CASES
 
 
@@ -54,3 +55,20 @@ def test_a_workflow_routes_as_takt_did(server, store, run_id, tmp_path, case):
     asks = [step for step in store.history(run_id) if step.kind == "ask"]  # From a replay of the whole run.
     assert len(asks) == len(expected["agent_calls"])
     assert not (project / ".taktio/runs.db").exists()
+
+
+class TestInsideStepsOnTemporal(NestedCases):
+    @pytest.fixture
+    def runs(self, store, run_id):
+        yield OnTemporal(store, run_id)
+        store.history(run_id)
+
+    @pytest.fixture
+    def redeploy(self, folder, pair):
+        def redeploy():
+            deploy(folder)
+            for worker in pair:
+                worker.kill()
+                worker.revive()
+
+        return redeploy

@@ -217,6 +217,7 @@ class Agent(Generic[T]):
             name=name, description=description, idempotent=repeatable, timeout=None, approval=approval
         )(delegate)
         made.ordered = any(each.ordered for each in self._tools.values()) or not self._ask.idempotent
+        made.is_recorded = True
         made._needs_deps = self._needing_deps is not None
         return made
 

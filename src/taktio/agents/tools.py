@@ -63,6 +63,7 @@ class Tool(ABC):
     """
 
     ordered = False  # Whether a turn that calls it has its calls made one by one, in the model's order.
+    is_recorded = False  # Whether a durable run records each of its effects, and so may start it again.
     _needs_deps = False
 
     def __init__(

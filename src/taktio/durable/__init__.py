@@ -1,6 +1,7 @@
 """Runs that survive their process: a journal, approvals, budgets and retries."""
 
-from taktio.durable.budget import Budget
+from taktio.durable.budget import Budget, charge
+from taktio.durable.decorator import as_step
 from taktio.durable.describe import matched_by
 from taktio.durable.errors import (
     AlreadyRunning,
@@ -17,6 +18,7 @@ from taktio.durable.errors import (
 from taktio.durable.operations import Approval, Random, idempotency_key, step
 from taktio.durable.records import Answer, RunEvent, RunInfo, StepInfo, Wait
 from taktio.durable.retry import Retry
+from taktio.durable.run.replay import patched
 from taktio.durable.run.store import BaseStore
 from taktio.durable.sqlite.store import Store
 
@@ -42,7 +44,10 @@ __all__ = [
     "StoreError",
     "Unrecordable",
     "Wait",
+    "as_step",
+    "charge",
     "idempotency_key",
     "matched_by",
+    "patched",
     "step",
 ]

@@ -18,10 +18,10 @@ from msgspec import Struct
 from msgspec.structs import force_setattr
 
 from taktio import Op, handle, timeout
-from taktio.core.lowlevel import HANDLERS, Handlers
+from taktio.core.lowlevel import HANDLERS, Handlers, Stepper, running
 from taktio.durable.describe import PASSIVE, describe, kind_of, spent_by
 from taktio.durable.errors import BudgetExceeded
-from taktio.durable.operations import KEY
+from taktio.durable.operations import SCOPE
 
 T = TypeVar("T")
 
@@ -130,6 +130,8 @@ class Spending:
 
 
 _COUNTED_INSIDE = frozenset({"step", "ask", "tool"})  # A tool that reads 1,000 files is still one step.
+_RECORDED_INSIDE = _COUNTED_INSIDE | {"approval", "child"}
+_EFFECTS = frozenset({"run", "call", "http"})
 
 
 class Meter(Protocol):
@@ -146,12 +148,35 @@ class Meter(Protocol):
 FRAMES: ContextVar[tuple[tuple[Op[Any], Meter], ...]] = ContextVar("taktio.durable.frames", default=())
 
 
+def charge(*, tokens: int = 0, cost: float = 0.0) -> None:
+    """Count spending that taktio cannot see, such as another client's model call, against the budget.
+
+    Call it inside the step or tool that spent it. Outside a run and a `Budget.limit`, it does nothing.
+
+    Args:
+        tokens: How many tokens.
+        cost: How many dollars.
+    """
+    if not (
+        type(tokens) is int and 0 <= tokens < 1 << 48 and isinstance(cost, (int, float)) and 0 <= cost < inf
+    ):
+        raise ValueError(
+            f"tokens is a whole number and cost a number, zero or more, not {tokens!r} and {cost!r}"
+        )
+    if isinstance(running(), Stepper):
+        raise RuntimeError("a run's program is replayed, and would charge again; call charge inside a step")
+    for _, meter in FRAMES.get():
+        meter.charge(tokens, cost)
+    if (scope := SCOPE.get()) is not None:
+        scope.charge(tokens, cost)
+
+
 def metered_task(op: Op[T], kind: str, meter: Meter) -> Awaitable[T]:
     """Like `metered`, for the whole of a task, whose context need not be put back afterwards."""
     if kind in ("ask", "run") or HANDLERS.get() is not None or FRAMES.get():
         return metered(op, meter)
     FRAMES.set(((op, meter),))
-    HANDLERS.set(_LONE_METERING)
+    HANDLERS.set(LONE_METERING)
     return op.perform()
 
 
@@ -193,21 +218,24 @@ async def _watch(op: Any) -> Any:
         op.tether = True
     frames = FRAMES.get()
     outermost = bool(frames) and frames[-1][0] is op
+    if (scope := SCOPE.get()) is not None and scope.op is not op:
+        if kind in _RECORDED_INSIDE:
+            return await scope.perform(op, _proceed)
+        if kind in _EFFECTS and not scope.idempotent and not (described := describe(op))[3]:
+            outcome = await _proceed(op, is_counted=not outermost)
+            scope.effect = described[1]
+            return outcome
     if kind in PASSIVE or not (outermost or kind in _COUNTED_INSIDE):
         return await _forward(op)
-    meters = [meter for top, meter in frames if top is not op]
-    for meter in meters:
+    return await _proceed(op, is_counted=False)
+
+
+async def _proceed(op: Any, *, is_counted: bool = True) -> Any:
+    kind = kind_of(type(op))  # type: ignore[arg-type]
+    meters = [meter for top, meter in FRAMES.get() if top is not op]
+    for meter in () if is_counted else meters:
         meter.admit(kind)
-    if kind == "ask":
-        return await _ask(op, meters)
-    if outermost or (key := KEY.get()) is None:
-        return await _forward(op)
-    restore = KEY.set(key.within(*describe(op)[1:3]))
-    try:
-        return await _forward(op)
-    finally:
-        with suppress(ValueError):
-            KEY.reset(restore)
+    return await (_ask(op, meters) if kind == "ask" else _forward(op))
 
 
 async def _ask(op: Op[Any], meters: list[Meter]) -> Any:
@@ -243,4 +271,4 @@ async def _forward(op: Op[Any]) -> Any:
             HANDLERS.reset(restore)
 
 
-_LONE_METERING = _Metering(None)
+LONE_METERING = _Metering(None)

@@ -79,7 +79,7 @@ def describe(op: Op[Any]) -> Description:
     """Raises `Unrecordable` for an operation on a descriptor, which would mean nothing after a restart."""
     kind = kind_of(type(op))  # type: ignore[arg-type]
     label, identity, idempotent = _DESCRIBERS[kind](op)
-    return kind, label, digest(identity), idempotent
+    return kind, label, b"".join(map(digest, identity)) if kind == "ask" else digest(identity), idempotent
 
 
 @contextmanager
@@ -102,6 +102,16 @@ def id_digest(kind: str, id: str) -> bytes:
 
 def is_id_digest(fingerprint: bytes) -> bool:
     return len(fingerprint) == 9
+
+
+def is_ask_digest(fingerprint: bytes) -> bool:
+    """A model call's has two halves: what it is, and how it is worded."""
+    return len(fingerprint) == 16
+
+
+def stable_digest(fingerprint: bytes) -> bytes:
+    """The part that a deploy may not change."""
+    return fingerprint[:8] if is_ask_digest(fingerprint) else fingerprint
 
 
 def holds_own_class(value: Any, depth: int = 8) -> bool:
@@ -225,8 +235,9 @@ def _ask(op: Any) -> tuple[str, Any, bool]:
     """Of a transcript, only the start and what follows the last reply: all of it would be quadratic."""
     new = takewhile(lambda message: message.role != "assistant", reversed(op.messages))
     said = [(message.role, message.content) for message in (op.messages[0], *new)]
-    identity = op.identity | {"messages": [len(op.messages), said]}
-    return f"Ask {op.name or op.provider.model or op.provider.name}", identity, op.idempotent
+    shape = op.identity | {"messages": len(op.messages)}
+    words = [shape.pop("system", None), shape.pop("tools", None), said]
+    return f"Ask {op.name or op.provider.model or op.provider.name}", (shape, words), op.idempotent
 
 
 def _request(op: Any) -> tuple[str, Any, bool]:
@@ -262,11 +273,11 @@ def _refuse(op: Any) -> Any:
 
 # A sleep's length and an approval's deadline are left out: editing one must not strand a run.
 _DESCRIBERS: dict[str, Callable[[Any], tuple[str, Any, bool]]] = {
-    "step": lambda op: (op.name or name_of(op.function), _arguments(op), op.idempotent),
+    "step": lambda op: (op.name or name_of(op.function), op.identity or _arguments(op), op.idempotent),
     "call": lambda op: (name_of(op.function), _arguments(op), False),
     "run": lambda op: (f"Run {os.path.basename(op.argv[0])}", (op.argv, op.input, op.cwd), False),
     "ask": _ask,
-    "tool": lambda op: (f"Tool {op.tool.name}", op.identity, op.idempotent),
+    "tool": lambda op: (f"Tool {op.tool.name}", op.identity, op.idempotent or op.tool.is_recorded),
     "http": _request,
     "child": lambda op: (f"Child {op.run_id}", None, True),
     "approval": lambda op: (f"Approval {op.id or ''}".rstrip(), op.question, True),

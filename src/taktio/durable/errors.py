@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING
 
 from taktio._guard import Halt
@@ -62,6 +63,27 @@ class OutcomeUnknown(Halt):
         self.run_id = run_id
         self.step = step
         self.key = key  # What `idempotency_key()` gave the effect.
+
+
+def is_expected() -> bool:
+    """Whether the code that made the present call names `OutcomeUnknown`, and so means to handle it.
+
+    No library may stand between the two: a framework would show the error to its model as a tool's failure.
+    """
+    frame, library = sys._getframe(), None
+    while frame := frame.f_back:  # type: ignore[assignment]
+        module, code = str(frame.f_globals.get("__name__")), frame.f_code
+        package = module.partition(".")[0]
+        if module.startswith(("taktio.agents.", "asyncio.")):
+            return False
+        if package != "taktio":
+            if library not in (None, package):
+                return False
+            if OutcomeUnknown.__name__ in code.co_names:
+                return True
+            if "-packages/" in code.co_filename:
+                library = package
+    return False
 
 
 class Unrecordable(TypeError):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from hashlib import blake2b
 from inspect import CO_COROUTINE, isawaitable, iscoroutinefunction
 from random import SystemRandom
@@ -20,8 +20,13 @@ from taktio.ops.lowlevel import InThread, forget
 
 if TYPE_CHECKING:
     from taktio.durable.records import Answer
+    from taktio.durable.run.journal import Scope
 
 T = TypeVar("T")
+
+# The step that is running, if any. What it asks for is recorded inside it.
+SCOPE: ContextVar[Scope | None] = ContextVar("taktio.durable.scope", default=None)
+STEP_OF = "__taktio_step__"  # On what `as_step` makes: that function, and what makes its `Step`.
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, list, dict, tuple})  # `isawaitable` is slow.
 
@@ -29,7 +34,7 @@ _PLAIN = frozenset({type(None), bool, int, float, str, bytes, list, dict, tuple}
 class Step(Op[T]):
     """What `step` makes."""
 
-    __slots__ = ("args", "function", "idempotent", "name")
+    __slots__ = ("args", "function", "idempotent", "identity", "name")
     journal_kind = "step"
 
     def __init__(
@@ -39,6 +44,7 @@ class Step(Op[T]):
         self.args = args
         self.idempotent = idempotent
         self.name = name
+        self.identity: Any = None  # Stands for its arguments.
 
     @property
     def is_async(self) -> bool:
@@ -48,10 +54,12 @@ class Step(Op[T]):
         return iscoroutinefunction(function)
 
     async def perform(self) -> T:
+        if (scope := SCOPE.get()) is not None and scope.op is not self:  # On a thread, with no handlers.
+            return await scope.perform(self, Step.perform)  # type: ignore[no-any-return]
         if self.is_async:
             result = self.function(*self.args)
         else:
-            result = await InThread(context_with(None).run, self.function, *self.args, abandon=forget)
+            result = await InThread(_for_a_thread(scope).run, self.function, *self.args, abandon=forget)
             if type(result) in _PLAIN or not isawaitable(result):
                 return result  # type: ignore[no-any-return,unused-ignore]
         host = None if running() is None or isinstance(result, Op) else guest()
@@ -62,6 +70,20 @@ class Step(Op[T]):
 
     def __repr__(self) -> str:
         return f"step({self.name or name_of(self.function)})"
+
+
+def _for_a_thread(scope: Scope | None) -> Context:
+    """The handlers belong to this thread's programs, but what a step's thread asks for is still recorded."""
+    return context_with(None if scope is None else scope.watcher)
+
+
+def unsuspended(coroutine: Any) -> Any:
+    """The result of a coroutine that blocks in place of waiting."""
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        return stop.value
+    raise AssertionError("a blocking call suspended")
 
 
 @overload
@@ -92,6 +114,10 @@ def step(
         )
     if name is not None and not isinstance(name, str):
         raise TypeError(f"a step's name is text, not {type(name).__name__}")
+    if (made := getattr(function, STEP_OF, None)) is not None and made[0] is function:
+        own: Step[Any] = made[1](args, {})
+        own.idempotent, own.name = own.idempotent or idempotent, name or own.name
+        return own
     return Step(function, args, idempotent, name)
 
 
@@ -102,7 +128,8 @@ class CannotPark(Halt, RuntimeError):
 class Approval(Op["Answer"]):
     """Ask a person, and park the run until they answer or `timeout` seconds pass.
 
-    Gives an `Answer`, which is false for a denial: test it.
+    Gives an `Answer`, which is false for a denial: test it. Inside a step or a tool, that step starts again
+    after the answer, so what it does before asking must be recorded or harmless.
 
     Args:
         question: What the person is shown.
@@ -121,9 +148,11 @@ class Approval(Op["Answer"]):
         self.timeout = None if timeout is None else duration(timeout, "timeout")
 
     async def perform(self) -> Answer:
+        if (scope := SCOPE.get()) is not None:
+            return await scope.perform(self, Approval.perform)  # type: ignore[no-any-return]
         raise CannotPark(
             "an Approval needs a run that it can park: await it in the program given to store.run, "
-            "and not inside a step or a tool"
+            "or in one of that run's steps or tools"
         )
 
     def describe(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from msgspec import Struct, msgpack
 
 from taktio.durable.budget import Budget
-from taktio.durable.describe import is_id_digest
+from taktio.durable.describe import is_id_digest, stable_digest
 from taktio.durable.operations import Key
 
 Status = Literal[
@@ -62,6 +62,7 @@ class Wait(Struct, frozen=True):
         since: When the step began.
         deadline: When an approval expires.
         key: The idempotency key under which to look for an unknown outcome.
+        nested: If it is inside the step, its number there.
     """
 
     run_id: str
@@ -72,6 +73,7 @@ class Wait(Struct, frozen=True):
     since: float
     deadline: float | None = None
     key: str | None = None
+    nested: int = 0
 
 
 class StepInfo(Struct, frozen=True):
@@ -168,15 +170,19 @@ class StepRecord(Struct, gc=False):
     @property
     def is_unsafe(self) -> bool:
         """Whether it has started, and must not start again unasked."""
-        return bool(self.starts and not self.idempotent)
+        return bool(self.starts and not self.idempotent and self.outcome != "parked")
 
     @property
     def stable_label(self) -> str:
         """Its label, unless that may change because it is matched by id."""
         return "" if is_id_digest(self.digest) else self.label
 
+    @property
+    def stable_digest(self) -> bytes:
+        return stable_digest(self.digest)
+
     def key(self, *salt: object) -> Key:
-        return Key(*salt, self.origin, self.stable_label, self.digest)
+        return Key(*salt, self.origin, self.stable_label, self.stable_digest)
 
     def doubt(self, run_id: str, key: str) -> Wait:
         return Wait(run_id, str(self.number), "unknown", self.number, self.label, self.started, None, key)
@@ -199,6 +205,7 @@ class AnswerRecord(Struct):
     who: str
     note: str
     value: bytes
+    nested: int = 0
 
     def answer(self, value: Any) -> Answer:
         approved = self.verdict in ("approved", "result", "retry")

@@ -18,13 +18,13 @@ from math import inf
 from types import FunctionType, SimpleNamespace
 from typing import Any, ClassVar
 
+from taktio._interception import INTERCEPTOR, intercept, intercept_blocking
 from taktio.http import urls
 from taktio.http.adapting import Library
 from taktio.http.blocking import BlockingDialer, SharedPool, finish
 from taktio.http.dialing import Cert, Verify, make_context
 from taktio.http.errors import HttpError
 from taktio.http.exchange import Exchange
-from taktio.http.interception import INTERCEPTOR, intercept, intercept_blocking
 from taktio.http.internals import TransportFactory, stock_transport_on
 from taktio.http.parsing import header_pairs
 from taktio.http.pool import Pool

@@ -12,12 +12,22 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+from msgspec.structs import replace
 from temporalio import workflow
 from temporalio.exceptions import FailureError
 
 from taktio.core.lowlevel import TaskToken
-from taktio.durable import Wait
-from taktio.durable.run import AnswerRecord, Machine, Replay, Spending, StepRecord, digest, diverged
+from taktio.durable import Diverged, Wait
+from taktio.durable.run import (
+    AnswerRecord,
+    Machine,
+    NestedRecord,
+    Replay,
+    Spending,
+    StepRecord,
+    digest,
+    diverged,
+)
 from taktio.temporal.messages import (
     IN_FLIGHT_MAX,
     STOP_CHILD,
@@ -26,6 +36,7 @@ from taktio.temporal.messages import (
     Ticket,
     Totals,
     pack,
+    unpack,
 )
 from taktio.temporal.placement import Placement, uses_disk
 
@@ -41,7 +52,7 @@ async def pause(seconds: float) -> None:
 
 def mark_of(entry: StepRecord) -> bytes:
     """Ties an answer to the question that was put, and to one start of its step."""
-    return digest([entry.stable_label, entry.digest, entry.starts])
+    return digest([entry.stable_label, entry.stable_digest, entry.starts])
 
 
 class TemporalDriver:
@@ -68,6 +79,10 @@ class TemporalDriver:
         self.waits: dict[int, tuple[Wait, ...]] = {}
         self.timers: dict[int, asyncio.Task[None]] = {}
         self.effects: dict[int, asyncio.Task[None]] = {}
+        self.nested: dict[int, dict[int, NestedRecord]] = {}  # By the step that was the first try.
+        self.stalled: dict[int, tuple[Wait, ...]] = {}  # Steps in flight that only wait for child runs.
+        self._shown: dict[int, set[int]] = {}  # By step, the records inside it that were put to a person.
+        self._divergence: Diverged | None = None
         self._new_replay = new_replay
         self._issued = issued
         self._children = Children()
@@ -76,6 +91,7 @@ class TemporalDriver:
         self._reported: dict[int, Totals] = {}  # By the latest start of each step in flight.
         self._era = self._instant = 0
         self.is_unpriced = False  # Whether a model call had no known price.
+        replay.on_patch = workflow.patched
         replay.catch_up()
 
     def now(self) -> float:
@@ -99,6 +115,8 @@ class TemporalDriver:
     def take(self, token: TaskToken) -> bool:
         entry, replay = token.job, self.machine.replay
         op: Any = token.op
+        if entry.outcome == "parked":
+            return self._hold(entry)
         if entry.kind == "sleep":
             self._set_timer(entry, op.seconds, None)
         elif entry.kind == "approval":
@@ -126,6 +144,8 @@ class TemporalDriver:
 
     def release(self, entry: StepRecord) -> None:
         self.waits.pop(entry.number, None)
+        if entry.outcome == "ok":
+            self.nested.pop(entry.origin, None)
         if timer := self.timers.pop(entry.number, None):
             timer.cancel()
         if entry.outcome == "cancelled":
@@ -135,11 +155,14 @@ class TemporalDriver:
 
     def copy(self) -> Replay:
         replay = self._new_replay()
+        replay.patches = dict(self.machine.replay.patches)
         replay.catch_up(self.entries)
         return replay
 
     def advance(self) -> None:
         self._instant = 0
+        if self._divergence is not None:
+            raise self._divergence
         self.machine.advance()
         if self.machine.replay.stepper.finished and (number := self.machine.replay.escaped()) is not None:
             self._rewind(self.entries[number - 1])
@@ -161,6 +184,8 @@ class TemporalDriver:
 
     def answer(self, answer: AnswerRecord, mark: bytes | None) -> None:
         """The first answer stands."""
+        if answer.nested:
+            return self._answer_inside(answer)
         if answer.number not in self.waits or answer.number in self.effects:
             return
         replay = self.machine.replay
@@ -177,12 +202,59 @@ class TemporalDriver:
     def progress(self, progress: StepProgress) -> None:
         number = progress.number
         if number in self._reported and self.entries[number - 1].starts == progress.start:
-            self._charge(self.entries[number - 1], progress.spent)
-            self.waits.pop(number, None)
+            self._charge(entry := self.entries[number - 1], progress.spent)
+            self.stalled.pop(number, None)
             if progress.waiting:
-                self.waits[number] = progress.waiting
+                self.stalled[number] = progress.waiting
+            entry.outcome = "parked" if progress.waiting else None
+            for record in progress.nested:
+                kept = self.nested.setdefault(entry.origin, {}).setdefault(record.number, record)
+                if record.version > kept.version:
+                    record.answer = record.answer or (kept.answer if kept.started == record.started else None)
+                    self.nested[entry.origin][record.number] = record
+                if record.waits:
+                    self._shown.setdefault(number, set()).add(record.number)
+            self._show(entry)
             if progress.child is not None:
                 self._children.adopt(number, progress.child)
+
+    def _waiting_inside(self, entry: StepRecord) -> list[NestedRecord]:
+        records = self.nested.get(entry.origin, {})
+        if entry.number not in self._shown:
+            self._shown[entry.number] = {number for number in records if records[number].waits}
+        return [records[n] for n in sorted(self._shown[entry.number]) if n in records and records[n].waits]
+
+    def _show(self, entry: StepRecord) -> None:
+        """Put what a step waits for before people."""
+        replay, number = self.machine.replay, entry.number
+        unanswered = [record for record in self._waiting_inside(entry) if record.answer is None]
+        waits = [record.wait(replay.run_id, number, replay.codec.decode) for record in unanswered]
+        self.waits.pop(number, None)
+        if waits := [*waits, *self.stalled.get(number, ())]:
+            self.waits[number] = tuple(waits)
+
+    def _hold(self, entry: StepRecord) -> bool:
+        """Keep a step that has parked until it is answered or due. False if it is to start again now."""
+        records = self._waiting_inside(entry)
+        self._show(entry)
+        if not records or any(record.answer for record in records):
+            return False
+        if entry.due is not None:
+            self._set_timer(entry, entry.due - self.now(), None)
+        return True
+
+    def _answer_inside(self, answer: AnswerRecord) -> None:
+        if any(w.nested == answer.nested for w in self.waits.get(answer.number, ())):
+            entry = self.entries[answer.number - 1]
+            if (record := self.nested.get(entry.origin, {}).get(answer.nested)) and record.answer is None:
+                record.answer = answer
+                self._restart(entry)
+
+    def _restart(self, entry: StepRecord) -> None:
+        if entry.outcome == "parked" and entry.number not in self.effects:
+            self._placement.reconsider()
+            self.machine.restart(self.machine.replay.open[entry.number])
+        self._show(entry)
 
     def _rewind(self, doubted: StepRecord) -> None:
         turn = doubted.turn or 0
@@ -193,6 +265,8 @@ class TemporalDriver:
         for entry in (doubted, *undone):
             entry.turn = None
         self.answers = {step: said for step, said in self.answers.items() if step <= len(self.entries)}
+        self.nested = {step: kept for step, kept in self.nested.items() if step <= len(self.entries)}
+        self._shown.clear()
         self._era += 1
         self.machine.rewind(doubted, undone)
 
@@ -213,6 +287,8 @@ class TemporalDriver:
                 return
             if entry.kind == "approval":
                 self.answer(AnswerRecord.expiry(entry), None)
+            elif entry.outcome == "parked":
+                self._restart(entry)
             else:
                 self.machine.conclude(entry, "ok", pack(value))
 
@@ -224,10 +300,14 @@ class TemporalDriver:
         if uses_disk(token.op):
             self._placement.host = home.host
         entry.starts += 1
+        entry.outcome = entry.due = None
         self._reported[entry.number] = Totals()
         start = entry.number, entry.starts, entry.label, entry.digest, str(machine.key(entry))
         oldest = next(iter(machine.replay.open))
         ticket = Ticket(*start, machine.spending.budget, Totals.of(machine.spending), oldest, self._era)
+        ticket = replace(
+            ticket, attempt=entry.attempt, origin=entry.origin, has_records=entry.origin in self.nested
+        )
         report = await self._placement.perform(home, ticket)
         self._charge(entry, report.spent)
         del self._reported[entry.number]
@@ -235,7 +315,16 @@ class TemporalDriver:
             await self._children.stopped(entry.number)
         del self.effects[entry.number]
         self.waits.pop(entry.number, None)
-        if report.outcome == "over_budget":
+        self.stalled.pop(entry.number, None)
+        try:
+            if report.digest:
+                machine.replay.note_rewording(entry, report.digest)
+        except Diverged as divergence:  # Raised here, it would end the run for good.
+            self._divergence = divergence
+        if report.outcome == "parked":
+            entry.outcome, entry.due = "parked", unpack(report.value, float | None)  # type: ignore[arg-type]
+            machine.cut_short(token, is_doubtful=False)
+        elif report.outcome == "over_budget":
             machine.halt = machine.halt or machine.spending.exceeded(report.value.decode())
         elif report.outcome in ("lost", "refused"):
             is_suspect = entry.is_unsafe or entry.starts % _STARTS_MAX == 0

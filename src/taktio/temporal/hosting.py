@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Iterable
 from datetime import timedelta
 from functools import partial
+from itertools import islice
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
@@ -116,6 +117,17 @@ class HostedRun:
         turns = self._driver.turns[first:] if self._driver else []
         return _page(Turn(e.number, e.outcome, e.value, e.tokens, e.cost, e.unpriced) for e in turns)
 
+    @workflow.query(name=messages.NESTED)
+    def nested(self, data: bytes) -> bytes:
+        origin, first = unpack(data, tuple[int, int])
+        return _page(
+            islice(self._driver.nested.get(origin, {}).values() if self._driver else (), first, None)
+        )
+
+    @workflow.query(name=messages.PATCHES)
+    def patches(self) -> bytes:
+        return pack(self._driver.machine.replay.patches if self._driver else {})
+
     @workflow.query(name=messages.STEPS)
     def steps(self, first: int) -> bytes:
         if (driver := self._driver) is None:
@@ -165,7 +177,7 @@ class HostedRun:
                 self._halt = halt
 
     def _status(self, driver: TemporalDriver) -> Status:
-        if driver.machine.doubts or (driver.waits and driver.effects.keys() <= driver.waits.keys()):
+        if driver.machine.doubts or (driver.waits and driver.effects.keys() <= driver.stalled.keys()):
             return "parked"
         return "interrupted" if self._placement.obstacle else "running"
 
@@ -216,7 +228,11 @@ class HostedRun:
     def _milestones(self, status: Status) -> object:
         """The memo is written when these change. Each writing is an event, so not at every step."""
         driver, spending, placement = self._driver, self._spending, self._placement
-        waits = [(w.run_id, w.step, w.kind) for each in driver.waits.values() for w in each] if driver else []
+        waits = (
+            [(w.run_id, w.step, w.nested, w.kind) for each in driver.waits.values() for w in each]
+            if driver
+            else []
+        )
         timers = list(driver.timers) if driver and waits else []
         spent = spending.steps // _STEPS_PER_MEMO, spending.tokens, spending.cost
         answers = len(driver.answers) if driver else 0

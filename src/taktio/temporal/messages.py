@@ -15,6 +15,7 @@ from taktio.durable.run import (
     FORMAT,
     Codec,
     Key,
+    NestedRecord,
     Spending,
     Status,
 )
@@ -25,7 +26,7 @@ WORKFLOW = "taktio.run"
 CLAIM, PERFORM, CANCEL = "taktio.claim", "taktio.perform", "taktio.cancel"  # Activities
 STOP_CHILD = "taktio.stop_child"
 ANSWER, STOP, RESUME, PROGRESS = "answer", "stop", "resume", "progress"  # Signals
-TURNS, STEPS, ENDED = "turns", "steps", "ended"  # Queries
+TURNS, STEPS, ENDED, NESTED, PATCHES = "turns", "steps", "ended", "nested", "patches"  # Queries
 MEMO = "taktio"
 # Before a function's name. An earlier taktio refuses to load a name with `<` in it, and quotes that name.
 FORMAT_MARK = "<format 2, which needs a later taktio>"
@@ -109,14 +110,21 @@ class Ticket(Struct, frozen=True, array_like=True):
     spent: Totals
     oldest: int  # The first step still open: a worker may forget the outcomes of those before it.
     era: int  # How often the program has been rewound, after which step numbers are used again.
+    attempt: int = 1
+    origin: int = 0  # The step that was its first try.
+    has_records: bool = False  # Of what earlier starts and tries did inside it.
 
 
 class Report(Struct, frozen=True, array_like=True):
-    """What came of a ticket. It is "lost" if the worker shut down, and "refused" if it never began."""
+    """What came of a ticket. It is "lost" if the worker shut down, and "refused" if it never began.
 
-    outcome: Literal["ok", "error", "cancelled", "over_budget", "lost", "refused"]
+    If it is "parked", waiting for a person inside the step, `value` is its deadline.
+    """
+
+    outcome: Literal["ok", "error", "cancelled", "over_budget", "lost", "refused", "parked"]
     value: bytes = b""
     spent: Totals = Totals()
+    digest: bytes = b""  # Of a model call, so that a replay knows how it was worded.
 
 
 class Child(Struct, frozen=True, array_like=True):
@@ -135,6 +143,7 @@ class StepProgress(Struct, frozen=True, array_like=True):
     spent: Totals
     waiting: tuple[Wait, ...] = ()
     child: Child | None = None
+    nested: tuple[NestedRecord, ...] = ()
 
 
 class Turn(Struct, frozen=True, array_like=True):

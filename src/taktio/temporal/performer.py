@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
-from typing import Any
+from threading import Lock, get_ident
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 from temporalio import activity
@@ -18,24 +19,33 @@ from temporalio.service import RPCError, RPCStatusCode
 from taktio import ops
 from taktio.durable import (
     BudgetExceeded,
+    Diverged,
     NotFound,
     Parked,
+    StoreError,
+    Unrecordable,
     Wait,
 )
 from taktio.durable.run import (
     KEY,
     MENDABLE,
+    CannotPark,
     Codec,
+    Journal,
+    NestedRecord,
     Replay,
     RunOp,
+    Scope,
     Spending,
+    describe,
     diverged,
     encode_outcome,
     entrypoints,
+    is_ask_digest,
     metered,
 )
 from taktio.temporal import messages
-from taktio.temporal.connection import Target, first_input
+from taktio.temporal.connection import Target, first_input, sdk_loop
 from taktio.temporal.hosting import STEPPED, new_replay
 from taktio.temporal.messages import (
     Child,
@@ -89,7 +99,7 @@ class Performer:
         except asyncio.CancelledError:
             if not activity.is_worker_shutdown():
                 activity.raise_complete_async()  # The server has given up on it. The workflow will ask again.
-            await attempt.interrupt(Report("lost"))
+            await attempt.abort(Report("lost"))
         finally:
             attempt.watchers -= 1
             attempt.watched = time.monotonic()
@@ -114,7 +124,7 @@ class Performer:
 
     async def close(self) -> None:
         for served in self._runs.values():
-            await asyncio.gather(*[each.interrupt(Report("lost")) for each in served.attempts.values()])
+            await asyncio.gather(*[each.abort(Report("lost")) for each in served.attempts.values()])
             served.follower.close()
 
     def _attempt(self, ticket: Ticket) -> _StepAttempt:
@@ -181,6 +191,12 @@ class _StepAttempt:
         self._spent = Totals()
         self._waiting: tuple[Wait, ...] = ()
         self._children: set[Child] = set()
+        self.thread = get_ident()
+        self._codec = Codec()
+        self._journal: Journal | None = None
+        self._opening = Lock()
+        self._interrupted: Journal | None = None
+        self._has_records = ticket.has_records
 
     def unwatched_for(self, seconds: float) -> bool:
         return not self.watchers and time.monotonic() - self.watched > seconds
@@ -188,9 +204,11 @@ class _StepAttempt:
     def halt(self, report: Report) -> None:
         if self._halt is None:
             self._halt = report
+            if report.outcome != "cancelled":
+                self.journal().close()
             self.task.cancel()
 
-    async def interrupt(self, report: Report) -> None:
+    async def abort(self, report: Report) -> None:
         self.halt(report)
         await asyncio.wait([self.task])
 
@@ -202,7 +220,11 @@ class _StepAttempt:
         try:
             self._served.spending.admit(kind)
         except BudgetExceeded as exceeded:
-            self.halt(Report("over_budget", exceeded.limit.encode()))
+            report = Report("over_budget", exceeded.limit.encode())
+            if get_ident() == self.thread:
+                self.halt(report)
+            else:
+                self.task.get_loop().call_soon_threadsafe(self.halt, report)
             raise asyncio.CancelledError from None
         self._spent = replace(self._spent, steps=self._spent.steps + 1)
 
@@ -217,13 +239,46 @@ class _StepAttempt:
         with suppress(RPCError):  # The totals go with the next report all the same.
             await self._tell(None)
 
+    def journal(self) -> Journal:
+        with self._opening:
+            self._journal = self._journal or self._new_journal([], 0.0)
+        return self._journal
+
+    def now(self) -> float:
+        return time.time()
+
+    def encode(self, value: Any) -> bytes:
+        return encode(self._codec, value)
+
+    async def keep(self, records: list[NestedRecord]) -> None:
+        for page in _pages(records):
+            await _patiently(partial(self._tell, None, page))
+
+    def keep_blocking(self, records: list[NestedRecord]) -> None:
+        asyncio.run_coroutine_threadsafe(self.keep(records), sdk_loop()).result()
+
+    def interrupt(self) -> None:
+        def cancel(journal: Journal) -> None:
+            if not journal.is_over and self._interrupted is not journal:
+                self._interrupted = journal
+                self.task.cancel()
+
+        self.task.get_loop().call_soon_threadsafe(cancel, self.journal())
+
+    def _new_journal(self, records: list[NestedRecord], loaded: float) -> Journal:
+        ticket = self._ticket
+        return Journal(
+            self, self._served.handle.id, ticket.number, ticket.attempt, self._codec, records, loaded
+        )
+
     async def _adopt(self, child: Child) -> None:
         if child not in self._children:
             await _patiently(lambda: self._tell(child))
             self._children.add(child)
 
-    async def _tell(self, child: Child | None) -> None:
-        progress = StepProgress(self._ticket.number, self._ticket.start, self._spent, self._waiting, child)
+    async def _tell(self, child: Child | None, records: tuple[NestedRecord, ...] = ()) -> None:
+        ticket = self._ticket
+        progress = StepProgress(ticket.number, ticket.start, self._spent, self._waiting, child, records)
         await self._served.handle.signal(messages.PROGRESS, pack(progress))
 
     async def _perform(self) -> Report:
@@ -238,10 +293,13 @@ class _StepAttempt:
             return Report("refused", why.encode(errors="replace"))
         if op is None:
             return Report("lost")
+        self._codec = self._served.follower.codec
         KEY.set(key_of(ticket))
         ADOPT.set(lambda child: asyncio.run_coroutine_threadsafe(self._adopt(child), self.task.get_loop()))
         try:
             value, failure = await self._outcome(op), None
+        except _Halted as halted:
+            return halted.report
         except Exception as error:
             if self._halt is not None and self._halt.outcome != "cancelled":
                 return self._halt  # The failure may be of our making.
@@ -253,13 +311,16 @@ class _StepAttempt:
             return Report("lost")
         if self._halt is not None and self._halt.outcome == "over_budget":
             return self._halt
-        outcome, data = encode_outcome(partial(encode, Codec()), ticket.number, ticket.label, value, failure)
-        return Report(outcome, data or b"")  # type: ignore[arg-type]
+        outcome, data = encode_outcome(self.encode, ticket.number, ticket.label, value, failure)
+        return Report(outcome, data or b"", digest=ticket.digest if is_ask_digest(ticket.digest) else b"")  # type: ignore[arg-type]
 
     async def _outcome(self, op: Any) -> Any:
         while True:
             try:
-                return await metered(op, self)
+                return await self._start(op)
+            except _ChildrenParked as parked:
+                await self._await_children(parked.args[0])
+                continue
             except Parked as parked:  # A child run. Its parent shows what it waits for.
                 if not getattr(op, "idempotent", isinstance(op, RunOp)):
                     raise
@@ -267,6 +328,96 @@ class _StepAttempt:
                     self._waiting = parked.waiting
                     await self.save()
             await ops.Sleep(_CHILD_POLL_SECONDS)
+
+    async def _start(self, op: Any) -> Any:
+        """Perform the step once, with the records of what earlier starts did inside it."""
+        kind, _, _, idempotent = describe(op)
+        if kind in ("ask", "child"):
+            return await metered(op, self)
+        loaded, records = time.time(), await self._load()
+        self._journal = self._new_journal(records, loaded) if records else None
+        Scope(self, op, idempotent).enter()
+        try:
+            value = await metered(op, self)
+        except (Exception, asyncio.CancelledError) as error:
+            await self._end(error)
+            raise
+        await self._end(None)
+        return value
+
+    async def _load(self) -> list[NestedRecord]:
+        records: list[NestedRecord] = []
+        query = partial(self._served.handle.query, messages.NESTED)
+        while self._has_records:
+            page = await _patiently(partial(query, pack((self._ticket.origin, len(records)))))
+            if not (more := unpack(page, list[NestedRecord])):
+                break
+            records += more
+        return records
+
+    async def _end(self, error: BaseException | None) -> None:
+        journal = self.journal()
+        if self._interrupted is journal:
+            self.task.uncancel()
+        if (records := journal.end(error)) and (self._halt is None or self._halt.outcome == "cancelled"):
+            await self.keep(records)
+        if journal.halt is not None:
+            self._raise(journal)
+
+    def _raise(self, journal: Journal) -> NoReturn:
+        """What was asked for inside the step has ended it."""
+        halt = journal.halt
+        if self._halt is not None:
+            raise asyncio.CancelledError
+        if isinstance(halt, CannotPark):
+            raise halt
+        if journal.children:
+            raise _ChildrenParked(journal)
+        if isinstance(halt, Parked):
+            raise _Halted(Report("parked", pack(halt.wake_at)))
+        if isinstance(halt, Diverged) and halt.run_id == self._served.handle.id:
+            raise _Halted(Report("refused", str(halt).encode(errors="replace")))
+        if isinstance(halt, (*MENDABLE, Unrecordable)):
+            why = f"its step cannot go on ({str(halt)[:1000]}); mend that, and then resume this run"
+            raise _Halted(Report("refused", why.encode(errors="replace")))
+        raise _Halted(Report("lost"))
+
+    async def _await_children(self, journal: Journal) -> None:
+        """Show what the child runs inside a step wait for, until one of them has something to do."""
+        halt: Any = journal.halt
+        self._waiting, self._has_records = halt.waiting, True
+        await _patiently(partial(self._tell, None))
+        while halt.wake_at is None or time.time() < halt.wake_at:
+            await asyncio.sleep(_CHILD_POLL_SECONDS)
+            with suppress(StoreError):  # Its server is away.
+                runs = [await asyncio.to_thread(op.store.status, op.run_id) for op, _ in journal.children]
+                waiting = [wait for run in runs if run.status == "parked" for wait in run.waiting]
+                if waiting != list(self._waiting):
+                    break
+        self._waiting = ()
+        await _patiently(partial(self._tell, None))
+
+
+class _Halted(Exception):
+    def __init__(self, report: Report) -> None:
+        self.report = report
+
+
+class _ChildrenParked(Exception):
+    pass
+
+
+def _pages(records: list[NestedRecord]) -> Iterator[tuple[NestedRecord, ...]]:
+    """As many at a time as fit in one signal."""
+    page: list[NestedRecord] = []
+    size = 0
+    for record in records:
+        if page and size + len(pack(record)) > messages.PAYLOAD_BYTES_MAX:
+            yield tuple(page)
+            page, size = [], 0
+        page.append(record)
+        size += len(pack(record))
+    yield tuple(page)
 
 
 async def _patiently(call: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
@@ -291,12 +442,14 @@ class Follower:
         self._handle = handle
         self._replay: Replay | None = None
         self._catching_up = asyncio.Lock()
+        self.codec = Codec()  # Of the program that had the last operation.
 
     async def operation(self, ticket: Ticket) -> Any:
         """None if the program has had that step's outcome already. It passes on the step's context."""
         for replay in (self._replay, STEPPED.get(self._handle.run_id or "")):
             if replay is not None and (op := _named(replay, ticket)) is not None:
                 replay.pass_context(replay.open[ticket.number])
+                self.codec = replay.codec
                 return op
         async with self._catching_up:
             replay = self._replay or await self._begin()
@@ -304,12 +457,14 @@ class Follower:
                 turns = unpack(await self._handle.query(messages.TURNS, replay.turn), list[Turn])
                 if not turns:
                     break
+                await self._learn_patches(replay)
                 for turn in turns:
                     _follow(replay, turn)
             if op is None and (token := replay.open.get(ticket.number)) is not None:
                 raise diverged(replay.run_id, ticket.number, ticket.label, f"another {token.job.label}")
             if op is not None:
                 replay.pass_context(replay.open[ticket.number])
+            self.codec = replay.codec
             return op
 
     def close(self) -> None:
@@ -317,9 +472,14 @@ class Follower:
             self._replay.abandon()
 
     async def _begin(self) -> Replay:
-        self._replay = new_replay(self._handle.id, await first_input(self._handle))
+        replay = new_replay(self._handle.id, await first_input(self._handle))
+        await self._learn_patches(replay)
+        self._replay = replay
         self._replay.catch_up()
         return self._replay
+
+    async def _learn_patches(self, replay: Replay) -> None:
+        replay.patches |= unpack(await self._handle.query(messages.PATCHES), dict[str, bool])
 
 
 def _named(replay: Replay, ticket: Ticket) -> Any:

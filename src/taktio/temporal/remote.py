@@ -203,6 +203,8 @@ class Remote:
                 if snapshot.trouble is not None:
                     raise snapshot.trouble
                 if snapshot.summary.is_refused:
+                    if snapshot.summary.reason.startswith(f"run {run_id!r} diverged"):  # Inside a step.
+                        raise Diverged(snapshot.summary.reason, run_id)
                     raise Unloadable(f"run {run_id!r} is waiting: {snapshot.summary.reason}")
                 if _has_parked(snapshot.info, wait):
                     return snapshot.info, None
@@ -241,8 +243,12 @@ class Remote:
         summary = snapshot.summary
         for child in {wait.run_id for wait in summary.waiting} - {snapshot.execution.id}:
             with suppress(NotFound):  # It is in a worker's own store.
-                theirs = {(wait.run_id, wait.step) for wait in (await self.look(child)).summary.waiting}
-                left = [w for w in summary.waiting if w.run_id != child or (child, w.step) in theirs]
+                theirs = {
+                    (wait.run_id, wait.step, wait.nested) for wait in (await self.look(child)).summary.waiting
+                }
+                left = [
+                    w for w in summary.waiting if w.run_id != child or (child, w.step, w.nested) in theirs
+                ]
                 if len(left) < len(summary.waiting):
                     summary = snapshot.summary = replace(summary, waiting=tuple(left), status="running")
 
@@ -319,8 +325,9 @@ async def _add_unseen(client: Client, snapshot: RunSnapshot, attempt: int) -> No
             break
         signal = event.workflow_execution_signaled_event_attributes
         if signal.signal_name == messages.ANSWER:
-            step = unpack(signal.input.payloads[0].data, tuple[AnswerRecord, bytes])[0].number
-            left = [w for w in summary.waiting if (w.run_id, w.step) != (snapshot.execution.id, step)]
+            answer = unpack(signal.input.payloads[0].data, tuple[AnswerRecord, bytes])[0]
+            answered = snapshot.execution.id, answer.number, answer.nested
+            left = [w for w in summary.waiting if (w.run_id, w.step, w.nested) != answered]
             summary = replace(summary, waiting=tuple(left))
         elif attempt > 1 and snapshot.trouble is None:
             snapshot.trouble = _trouble(snapshot.execution.id, event.workflow_task_failed_event_attributes)

@@ -186,7 +186,12 @@ class TemporalStore(BaseStore):
             wait = choose_wait(run_id, summary.status, summary.waiting, kind, id, now)
             if wait.run_id != run_id:
                 summary = (await remote.look(wait.run_id)).summary
-            signal = pack((replace(verdict, number=wait.step, at=now), summary.marks.get(wait.step, b"")))
+            signal = pack(
+                (
+                    replace(verdict, number=wait.step, at=now, nested=wait.nested),
+                    summary.marks.get(wait.step, b""),
+                )
+            )
             if wait.step not in summary.marks or not await remote.signal(
                 wait.run_id, messages.ANSWER, signal
             ):

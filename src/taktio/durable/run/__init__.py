@@ -3,11 +3,13 @@
 from taktio.durable import entrypoints
 from taktio.durable.budget import FRAMES, Spending, metered
 from taktio.durable.codec import FORMAT, Codec
-from taktio.durable.describe import digest, kind_of, name_of
+from taktio.durable.describe import describe, digest, is_ask_digest, kind_of, name_of
 from taktio.durable.errors import diverged, parked, related
-from taktio.durable.operations import KEY, Key
+from taktio.durable.operations import KEY, CannotPark, Key
 from taktio.durable.records import FINAL, AnswerRecord, Status, StepRecord
+from taktio.durable.run.journal import Journal, Scope
 from taktio.durable.run.machine import LINGER_SECONDS, MENDABLE, Machine, RunHost, encode_outcome
+from taktio.durable.run.recall import NestedRecord
 from taktio.durable.run.replay import Replay
 from taktio.durable.run.store import RunNews, RunOp, check_portable, choose_wait, step_info
 
@@ -19,22 +21,28 @@ __all__ = [
     "LINGER_SECONDS",
     "MENDABLE",
     "AnswerRecord",
+    "CannotPark",
     "Codec",
+    "Journal",
     "Key",
     "Machine",
+    "NestedRecord",
     "Replay",
     "RunHost",
     "RunNews",
     "RunOp",
+    "Scope",
     "Spending",
     "Status",
     "StepRecord",
     "check_portable",
     "choose_wait",
+    "describe",
     "digest",
     "diverged",
     "encode_outcome",
     "entrypoints",
+    "is_ask_digest",
     "kind_of",
     "metered",
     "name_of",

@@ -130,6 +130,12 @@ class Machine:
         elif not self._host.take(token):
             self.queued[token] = None
 
+    def restart(self, token: TaskToken) -> None:
+        """A step that parked, waiting for something inside it, has been answered."""
+        self._host.release(token.job)
+        token.job.detail = None
+        self.queued[token] = None
+
     def recover(self, answers: Mapping[int, AnswerRecord]) -> None:
         """Decide what becomes of each step that the last owner left open, given what people said since."""
         replay, overdue = self.replay, []
@@ -158,7 +164,8 @@ class Machine:
 
         The host has taken back that outcome and the `undone` ones after it.
         """
-        self.replay = self._host.copy()
+        on_patch, self.replay = self.replay.on_patch, self._host.copy()
+        self.replay.on_patch = on_patch
         self.replay.withdrawn.clear()
         self._park(doubted)
         for entry in undone:
@@ -204,6 +211,8 @@ class Machine:
     def _accept(self, token: TaskToken) -> None:
         entry = token.job
         op: Any = token.op
+        if entry.kind == "ask":
+            self.replay.check_unmoved(entry)
         entry.started = self._host.now()
         self._host.changed(entry)
         if entry.kind == "sleep":

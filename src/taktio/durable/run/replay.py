@@ -12,7 +12,7 @@ from asyncio import CancelledError
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 from contextvars import copy_context
-from functools import partial
+from functools import cached_property, partial
 from heapq import heappop, heappush
 from inspect import isawaitable
 from math import inf
@@ -20,14 +20,22 @@ from typing import Any
 
 from taktio import Handle, Op
 from taktio._guard import redact
-from taktio.core.lowlevel import HANDLERS, Handlers, Stepper, Submission, TaskToken
+from taktio.core.lowlevel import HANDLERS, Handlers, Stepper, Submission, TaskToken, running
 from taktio.durable.budget import FRAMES
 from taktio.durable.codec import FORMAT, Codec
 from taktio.durable.denials import DENIALS, Denial, hand_to, ignored
-from taktio.durable.describe import MATCHED_BY, describe, holds_own_class, id_digest, is_id_digest, name_of
+from taktio.durable.describe import (
+    MATCHED_BY,
+    describe,
+    holds_own_class,
+    id_digest,
+    is_id_digest,
+    name_of,
+    stable_digest,
+)
 from taktio.durable.errors import OutcomeUnknown, Unrecordable, diverged, related
 from taktio.durable.exceptions import lend_tracebacks
-from taktio.durable.operations import KEY
+from taktio.durable.operations import KEY, SCOPE
 from taktio.durable.records import StepRecord
 from taktio.durable.retry import SERIES
 
@@ -56,18 +64,28 @@ class Replay:
         self.codec = codec
         self.format = format
         self._inherited = copy_context()
-        self.stepper = WatchfulStepper(partial(_apart, function, args))
+        self._program = partial(_apart, function, args)
         self.open: dict[int, TaskToken] = {}
         self.fresh: deque[TaskToken] = deque()  # Asked for beyond the history followed so far.
         self.withdrawn: deque[TaskToken] = deque()
         self.barred: dict[int, Denial] = {}  # Open steps that were asked for in spite of a no.
         self._has_denials = False
         self.turn = self.followed = self._asked = 0
+        self.patches: dict[str, bool] = {}
+        self.recorded = 0  # How many steps the history has, if it was written by code that may lack a patch.
+        self.on_patch: Callable[[str], bool] = lambda name: True  # Records a new one, or refuses it.
+        self._displaced: set[bytes] = set()  # Recorded wordings, whose replies went to the `_reworded` calls.
+        self._reworded: set[bytes] = set()
         self._interruptible = interruptible
         self._ahead: dict[int, StepRecord] = {}  # The part of the history that is being followed.
         self._turns: list[tuple[int, int]] = []  # A heap of the open steps that have a recorded turn.
         self._stranded: list[TaskToken] = []  # Asked for on the way out of an interruption.
         self._raised: dict[int, tuple[BaseException, int]] = {}
+
+    @cached_property
+    def stepper(self) -> WatchfulStepper:
+        """Making it starts the program, so a host sets what `patched` needs before it calls `follow`."""
+        return WatchfulStepper(self._program, self._patched)
 
     def follow(self, entries: Iterable[StepRecord]) -> None:
         """Take the next part of the history, in the order of its numbers, or raise `Diverged`.
@@ -89,6 +107,8 @@ class Replay:
             if token.job is not entry and not self.matches(token, entry.label, entry.digest, entry.kind):
                 how = " with other arguments" * (entry.label == token.job.label)
                 raise diverged(self.run_id, entry.number, entry.label, token.job.label + how)
+            if token.job is not entry:
+                self.note_rewording(token.job, entry.digest)
             token.job = entry
             if entry.turn is not None:
                 heappush(self._turns, (entry.turn, entry.number))
@@ -114,9 +134,22 @@ class Replay:
         if label != asked.label and label != describe(token.op)[1]:  # It may hold what is now a secret.
             return False
         if digest == asked.digest or self.format > 1:
-            return bool(digest == asked.digest)
+            return stable_digest(digest) == stable_digest(asked.digest)
         # Format 1 took digests of whole transcripts, and of our classes' fields as they then were.
         return asked.kind == "ask" or holds_own_class(getattr(token.op, "args", ()))
+
+    def note_rewording(self, asked: StepRecord, recorded: bytes) -> None:
+        """A model call has the reply to one in other words. Raises `Diverged` if calls have only moved."""
+        if asked.digest != recorded and stable_digest(asked.digest) == stable_digest(recorded):
+            self.check_unmoved(asked, recorded)
+            self._reworded.add(asked.digest)
+            self._displaced.add(recorded)
+
+    def check_unmoved(self, asked: StepRecord, recorded: bytes = b"") -> None:
+        if asked.digest in self._displaced or recorded in self._reworded:
+            raise diverged(
+                self.run_id, asked.number, "the same model calls in another order", f"{asked.label} here"
+            )
 
     def settle(self, entry: StepRecord, original: BaseException | None = None) -> None:
         """Give the program a step's outcome: a decoded copy, even the first time, as a replay will."""
@@ -167,7 +200,7 @@ class Replay:
 
     def abandon(self) -> None:
         """Unwind the program, performing none of what its `finally` blocks ask for."""
-        if not self.stepper.finished:
+        if "stepper" in vars(self) and not self.stepper.finished:
             self.stepper.main.cancel()
             self._unwind([*self.open.values(), *self._stranded], CancelledError)
 
@@ -230,6 +263,11 @@ class Replay:
             number, branch, kind, label, digest, int(bool(idempotent)), origin, attempt, self.turn
         )
 
+    def _patched(self, name: str) -> bool:
+        if name not in self.patches:
+            self.patches[name] = self._asked >= self.recorded and self.on_patch(name)
+        return self.patches[name]
+
     def _settle_recorded(self) -> None:
         self.turn, number = heappop(self._turns)
         self.settle(self.open[number].job)
@@ -241,6 +279,23 @@ class Replay:
         error = diverged(self.run_id, entry.number, entry.label, f"nothing ({instead})")
         error.__cause__ = cause
         return error
+
+
+def patched(name: str) -> bool:
+    """Whether a run is to take the new path at a change of its logic: `if patched("check-stock"): ...`.
+
+    It is false in a run that passed this place before the change was deployed, and true in any other. A run
+    gets the same answer each time that it asks for one name. Once no open run is older than the change,
+    delete the old path and this call. Outside a run it is true.
+
+    Args:
+        name: Tells this change from the others.
+    """
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"a patch's name is text, not {name!r}")
+    if isinstance(stepper := running(), WatchfulStepper):
+        return stepper.patched(name)
+    return (scope := SCOPE.get()) is None or scope.host.journal().patched(name)
 
 
 class _Uncatchable(BaseException):
@@ -299,6 +354,7 @@ async def _apart(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     SERIES.set(None)
     KEY.set(None)
     DENIALS.set(())
+    SCOPE.set(None)
     MATCHED_BY.set(None)
     program = function(*args)
     if not isawaitable(program):
@@ -316,7 +372,8 @@ class WatchfulStepper(Stepper[Any]):
     way out, in a `finally` block or by cancelling its other branches, may go into the history.
     """
 
-    def __init__(self, program: Callable[[], Awaitable[Any]]) -> None:
+    def __init__(self, program: Callable[[], Awaitable[Any]], patched: Callable[[str], bool]) -> None:
+        self.patched = patched
         self.interruption: BaseException | None = None
         self._ambient = sys.exception()  # The caller's, which may resume a run in an `except` block.
         super().__init__(self._watched(program))

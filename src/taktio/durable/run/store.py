@@ -401,6 +401,7 @@ def choose_wait(
     waits = [wait for wait in waiting if wait.kind == kind]
     chosen = [wait for wait in waits if id is None or wait.id == str(id)]
     chosen = chosen or [wait for wait in waits if str(wait.step) == str(id)]
+    chosen = chosen or [wait for wait in waits if f"{wait.step}.{wait.nested}" == id]
     if len(chosen) == 1:
         (wait,) = chosen
         if wait.deadline is not None and wait.deadline <= now:
@@ -411,7 +412,10 @@ def choose_wait(
         state = f"it is {status}" if status in FINAL else "someone may have answered already"
         raise NotFound(f"run {run_id!r} has no {what}: {state}")
     found = f"more than one {what}" if chosen else f"no {what} {id!r}"
-    choices = ", ".join(f"{wait.id!r} (step {wait.step} of {wait.run_id!r})" for wait in waits)
+    choices = ", ".join(
+        f"{wait.id!r} (step {wait.step}{f'.{wait.nested}' if wait.nested else ''} of {wait.run_id!r})"
+        for wait in waits
+    )
     raise NotFound(f"run {run_id!r} has {found}; give the id or the step of one of {choices}")
 
 
@@ -437,7 +441,7 @@ def step_info(codec: Codec, entry: StepRecord, verdict: AnswerRecord | None) -> 
         attempt=entry.attempt + max(0, entry.starts - 1),
         started=entry.started,
         ended=entry.ended,
-        outcome=entry.outcome or "pending",  # type: ignore[arg-type]
+        outcome="pending" if entry.outcome in (None, "parked") else entry.outcome,  # type: ignore[arg-type]
         result=_text(codec, entry),
         tokens=entry.tokens,
         cost=None if entry.unpriced else entry.cost,

@@ -11,25 +11,31 @@ from asyncio import CancelledError
 from collections.abc import Callable
 from functools import partial
 from math import inf
-from typing import Any
+from threading import Lock, get_ident
+from typing import Any, NoReturn
 
 from taktio import Handle, ops
 from taktio.core.lowlevel import Alarm, TaskToken, Waiters, current_host
 from taktio.durable.budget import Spending, metered_task
 from taktio.durable.describe import PASSIVE
-from taktio.durable.errors import BudgetExceeded, Parked, Stopped, StoreError
+from taktio.durable.errors import BudgetExceeded, Diverged, Parked, Stopped, StoreError
 from taktio.durable.guest import Guest, guest
-from taktio.durable.operations import KEY
+from taktio.durable.operations import KEY, SCOPE, CannotPark
 from taktio.durable.records import AnswerRecord, StepRecord
+from taktio.durable.run.journal import Journal, Scope
 from taktio.durable.run.machine import LINGER_SECONDS, MENDABLE, Machine, encode_outcome
+from taktio.durable.run.recall import NestedRecord
 from taktio.durable.run.replay import Replay
-from taktio.durable.sqlite import tables
+from taktio.durable.sqlite import nested, tables
 from taktio.durable.sqlite.commits import Committer, Job
 from taktio.durable.sqlite.database import Database
+from taktio.durable.sqlite.locks import notify, store_lock
 from taktio.observe.observers import on_behalf_of
+from taktio.ops.lowlevel import InThread
 
 _LONG_SLEEP_SECONDS = 60.0  # Waking costs a replay, so a served run keeps its place through a shorter one.
 _UNSAVED_MAX = 256  # Readings of the clock need no commit of their own, but must not pile up.
+_opening = Lock()
 
 
 class SqliteDriver:
@@ -50,7 +56,7 @@ class SqliteDriver:
         self.machine = Machine(new_replay(), Spending(run.caps, run.id), self, run.salt)
         self.wakeup = Waiters()
         self._new_replay = new_replay
-        self._database = database
+        self.database = database
         self._wait = wait
         self._is_served = is_served
         self.is_paused = False  # Whether it is to start no more effects.
@@ -60,10 +66,13 @@ class SqliteDriver:
         self._jobs: list[Job] = []
         self._tasks: dict[TaskToken, Handle[Any]] = {}
         self._held: dict[int, tuple[StepRecord, Alarm | None]] = {}  # Approvals, and children that parked.
+        self.inside: dict[int, _StepHost] = {}  # Of the steps in flight.
+        self._doubting: set[int] = set()  # Held steps that have an unknown outcome inside.
         self._unbegun: set[TaskToken] = set()  # Counted as started, though nothing has happened yet.
         self._expired = 0.0  # The latest deadline to have passed: the wall clock may be a little behind.
         self._time_limit: Alarm | None = None
-        self._has_news = self._closing = False
+        self._has_news = self.is_closing = False
+        self.machine.replay.on_patch = self._record_patch
 
     @property
     def is_busy(self) -> bool:
@@ -78,12 +87,10 @@ class SqliteDriver:
 
     def take(self, token: TaskToken) -> bool:
         entry = token.job
-        if entry.kind == "approval" and entry.number not in self._held:
-            alarm = None
-            if entry.due not in (None, inf):
-                alarm = Alarm(self._host, self._until(entry.due), lambda _: self.notify(entry.due))
-            self._held[entry.number] = entry, alarm
-        return bool(entry.kind == "approval")
+        is_held = entry.kind == "approval" or (entry.outcome == "parked" and entry.detail is None)
+        if is_held and entry.number not in self._held:
+            self._hold(entry)
+        return bool(is_held)
 
     def cancel(self, token: TaskToken) -> bool:
         if token in self._tasks:
@@ -91,12 +98,14 @@ class SqliteDriver:
         return token in self._tasks
 
     def release(self, entry: StepRecord) -> None:
+        self._doubting.discard(entry.number)
         if entry.number in self._held and (alarm := self._held.pop(entry.number)[1]):
             alarm.cancel()
 
     def copy(self) -> Replay:
         replay = self._new_replay()
-        while page := self._database.read(tables.page, self.run.serial, replay.followed):
+        replay.patches = dict(self.machine.replay.patches)
+        while page := self.database.read(tables.page, self.run.serial, replay.followed):
             replay.follow([self._unsaved.get(entry.number, entry) for entry in page])
         replay.catch_up([self._unsaved[n] for n in sorted(self._unsaved) if n > replay.followed])
         return replay
@@ -113,7 +122,8 @@ class SqliteDriver:
     async def recover(self) -> None:
         """Bring the program to the end of its history, of which one page is in memory at a time."""
         machine, replay, serial = self.machine, self.machine.replay, self.run.serial
-        read, spending = partial(self._database.transact, write=False), machine.spending
+        read, spending = partial(self.database.transact, write=False), machine.spending
+        replay.recorded, replay.patches = await read(tables.prepare, serial)
         while page := await read(tables.page, serial, replay.followed):
             replay.follow(page)
         replay.catch_up()
@@ -127,6 +137,7 @@ class SqliteDriver:
             if token.cancellation is None:
                 self.take(token)
         machine.recover(await self._news())
+        self._has_news |= any(entry.outcome == "parked" for entry, _ in self._held.values())
 
     async def drive(self) -> None:
         """Go on until the program ends, or raise why it cannot."""
@@ -155,11 +166,14 @@ class SqliteDriver:
 
     async def wind_down(self) -> None:
         """Stop what is in flight, and note what is known for the last commit."""
-        self._closing = True
+        self.is_closing = True
         for entry, _ in list(self._held.values()):
             self.release(entry)
         if self._time_limit is not None:
             self._time_limit.cancel()
+        for host in self.inside.values():
+            if host.opened is not None:
+                host.opened.close()
         for task in list(self._tasks.values()):
             task.cancel()
         while self._tasks:
@@ -185,6 +199,17 @@ class SqliteDriver:
         times = [token.job.due for token in self.machine.replay.open.values() if token.job.due is not None]
         return None if (earliest := min(times, default=inf)) == inf else earliest
 
+    def _record_patch(self, name: str) -> bool:
+        self._jobs.append(partial(nested.add_patch, self.run.serial, name, self.now()))
+        return True
+
+    def _hold(self, entry: StepRecord) -> None:
+        alarm = None
+        if (due := entry.due) is not None and due != inf:
+            alarm = Alarm(self._host, self._until(due), lambda _: self.notify(due))
+        self._held[entry.number] = entry, alarm
+        self._has_news |= entry.outcome == "parked"  # It may have been answered already.
+
     def _until(self, due: float) -> ops.Sleep:
         return ops.Sleep(max(0.0, due - self.now()))
 
@@ -200,10 +225,15 @@ class SqliteDriver:
             self._time_limit = Alarm(self._host, ops.Sleep(cap - self.run.seconds), expire)
 
     def _may_park(self) -> bool:
-        if self._wait and all(entry.kind == "approval" for entry, _ in self._held.values()):
+        if self._wait and all(map(self._awaits_approval, self._held)):
             return False
         soon = self.now() + (LINGER_SECONDS if self._held else _LONG_SLEEP_SECONDS)
         return all(token.job.kind == "sleep" and token.job.due > soon for token in self._tasks)
+
+    def _awaits_approval(self, number: int) -> bool:
+        entry = self._held[number][0]
+        is_inside = entry.outcome == "parked" and entry.detail is None and number not in self._doubting
+        return entry.kind == "approval" or is_inside
 
     async def _start_queued(self) -> None:
         machine, must_commit = self.machine, len(self._unsaved) > _UNSAVED_MAX
@@ -246,12 +276,37 @@ class SqliteDriver:
             on_behalf_of(asker)
             self.machine.replay.pass_context(token)
         KEY.set(self.machine.key(entry))
-        return await metered_task(token.op, entry.kind, _StepMeter(self, entry))
+        host = self.inside[entry.number] = _StepHost(self, entry)
+        if entry.kind in ("ask", "child"):
+            SCOPE.set(None)
+        else:
+            Scope(host, token.op, entry.idempotent).enter()
+            if entry.starts > 1 or entry.attempt > 1:
+                await self._load(host, token)
+        return await metered_task(token.op, entry.kind, host)
+
+    async def _load(self, host: _StepHost, token: TaskToken) -> None:
+        self._unbegun.add(token)
+        host.loaded = self.now()
+        try:
+            host.records = await self.database.transact(nested.load, self.run.serial, token.job, write=False)
+        except (StoreError, ValueError) as error:
+            self.stop(error)
+            raise CancelledError from None
+        self._unbegun.remove(token)
+        if host.records:
+            host.journal()
 
     def _ended(self, token: TaskToken, task: Handle[Any]) -> None:
         del self._tasks[token]
         self.wakeup.wake_all()
         machine, entry, error = self.machine, token.job, task.exception()
+        host = self.inside.pop(entry.number, None)
+        if host is not None and (journal := host.opened) is not None:
+            if records := journal.end(error):
+                self._jobs.append(partial(nested.save, self.run.serial, entry, records))
+            if journal.halt is not None and token.cancellation is None:
+                return self._halted(entry, journal.halt)
         if error is None:
             self._conclude(entry, task.result(), None)
         elif machine.replay.stepper.interruption is not None and isinstance(error, CancelledError):
@@ -261,7 +316,7 @@ class SqliteDriver:
                 self._unbegun.remove(token)
                 entry.starts -= 1
             self._conclude(entry, None, error)
-        elif self._closing or machine.halt is not None:
+        elif self.is_closing or machine.halt is not None:
             self.changed(entry)  # The failure may be of our making: leave the step open.
         elif isinstance(error, Parked) and entry.idempotent:
             entry.detail, entry.due = machine.replay.codec.encode(error.waiting), error.wake_at
@@ -281,6 +336,21 @@ class SqliteDriver:
         else:
             self._conclude(entry, None, error)
 
+    def _halted(self, entry: StepRecord, halt: BaseException) -> None:
+        """What was asked for inside a step has ended it."""
+        self.changed(entry)
+        if isinstance(halt, CannotPark):
+            return self._conclude(entry, None, halt)
+        if isinstance(halt, (Parked, Diverged)) and halt.run_id == self.run.id:
+            entry.outcome = "parked"
+        if isinstance(halt, Parked):
+            entry.detail = self.machine.replay.codec.encode(halt.waiting) if halt.waiting else None
+            entry.due = halt.wake_at
+            if not self.is_closing:
+                self._hold(entry)
+        elif isinstance(halt, Exception):
+            self.stop(halt)
+
     def _conclude(self, entry: StepRecord, value: Any, error: BaseException | None) -> None:
         encode = self.machine.replay.codec.encode
         self.machine.conclude(entry, *encode_outcome(encode, entry.number, entry.label, value, error), error)
@@ -289,10 +359,31 @@ class SqliteDriver:
         for answer in sorted((await self._news()).values(), key=lambda answer: answer.at):
             if answer.number in self._held:
                 self.machine.answer(self.machine.replay.open[answer.number], answer)
+        for number, host in list(self.inside.items()):
+            if host.opened is not None and host.opened.halt is not None and not host.is_cancelled:
+                host.is_cancelled = True
+                self._tasks[self.machine.replay.open[number]].cancel()
+        if parked := [entry for entry, _ in self._held.values() if entry.outcome == "parked"]:
+            await self._restart_answered(parked)
+
+    async def _restart_answered(self, parked: list[StepRecord]) -> None:
+        waiting = await self.commit(lambda db: nested.waiting(db, self.run.serial))
+        now = max(self.now(), self._expired)
+        for entry in parked:
+            records = waiting.get(entry.number, [])
+            is_due = entry.due is not None and entry.due <= now
+            if is_due or any(record.answer for record in records) or not (records or entry.detail):
+                self.machine.restart(self.machine.replay.open[entry.number])
+            elif any(record.kind != "approval" for record in records):
+                self._doubting.add(entry.number)
 
     async def _news(self) -> dict[int, AnswerRecord]:
         self._has_news, now = False, max(self.now(), self._expired)
-        late = [entry for entry, alarm in self._held.values() if alarm and (entry.due or 0.0) <= now]
+        late = [
+            entry
+            for entry, alarm in self._held.values()
+            if alarm and entry.kind == "approval" and (entry.due or 0.0) <= now
+        ]
         stored, answers = await self.commit(partial(tables.news, self.run, late))
         if stored.status == "stopped":
             self.stop(Stopped(stored.reason, stored.id))
@@ -303,24 +394,59 @@ def _is_async_step(token: TaskToken) -> bool:
     return token.job.kind == "step" and token.op.is_async  # type: ignore[attr-defined,no-any-return]
 
 
-class _StepMeter:
-    """Charges a run for what happens inside a step. To halt the step, it cancels it."""
+class _StepHost:
+    """Charges a run for what happens inside a step, and keeps that. To halt the step, it cancels it."""
 
-    __slots__ = ("_driver", "_entry")
+    __slots__ = ("_driver", "_entry", "is_cancelled", "loaded", "opened", "records", "thread")
 
     def __init__(self, driver: SqliteDriver, entry: StepRecord) -> None:
         self._driver = driver
         self._entry = entry
+        self.thread = get_ident()
+        self.records: list[NestedRecord] = []
+        self.loaded = 0.0
+        self.is_cancelled = False
+        self.opened: Journal | None = None
+
+    def journal(self) -> Journal:
+        driver, entry = self._driver, self._entry
+        if self.opened is None:
+            with _opening:
+                if self.opened is None:
+                    names = driver.run.id, entry.number, entry.attempt
+                    journal = Journal(self, *names, driver.machine.replay.codec, self.records, self.loaded)
+                    journal.is_over = driver.inside.get(entry.number) is not self
+                    if driver.is_closing:
+                        journal.close()
+                    self.opened = journal
+        return self.opened
+
+    def now(self) -> float:
+        return self._driver.now()
+
+    def encode(self, value: Any) -> bytes:
+        return self._driver.machine.replay.codec.encode(value)
+
+    async def keep(self, records: list[NestedRecord]) -> None:
+        await self._driver.committer.commit(
+            [], [partial(nested.save, self._driver.run.serial, self._entry, records)]
+        )
+
+    def keep_blocking(self, records: list[NestedRecord]) -> None:
+        self._driver.database.write(partial(nested.save, self._driver.run.serial, self._entry, records))
+
+    def interrupt(self) -> None:
+        if get_ident() == self.thread:
+            self._driver.notify()
+        else:
+            notify(store_lock(self._driver.database.path, self._driver.run.id))
 
     def admit(self, kind: str) -> None:
         try:
             self._driver.machine.spending.admit(kind)
         except BudgetExceeded as exceeded:
-            self._driver.stop(exceeded)
-            raise CancelledError from None
+            self._halt_run(exceeded)
         self._entry.steps += 1
-        self._driver.changed(self._entry)
-        self._driver.wakeup.wake_all()
 
     def charge(self, tokens: int, cost: float | None) -> None:
         self._driver.machine.spending.charge(tokens, cost)
@@ -328,7 +454,12 @@ class _StepMeter:
 
     async def save(self) -> None:
         try:
-            await self._driver.committer.commit([tables.row_of(self._driver.run.serial, self._entry)])
+            await (self.keep([]) if get_ident() == self.thread else InThread(self.keep_blocking, []))
         except StoreError as error:
-            self._driver.stop(error)
-            raise CancelledError from None
+            self._halt_run(error)
+
+    def _halt_run(self, reason: Exception) -> NoReturn:
+        machine = self._driver.machine
+        machine.halt = machine.halt or reason
+        self.interrupt()
+        raise CancelledError from None

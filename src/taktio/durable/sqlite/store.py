@@ -128,7 +128,7 @@ class Store(BaseStore):
                 and not store_lock(self.path, id).locked()
             ]
             for serial, _ in () if dry_run else doomed:
-                for table in ("steps", "shelved", "answers"):
+                for table in ("steps", "shelved", "answers", "nested"):
                     db.execute(f"DELETE FROM {table} WHERE {tables.IN_RUN}", (serial,))
                 for table in ("arguments", "runs"):
                     db.execute(f"DELETE FROM {table} WHERE serial = ?", (serial,))
@@ -197,7 +197,7 @@ class Store(BaseStore):
             wait = choose_wait(run.id, run.status, tables.waits(db, run)[0], kind, id, now)
             serial = tables.find(db, wait.run_id).serial
             (entry,) = tables.history(db, serial, f"id = {(serial << 32) + wait.step}")
-            tables.answer(db, serial, entry, replace(verdict, number=wait.step, at=now))
+            tables.answer(db, serial, entry, replace(verdict, number=wait.step, at=now, nested=wait.nested))
             tables.mark_ready(db, wait.run_id)
             tables.mark_ready(db, run_id)
             return wait

@@ -23,6 +23,7 @@ from taktio.durable.codec import FORMAT, Codec, retagged
 from taktio.durable.entrypoints import present_digest
 from taktio.durable.errors import NotFound, StoreError
 from taktio.durable.records import FINAL, AnswerRecord, StepRecord, Wait
+from taktio.durable.sqlite import nested
 from taktio.durable.sqlite.database import Schema
 from taktio.durable.sqlite.locks import store_lock
 from taktio.durable.tags import FORMAT_1
@@ -42,7 +43,14 @@ _STEP_COLUMNS = """branch TEXT NOT NULL, kind TEXT NOT NULL, label TEXT NOT NULL
     tokens INTEGER NOT NULL, cost REAL NOT NULL, turn INTEGER, ended REAL, outcome TEXT, value BLOB"""
 _UNPRICED = "unpriced INTEGER NOT NULL DEFAULT 0"
 _RUNS_BY_STATUS = "CREATE INDEX runs_by_status ON runs (status, wake_at)"
+_NESTED_TABLE = (
+    """CREATE TABLE nested (
+    id INTEGER NOT NULL, number INTEGER NOT NULL, version INTEGER NOT NULL, started REAL NOT NULL,
+    waits INTEGER NOT NULL, record BLOB NOT NULL, answer BLOB, PRIMARY KEY (id, number))""",
+    "CREATE INDEX nested_waits ON nested (id) WHERE waits",
+)
 _TABLES = f"""
+{";".join(_NESTED_TABLE)};
 CREATE TABLE runs (
     serial INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, salt BLOB NOT NULL, status TEXT NOT NULL,
     function TEXT NOT NULL, script TEXT, digest BLOB NOT NULL, budget TEXT NOT NULL,
@@ -86,6 +94,8 @@ def _from_format_1(db: Connection, path: str) -> None:
     children = "SELECT runs.id, substr(label, 7) FROM steps JOIN runs ON serial = steps.id >> 32"
     pairs = db.execute(f"{children} WHERE kind = 'child'").fetchall()
     db.executemany("UPDATE runs SET parent = ? WHERE id = ?", pairs)
+    for statement in _NESTED_TABLE:
+        db.execute(statement)
     for old, new in FORMAT_1.items():
         db.execute("UPDATE runs SET function = ? WHERE function = ?", (new, old))
     db.create_function("retagged", 1, retagged)
@@ -304,6 +314,12 @@ def page(db: Connection, serial: int, after: int) -> list[StepRecord]:
     return entries
 
 
+def prepare(db: Connection, serial: int) -> tuple[int, dict[str, bool]]:
+    """What a replay must know before it begins: the length of the history, and the run's patches."""
+    (last,) = db.execute(f"SELECT max(id) FROM steps WHERE {IN_RUN}", (serial,)).fetchone()
+    return (last or 0) & 0xFFFFFFFF, nested.patches(db, serial)
+
+
 def spares(db: Connection, serial: int) -> dict[int, StepRecord]:
     query = f"SELECT rowid, {NUMBER}, {_FIELDS} FROM shelved WHERE {IN_RUN} AND spare ORDER BY rowid"
     return {row[0]: StepRecord(*row[1:]) for row in db.execute(query, (serial,))}
@@ -333,7 +349,9 @@ def answers_to(db: Connection, serial: int, where: str = "turn IS NULL") -> dict
 
 def answer(db: Connection, serial: int, entry: StepRecord, verdict: AnswerRecord) -> None:
     """The first answer stands."""
-    row = (serial << 32) + entry.number, entry.starts, *msgspec.structs.astuple(verdict)[1:]
+    if verdict.nested:
+        return nested.answer(db, serial, entry, verdict)
+    row = (serial << 32) + entry.number, entry.starts, *msgspec.structs.astuple(verdict)[1:6]
     db.execute("INSERT OR IGNORE INTO answers VALUES (?, ?, ?, ?, ?, ?, ?)", row)
 
 
@@ -350,10 +368,14 @@ def waits(db: Connection, run: RunRow) -> tuple[tuple[Wait, ...], bool]:
         return (), False
     codec, answers = Codec(plain=True), answers_to(db, run.serial)
     found: list[Wait] = []
-    answered, stuck = bool(answers), False
+    answered, stuck, inside = bool(answers), False, nested.waiting(db, run.serial)
     for entry in history(db, run.serial, "turn IS NULL"):
         if entry.number in answers:
             continue
+        for record in inside.get(entry.number, ()) if entry.outcome in (None, "parked") else ():
+            if record.answer is None:
+                found.append(record.wait(run.id, entry.number, codec.decode))
+            answered |= record.answer is not None
         if entry.outcome == "unknown":
             found.append(entry.doubt(run.id, str(entry.key(run.salt))))
             stuck = True
@@ -401,6 +423,7 @@ def rewind(db: Connection, serial: int, number: int) -> StepRecord:
     for entry in history(db, serial, f"after > {turn}"):
         db.execute(f"{shelve} WHERE id = ?", (entry.is_spare(retaken), (serial << 32) + entry.number))
     db.execute(f"DELETE FROM answers WHERE id IN (SELECT id {later})", (serial, turn))
+    db.execute(f"DELETE FROM nested WHERE id IN (SELECT id {later})", (serial, turn))
     db.execute(f"DELETE {later}", (serial, turn))
     cancelled = f"{IN_RUN} AND turn > ?2 AND outcome = 'cancelled'"
     db.execute(f"UPDATE steps SET {_UNSETTLED}, outcome = NULL WHERE {cancelled}", (serial, turn))

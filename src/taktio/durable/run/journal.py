@@ -1,0 +1,576 @@
+"""The rules for what happens inside a step: its own steps, model calls, tools, approvals and child runs.
+
+Code inside a step may have effects of its own, so an outcome is kept before that code is given it, and an
+unsafe effect's intent before it starts.
+
+A framework's stack cannot be kept while a person thinks. So a request that needs a person waits until nothing
+recorded is in flight, and then the whole step is cancelled, which no `except Exception` can hide. After the
+answer the step runs again, and its records bring it back to the same place.
+
+Requests come from any task or thread. Each rule is one coroutine, which never suspends if it is `blocking`.
+"""
+
+from __future__ import annotations
+
+import time
+from asyncio import CancelledError
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from copy import copy
+from threading import RLock, get_ident
+from typing import Any, NoReturn, Protocol
+
+from taktio import Op, ops
+from taktio._guard import redact
+from taktio._interception import INTERCEPTOR
+from taktio.durable.budget import FRAMES, LONE_METERING, Meter
+from taktio.durable.codec import Codec
+from taktio.durable.describe import describe, spent_by
+from taktio.durable.errors import Diverged, OutcomeUnknown, Parked, diverged, is_expected, related
+from taktio.durable.operations import KEY, SCOPE, CannotPark, Key, unsuspended
+from taktio.durable.records import AnswerRecord
+from taktio.durable.run.machine import MENDABLE
+from taktio.durable.run.recall import NestedRecord, Recall
+from taktio.durable.wording import wording_of_ask
+from taktio.ops.lowlevel import InThread
+
+# How long nothing may move inside a step before it is taken that no other request is on its way.
+PARK_SECONDS = 0.1
+REWORD_SECONDS = 0.05
+STRAY_SECONDS = 3.0
+_TICK_SECONDS = 0.025
+_TIMEOUT_MARGIN_SECONDS = 1.0
+
+Proceed = Callable[[Any], Awaitable[Any]]
+
+
+class StepHost(Meter, Protocol):
+    """What keeps one start of a step. All but `keep` may be called from any thread."""
+
+    thread: int  # The one that runs the step.
+
+    def journal(self) -> Journal:
+        """Made when first asked for, as most steps have nothing inside."""
+
+    def now(self) -> float: ...
+
+    def encode(self, value: Any) -> bytes: ...
+
+    async def keep(self, records: list[NestedRecord]) -> None:
+        """Make these, and what the step has spent, outlive a crash."""
+
+    def keep_blocking(self, records: list[NestedRecord]) -> None: ...
+
+    def interrupt(self) -> None:
+        """Cancel the step, whose journal has a `halt`."""
+
+
+class Scope:
+    """An operation that is being performed, under which the requests that it makes are recorded."""
+
+    __slots__ = ("effect", "host", "idempotent", "is_kept", "op", "parent", "record", "waiters")
+
+    watcher = LONE_METERING
+
+    def __init__(
+        self, host: StepHost, op: Any, idempotent: bool, record: Any = None, parent: Scope | None = None
+    ) -> None:
+        self.host = host
+        self.op = op
+        self.idempotent = idempotent
+        self.record: NestedRecord | None = record  # None for the run's own step.
+        self.parent = parent
+        self.is_kept = record is None
+        self.waiters = 0
+        self.effect = ""  # One that it has had, that has no record and is not to be repeated.
+
+    def perform(self, op: Op[Any], proceed: Proceed, *, blocking: bool = False) -> Awaitable[Any]:
+        return self.host.journal().perform(self, op, proceed, blocking)
+
+    def enter(self) -> None:
+        """Put a run's own step in force, for the rest of its task."""
+        SCOPE.set(self)
+        INTERCEPTOR.set(_MODEL_CALLS)
+
+    def charge(self, tokens: int, cost: float | None) -> None:
+        for each in self.chain():
+            if each.record is not None:
+                each.record.tokens += tokens
+                each.record.cost += cost or 0.0
+
+    def chain(self) -> Iterator[Scope]:
+        scope: Scope | None = self
+        while scope is not None:
+            yield scope
+            scope = scope.parent
+
+
+class _ModelCalls:
+    """Stands between the httpx transports and the network. It loads nothing until a request is made."""
+
+    async def handle_async_request(self, library: Any, request: Any, send: Any) -> Any:
+        return await self._exchange(library, request, send, False)
+
+    def handle_request(self, library: Any, request: Any, send: Any) -> Any:
+        return unsuspended(self._exchange(library, request, send, True)) if SCOPE.get() else send(request)
+
+    def _exchange(self, library: Any, request: Any, send: Any, blocking: bool) -> Any:
+        from taktio.durable.model_calls import exchange
+
+        scope = SCOPE.get()
+        return send(request) if scope is None else exchange(scope, library, request, send, blocking)
+
+
+_MODEL_CALLS = _ModelCalls()
+
+
+class Journal:
+    """One start of a step. Once it has a `halt`, it refuses each request, and the step's outcome is void.
+
+    That is `Parked` or `Diverged` if the step may safely start again, `CannotPark` if it is to fail, and
+    any other error if it was cut short.
+    """
+
+    def __init__(
+        self,
+        host: StepHost,
+        run_id: str,
+        number: int,
+        attempt: int,
+        codec: Codec,
+        records: list[NestedRecord],
+        loaded: float = 0.0,
+    ) -> None:
+        self.halt: BaseException | None = None
+        self.children: list[Any] = []  # The child runs that have parked, each with its `Parked`.
+        self.is_over = False
+        self.codec = codec
+        self._host = host
+        self._run_id = run_id
+        self._number = number
+        self._attempt = attempt
+        self._loaded = loaded  # An answer that was given before this time is among the records.
+        self._recall = Recall([record for record in records if record.kind != "patch"], attempt)
+        self._patches = {record.label: bool(record.starts) for record in records if record.kind == "patch"}
+        self._records = {record.number: record for record in records}
+        self._last = max([max(record.number, record.parent) for record in records], default=0)
+        self._lock = RLock()
+        self._unsaved: dict[int, NestedRecord] = {}
+        self._running: set[Scope] = set()
+        self._moves = 0
+        self._rewordings: set[tuple[bytes, ...]] = set()
+        self._raised: dict[int, tuple[BaseException, NestedRecord]] = {}
+        self._unknowns: list[tuple[OutcomeUnknown, NestedRecord]] = []  # Left to the step's own code.
+        self._is_closed = False
+
+    def close(self) -> None:
+        """The run is halting: start nothing more."""
+        self._is_closed = True
+
+    def end(self, error: BaseException | None) -> list[NestedRecord]:
+        """The step has ended. Gives the records to keep with its outcome."""
+        with self._lock:
+            self.is_over = True
+            if self.halt is None and isinstance(error, Exception):
+                if (escaped := self._escaped(error)) is not None:
+                    self._show(escaped)
+                    self.halt = self._parked()
+                else:
+                    self._blame(error)
+            for record in self._recall.unclaimed.values():
+                if record.waits:
+                    record.waits = False
+                    self._changed(record)
+            return self._take_unsaved()
+
+    async def perform(self, parent: Scope, op: Any, proceed: Proceed, blocking: bool) -> Any:
+        """Give an operation's recorded outcome, or have `proceed` perform it and record that."""
+        if self.is_over and self.halt is None:  # A task or a thread has outlived its step.
+            return await proceed(op)
+        kind, label, digest, idempotent = describe(op)
+        asked = self.request(parent, kind, label, digest, idempotent)
+        if kind == "ask":
+            asked.wording = wording_of_ask(op, label)
+            await self.check_shown(parent, lambda: "".join([m.content for m in op.messages]), blocking)
+        key = (KEY.get() or Key()).within(label, digest)
+        record = await self.claim(parent, asked, blocking)
+        if kind == "approval":
+            return await self._approval(parent, record, op, blocking)
+        if record.is_unsafe and not record.is_finished:
+            await self._doubt(parent, record, str(key), blocking)
+        if record.is_finished:
+            return await self.recalled(record, blocking)
+        scope = await self.begin(parent, record, op, blocking)
+        restore = SCOPE.set(None if kind == "ask" else scope), KEY.set(key)
+        try:
+            value = await proceed(op)
+        except Exception as error:
+            await self._failed(scope, error, blocking)
+            raise
+        except BaseException as error:
+            self.abandon(scope, is_cancelled=isinstance(error, CancelledError))
+            raise
+        finally:
+            with suppress(ValueError):  # The garbage collector closes a coroutine in some other context.
+                SCOPE.reset(restore[0])
+                KEY.reset(restore[1])
+        await self.finish(scope, "ok", value, blocking)
+        return value
+
+    def patched(self, name: str) -> bool:
+        """True unless an earlier start of the step went further than this one has."""
+        with self._lock:
+            if name not in self._patches:
+                is_new = self._patches[name] = not self._recall.unclaimed
+                self._last += 1
+                record = NestedRecord(
+                    self._last, 0, "patch", name, b"", True, self._host.now(), starts=int(is_new)
+                )
+                self._records[record.number] = record
+                self._changed(record)
+            return self._patches[name]
+
+    def request(self, parent: Scope, kind: str, label: str, digest: bytes, idempotent: bool) -> NestedRecord:
+        within, label = parent.record.number if parent.record else 0, redact(label, self.codec.keys)
+        return NestedRecord(0, within, kind, label, digest, bool(idempotent), self._host.now())
+
+    async def claim(self, parent: Scope, asked: NestedRecord, blocking: bool) -> NestedRecord:
+        """The record that `asked` stands for, or else `asked` itself, as a new one."""
+        recall, has_paused = self._recall, False
+        while True:
+            with self._lock:
+                self._check()
+                self._moves += 1
+                record = recall.exact(asked) if recall.unclaimed else None
+                is_displaced = record is None and (asked.parent, asked.digest) in recall.displaced
+                alike = None if record or is_displaced or not recall.unclaimed else recall.reworded(asked)
+                if alike is not None and (has_paused or _rewording(asked, alike) in self._rewordings):
+                    self._rewordings.add(_rewording(asked, record := alike))
+                    recall.displaced.add((record.parent, record.digest))
+                if record is not None:
+                    recall.claim(record)
+                    if not record.is_finished:
+                        record.digest, record.wording = asked.digest, asked.wording
+                    return record
+                if not (alike or is_displaced or (not asked.idempotent and recall.has_unsafe(asked.label))):
+                    asked.number = self._last = self._last + 1
+                    self._records[asked.number] = asked
+                    return asked
+            if alike is not None:  # A call with the very words of that record may be on its way.
+                await self._sleep(REWORD_SECONDS, blocking)
+                has_paused = True
+            elif is_displaced:
+                halt = self._diverged("a reply that another call was given", asked.label)
+                await self._wait(parent, blocking, 0, halt)
+            else:  # It has strayed, unless a parallel branch is about to ask for the recorded one.
+                halt = self._diverged(asked.label, f"{asked.label} with other arguments")
+                await self._wait(
+                    parent, blocking, STRAY_SECONDS, halt, lambda: recall.has_unsafe(asked.label)
+                )
+
+    async def recalled(self, record: NestedRecord, blocking: bool) -> Any:
+        """Give a finished record's value, or raise its error."""
+        with self._lock:
+            self._recall.claim_within(record)
+        if record.tokens or record.cost:  # For the budgets that the step itself has set. The run knows.
+            for op, meter in reversed(FRAMES.get()):
+                if meter is self._host:
+                    break
+                if record.kind != "ask" or describe(op)[0] != "ask":  # That one is charged for its reply.
+                    meter.charge(record.tokens, record.cost)
+        try:
+            value = self.codec.decode(record.value or b"")
+        except Exception as error:
+            await self._stop(error, blocking)
+        if record.outcome == "error" and isinstance(value, BaseException):
+            self._raised[id(value)] = value, record
+            raise value
+        return value
+
+    async def begin(self, parent: Scope, record: NestedRecord, op: Any, blocking: bool) -> Scope:
+        """Count an effect, and keep its intent: at once if it is unsafe, or else with the next record."""
+        scope = Scope(self._host, op, record.idempotent, record, parent)
+        for top, meter in FRAMES.get():
+            if top is not op and not (meter is self._host and record.starts):
+                meter.admit("ask" if record.kind == "model" else record.kind)
+        with self._lock:
+            self._check()
+            record.starts, record.outcome, record.started = record.starts + 1, None, self._host.now()
+            record.answer = None
+            self._changed(record)
+            self._running.add(scope)
+        if not record.idempotent:
+            try:
+                await self._keep(scope, blocking)
+                self._check()
+            except BaseException:
+                with self._lock:
+                    record.outcome = "parked"  # Nothing has happened, so it may start again.
+                    self._changed(record)
+                    self._running.discard(scope)
+                raise
+        return scope
+
+    async def finish(self, scope: Scope, outcome: str, value: Any, blocking: bool) -> None:
+        record: Any = scope.record
+        if self.halt is not None and scope.waiters:  # It has swallowed its cancellation.
+            raise CancelledError
+        if record.kind == "ask":
+            scope.charge(*spent_by(value))
+        try:
+            data = self._host.encode(value)
+        except Exception:  # The caller has the value. To a rerun, the effect was cut short.
+            return self.abandon(scope)
+        with self._lock:
+            record.outcome, record.value, record.ended = outcome, data, self._host.now()
+            self._recall.claim_within(record)
+            self._changed(record)
+            self._running.add(scope)
+        try:
+            await self._keep(scope, blocking)
+        finally:
+            self.set_running(scope, False)
+
+    def abandon(self, scope: Scope, *, is_cancelled: bool = False) -> None:
+        """An effect has ended with no outcome."""
+        record: Any = scope.record
+        with self._lock:
+            self.set_running(scope, False)
+            if self._is_closed:
+                self.halt = self.halt or CancelledError()
+            elif is_cancelled and not self.is_over:
+                record.outcome, record.ended = "cancelled", self._host.now()
+                self._changed(record)
+
+    def set_running(self, scope: Scope, is_running: bool) -> None:
+        """While an effect is running, its step does not park."""
+        with self._lock:
+            self._moves += 1
+            (self._running.add if is_running else self._running.discard)(scope)
+
+    async def check_shown(self, parent: Scope, text: Callable[[], str], blocking: bool) -> None:
+        """Park, rather than let a model be told of an unknown outcome that was raised again."""
+        for unknown, record in self._unknowns:
+            if f"({unknown.label}) was cut short, and may" in text():
+                await self._ask_person(parent, record, blocking)
+
+    async def _failed(self, scope: Scope, error: Exception, blocking: bool) -> None:
+        record: Any = scope.record
+        if record.kind == "child" and isinstance(error, Parked):
+            self.children.append((scope.op, error))
+            try:
+                await self._wait(scope, blocking, PARK_SECONDS, None)
+            finally:
+                self.abandon(scope)
+        if record.kind == "child" and isinstance(error, MENDABLE):
+            await self._stop(error, blocking)
+        if (escaped := self._escaped(error)) is not None:
+            await self._ask_person(scope, escaped, blocking)
+        self._raised[id(error)] = error, record
+        await self.finish(scope, "error", error, blocking)
+
+    async def _approval(self, parent: Scope, record: NestedRecord, op: Any, blocking: bool) -> Any:
+        if record.detail is None:
+            record.detail = self.codec.encode([op.id, op.question])
+            record.due = None if op.timeout is None else record.started + op.timeout
+        elif record.answer is None and record.due is not None and record.due <= self._loaded:
+            record.answer = AnswerRecord(self._number, "expired", record.due, "", "", self.codec.encode(None))
+        if (answer := record.answer) is None:
+            await self._ask_person(parent, record, blocking)
+        if not record.is_finished:
+            with self._lock:
+                record.outcome, record.ended, record.waits = "ok", answer.at, False
+                self._changed(record)
+            await self._keep(parent, blocking)
+        return answer.answer(self.codec.decode(answer.value))
+
+    async def _doubt(self, parent: Scope, record: NestedRecord, key: str, blocking: bool) -> None:
+        """An unsafe effect was cut short. Returns only if a person has said what became of it."""
+        if (answer := record.answer) is not None:
+            with self._lock:
+                record.waits = False
+                if answer.verdict != "retry":
+                    record.outcome = "ok" if answer.verdict == "result" else "error"
+                    record.value, record.ended = answer.value, answer.at
+                    self._changed(record)
+            return
+        record.detail = self.codec.encode(key)
+        if record.outcome == "cancelled" and not record.waits:  # Let the same timeout strike again.
+            waiting = Scope(self._host, None, True, record, parent)
+            self.set_running(waiting, True)
+            try:
+                await self._sleep((record.ended or 0) - record.started + _TIMEOUT_MARGIN_SECONDS, blocking)
+            finally:
+                self.set_running(waiting, False)
+        if record.waits or not is_expected():
+            await self._ask_person(parent, record, blocking)
+        with self._lock:
+            self._recall.claim_within(record)
+        self._unknowns.append(
+            (unknown := OutcomeUnknown(record.label, self._run_id, self._number, key), record)
+        )
+        raise unknown
+
+    async def _ask_person(self, parent: Scope, record: NestedRecord, blocking: bool) -> NoReturn:
+        self._show(record)
+        try:
+            await self._keep(parent, blocking)
+            await self._wait(parent, blocking, PARK_SECONDS, None)
+        finally:
+            with self._lock:
+                if not self._is_closed:  # It lost a race.
+                    record.waits = False
+                    self._changed(record)
+        raise CancelledError
+
+    def _show(self, record: NestedRecord) -> None:
+        with self._lock:
+            record.waits = True
+            self._changed(record)
+
+    async def _wait(
+        self,
+        scope: Scope,
+        blocking: bool,
+        patience: float,
+        halt: Diverged | None,
+        must_wait: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """Suspend the step, with `halt` or to park, once all that runs has waited for `patience` seconds."""
+        is_stalling = blocking and get_ident() == self._host.thread  # Nothing else can move meanwhile.
+        self._count_waiter(scope, 1)
+        calm, moves = 0.0, self._moves
+        try:
+            while True:
+                with self._lock:
+                    self._check()
+                    if not must_wait():
+                        return
+                    if moves != self._moves:
+                        calm, moves = 0.0, self._moves
+                    if is_stalling or (calm >= patience and all(each.waiters for each in self._running)):
+                        self._suspend(scope, halt)
+                        break
+                await self._sleep(_TICK_SECONDS, blocking)
+                calm += _TICK_SECONDS
+        finally:
+            if not self._is_closed:
+                self._count_waiter(scope, -1)
+        await self._stop(None, blocking)
+
+    def _count_waiter(self, scope: Scope, change: int) -> None:
+        with self._lock:
+            self._moves += 1
+            for each in scope.chain():
+                each.waiters += change
+
+    def _suspend(self, scope: Scope, halt: Diverged | None) -> None:
+        waiting = {*scope.chain(), *[each for each in self._running if each.waiters]}
+        self._is_closed = True
+        if spoilt := next((each for each in waiting if each.effect and not each.idempotent), None):
+            self.halt = CannotPark(
+                f"{describe(spoilt.op)[1]} cannot wait for a person: it would start again afterwards, and "
+                f"repeat its {spoilt.effect}; put that in a step of its own, or ask first"
+            )
+            return
+        self.halt = halt or self._parked()
+        for each in waiting:
+            if each.record is not None:
+                each.record.outcome = "parked"
+                self._changed(each.record)
+
+    def _parked(self) -> Parked:
+        halt = Parked("", self._run_id)
+        halt.waiting = tuple([wait for _, parked in self.children for wait in parked.waiting])
+        unclaimed = self._recall.unclaimed
+        times = [r.due for r in self._records.values() if r.waits and r.number not in unclaimed]
+        times += [parked.wake_at for _, parked in self.children]
+        halt.wake_at = min([due for due in times if due is not None], default=None)
+        return halt
+
+    def _diverged(self, recorded: str, asked: str) -> Diverged:
+        return diverged(self._run_id, self._number, f"{recorded} inside that step", asked)
+
+    async def _stop(self, halt: BaseException | None, blocking: bool) -> NoReturn:
+        self._is_closed, self.halt = True, self.halt or halt
+        self._host.interrupt()
+        if not blocking:  # If this is the step's own task, a second cancellation would cut its clean-up.
+            await ops.Sleep(_TIMEOUT_MARGIN_SECONDS if get_ident() == self._host.thread else _TICK_SECONDS)
+        raise CancelledError
+
+    def _check(self) -> None:
+        if self._is_closed or self.is_over:
+            if not self.is_over:
+                self.halt = self.halt or CancelledError()
+            raise CancelledError
+
+    def _escaped(self, error: Exception) -> NestedRecord | None:
+        errors = related(error, causes=False) if self._unknowns else []
+        return next((record for unknown, record in self._unknowns if unknown in errors), None)
+
+    def _blame(self, error: Exception) -> None:
+        """Choose what another attempt at the step performs again: the requests whose failure ended this one.
+
+        If none failed, the step did not like an outcome, so that is all that came after its last effect.
+        """
+        records = sorted(self._records.values(), key=lambda record: -record.number)
+        records = [record for record in records if record.kind != "patch"]
+        blamed = [self._raised[id(e)][1] for e in related(error, causes=True) if id(e) in self._raised]
+        for record in records:
+            if record.outcome == "ok":
+                break
+            if record.kind == "model":
+                blamed.append(record)
+        for record in () if blamed else records:
+            if record.is_unsafe or record.kind == "approval":
+                break
+            blamed.append(record)
+        for record in blamed:
+            record.failed_attempt = self._attempt
+            self._changed(record)
+
+    def _changed(self, record: NestedRecord) -> None:
+        self._unsaved[record.number] = record
+
+    def _take_unsaved(self) -> list[NestedRecord]:
+        records, self._unsaved = self._unsaved.values(), {}
+        for record in records:
+            record.version += 1
+        return list(map(copy, records))
+
+    async def _keep(self, scope: Scope, blocking: bool) -> None:
+        with self._lock:
+            if self.is_over:  # The run may have another owner by now.
+                return
+            if scope.record is not None:  # Another caller may have taken it, and not yet be done.
+                self._changed(scope.record)
+            chain = [each for each in scope.chain() if not each.is_kept]
+            for each in chain:
+                self._changed(each.record)  # type: ignore[arg-type]
+            records = self._take_unsaved()
+        try:
+            if blocking:
+                self._host.keep_blocking(records)
+            elif get_ident() == self._host.thread:
+                await self._host.keep(records)
+            else:
+                await InThread(self._host.keep_blocking, records)
+        except BaseException as error:
+            with self._lock:
+                self._unsaved |= {record.number: self._records[record.number] for record in records}
+            if isinstance(error, Exception):
+                await self._stop(error, blocking)
+            raise
+        for each in chain:
+            each.is_kept = True
+
+    async def _sleep(self, seconds: float, blocking: bool) -> None:
+        if blocking:
+            time.sleep(seconds)
+        else:
+            await ops.Sleep(seconds)
+
+
+def _rewording(asked: NestedRecord, record: NestedRecord) -> tuple[bytes, ...]:
+    wordings: Any = asked.wording, record.wording
+    return tuple([sketch.whole for each in wordings for sketch in (each.said, each.system)])

@@ -1,0 +1,58 @@
+"""Carrying a step into the threads that it starts.
+
+`asyncio.to_thread` and anyio copy the context, but `run_in_executor`, `ThreadPoolExecutor` and `Thread` do
+not. A tool called there would not know that it is in a run, and would be repeated without a word. So the
+first `as_step` wraps those two classes' methods. Outside a step, they do just what they did.
+"""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from functools import cache, partial, wraps
+from threading import Thread
+from typing import Any
+
+from taktio._interception import INTERCEPTOR
+from taktio.core.lowlevel import HANDLERS
+from taktio.durable.budget import FRAMES, LONE_METERING
+from taktio.durable.operations import KEY, SCOPE
+
+_CARRIED: tuple[ContextVar[Any], ...] = SCOPE, KEY, FRAMES, INTERCEPTOR
+_POOLS = ("concurrent.futures.", "anyio.", "trio.", "taktio.")  # Their threads go on to serve others.
+
+
+@cache
+def carry_steps_into_threads() -> None:
+    submit: Any = ThreadPoolExecutor.submit
+    start = Thread.start
+
+    @wraps(submit)
+    def submit_in_step(self: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if SCOPE.get() is not None:
+            function = partial(_within, _carried(), function)
+        return submit(self, function, *args, **kwargs)
+
+    @wraps(start)
+    def start_in_step(self: Any) -> None:
+        if SCOPE.get() is not None:
+            owner = getattr(self, "_target", None) or type(self)
+            if not str(getattr(owner, "__module__", "")).startswith(_POOLS):
+                self.run = partial(_within, _carried(), self.run)
+        start(self)
+
+    ThreadPoolExecutor.submit = submit_in_step  # type: ignore[method-assign]
+    Thread.start = start_in_step  # type: ignore[method-assign]
+
+
+def _carried() -> dict[ContextVar[Any], Any]:
+    return {variable: variable.get() for variable in _CARRIED} | {HANDLERS: LONE_METERING}
+
+
+def _within(carried: dict[ContextVar[Any], Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    restore = [variable.set(value) for variable, value in carried.items()]
+    try:
+        return function(*args, **kwargs)
+    finally:
+        for token in restore:
+            token.var.reset(token)

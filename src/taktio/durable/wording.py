@@ -1,0 +1,98 @@
+"""Telling a model call that has been reworded from one that asks something else.
+
+Nothing here can be read back as text: a record keeps digests, and a sample of its words' checksums.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+from zlib import crc32
+
+from msgspec import Struct
+
+from taktio.durable.describe import digest
+
+_SAMPLE = 32
+_ALIKE = 0.5  # The share of the shorter text's words that the longer must have.
+_MONTH = (
+    r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|sep(?:t|tember)?"
+    r"|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\.?"
+)
+_DAY, _YEAR = r"\d\d?(?:st|nd|rd|th)?", r"(?:,? \d{4})?"
+_DATE = re.compile(
+    r"\b(?:\d{4}[-/.]\d\d?[-/.]\d\d?t?|\d\d?[-/.]\d\d?[-/.]\d{4}|(?:mon|tues|wednes|thurs|fri|satur|sun)day"
+    rf"|{_MONTH} \d{{4}}|{_MONTH} +{_DAY}\b{_YEAR}|{_DAY} (?:of )?{_MONTH}{_YEAR})"
+    r"|(?<!\d)\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?:z|[-+]\d\d:?\d\d| ?[ap]m\b)?"
+)
+_WORD = re.compile(r"\w+")
+
+
+class Sketch(Struct, frozen=True, array_like=True, gc=False):
+    """A text without its dates and times."""
+
+    whole: bytes
+    figures: bytes  # Of the words with digits, which are data: order 17 is no rewording of order 18.
+    sample: frozenset[int]
+
+    def likeness(self, other: Sketch) -> float:
+        """2 for the same words, or else the share of the shorter text's words that the other has."""
+        if self.whole == other.whole:
+            return 2.0
+        # A full sample says nothing of the checksums above its greatest.
+        top = min(max(each.sample) if len(each.sample) == _SAMPLE else 1 << 32 for each in (self, other))
+        ours, theirs = ({word for word in each.sample if word <= top} for each in (self, other))
+        return len(ours & theirs) / max(1, min(len(ours), len(theirs)))
+
+
+class Wording(Struct, frozen=True, array_like=True, gc=False):
+    """A model call. Its `shape` is all that no rewording changes, such as the reply that it follows."""
+
+    shape: bytes
+    said: Sketch
+    system: Sketch
+
+    def likeness(self, other: Wording, *, is_alone: bool) -> tuple[float, float] | None:
+        """How well two calls of one shape agree, or None if the user's message is about something else."""
+        said = self.said.likeness(other.said)
+        # A short message keeps few words when it is reworded. That will do if no other call can be meant.
+        is_short = is_alone and max(len(self.said.sample), len(other.said.sample)) < _SAMPLE
+        if said < (1 / _SAMPLE if is_short else _ALIKE) or self.said.figures != other.said.figures:
+            return None
+        return said, self.system.likeness(other.system)
+
+
+def wording(shape: Any, system: str, turns: Sequence[tuple[str, str, Any]]) -> Wording:
+    """Each turn is its role, its text, and whatever else it holds, such as calls or images."""
+    reply = next((turn for turn in reversed(turns) if turn[0] == "assistant"), None)
+    said: list[tuple[str, str, Any]] = []
+    for turn in reversed(turns):
+        if turn[0] == "user":
+            said.append(turn)
+        elif said:
+            break
+    fixed = digest([shape, len(turns), reply, [turn[2] for turn in said]])
+    return Wording(fixed, _sketch("\n".join([turn[1] for turn in said])), _sketch(system))
+
+
+def wording_of_ask(ask: Any, label: str) -> Wording:
+    turns = [
+        (
+            message.role,
+            message.content,
+            [message.tool_calls, [slot for slot in message.layout if not isinstance(slot, (int, str))]],
+        )
+        for message in ask.messages
+    ]
+    return wording([label, ask.identity["schema"]], ask.system or "", turns)
+
+
+@lru_cache(maxsize=16)  # Each turn of a conversation has the same two texts.
+def _sketch(text: str) -> Sketch:
+    words = _WORD.findall(_DATE.sub(" ", text.lower()))
+    distinct = set(words)
+    figures = sorted([word for word in distinct if not word.isalpha() and any(map(str.isdigit, word))])
+    sample = sorted([crc32(word.encode()) for word in distinct])[:_SAMPLE]
+    return Sketch(digest(words), digest(figures), frozenset(sample))

@@ -1,0 +1,431 @@
+"""What must hold inside a step, and across a deploy, wherever a run is kept. `cases.py` explains `runs`.
+
+A program reads the file `deployed` where its code would have been changed.
+"""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from taktio import Exec, gather, http, ops, race, timeout
+from taktio.agents import Agent, Ask, Mock, ToolCall, tool
+from taktio.durable import (
+    Approval,
+    Budget,
+    BudgetExceeded,
+    Diverged,
+    OutcomeUnknown,
+    Parked,
+    Retry,
+    Store,
+    as_step,
+    charge,
+    idempotency_key,
+    patched,
+    step,
+)
+from tests.durable.cases import die_once, effects, note
+from tests.durable.stand_in import KEY, model_server
+
+
+def deployed(folder):
+    return Path(folder, "deployed").exists()
+
+
+def deploy(folder):
+    Path(folder, "deployed").touch()
+
+
+def is_rerun(folder):
+    return Path(folder, "died").exists()
+
+
+@as_step
+async def act(folder, name):
+    return note(folder, name)
+
+
+@as_step
+def act_plainly(folder, name):
+    return note(folder, name)
+
+
+@as_step
+async def act_and_die(folder):
+    note(folder, idempotency_key())
+    die_once(folder)
+    return "acted"
+
+
+async def outer(name, *args):
+    return await step(globals()[name], *args, idempotent=True)
+
+
+async def unsafe_outer(name, *args):
+    return await step(globals()[name], *args)
+
+
+def in_a_new_thread(function, *args):
+    thread = threading.Thread(target=function, args=args)
+    thread.start()
+    thread.join()
+
+
+async def from_everywhere(folder):
+    with ThreadPoolExecutor(1) as pool:
+        calls = [
+            act(folder, "task"),
+            act(folder, "twice"),
+            act(folder, name="twice"),
+            asyncio.to_thread(act_plainly, folder, "thread"),
+            asyncio.to_thread(lambda: asyncio.run(act(folder, "other loop"))),
+            asyncio.to_thread(lambda: Exec(step(note, folder, "exec"))),
+            asyncio.to_thread(in_a_new_thread, act_plainly, folder, "new thread"),
+            asyncio.wrap_future(pool.submit(act_plainly, folder, "pool")),
+        ]
+        results = await asyncio.gather(*(calls[::-1] if is_rerun(folder) else calls))
+    act_plainly(folder, "on the loop")
+    die_once(folder)
+    return sorted(filter(None, results))
+
+
+def plain_outer(folder):
+    act_plainly(folder, "first")
+    answer = Exec(Approval("Go on?"))
+    return act_plainly(folder, answer.note)
+
+
+async def swallowing(folder):
+    await act(folder, "before")
+    try:
+        return await act_and_die(folder)
+    except Exception as error:
+        return note(folder, f"swallowed {error}")
+
+
+async def reconciling(folder):
+    try:
+        return await act_and_die(folder)
+    except OutcomeUnknown as unknown:
+        return "found" if unknown.key in effects(folder) else "lost"
+
+
+async def straying(folder):
+    await act(folder, "order 2" if deployed(folder) else "order 1")
+    await Approval("Go on?")
+    return "ended"
+
+
+async def overtaken(folder):
+    async def late():
+        await ops.Sleep(0.2 if is_rerun(folder) else 0)
+        await act(folder, "a")
+        die_once(folder)
+
+    async def early():
+        await ops.Sleep(0 if is_rerun(folder) else 60)
+        await act(folder, "b")
+
+    await gather(late(), early())
+
+
+async def asking(folder):
+    async def ask(name):
+        try:
+            answer = await Approval(f"{name}?", id=name)
+        except Exception:
+            return "swallowed"
+        return await act(folder, f"{name} {answer.value}") if answer else answer.note
+
+    async def slow():
+        await ops.Sleep(0.3)
+        return note(folder, "slow")
+
+    await act(folder, "before")
+    return await gather(ask("left"), ask("right"), step(slow))
+
+
+async def expiring(folder):
+    return (await Approval("Quick?", timeout=0.01)).expired
+
+
+async def spoiling(folder):
+    await ops.Run(["touch", f"{folder}/touched"])
+    await Approval("Go on?")
+
+
+async def losing_a_race(folder):
+    await race(Approval("Never mind?"), ops.Sleep(0.01))
+    return (await Approval("Go on?")).approved
+
+
+async def timing_out(folder):
+    async def hang():
+        note(folder, "hung")
+        await ops.Sleep(60)
+
+    try:
+        async with timeout(0.5):
+            await step(hang)
+    except TimeoutError:
+        return (await Approval("Go on?")).approved
+
+
+async def child(folder):
+    return await step(note, folder, f"child {(await Approval('Child?')).note}")
+
+
+async def parent(folder):
+    await act(folder, "before")
+    try:
+        with Store(Path(folder, "children.db")) as store:
+            return await store.run("child", child, folder)
+    except Exception:
+        return "swallowed"
+
+
+async def failing_once(folder):
+    await act(folder, "refund")
+    if effects(folder).count("tried") < 1:
+        note(folder, "tried")
+        raise ConnectionError
+    return "through"
+
+
+async def retried(folder):
+    return await Retry(base=0).run(step(failing_once, folder))
+
+
+async def delegating(folder):
+    def model(ask):
+        note(folder, f"ask {ask.name}")
+        if len(ask.messages) > 1:
+            return ask.messages[-1].content
+        return (
+            ToolCall("1", "helper", '{"task": "Go"}') if ask.name == "lead" else ToolCall("2", "wipe", "{}")
+        )
+
+    @tool(approval=True)
+    def wipe() -> str:
+        return note(folder, "wiped")
+
+    helper = Agent(Mock(model), tools=[wipe], name="helper")
+    return (await Agent(Mock(model), tools=[helper], name="lead").run("Clean up")).text
+
+
+async def chat(client, url, system, question, *, stream=False):
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": question}]
+    body = {"model": "gpt-4o", "messages": messages, "stream": stream}
+    headers = {"authorization": f"Bearer {KEY}"}
+    return (await client.post(f"{url}/chat/completions", json=body, headers=headers)).text
+
+
+async def chatting(folder, url):
+    system = "Be brief. It is 2 May 2031." if deployed(folder) else "Be breif, on 2031-05-01."
+    questions = ["Tell me of apples", "Tell me about pears" if deployed(folder) else "Tell me of pears"]
+    async with http.Httpx2Client() as client:
+        asks = [chat(client, url, system, each, stream="pears" in each) for each in questions]
+        replies = await asyncio.gather(*(asks[::-1] if deployed(folder) else asks))
+    await act(folder, repr(sorted(replies)))
+    await Approval("Go on?")
+    return repr(sorted(replies))
+
+
+async def chatting_for_ever(url):
+    async with http.Httpx2Client() as client:
+        while True:
+            await chat(client, url, "", "Tell me more")
+
+
+async def charging(folder):
+    while True:
+        await act(folder, "turn")
+        charge(tokens=10, cost=0.4)
+
+
+async def reworded(folder):
+    model = Mock(lambda ask: note(folder, "asked"))
+    prompt = "Write to the customer, today" if deployed(folder) else "Draft a reply"
+    draft = await Agent(model, system=prompt.upper()).run(prompt)
+    return draft.text if await Approval("Send?") else None
+
+
+async def swapped(folder):
+    model = Mock(lambda ask: ask.messages[0].content)
+    replies = [(await Ask(model, each)).text for each in ("ba" if deployed(folder) else "ab")]
+    await Approval("Go on?")
+    return replies
+
+
+async def patching(folder):
+    for place in ("early", "late"):
+        is_new = deployed(folder) and patched(place)
+        await step(note, folder, f"{place} {'new' if is_new else 'old'}")
+        if not await Approval(f"After {place}?"):
+            return
+
+
+class NestedCases:
+    @pytest.fixture
+    def folder(self, tmp_path):
+        return str(tmp_path)
+
+    @pytest.fixture
+    def model(self):
+        with model_server() as server:
+            yield server
+
+    @pytest.fixture
+    def redeploy(self, folder):
+        return lambda: deploy(folder)
+
+    def parked(self, run, *args):
+        with pytest.raises(Parked) as parked:
+            run(*args)
+        return parked.value.waiting
+
+    def test_steps_from_any_task_or_thread_are_not_repeated_in_any_order(self, runs, folder):
+        results = runs.survive(outer, "from_everywhere", folder)
+        assert results == ["exec", "other loop", "pool", "task", "thread", "twice", "twice"]
+        assert sorted(effects(folder)) == sorted([*results, "new thread", "on the loop"])
+
+    def test_a_plain_step_records_and_parks(self, runs, folder):
+        self.parked(runs.run, unsafe_outer, "plain_outer", folder)
+        runs.approve(None, note="second")
+        assert runs.run(unsafe_outer, "plain_outer", folder) == "second"
+        assert effects(folder) == ["first", "second"]
+
+    @pytest.mark.parametrize(
+        ("verdict", "result", "starts"), [({"value": "seen"}, "seen", 1), ({"retry": True}, "acted", 2)]
+    )
+    def test_an_unknown_outcome_parks_and_cannot_be_swallowed(self, runs, folder, verdict, result, starts):
+        (wait,) = self.parked(runs.survive, outer, "swallowing", folder)
+        assert (wait.kind, wait.text, wait.id) == ("unknown", "act_and_die", "1.2")
+        runs.resolve(**verdict)
+        assert runs.run(outer, "swallowing", folder) == result
+        assert effects(folder) == ["before", *[wait.key] * starts]
+
+    def test_code_that_names_an_unknown_outcome_is_given_it(self, runs, folder):
+        assert runs.survive(outer, "reconciling", folder) == "found"
+        assert len(effects(folder)) == 1
+
+    def test_an_unsafe_effect_under_new_arguments_has_diverged(self, runs, folder):
+        self.parked(runs.run, unsafe_outer, "straying", folder)
+        deploy(folder)
+        runs.approve(None)
+        with pytest.raises(Diverged, match="act with other arguments"):
+            runs.run(unsafe_outer, "straying", folder)
+        Path(folder, "deployed").unlink()
+        assert runs.run(unsafe_outer, "straying", folder) == "ended"
+        assert effects(folder) == ["order 1"]
+
+    def test_a_new_effect_that_overtakes_a_recorded_one_has_not(self, runs, folder):
+        runs.survive(outer, "overtaken", folder)
+        assert effects(folder) == ["a", "b"]
+
+    def test_parallel_approvals_park_once_their_neighbours_have_finished(self, runs, folder):
+        waits = self.parked(runs.run, unsafe_outer, "asking", folder)
+        assert [(wait.id, wait.text) for wait in waits] == [("left", "left?"), ("right", "right?")]
+        runs.deny("right", note="no")
+        assert [wait.id for wait in self.parked(runs.run, unsafe_outer, "asking", folder)] == ["left"]
+        runs.approve("left", value=5)
+        assert runs.run(unsafe_outer, "asking", folder) == ["left 5", "no", "slow"]
+        assert effects(folder) == ["before", "slow", "left 5"]
+
+    def test_an_approval_inside_a_step_expires(self, runs, folder):
+        try:
+            assert runs.run(outer, "expiring", folder) is True
+        except Parked:
+            assert runs.run(outer, "expiring", folder) is True
+
+    def test_an_unsafe_step_that_has_had_an_unrecorded_effect_may_not_park(self, runs, folder):
+        with pytest.raises(RuntimeError, match="repeat its Run touch; put that in a step"):
+            runs.run(unsafe_outer, "spoiling", folder)
+
+    def test_an_approval_that_lost_a_race_is_not_shown(self, runs, folder):
+        assert [wait.text for wait in self.parked(runs.run, outer, "losing_a_race", folder)] == ["Go on?"]
+
+    def test_an_unsafe_step_that_timed_out_times_out_again_without_starting(self, runs, folder):
+        self.parked(runs.run, outer, "timing_out", folder)
+        runs.approve(None)
+        assert runs.run(outer, "timing_out", folder) is True
+        assert effects(folder) == ["hung"]
+
+    def test_a_child_that_parks_inside_a_step_parks_its_parent(self, runs, folder):
+        (wait,) = self.parked(runs.run, unsafe_outer, "parent", folder)
+        assert (wait.run_id, wait.text) == ("child", "Child?")
+        with Store(Path(folder, "children.db")) as children:
+            children.approve("child", note="yes")
+        while True:  # A worker looks at its children once a second.
+            try:
+                assert runs.run(unsafe_outer, "parent", folder) == "child yes"
+                break
+            except Parked:
+                Exec(ops.Sleep(0.1))
+        assert effects(folder) == ["before", "child yes"]
+
+    def test_a_retry_of_a_step_does_not_repeat_the_effects_inside_it(self, runs, folder):
+        assert runs.run(retried, folder) == "through"
+        assert effects(folder) == ["refund", "tried"]
+
+    def test_a_sub_agents_tool_waits_for_approval(self, runs, folder):
+        (wait,) = self.parked(runs.run, delegating, folder)
+        assert wait.text == "Call wipe with {}?"
+        runs.approve(None)
+        assert runs.run(delegating, folder) == "wiped"
+        assert effects(folder) == ["ask lead", "ask helper", "wiped", "ask helper", "ask lead"]
+
+    def test_model_calls_are_replayed_though_reworded_and_reordered(self, runs, folder, model):
+        self.parked(runs.run, outer, "chatting", folder, model.url)
+        deploy(folder)
+        runs.approve(None)
+        assert [runs.run(outer, "chatting", folder, model.url)] == effects(folder)
+        assert sorted(model.calls) == ["apples/0", "pears/0"]
+
+    def test_model_calls_count_against_the_budget(self, runs, model):
+        with pytest.raises(BudgetExceeded, match="tokens=300"):
+            runs.run(outer, "chatting_for_ever", model.url, budget=Budget(tokens=300))
+        assert len(model.calls) == 3
+
+    def test_so_does_a_charge(self, runs, folder):
+        with pytest.raises(BudgetExceeded, match="cost=1"):
+            runs.run(outer, "charging", folder, budget=Budget(cost=1))
+        assert effects(folder) == ["turn"] * 3
+
+    def test_a_reworded_agent_goes_on(self, runs, folder, redeploy):
+        self.parked(runs.run, reworded, folder)
+        redeploy()
+        runs.approve(None)
+        assert [runs.run(reworded, folder)] == effects(folder) == ["asked"]
+
+    def test_model_calls_that_changed_places_have_diverged(self, runs, folder, redeploy):
+        self.parked(runs.run, swapped, folder)
+        redeploy()
+        runs.approve(None)
+        with pytest.raises(Diverged, match="another order"):
+            runs.run(swapped, folder)
+        Path(folder, "deployed").unlink()
+
+    def test_a_patch_is_taken_only_where_the_run_has_not_yet_been(self, runs, folder, redeploy):
+        self.parked(runs.run, patching, folder)
+        redeploy()
+        runs.approve(None)
+        self.parked(runs.run, patching, folder)
+        redeploy()
+        runs.approve(None)
+        runs.run(patching, folder)
+        assert effects(folder) == ["early old", "late new"]
+
+    def test_and_so_inside_a_step(self, runs, folder):
+        self.parked(runs.run, outer, "patching", folder)
+        deploy(folder)
+        for _ in range(2):
+            runs.approve(None)
+            try:
+                runs.run(outer, "patching", folder)
+            except Parked:
+                continue
+        assert effects(folder) == ["early old", "late new"]
