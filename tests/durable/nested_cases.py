@@ -20,6 +20,7 @@ from taktio.durable import (
     OutcomeUnknown,
     Parked,
     Retry,
+    Stopped,
     Store,
     as_step,
     charge,
@@ -146,6 +147,12 @@ async def asking(folder):
 
     await act(folder, "before")
     return await gather(ask("left"), ask("right"), step(slow))
+
+
+async def ignoring(folder, goes_on):
+    await Approval("Go on?")
+    if goes_on:
+        await act(folder, "acted")
 
 
 async def expiring(folder):
@@ -334,6 +341,14 @@ class NestedCases:
         runs.approve("left", value=5)
         assert runs.run(unsafe_outer, "asking", folder) == ["left 5", "no", "slow"]
         assert effects(folder) == ["before", "slow", "left 5"]
+
+    @pytest.mark.parametrize("goes_on", [True, False])
+    def test_a_denial_that_a_step_ignores_stops_the_run(self, runs, folder, goes_on):
+        self.parked(runs.run, outer, "ignoring", folder, goes_on)
+        runs.deny(None)
+        with pytest.raises(Stopped, match="never looked"):
+            runs.run(outer, "ignoring", folder, goes_on)
+        assert effects(folder) == []
 
     def test_an_approval_inside_a_step_expires(self, runs, folder):
         try:

@@ -17,7 +17,7 @@ from temporalio import workflow
 from temporalio.exceptions import FailureError
 
 from taktio.core.lowlevel import TaskToken
-from taktio.durable import Diverged, Wait
+from taktio.durable import Diverged, Stopped, Wait
 from taktio.durable.run import (
     AnswerRecord,
     Machine,
@@ -324,6 +324,8 @@ class TemporalDriver:
         if report.outcome == "parked":
             entry.outcome, entry.due = "parked", unpack(report.value, float | None)  # type: ignore[arg-type]
             machine.cut_short(token, is_doubtful=False)
+        elif report.outcome == "stopped":
+            machine.halt = machine.halt or Stopped(report.value.decode(), machine.replay.run_id)
         elif report.outcome == "over_budget":
             machine.halt = machine.halt or machine.spending.exceeded(report.value.decode())
         elif report.outcome in ("lost", "refused"):

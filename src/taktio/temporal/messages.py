@@ -121,7 +121,7 @@ class Report(Struct, frozen=True, array_like=True):
     If it is "parked", waiting for a person inside the step, `value` is its deadline.
     """
 
-    outcome: Literal["ok", "error", "cancelled", "over_budget", "lost", "refused", "parked"]
+    outcome: Literal["ok", "error", "cancelled", "over_budget", "lost", "refused", "parked", "stopped"]
     value: bytes = b""
     spent: Totals = Totals()
     digest: bytes = b""  # Of a model call, so that a replay knows how it was worded.

@@ -22,6 +22,7 @@ from taktio.durable import (
     Diverged,
     NotFound,
     Parked,
+    Stopped,
     StoreError,
     Unrecordable,
     Wait,
@@ -340,26 +341,28 @@ class _StepAttempt:
         try:
             value = await metered(op, self)
         except (Exception, asyncio.CancelledError) as error:
-            await self._end(error)
+            await self._end(None, error)
             raise
-        await self._end(None)
+        await self._end(value, None)
         return value
 
     async def _load(self) -> list[NestedRecord]:
         records: list[NestedRecord] = []
-        query = partial(self._served.handle.query, messages.NESTED)
         while self._has_records:
-            page = await _patiently(partial(query, pack((self._ticket.origin, len(records)))))
+            first = pack((self._ticket.origin, len(records)))
+            page = await _patiently(partial(self._served.handle.query, messages.NESTED, first))
             if not (more := unpack(page, list[NestedRecord])):
                 break
             records += more
         return records
 
-    async def _end(self, error: BaseException | None) -> None:
+    async def _end(self, value: Any, error: BaseException | None) -> None:
         journal = self.journal()
         if self._interrupted is journal:
             self.task.uncancel()
-        if (records := journal.end(error)) and (self._halt is None or self._halt.outcome == "cancelled"):
+        if (records := journal.end(value, error)) and (
+            self._halt is None or self._halt.outcome == "cancelled"
+        ):
             await self.keep(records)
         if journal.halt is not None:
             self._raise(journal)
@@ -371,6 +374,8 @@ class _StepAttempt:
             raise asyncio.CancelledError
         if isinstance(halt, CannotPark):
             raise halt
+        if isinstance(halt, Stopped):
+            raise _Halted(Report("stopped", str(halt).encode(errors="replace")))
         if journal.children:
             raise _ChildrenParked(journal)
         if isinstance(halt, Parked):

@@ -18,6 +18,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from copy import copy
 from threading import RLock, get_ident
+from types import SimpleNamespace
 from typing import Any, NoReturn, Protocol
 
 from taktio import Op, ops
@@ -25,6 +26,7 @@ from taktio._guard import redact
 from taktio._interception import INTERCEPTOR
 from taktio.durable.budget import FRAMES, LONE_METERING, Meter
 from taktio.durable.codec import Codec
+from taktio.durable.denials import DENIALS, Denial, ignored
 from taktio.durable.describe import describe, spent_by
 from taktio.durable.errors import Diverged, OutcomeUnknown, Parked, diverged, is_expected, related
 from taktio.durable.operations import KEY, SCOPE, CannotPark, Key, unsuspended
@@ -161,22 +163,25 @@ class Journal:
         self._rewordings: set[tuple[bytes, ...]] = set()
         self._raised: dict[int, tuple[BaseException, NestedRecord]] = {}
         self._unknowns: list[tuple[OutcomeUnknown, NestedRecord]] = []  # Left to the step's own code.
+        self._denials: list[Denial] = []
         self._is_closed = False
 
     def close(self) -> None:
         """The run is halting: start nothing more."""
         self._is_closed = True
 
-    def end(self, error: BaseException | None) -> list[NestedRecord]:
+    def end(self, value: Any, error: BaseException | None) -> list[NestedRecord]:
         """The step has ended. Gives the records to keep with its outcome."""
         with self._lock:
-            self.is_over = True
+            self.is_over, returned = True, SimpleNamespace(args=[value])
             if self.halt is None and isinstance(error, Exception):
                 if (escaped := self._escaped(error)) is not None:
                     self._show(escaped)
                     self.halt = self._parked()
                 else:
                     self._blame(error)
+            elif not (self.halt or error) and (denial := ignored(self._denials, returned)):
+                self.halt = denial.stop(self._run_id, f"what follows step {self._number}")
             for record in self._recall.unclaimed.values():
                 if record.waits:
                     record.waits = False
@@ -289,6 +294,8 @@ class Journal:
 
     async def begin(self, parent: Scope, record: NestedRecord, op: Any, blocking: bool) -> Scope:
         """Count an effect, and keep its intent: at once if it is unsafe, or else with the next record."""
+        if self._denials and (denial := ignored(DENIALS.get(), op)):
+            await self._stop(denial.stop(self._run_id, record.label), blocking)
         scope = Scope(self._host, op, record.idempotent, record, parent)
         for top, meter in FRAMES.get():
             if top is not op and not (meter is self._host and record.starts):
@@ -382,7 +389,10 @@ class Journal:
                 record.outcome, record.ended, record.waits = "ok", answer.at, False
                 self._changed(record)
             await self._keep(parent, blocking)
-        return answer.answer(self.codec.decode(answer.value))
+        if not (given := answer.answer(self.codec.decode(answer.value))):
+            self._denials.append(Denial(record.label, given))
+            DENIALS.set((*DENIALS.get(), self._denials[-1]))
+        return given
 
     async def _doubt(self, parent: Scope, record: NestedRecord, key: str, blocking: bool) -> None:
         """An unsafe effect was cut short. Returns only if a person has said what became of it."""

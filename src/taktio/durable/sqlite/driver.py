@@ -303,7 +303,7 @@ class SqliteDriver:
         machine, entry, error = self.machine, token.job, task.exception()
         host = self.inside.pop(entry.number, None)
         if host is not None and (journal := host.opened) is not None:
-            if records := journal.end(error):
+            if records := journal.end(None if error else task.result(), error):
                 self._jobs.append(partial(nested.save, self.run.serial, entry, records))
             if journal.halt is not None and token.cancellation is None:
                 return self._halted(entry, journal.halt)

@@ -18,7 +18,8 @@ _decode = msgpack.Decoder(NestedRecord).decode
 _SAVE = """INSERT INTO nested VALUES (?, ?, ?, ?, ?, ?, NULL) ON CONFLICT (id, number) DO UPDATE
     SET version = ?3, started = ?4, waits = ?5, record = ?6, answer = CASE WHEN started = ?4 THEN answer END
     WHERE version < ?3"""
-_SPENT = "UPDATE steps SET steps = max(steps, ?), tokens = max(tokens, ?), cost = max(cost, ?) WHERE id = ?"
+_SPENT = """UPDATE steps SET steps = max(steps, ?), tokens = max(tokens, ?), cost = max(cost, ?),
+    unpriced = max(unpriced, ?) WHERE id = ?"""
 
 
 def save(serial: int, entry: StepRecord, records: list[NestedRecord], db: Connection) -> None:
@@ -27,7 +28,7 @@ def save(serial: int, entry: StepRecord, records: list[NestedRecord], db: Connec
     for each in records:
         row = run + entry.origin, each.number, each.version, each.started, each.waits * entry.number
         db.execute(_SAVE, (*row, _encode(each)))
-    db.execute(_SPENT, (entry.steps, entry.tokens, entry.cost, run + entry.number))
+    db.execute(_SPENT, (entry.steps, entry.tokens, entry.cost, entry.unpriced, run + entry.number))
 
 
 def load(db: Connection, serial: int, entry: StepRecord) -> list[NestedRecord]:
