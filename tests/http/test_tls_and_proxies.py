@@ -135,6 +135,6 @@ def test_no_proxy(monkeypatch, host, covering, others):
     monkeypatch.setenv("http_proxy", "127.0.0.1:1")
     for entry in covering.split() + others.split():
         monkeypatch.setenv("NO_PROXY", f"x.test,{entry},")
-        assert (urls.proxy_from_environment(Origin("http", host, 80)) is None) == (
-            entry in covering.split()
-        ), entry
+        assert (urls.proxy_variable(Origin("http", host, 80)) == ("", "")) == (entry in covering.split()), (
+            entry
+        )

@@ -47,12 +47,9 @@ def related(error: BaseException, *, causes: bool) -> list[BaseException]:
     """`error`, the members of its groups and, with `causes`, whatever led to any of them."""
     found = [error]
     for each in found:
-        near: list[BaseException | None] = list(
-            each.exceptions if isinstance(each, BaseExceptionGroup) else ()
-        )
-        if causes:
-            near.append(each.__cause__ or each.__context__)
-        found.extend(other for other in near if other is not None and other not in found)
+        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        cause = (each.__cause__ or each.__context__) if causes else None
+        found.extend(other for other in (*members, cause) if other is not None and other not in found)
     return found
 
 
@@ -89,7 +86,7 @@ def is_transient(error: BaseException) -> bool:
     if _is_tls_refusal(error):
         return False
     error = _unwrapped(error)
-    classes = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(error).__mro__}
+    classes = _classes(error)
     if ("taktio", "ModelError") in classes:
         return ("taktio", "TransientError") in classes
     if any(name in _BROKEN_CONNECTIONS.get(package, ()) for package, name in classes):
@@ -140,15 +137,15 @@ def _unwrapped(error: BaseException) -> BaseException:
     return error.__cause__ if is_wrapper and error.__cause__ is not None else error
 
 
-def _is_tls_refusal(error: BaseException | None) -> bool:
+def _classes(error: BaseException) -> set[tuple[str, str]]:
+    return {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(error).__mro__}
+
+
+def _is_tls_refusal(error: BaseException | None, depth: int = 5) -> bool:
     """A certificate that either side refuses stays refused. The SDKs wrap that as a broken connection."""
-    for _ in range(5):
-        if error is None:
-            break
-        if (type(error).__module__.partition(".")[0], type(error).__name__) == ("taktio", "TlsError"):
-            return True
-        error = error.__cause__
-    return False
+    if error is None or not depth:
+        return False
+    return ("taktio", "TlsError") in _classes(error) or _is_tls_refusal(error.__cause__, depth - 1)
 
 
 def _status(error: BaseException) -> int | None:

@@ -101,12 +101,8 @@ def classify(status: int | None, *codes: object, headers: http.Headers | None = 
     """The class of a refusal. An event within a stream has no status."""
     if any(code in _OVERFLOW_CODES for code in codes):
         return ContextOverflow
-    if any(code in _BAD_CALL_CODES for code in codes):
-        return (
-            BadToolCall if is_transient_answer(500, headers or {}) else PermanentError
-        )  # As a fault of its own.
-    if not is_transient_answer(status, headers or {}, codes, model=True):
+    is_bad_call = any(code in _BAD_CALL_CODES for code in codes)  # A 400, though the request was good.
+    if not is_transient_answer(500 if is_bad_call else status, headers or {}, codes, model=True):
         return PermanentError
-    return (
-        RateLimited if status == 429 or any(code in _RATE_LIMIT_CODES for code in codes) else TransientError
-    )
+    is_limited = status == 429 or any(code in _RATE_LIMIT_CODES for code in codes)
+    return BadToolCall if is_bad_call else RateLimited if is_limited else TransientError

@@ -1,6 +1,6 @@
 """MCP servers as tools.
 
-ToolListing, calling and closing are operations with plain results. A server is started by the first of them
+Listing, calling and closing are operations with plain results. A server is started by the first of them
 that is really performed, so a replayed run starts none until it needs one.
 """
 
@@ -110,8 +110,7 @@ class ServerConnection:
     def __init__(self, server: MCPServer) -> None:
         self.server = server
         self.is_legacy = False  # It does not survive being asked for its protocol versions.
-        self._session: Session | None = None
-        self._forgotten: list[Session] = []  # Other calls may still be under way in these.
+        self._sessions: list[Session] = []  # The last is in use. Calls may still be under way in the others.
 
     async def use(self, request: Callable[[Session], Awaitable[T]]) -> T:
         try:
@@ -120,22 +119,21 @@ class ServerConnection:
             return await request(self._current())
 
     def _current(self) -> Session:
-        if self._session is None or self._session.is_over:
+        if not self._sessions or self._sessions[-1].is_over:
             try:
                 from taktio.agents.mcp_session import Session
             except ModuleNotFoundError as error:
                 raise ModuleNotFoundError(f"{error}; MCP servers need: pip install mcp") from None
-            held = [*self._forgotten, *filter(None, [self._session])]
-            self._forgotten, self._session = [each for each in held if each.is_open], Session(self)
-        return self._session
+            self._sessions = [*[each for each in self._sessions if each.is_open], Session(self)]
+        return self._sessions[-1]
 
     async def close(self) -> None:
-        for session in filter(None, [*self._forgotten, self._session]):
+        for session in self._sessions:
             await shield(session.close())
 
     def abandon(self) -> None:
         """End the server now. This performs no operation, so it is safe while a run is being torn down."""
-        for session in filter(None, [*self._forgotten, self._session]):
+        for session in self._sessions:
             session.abandon()
 
 
@@ -171,10 +169,10 @@ class ListTools(_OnServer, Op[list[ToolListing]]):
         self._ask = ask
 
     async def perform(self) -> list[ToolListing]:
-        return (await _sorted_out(self.connection, self._ask))[0]
+        return (await _usable_and_withheld(self.connection, self._ask))[0]
 
 
-async def _sorted_out(
+async def _usable_and_withheld(
     connection: ServerConnection, ask: Ask[Any]
 ) -> tuple[list[ToolListing], list[ToolListing]]:
     """A server's tools: those that `ask` may use, and the rest."""
@@ -204,7 +202,7 @@ async def limits_for_program(ask: Ask[Any]) -> ToolLimits:
             continue
         connection = ServerConnection(server)
         try:
-            usable, withheld = await _sorted_out(connection, ask)
+            usable, withheld = await _usable_and_withheld(connection, ask)
             await connection.close()
         finally:
             connection.abandon()

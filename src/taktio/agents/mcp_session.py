@@ -14,6 +14,7 @@ from base64 import b64decode
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from contextvars import Context
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -65,7 +66,7 @@ class Session:
         return self._task is not None and not self._task.done()
 
     async def list_tools(self) -> list[ToolListing]:
-        return await ops.Call(self._request, self._list)
+        return await ops.Call(self._on_loop, self._use, self._list)
 
     async def call_tool(self, name: str, arguments: dict[str, Any]) -> ToolResult:
         async def call(client: Client) -> types.CallToolResult:
@@ -74,7 +75,7 @@ class Session:
                 await self._list(client)
             return await _call_tool(client, name, arguments)
 
-        return _result_of(await ops.Call(self._request, call))
+        return _result_of(await ops.Call(self._on_loop, self._use, call))
 
     async def _list(self, client: Client) -> list[ToolListing]:
         offers = client.server_capabilities
@@ -106,9 +107,6 @@ class Session:
         # An empty context, because the caller's handlers are not the session's.
         sent = Context().run(asyncio.run_coroutine_threadsafe, function(*args), self._loop)
         return await asyncio.wrap_future(sent)
-
-    async def _request(self, use: Callable[[Client], Awaitable[T]]) -> T:
-        return await self._on_loop(self._use, use)  # type: ignore[no-any-return]
 
     async def _use(self, use: Callable[[Client], Awaitable[T]]) -> T:
         if self._task is None:
@@ -295,17 +293,9 @@ def _part_of(block: Any) -> str | Media:
 
 def _is_told(data: Any, text: str) -> bool:
     """Whether the text gives the structured content already, as JSON or not, and is no mere summary of it."""
-    return all(
-        any(
-            form in text
-            for form in (
-                str(value),
-                json.dumps(value).strip('"'),
-                json.dumps(value, ensure_ascii=False).strip('"'),
-            )
-        )
-        for value in islice(_values_in(data), _VALUES_COMPARED)
-    )
+    writers = str, json.dumps, partial(json.dumps, ensure_ascii=False)
+    values = islice(_values_in(data), _VALUES_COMPARED)
+    return all(any(write(value).strip('"') in text for write in writers) for value in values)
 
 
 def _values_in(data: Any) -> Iterator[Any]:

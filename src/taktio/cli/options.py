@@ -81,13 +81,6 @@ def open_store(arguments: Namespace, *, create: bool = False) -> BaseStore:
     return Store(path, create=create)
 
 
-def store_options(arguments: Namespace) -> list[str]:
-    given = {
-        name: getattr(arguments, name, None) for name in ("store", "temporal", "namespace", "task_queue")
-    }
-    return [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value]
-
-
 def options_naming(store: BaseStore) -> list[str]:
     """The options by which another command finds `store`: none, if it is the usual one."""
     if address := getattr(store, "address", None):
@@ -103,6 +96,7 @@ def options_naming(store: BaseStore) -> list[str]:
 
 def command_line(arguments: Namespace, command: str, *words: str) -> str:
     """A command on the same store, quoted so that it can be pasted into a shell."""
-    store = store_options(arguments)
+    names = filter(vars(arguments).get, ("store", "temporal", "namespace", "task_queue"))
+    store = [f"--{name.replace('_', '-')}={getattr(arguments, name)}" for name in names]
     dashed = any(word.startswith("-") for word in words)
     return shlex.join(["taktio", *command.split(), *([*store, "--", *words] if dashed else [*words, *store])])

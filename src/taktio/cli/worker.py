@@ -45,10 +45,6 @@ def worker(arguments: Namespace) -> None:
 
 
 async def _serve(temporal: Any, arguments: Namespace) -> None:
-    def ready() -> None:
-        say("Serving runs from Temporal. Ctrl-C stops.")
-        sys.stdout.flush()
-
     serving = asyncio.create_task(
         temporal.serve(
             temporal_address(arguments),
@@ -57,7 +53,7 @@ async def _serve(temporal: Any, arguments: Namespace) -> None:
             host=arguments.host,
             heartbeat_timeout=arguments.heartbeat_timeout,
             loops=arguments.loop,
-            on_ready=ready,
+            on_ready=lambda: say("Serving runs from Temporal. Ctrl-C stops."),
         )
     )
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -117,7 +117,7 @@ async def _decoded_pieces(response: Any, names: list[str], size: int | None) -> 
     raw: AsyncIterator[bytes] = response.aiter_raw()
     held = bytearray()
     try:
-        decoder = Decoder(names, partial(_next_or_end, raw), MOST_BODY_BYTES, response.library.lenient)
+        decoder = Decoder(names, partial(anext, raw, b""), MOST_BODY_BYTES, response.library.lenient)
         while piece := await decoder.read():
             if size is None:
                 yield piece
@@ -133,7 +133,3 @@ async def _decoded_pieces(response: Any, names: list[str], size: int | None) -> 
     finally:
         await raw.aclose()  # type: ignore[attr-defined]
         await response.aclose()
-
-
-async def _next_or_end(pieces: AsyncIterator[bytes]) -> bytes:
-    return await anext(pieces, b"")

@@ -45,7 +45,8 @@ class Dialer:
 
     def proxy_for(self, origin: Origin) -> Proxy | None:
         if self.proxy is None and self.trust_env and self.uds is None:
-            return urls.proxy_from_environment(origin)
+            name, url = urls.proxy_variable(origin)
+            return urls.parse_proxy(url, name) if url else None
         return self.proxy
 
     async def dial(self, origin: Origin, seconds: float | None) -> HttpConnection:

@@ -104,13 +104,9 @@ class Request(taktio.Op[Response]):
         self.pool = pool
         self.follow_redirects = follow_redirects
         self._idempotent, self._is_json, self._spent = idempotent, json is not None, False
-        self._head_with(None)  # Refuse a bad request where it is built.
+        self._head()  # Refuse a bad request where it is built.
 
-    @property
-    def _head(self) -> RequestHead:
-        return self._head_with(None)
-
-    def _head_with(self, accept: str | None) -> RequestHead:
+    def _head(self, accept: str | None = None) -> RequestHead:
         # Not kept, because a handler may change the URL or the headers before it forwards.
         headers = self.headers if type(self.headers) is tuple else _pairs(self.headers)
         return _head(self.method, self.url, headers, self._is_json, self._idempotent, accept)
@@ -118,11 +114,11 @@ class Request(taktio.Op[Response]):
     @property
     def idempotent(self) -> bool:
         """Whether it may be sent again when the fate of the first sending is unknown."""
-        return self._head.idempotent
+        return self._head().idempotent
 
     def describe(self) -> dict[str, Any]:
         """For logs and spans, in OpenTelemetry's words."""
-        origin = self._head.origin
+        origin = self._head().origin
         return {
             "name": self.method,
             "kind": "http",
@@ -138,7 +134,7 @@ class Request(taktio.Op[Response]):
 
     async def perform(self) -> Response:
         limits = self.timeout
-        exchange = Exchange(self._head_with(None), exchange_settings(limits, True))
+        exchange = Exchange(self._head(), exchange_settings(limits, True))
         try:
             async with taktio.timeout(limits.total):
                 await self._start(exchange)

@@ -98,7 +98,7 @@ class EventStream(_Stream, EventIterator):
     """A response's server-sent events as they arrive: what `events` returns."""
 
     def __init__(self, request: Request, max_event: int) -> None:
-        super().__init__(request, request._head_with("text/event-stream"))
+        super().__init__(request, request._head("text/event-stream"))
         self._parser = EventParser(max_event)
         EventIterator.__init__(self)
         self._error: HttpError | None = None
@@ -156,7 +156,7 @@ def stream(request: Request) -> BodyStream:
     Args:
         request: What to send.
     """
-    return BodyStream(request, request._head)
+    return BodyStream(request, request._head())
 
 
 def events(request: Request, *, max_event: int = MOST_EVENT_BYTES) -> EventStream:

@@ -110,11 +110,6 @@ def parse_proxy(url: str, source: str) -> Proxy:
     return Proxy(origin, b"Proxy-Authorization: %b\r\n" % authorization if authorization else b"")
 
 
-def proxy_from_environment(origin: Origin) -> Proxy | None:
-    name, url = proxy_variable(origin)
-    return parse_proxy(url, name) if url else None
-
-
 def proxy_variable(origin: Origin) -> tuple[str, str]:
     """The name and value of the one that applies, or two empty strings."""
     for name in (f"{origin.scheme}_proxy", "all_proxy"):

@@ -34,7 +34,6 @@ from taktio.agents.providers import Effort
 from taktio.agents.providers.dialect import (
     Destination,
     Dialect,
-    ErrorInBody,
     ReplyReader,
     arguments_of,
     result_text,
@@ -175,14 +174,10 @@ class MessagesApi(Dialect):
         constrained = ask.schema is not None and (target.at_home or not ask.tools or ask._is_repair)
         if constrained and (schema := closed(ask.schema, all_required=False)):
             body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
-        if ask.on_text is not None:
-            body["stream"] = True
         return body
 
     def read_whole(self, body: bytes, reader: ReplyReader, target: Destination) -> Reply[Any]:
         message = reader.decode(_BODY, body)
-        if message.error:
-            raise ErrorInBody(message.error)
         if message.content is None:
             raise msgspec.ValidationError("it has no `content`")
         return _reply(message, [(block, []) for block in message.content], target)
@@ -209,8 +204,6 @@ class MessagesApi(Dialect):
                     message.stop_reason = (event.delta and event.delta.stop_reason) or message.stop_reason
                 case _MessageEvent("message_stop"):
                     break
-                case _MessageEvent("error"):
-                    raise ErrorInBody(event.error)
         else:
             if not (reader.is_done and message.stop_reason):  # As some gateways end it.
                 return None
@@ -258,12 +251,8 @@ def _parts(block: dict[str, Any], changes: list[_BlockFields], origin: str) -> I
                 yield Native({"citations": citations}, origin, True)
             yield text
     elif first.type == "tool_use":
-        if notes := {
-            name: value
-            for name, value in block.items()
-            if name == "caller" and value != {"type": "direct"} and value
-        }:
-            yield Native(notes, origin, True)
+        if (caller := block.get("caller")) and caller != {"type": "direct"}:
+            yield Native({"caller": caller}, origin, True)
         arguments = joined("partial_json") or json.dumps(
             first.input or {}, ensure_ascii=False, separators=(",", ":")
         )
@@ -289,7 +278,7 @@ def _written(messages: Sequence[Message], target: Destination) -> list[dict[str,
         role = "assistant" if message.role == "assistant" else "user"
         blocks = list(_blocks(message, target))
         if message.role == "tool":
-            content = blocks if message.layout else result_text(message)
+            content = blocks if message.layout else result_text(message, error_label="")
             result = {"type": "tool_result", "tool_use_id": _id(message.tool_call_id)}
             blocks = [result | {"content": content, "is_error": message.is_error}]
         elif blocks and blocks[-1].get("type") in _THINKING_TYPES:  # A turn may not end with one.

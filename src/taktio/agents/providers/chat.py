@@ -143,8 +143,6 @@ class _ChatSoFar:
 
     def add(self, chunk: _ChatChunk) -> tuple[str, str, str]:
         """Gives the new text, reasoning and arguments."""
-        if chunk.error:
-            raise ErrorInBody(chunk.error)
         self._model = chunk.model or self._model
         self._usage = chunk.usage or (chunk.x_groq and chunk.x_groq.usage) or self._usage
         for choice in chunk.choices or ():
@@ -310,12 +308,9 @@ class ChatCompletions(Dialect):
             body["thinking"] = {"type": "disabled"}
         elif effort is not None:
             body["reasoning_effort"] = effort
-        if ask.on_text is not None:
-            body["stream"] = True
-            if (
-                target.host != "api.mistral.ai"
-            ):  # It gives its usage unasked, and refuses fields that it lacks.
-                body["stream_options"] = {"include_usage": True}
+        # Mistral gives its usage unasked, and refuses fields that it lacks.
+        if ask.on_text is not None and target.host != "api.mistral.ai":
+            body["stream_options"] = {"include_usage": True}
         return body
 
     def read_whole(self, body: bytes, reader: ReplyReader, target: Destination) -> Reply[Any]:
@@ -348,7 +343,7 @@ def _written(messages: Sequence[Message], target: Destination) -> list[dict[str,
                 {"role": "user", "content": _content(message.parts) if message.layout else message.content}
             )
         else:
-            text = f"Error: {result_text(message)}" if message.is_error else message.content
+            text = result_text(message)
             if media := message.layout and [part for part in message.layout if isinstance(part, Media)]:
                 shown += _content([f"The files from the tool call {message.tool_call_id}:", *media])
                 text = text or "The files follow."

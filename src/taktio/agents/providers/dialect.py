@@ -11,9 +11,7 @@ import msgspec
 
 from taktio import http
 from taktio.agents.ask import Ask, well_formed
-from taktio.agents.errors import (
-    PermanentError,
-)
+from taktio.agents.errors import PermanentError
 from taktio.agents.messages import THINKING, Message, Native, Part, Reasoning, Reply, ToolCall, Usage
 from taktio.agents.providers import Effort
 from taktio.agents.schema import in_words
@@ -88,8 +86,9 @@ class ReplyReader:
         return data
 
     def decode(self, decoder: msgspec.json.Decoder[T], data: str | bytes) -> T:
+        """A body or an event. In every API, one that reports a failure has `error`."""
         try:
-            return decoder.decode(data)
+            found: Any = decoder.decode(data)
         except msgspec.ValidationError:
             raise
         except (msgspec.DecodeError, UnicodeError) as error:
@@ -98,8 +97,10 @@ class ReplyReader:
                 value = json.loads(data if isinstance(data, str) else data.decode(errors="replace"))
             except ValueError:
                 raise error from None
-        self.needs_mending = True
-        return msgspec.convert(value, decoder.type)  # type: ignore[no-any-return]
+            found, self.needs_mending = msgspec.convert(value, decoder.type), True
+        if found.error:
+            raise ErrorInBody(found.error)
+        return found  # type: ignore[no-any-return]
 
     async def hear(self, text: str | None, reasoning: str | None, arguments: str | None) -> None:
         self.characters += len(text or "") + len(reasoning or "") + len(arguments or "")
@@ -149,12 +150,12 @@ def system_of(ask: Ask[Any]) -> str | None:
     return f"{ask.system}\n\n{in_words(ask.schema)}" if ask.system else in_words(ask.schema)
 
 
-def result_text(message: Message) -> str:
+def result_text(message: Message, error_label: str = "Error: ") -> str:
     """A tool's result, which servers refuse if it is an empty error."""
-    return (
-        message.content
-        if message.content.strip() or not message.is_error
-        else "The tool failed, and gave no reason."
+    if not message.is_error:
+        return message.content
+    return error_label + (
+        message.content if message.content.strip() else "The tool failed, and gave no reason."
     )
 
 

@@ -107,7 +107,7 @@ class Endpoint(Provider):
                 except http.StatusError as error:
                     response = error.response
             if response.status != 200:
-                raise self._rejection(response)
+                raise self._failure(response.text, response)
             reply = self._finished(ask, self._decoded(response.body, reader, target), reader, base)
             await ask.emit_reply(reply)  # A server may ignore the request to stream.
             return reply
@@ -176,6 +176,8 @@ class Endpoint(Provider):
         if target.at_home and not key and not self._headers:
             raise PermanentError(f"{self!r} has no key; set {self._variable}, or pass api_key=")
         body = dialect.body(ask, messages, target, ask.reasoning or self.reasoning)
+        if ask.on_text is not None:
+            body["stream"] = True
         if ask.temperature is not None:
             body["temperature"] = ask.temperature
         if self._options:
@@ -196,13 +198,8 @@ class Endpoint(Provider):
         )
         return request, target
 
-    def _rejection(self, response: http.Response) -> ModelError:
-        failure = self._failure(response.text, response)
-        failure.retry_after = retry_after(response.headers)
-        return failure
-
     def _failure(self, error: Any, response: http.Response | None) -> ModelError:
-        status, headers = (None, None) if response is None else (response.status, response.headers)
+        status, headers = (None, http.Headers()) if response is None else (response.status, response.headers)
         layers = list(_layers(error))
         objects = [layer for layer in layers if isinstance(layer, dict)]
         codes = [each.get(name) for each in objects for name in ("error_code", "code", "type", "status_code")]
@@ -216,7 +213,7 @@ class Endpoint(Provider):
         if status == 400 and objects and _OVERFLOW.search(message):
             kind = ContextOverflow
         answer = f"{self!r} answered {status or 'with an error'}: {message}{self._advice(status)}"
-        return kind(self._quote(answer), status=status)
+        return kind(self._quote(answer), status=status, retry_after=retry_after(headers))
 
     def _advice(self, status: int | None) -> str:
         if status in (401, 403) and self._given_key() is None and not self._key(self._base()):

@@ -156,15 +156,13 @@ class Responses(Dialect):
             body["reasoning"] = {"effort": effort} | ({"summary": "auto"} if is_shown else {})
         if effort not in (None, "none") or _ENCRYPTS.search(target.model):
             body["include"] = ["reasoning.encrypted_content"]
-        if ask.on_text is not None:
-            body["stream"] = True
         return body
 
     def _items(self, message: Message, target: Destination) -> list[dict[str, Any]]:
         if message.role == "user":
             return [{"role": "user", "content": _content(message) if message.layout else message.content}]
         if message.role == "tool":
-            text = f"Error: {result_text(message)}" if message.is_error else message.content
+            text = result_text(message)
             output = _content(msgspec.structs.replace(message, content=text)) if message.layout else text
             return [{"type": "function_call_output", "call_id": message.tool_call_id, "output": output}]
         items: list[dict[str, Any]] = []
@@ -191,9 +189,9 @@ class Responses(Dialect):
 
     def read_whole(self, body: bytes, reader: ReplyReader, target: Destination) -> Reply[Any]:
         response = reader.decode(_BODY, body)
-        if response.output is None and not response.error:
+        if response.output is None:
             raise msgspec.ValidationError("it has no `output`")
-        return _reply(response, response.output or [], reader, target)
+        return _reply(response, response.output, reader, target)
 
     async def read_stream(self, reader: ReplyReader, target: Destination) -> Reply[Any] | None:
         done: dict[int, dict[str, Any]] = {}
@@ -219,8 +217,8 @@ class Responses(Dialect):
                     final = response.output or []  # Some servers leave it empty, having sent each item.
                     items = final if len(final) > len(done) else [done[i] for i in sorted(done)]
                     return _reply(response, items, reader, target)
-                case _ if event.error or event.type == "error":
-                    raise ErrorInBody(event.error or data)
+                case _ResponseEvent("error"):
+                    raise ErrorInBody(data)
         return None
 
 
@@ -240,12 +238,8 @@ def _reply(
             "refusal" if (response.incomplete_details or {}).get("reason") == "content_filter" else "length"
         )
     parts = [part for item in items for part in _parts(item, target.origin)]
-    if any(
-        each.get("refusal")
-        for item in items
-        if item.get("type") == "message"
-        for each in item.get("content") or ()
-    ):
+    contents = [item.get("content") or () for item in items if item.get("type") == "message"]
+    if any(each.get("refusal") for content in contents for each in content):
         stop = "refusal"
     usage = usage_of(spent.input_tokens, spent.output_tokens, spent.total_tokens, spent.input_tokens_details)
     return reply_of(parts, usage, response.model or target.model, stop, cost=dollars(spent.cost))
