@@ -7,11 +7,12 @@ from threading import get_ident
 from typing import TypeVar
 
 from taktio.core.backend import Backend
-from taktio.core.dispatch import Dispatching, dispatched
+from taktio.core.dispatch import Dispatching, handlers_for
 from taktio.core.either import Left, Right, attempt
 from taktio.core.expr import Expr, check_expr
 from taktio.core.fiber import running
 from taktio.core.groups import gather
+from taktio.core.handlers import handle
 from taktio.core.op import current_host
 from taktio.core.programs import check_program, discard
 from taktio.hosts.eventloop import new_event_loop, run
@@ -60,7 +61,7 @@ async def Exec(
 
 async def _as_child(program: Awaitable[T], dispatcher: Dispatching | None) -> T:
     try:
-        return (await gather(program if dispatcher is None else dispatched(program, dispatcher)))[0]
+        return (await gather(program if dispatcher is None else handle(program, handlers_for(dispatcher))))[0]
     finally:
         discard(program)
 

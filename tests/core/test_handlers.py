@@ -25,7 +25,7 @@ from taktio import (
     ops,
     timeout,
 )
-from taktio.core.dispatch import dispatched
+from taktio.core.dispatch import handlers_for
 from taktio.effects import Environment, Get, Modify, Put, Tell, censor, listen, reader, state, writer
 from tests.support import Echo, caught, echoing
 
@@ -151,7 +151,7 @@ def test_would_block_retries_with_a_fresh_backoff_for_each_operation():
         return await Echo(1), await Echo(2)
 
     assert Exec(
-        handle(dispatched(program(), reluctant), {ops.Sleep: lambda op: waits.append(op.seconds)})
+        handle(handle(program(), handlers_for(reluctant)), {ops.Sleep: lambda op: waits.append(op.seconds)})
     ) == (1, 2)
     assert [round(wait / 0.0005) for wait in waits] == [1, 2, 2] * 2
 

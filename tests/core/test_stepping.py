@@ -20,7 +20,7 @@ from taktio import (
     step_error,
     timeout,
 )
-from taktio.core.dispatch import dispatched
+from taktio.core.dispatch import handlers_for
 from taktio.core.lowlevel import Stepper
 from tests.support import Echo, echoing
 
@@ -133,7 +133,7 @@ def test_exec_stepping_and_a_loop_agree_on_results_and_failures(divisor):
         if outcome is Outcome.FAILURE:
             state = state.throw(error)
     with Loop() as loop:
-        ran = loop.submit(dispatched(pair(), dispatcher))
+        ran = loop.submit(handle(pair(), handlers_for(dispatcher)))
     looped = Left(ran.exception()) if ran.exception() else Right(ran.result())
     assert repr(state.value) == repr(looped) == repr(ExecError(pair(), dispatcher=dispatcher))
 

@@ -33,29 +33,6 @@ _SWEEP_SECONDS_PER_LANE = 50e-6
 
 
 class Job(Completion):
-    __slots__ = (
-        "data",
-        "fd",
-        "filelike",
-        "finished",
-        "followers",
-        "identity",
-        "in_use",
-        "lane",
-        "moved",
-        "offset",
-        "op",
-        "pipe",
-        "polling",
-        "size",
-        "sock",
-        "started",
-        "stop",
-        "stopping",
-        "streamed",
-        "writes",
-    )
-
     def describe(self, token: Token) -> None:
         if not compiled():
             self._blank()
@@ -166,8 +143,6 @@ class Job(Completion):
 
 
 class Lanes:
-    __slots__ = ("_heads", "_sweep_at", "_sweep_seconds", "_traffic", "busy")
-
     def __init__(self) -> None:
         self._heads: list[Any] = []
         self.busy = 0

@@ -44,8 +44,6 @@ class Completion:
         more: Whether further completions follow. Only for a token that `repeats`.
     """
 
-    __slots__ = ("error", "more", "token", "value")
-
     def __init__(
         self, token: Token, value: Any = None, *, error: BaseException | None = None, more: bool = False
     ) -> None:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
-from taktio.core.handlers import Handler, handle
+from taktio.core.handlers import Handler
 from taktio.core.op import Op
-from taktio.core.programs import discard
 from taktio.core.timers import Sleep
 
 _jitter = Random()  # Its own generator, so that a seeded program's draws stay the same.
@@ -49,9 +48,6 @@ class Backoff:
         await Sleep(seconds)
 
 
-T = TypeVar("T")
-
-
 class Dispatcher(Protocol):
     """Makes one attempt at one operation, and never waits. A plain function will do as well."""
 
@@ -81,14 +77,6 @@ def attempt_of(dispatcher: Dispatching) -> Callable[[Any], Any]:
     if not callable(attempt):
         raise TypeError(f"expected a dispatcher with a dispatch(op) method, got {type(dispatcher).__name__}")
     return attempt  # type: ignore[no-any-return]
-
-
-def dispatched(program: Awaitable[T], dispatcher: Dispatching) -> Awaitable[T]:
-    try:
-        return handle(program, handlers_for(dispatcher))
-    except TypeError:
-        discard(program)
-        raise
 
 
 def handlers_for(dispatcher: Dispatching) -> dict[type, Handler]:

@@ -37,16 +37,6 @@ class Pause:
         return self
 
 
-class Runner:
-    """Whoever runs coroutines, and so knows what they should wait on."""
-
-    __slots__ = ()
-
-    def suspend(self, op: Any) -> Any:
-        """What `op.__await__` returns."""
-        raise NotImplementedError
-
-
 class Ended:
     """How a coroutine ended, told apart from anything that it might yield."""
 

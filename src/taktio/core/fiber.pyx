@@ -81,11 +81,6 @@ cdef object advance "taktio_advance"(object pause, int *finished):
 taktio_fill_slots(Pause)
 
 
-cdef class Runner:
-    cdef suspend(self, op):
-        raise NotImplementedError
-
-
 cdef class Ended:
     def __init__(self, value, error):
         self.value = value
@@ -96,9 +91,9 @@ def share_instance(cls):
     taktio_share_instance(cls)
 
 
-cpdef Runner running():
+cpdef running():
     if taktio_running != NULL:
-        return <Runner>taktio_running
+        return <object>taktio_running
 
 
 def forget():
@@ -106,12 +101,12 @@ def forget():
     taktio_running = taktio_waker = NULL
 
 
-cpdef Runner waking():
+cpdef waking():
     if taktio_waker != NULL:
-        return <Runner>taktio_waker
+        return <object>taktio_waker
 
 
-cpdef wake(Runner host, context, callback, argument):
+cpdef wake(host, context, callback, argument):
     global taktio_waker
     cdef PyObject *outer = taktio_waker
     PyContext_Enter(context)
@@ -123,7 +118,7 @@ cpdef wake(Runner host, context, callback, argument):
         PyContext_Exit(context)
 
 
-cpdef resume(Runner scheduler, coroutine, context, error):
+cpdef resume(scheduler, coroutine, context, error):
     global taktio_running
     cdef PyObject *outer = taktio_running
     cdef PyObject *result = NULL

@@ -235,9 +235,7 @@ class TaskGroup:
             discard(program)
             raise RuntimeError("this TaskGroup is not open; call create_task inside its `async with` block")
         child = self._children.start(program)
-        if (
-            child.parent is not self._owner
-        ):  # Or a line of programs that start their successors is kept whole.
+        if child.parent is not self._owner:  # Or a program that starts its successor would be kept for ever.
             child._move_to(self._owner)
         return child
 

@@ -27,8 +27,6 @@ class Table:
     Slots are taken in rotation, and at most half are full, so a free one is always near.
     """
 
-    __slots__ = ("cursor", "live", "mask", "slots")
-
     def __init__(self) -> None:
         self.slots: list[Any] = [None] * 64
         self.mask = 63
@@ -59,8 +57,6 @@ class Table:
 
 
 class Proactor(Scheduler):
-    __slots__ = ("_in_flight", "_timers", "backend", "failed")
-
     def __init__(self, backend: Backend) -> None:
         Scheduler.__init__(self)
         self.backend = backend

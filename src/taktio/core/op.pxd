@@ -1,11 +1,11 @@
 cimport cython
 
-from taktio.core.fiber cimport Runner, running, waking
+from taktio.core.fiber cimport running, waking
 from taktio.core.inline cimport lookup
 from taktio.core.token cimport Token
 
 
-cdef class Host(Runner):
+cdef class Host:
     cpdef Token token(self, op)
     cdef suspend(self, op)
     cpdef request_tick(self)
@@ -27,6 +27,7 @@ cdef class Op:
     cdef _unhandled(self)
 
 cdef class Primitive(Op):
+    @cython.locals(scheduler=Host)
     cdef _unhandled(self)
 
 cdef object _HANDLERS

@@ -11,7 +11,7 @@ from types import GenericAlias
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, cast
 
 from taktio.core import host_finders
-from taktio.core.fiber import Runner, running, waking
+from taktio.core.fiber import running, waking
 from taktio.core.inline import lookup
 from taktio.core.programs import after
 from taktio.core.token import Token
@@ -39,17 +39,16 @@ class Scope(Protocol):
         """End the stretch. True if `error` is this scope's own cancellation, which stops here."""
 
 
-class Host(Runner):
+class Host:
     """What the core needs from whoever runs a program: taktio's own scheduler, asyncio or trio."""
-
-    __slots__ = ()
 
     def token(self, op: Op[Any]) -> Token:
         """A token for the running task to wait on. Waiting submits it, unless it has an owner."""
         raise NotImplementedError
 
     def suspend(self, op: Op[Any]) -> Any:
-        return self.token(op).wait()  # A host may have a shorter way.
+        """What `op.__await__` returns. A host may have a shorter way."""
+        return self.token(op).wait()
 
     def spawn(self, program: Awaitable[Any], observer: Callable[[Handle[Any]], None]) -> Handle[Any]:
         """Start a child of the running task. `observer` is called in the step that finishes it."""
@@ -168,7 +167,7 @@ class Primitive(Op[T_co]):
     __slots__ = ()
 
     def _unhandled(self) -> Any:
-        scheduler = running()
+        scheduler = cast(Host, running())
         return current_host().suspend(self) if scheduler is None else scheduler.suspend(self)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -53,7 +53,6 @@ cdef class Scheduler(Host):
     cdef inline TaskToken _token_for(self, Task task, op)
     cdef inline _requeue(self, Task task)
     cdef inline _step(self, Task task, error)
-    @cython.locals(ended=Ended)
     cdef _stopped(self, Task task, yielded)
     cdef _take_turn(self, Task task, cancellation)
     cdef inline _finish(self, Task task, value, error)

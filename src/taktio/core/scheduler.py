@@ -6,7 +6,7 @@ from asyncio import CancelledError
 from collections.abc import Awaitable, Callable, Generator
 from contextvars import Context, ContextVar, copy_context
 from types import GenericAlias
-from typing import Any, Generic, Protocol, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 from taktio.core.fiber import Ended, resume, running
 from taktio.core.inline import put, unshared
@@ -22,18 +22,6 @@ HOSTED_BRANCH: ContextVar[Handle[Any] | None] = ContextVar("taktio.branch", defa
 
 class Handle(Generic[T_co]):
     """A running program. Await it for its result, or ask with the methods of an asyncio task."""
-
-    __slots__ = (
-        "__weakref__",
-        "_children",
-        "_done",
-        "_error",
-        "_index",
-        "_joiners",
-        "_observer",
-        "_value",
-        "parent",
-    )
 
     @classmethod
     def __class_getitem__(cls, result: Any) -> Any:
@@ -125,7 +113,6 @@ _ASYNCIO_ADVICE = (
 class TaskToken(Token):
     """A token that one of a scheduler's own tasks waits on."""
 
-    __slots__ = ("scheduler", "task")
     scheduler: Scheduler
     task: Task
 
@@ -138,8 +125,6 @@ class TaskToken(Token):
 
 class Task(Handle[Any]):
     """A program on a scheduler. Cancellation is counted as in asyncio, so that scopes can nest."""
-
-    __slots__ = ("context", "coroutine", "interrupting", "owed", "requests", "started", "token")
 
     def __init__(
         self, program: Awaitable[Any], context: Context, parent: Task | None, observer: Callable[[Any], None]
@@ -175,18 +160,12 @@ class Task(Handle[Any]):
         token.interrupt(CancelledError())
 
 
-class Cancellable(Protocol):
-    def cancel(self) -> object: ...
-    def cancelling(self) -> int: ...
-    def uncancel(self) -> int: ...
-
-
 class CountedScope:
     """A scope in a task that counts its cancellations: taktio's or asyncio's."""
 
     __slots__ = ("_before", "_cancelled", "_task")
 
-    def __init__(self, task: Cancellable) -> None:
+    def __init__(self, task: Any) -> None:
         self._task = task
         self._before = task.cancelling()
         self._cancelled = False
@@ -201,8 +180,6 @@ class CountedScope:
 
 
 class Scheduler(Host):
-    __slots__ = ("current", "ready", "spare", "streak", "tasks")
-
     def __init__(self) -> None:
         self.ready: list[Token] = []
         self.current: Task | None = None
@@ -227,7 +204,7 @@ class Scheduler(Host):
         return task
 
     def scope(self) -> Scope:
-        return CountedScope(self.current)  # type: ignore[arg-type]
+        return CountedScope(self.current)
 
     def cancel_again(self, cancellation: BaseException) -> None:
         if self.current is not None and self.current.requests:
@@ -308,10 +285,10 @@ class Scheduler(Host):
 
     def _stopped(self, task: Task, yielded: Any) -> None:
         if type(yielded) is Ended:
-            ended = yielded
-            self._finish(task, ended.value, ended.error)
+            self._finish(task, cast(Ended, yielded).value, cast(Ended, yielded).error)
         else:
-            self._step(task, _foreign_await(yielded))
+            found = type(yielded).__name__
+            self._step(task, RuntimeError(f"a taktio program awaited a {found}; {_ASYNCIO_ADVICE}"))
 
     def _take_turn(self, task: Task, cancellation: BaseException | None) -> None:
         if task.started:
@@ -335,14 +312,4 @@ class Scheduler(Host):
         task.finish(value, error)
 
 
-def _foreign_await(yielded: object) -> RuntimeError:
-    return RuntimeError(f"a taktio program awaited a {type(yielded).__name__}; {_ASYNCIO_ADVICE}")
-
-
-class _NextTurn(Op[None]):
-    """What a task waits for when it only waits for its turn."""
-
-    __slots__ = ()
-
-
-_TURN = _NextTurn()
+_TURN: Op[None] = Op()  # What a task waits for when it only waits for its turn.

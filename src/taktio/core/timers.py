@@ -52,8 +52,6 @@ class Now(Primitive[float]):
 class Timers:
     """Tokens by deadline. One that settles early stays in the heap until it is worth sweeping out."""
 
-    __slots__ = ("heap", "live", "serial")
-
     def __init__(self) -> None:
         self.heap: list[tuple[float, int, Token]] = []
         self.live = 0
@@ -91,8 +89,6 @@ class Timers:
 class Alarm(Token):
     """A timer that calls a function: far cheaper than a task that sleeps."""
 
-    __slots__ = ("_callback", "_loop")
-
     def __init__(self, host: Host, sleep: Sleep, callback: Callable[[BaseException | None], None]) -> None:
         self._bind(sleep)
         self._callback: Any = callback
@@ -121,8 +117,6 @@ class timeout:
     Args:
         seconds: The limit, or None for none.
     """
-
-    __slots__ = ("_failure", "_scope", "_sleep", "_timer")
 
     def __init__(self, seconds: float | None) -> None:
         self._sleep = None if seconds is None else Sleep(seconds)

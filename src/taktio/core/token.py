@@ -30,20 +30,6 @@ class Token(Pause):
         repeats: Whether the backend may complete it many times, with `more=True`.
     """
 
-    __slots__ = (
-        "cancellation",
-        "error",
-        "index",
-        "job",
-        "op",
-        "owner",
-        "repeats",
-        "settled",
-        "ticket",
-        "value",
-        "withdrawn",
-    )
-
     def _bind(self, op: Op[Any]) -> None:
         self.op = op
         self.yielded = False

@@ -13,14 +13,7 @@ from taktio.core.programs import check_program, discard, running_event_loop
 from taktio.core.scheduler import Handle
 from taktio.hosts.generators import AsyncGenerators
 from taktio.hosts.interrupts import INTERRUPTS_MAX, Interrupts
-from taktio.hosts.loops import (
-    BackendChoice,
-    abandon,
-    forget_closed_event_loops,
-    in_trio,
-    loop_for,
-    thread,
-)
+from taktio.hosts.loops import BackendChoice, abandon, forget_closed_event_loops, in_trio, loop_for, thread
 
 if TYPE_CHECKING:  # Each is imported where it is used, so that a plain first `Exec` stays light.
     from taktio.core.dispatch import Dispatching
@@ -63,7 +56,7 @@ def Exec(
     roots: list[Handle[T]] = []
     generators = AsyncGenerators(loop, context, Exec)
     try:
-        drive(loop, roots, generators, lambda: roots.append(loop.launch(program, context, _ignore)))
+        drive(loop, roots, generators, lambda: roots.append(loop.launch(program, context, lambda _: None)))
     finally:
         if loop.tasks:
             abandon(loop)
@@ -146,10 +139,6 @@ def drive(
             if root.done() and not root.cancelled() and root.exception() is not stop:
                 stop.__context__ = root.exception() or stop.__context__
         raise stop
-
-
-def _ignore(handle: object) -> None:
-    pass
 
 
 def _check_nothing_is_running() -> None:

@@ -25,13 +25,7 @@ from taktio.core.scheduler import CountedScope, Handle
 from taktio.core.token import Token
 from taktio.hosts.hosted import HostedTask, descriptor_of
 from taktio.hosts.interrupts import guard_handlers
-from taktio.hosts.loops import (
-    CHOSEN,
-    forget_closed_event_loops,
-    in_trio,
-    loop_for,
-    thread,
-)
+from taktio.hosts.loops import CHOSEN, forget_closed_event_loops, in_trio, loop_for, thread
 
 __all__ = ["AsyncioHost"]
 
@@ -44,8 +38,6 @@ _MOVED = (
 
 class FutureToken(Token):
     """Has just the part of the future protocol that `asyncio.Task` uses."""
-
-    __slots__ = ("_asyncio_future_blocking", "_callback", "_cancels", "_context", "_host")
 
     def _attach(self, host: AsyncioHost) -> None:
         self._host = host
@@ -179,7 +171,7 @@ class AsyncioHost(Host):
         return child
 
     def scope(self) -> Scope:
-        return CountedScope(asyncio.current_task())  # type: ignore[arg-type]
+        return CountedScope(asyncio.current_task())
 
     def cancel_again(self, cancellation: BaseException, requests: int = 1) -> None:
         task = asyncio.current_task()

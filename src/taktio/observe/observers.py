@@ -71,13 +71,10 @@ class _Interval:
             observer.end(begun, self.outcome, error)
 
 
-async def observed(program: Awaitable[T], observer: Observer, name: str) -> T:
+async def observed(program: Awaitable[T], observer: Observer, name: str | None = None) -> T:
+    name = name or getattr(program, "__name__", "program")
     with _Interval([observer], plain_attributes({"name": name, "kind": "program"})):
         return await handle(program, {Op: partial(_serve, [observer])})
-
-
-def name_of(program: Awaitable[Any]) -> str:
-    return getattr(program, "__name__", "program")
 
 
 async def _serve(observers: Iterable[Observer], op: Op[T]) -> T:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from taktio.core.lowlevel import check_program, discard
 from taktio.observe.describing import ERROR, Attributes, is_cancellation
-from taktio.observe.observers import name_of, observed
+from taktio.observe.observers import observed
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ async def traced(program: Awaitable[T], *, name: str | None = None, tracer_provi
     except ImportError as error:
         discard(program)
         raise ImportError("traced() needs OpenTelemetry: pip install opentelemetry-api") from error
-    return await observed(program, tracer, name or name_of(program))
+    return await observed(program, tracer, name)
 
 
 class _Tracer:

@@ -17,7 +17,7 @@ import msgspec
 from taktio import Handle, shield
 from taktio.core.lowlevel import Stepper, Submission, check_program, current_branch, running
 from taktio.observe.describing import Attributes, is_cancellation
-from taktio.observe.observers import name_of, observed
+from taktio.observe.observers import observed
 from taktio.ops.lowlevel import InThread
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ async def logged(program: Awaitable[T], path: str | os.PathLike[str]) -> T:
     check_program(program)
     log = _TokenLog(os.path.abspath(path))
     try:
-        return await observed(program, log, name_of(program))
+        return await observed(program, log)
     except GeneratorExit:
         log.abandoned = True
         raise

@@ -19,7 +19,6 @@ from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any, NamedTuple, TextIO
 
 from taktio import Channel, Event, Lock, Op, Semaphore, TaskGroup, Token, gather, race, shield
-from taktio.core.lowlevel import Waiters
 from taktio.observe.describing import describe
 
 _RUNTIMES = {"taktio", "trio", "anyio", "outcome", "uvloop"}
@@ -117,11 +116,7 @@ def _wait_of(root: Any) -> _WaitSite:
 def _label(subject: object) -> str:
     if isinstance(subject, _SYNCHRONISERS):
         return type(subject).__name__
-    if (
-        not isinstance(subject, Op)
-        or isinstance(subject, Waiters)
-        or type(subject).__module__ == gather.__module__
-    ):
+    if not isinstance(subject, Op) or type(subject).__module__ in (Op.__module__, gather.__module__):
         return ""
     about = describe(subject)
     label = " ".join([about["name"], *(str(about[name]) for name in _SHOWN if name in about)])

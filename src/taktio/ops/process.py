@@ -157,9 +157,7 @@ class Process:
                 self._reap(os.WNOHANG)
             else:
                 if status is not None:
-                    self.returncode = (
-                        status.si_status if status.si_code == os.CLD_EXITED else -status.si_status
-                    )
+                    self.returncode = status.si_status * (1 if status.si_code == os.CLD_EXITED else -1)
         return self.returncode
 
     def _release(self) -> None:
