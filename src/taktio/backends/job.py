@@ -21,7 +21,7 @@ from taktio.core.backend import Completion, Outcome
 from taktio.core.inline import compiled, fileno, put
 from taktio.core.op import unhandled
 from taktio.core.token import Token
-from taktio.ops import leftovers
+from taktio.ops.leftovers import identify
 from taktio.ops.primitives import Accept, Close, Fsync, Nop, Offload, Open, Read, Ready, Recv, Send, Write
 
 _STREAM_CHUNK_BYTES = 1 << 20  # A buffer is made before the read, so an absurd size must not reach malloc.
@@ -110,12 +110,12 @@ class Job(Completion):
         self._take_lane(writes)
 
     def _on_stream(self, fd: int, writes: bool) -> None:
-        status = os.fstat(fd)
         self.fd = fd
-        self.identity = leftovers.identity_from(fd, status)
-        kind = stat.S_IFMT(status.st_mode)
-        self.filelike = kind in _FILE_TYPES
-        self.pipe = kind == stat.S_IFIFO
+        self.identity = identify(fd)
+        if self.identity is None:
+            raise closed_error()
+        self.filelike = self.identity[2] in _FILE_TYPES
+        self.pipe = self.identity[2] == stat.S_IFIFO
         self._take_lane(writes)
 
     def _take_lane(self, writes: bool) -> None:
@@ -139,7 +139,7 @@ class Job(Completion):
             return fileno(self.sock) != self.fd
         if self.sock is not None:
             return self.sock.fileno() != self.fd  # type: ignore[no-any-return]
-        return leftovers.identify(self.fd) != self.identity  # type: ignore[no-any-return]
+        return identify(self.fd) != self.identity  # type: ignore[no-any-return]
 
 
 class Lanes:

@@ -51,6 +51,10 @@ def share_instance(cls: type) -> None:
     """Allow every `cls()` to be the same object, for a class that has no fields."""
 
 
+def build_quickly(*classes: type) -> None:
+    """Shorten `cls(...)`, for compiled classes whose constructors take no `*args`."""
+
+
 def running() -> Any:
     """The scheduler whose program is running on this thread, or None."""
     return _current.scheduler

@@ -48,14 +48,42 @@ cdef extern from "Python.h":
             Py_XSETREF(instance, PyObject_CallMethod(type, "__new__", "O", type));
         return Py_XNewRef(instance);
     }
+
+    /* What `type.__call__` does, but lending the arguments in a tuple that is kept for the next call. */
+    static PyObject *taktio_new_instance(
+        PyObject *type, PyObject *const *args, size_t flags, PyObject *names
+    ) {
+        static PyObject *spares[4];
+        Py_ssize_t index, count = PyVectorcall_NARGS(flags);
+        if (names || count < 1 || count > 3) {
+            PyObject *call = PyObject_GetAttrString(type, "__call__");
+            PyObject *result = call ? PyObject_Vectorcall(call, args, flags, names) : NULL;
+            Py_XDECREF(call);
+            return result;
+        }
+        PyObject *lent = spares[count] ? spares[count] : PyTuple_New(count);
+        if (!lent) return NULL;
+        spares[count] = NULL;  /* An argument's `__index__` may come back here. */
+        PyObject_GC_UnTrack(lent);
+        for (index = 0; index < count; index++) PyTuple_SET_ITEM(lent, index, args[index]);
+        PyObject *self = ((PyTypeObject *)type)->tp_new((PyTypeObject *)type, lent, NULL);
+        if (self && ((PyTypeObject *)type)->tp_init(self, lent, NULL) < 0) Py_CLEAR(self);
+        for (index = 0; index < count; index++) PyTuple_SET_ITEM(lent, index, NULL);
+        Py_XSETREF(spares[count], lent);
+        return self;
+    }
+
     #define taktio_share_instance(type) (((PyTypeObject *)(type))->tp_vectorcall = taktio_same_instance)
+    #define taktio_build_quickly(type) (((PyTypeObject *)(type))->tp_vectorcall = taktio_new_instance)
     """
     void taktio_share_instance(object cls)
+    void taktio_build_quickly(object cls)
     PyObject *taktio_running
     PyObject *taktio_waker
     object taktio_own(PyObject *new_reference)
     ctypedef enum PySendResult: PYGEN_RETURN, PYGEN_ERROR, PYGEN_NEXT
     PySendResult PyIter_Send(object coroutine, object value, PyObject **result)
+    PyObject *PyObject_CallOneArg(object function, object argument)
     PyObject *PyObject_CallMethod(object target, const char *name, const char *format, ...)
     void taktio_fill_slots(object cls)
     int PyContext_Enter(object context) except -1
@@ -91,6 +119,11 @@ def share_instance(cls):
     taktio_share_instance(cls)
 
 
+def build_quickly(*classes):
+    for cls in classes:
+        taktio_build_quickly(cls)
+
+
 cpdef running():
     if taktio_running != NULL:
         return <object>taktio_running
@@ -111,11 +144,10 @@ cpdef wake(host, context, callback, argument):
     cdef PyObject *outer = taktio_waker
     PyContext_Enter(context)
     taktio_waker = <PyObject *>host
-    try:
-        callback(argument)
-    finally:
-        taktio_waker = outer
-        PyContext_Exit(context)
+    cdef PyObject *result = PyObject_CallOneArg(callback, argument)
+    taktio_waker = outer
+    PyContext_Exit(context)
+    return taktio_own(result)
 
 
 cpdef resume(scheduler, coroutine, context, error):

@@ -1,6 +1,7 @@
 from cpython.list cimport PyList_GET_ITEM, PyList_SET_ITEM
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF, Py_REFCNT, Py_XDECREF
+from posix.stat cimport S_IFMT, fstat, struct_stat
 
 
 cdef extern from "Python.h":
@@ -16,6 +17,13 @@ cdef extern from "Python.h":
     """
     object lookup "taktio_lookup"(variable)
     int fileno "taktio_fileno"(sock)
+
+cdef inline tuple inode_of(int fd):
+    cdef struct_stat status
+    cdef int result
+    with nogil:
+        result = fstat(fd, &status)
+    return None if result < 0 else (status.st_dev, status.st_ino, status.st_mode & S_IFMT)
 
 cdef inline bint compiled() noexcept:
     return True

@@ -1,5 +1,7 @@
 """Helpers too small to be worth a call. Compiled modules take them from `inline.pxd` instead."""
 
+import os
+import stat
 from contextvars import ContextVar
 from socket import socket
 from typing import Any
@@ -12,6 +14,15 @@ def lookup(variable: ContextVar[Any]) -> Any:
 def fileno(sock: socket) -> int:
     """For what is known to be a socket."""
     return socket.fileno(sock)
+
+
+def inode_of(fd: int) -> tuple[int, int, int] | None:
+    """The device, number and type of a descriptor's file. None if it is closed."""
+    try:
+        status = os.fstat(fd)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino, stat.S_IFMT(status.st_mode)
 
 
 def compiled() -> bool:

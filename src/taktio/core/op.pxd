@@ -18,6 +18,8 @@ cdef Py_ssize_t _hosted_streak
 cdef Host find_host()
 @cython.locals(host=Host)
 cpdef Host current_host()
+@cython.locals(host=Host)
+cdef Host _foreign_host()
 cpdef void note_hosted_wait() noexcept
 @cython.locals(scheduler=Host)
 cpdef bint must_yield() except -1

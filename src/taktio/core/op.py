@@ -86,11 +86,14 @@ def find_host() -> Host | None:
 
 def current_host() -> Host:
     """The host of the running task."""
-    host: Host | None = cast(Host, running())
-    if host is None:
-        host = cast(Host, waking())
-        if host is None or not host._is_chosen():
-            host = find_host()
+    host = cast(Host, running())
+    return _foreign_host() if host is None else host
+
+
+def _foreign_host() -> Host:
+    host: Host | None = cast(Host, waking())
+    if host is None or not host._is_chosen():
+        host = find_host()
     if host is None:
         raise RuntimeError(
             "an operation was awaited outside any loop; run the program with taktio.Exec(program)"
@@ -168,7 +171,7 @@ class Primitive(Op[T_co]):
 
     def _unhandled(self) -> Any:
         scheduler = cast(Host, running())
-        return current_host().suspend(self) if scheduler is None else scheduler.suspend(self)
+        return (_foreign_host() if scheduler is None else scheduler).suspend(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(type(self), **self._fields()), ()

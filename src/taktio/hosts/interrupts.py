@@ -7,6 +7,9 @@ is held, and raised by the host at a point from which every program can unwind.
 Python has no hook for that, and a program may set a handler at any time. So once the main thread has
 run a program, its handlers are wrapped, now and whenever one is set. `signal.signal` and
 `signal.getsignal` still give back the handlers themselves. This is the one use of `_signal`.
+
+The wrapping stays, because a guest is not told when asyncio or trio stops, and because redoing it for
+each `Exec` or `Loop.poll` would cost a good part of a small one. Outside taktio's code it changes nothing.
 """
 
 from __future__ import annotations

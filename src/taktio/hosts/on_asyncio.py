@@ -53,7 +53,8 @@ class FutureToken(Token):
         self._context = context
         if self.owner is None:
             self._host.loop.begin(self)
-            self._host.request_tick()
+            if not self._host.ticking:
+                self._host.request_tick()
 
     def done(self) -> bool:
         return self.settled

@@ -11,7 +11,9 @@ import sys
 from collections import deque
 from typing import Any
 
-Identity = tuple[int, int, int]
+from taktio.core.inline import inode_of
+
+Identity = tuple[int, ...]
 
 # A listener's entry holds connections, which a thread accepted after their `Accept` was cancelled.
 by_descriptor: dict[int, tuple[Identity, deque[Any]]] = {}
@@ -43,24 +45,17 @@ class _Generations:
 _generations = _Generations()
 
 
-def identity_from(fd: int, status: os.stat_result) -> Identity:
-    shared = stat.S_IFMT(status.st_mode) in _SHARED_INODES
-    return status.st_dev, status.st_ino, _generations.of(fd) if shared else 0
-
-
 def identify(fd: int) -> Identity | None:
-    """Which open file a descriptor names. None if it is closed."""
-    try:
-        return identity_from(fd, os.fstat(fd))
-    except OSError:
-        return None
+    """Which open file a descriptor names: its device, inode and type, and more if need be. None if closed."""
+    inode = inode_of(fd)
+    return (*inode, _generations.of(fd)) if inode is not None and inode[2] in _SHARED_INODES else inode
 
 
 def put_back(fd: int, data: Any) -> None:
     identity = identify(fd)
     if not data or identity is None:
         return
-    if stat.S_ISREG(os.fstat(fd).st_mode):
+    if identity[2] == stat.S_IFREG:
         os.lseek(fd, -len(data), os.SEEK_CUR)
         return
     if waiting(fd):

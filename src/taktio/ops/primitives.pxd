@@ -3,10 +3,10 @@ cimport cython
 from taktio.core.op cimport Primitive
 
 
-cdef object _INT_MAX, _OFFSET_MAX
+cdef object _INT_MAX, _OFFSET_MAX, _SOCKET
 
 cpdef checked_count(value, name, most)
-cpdef checked_fd(fd)
+cpdef int checked_fd(fd) except -2
 cpdef checked_socket(sock)
 cpdef bytes checked_bytes(data)
 

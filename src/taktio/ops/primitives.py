@@ -8,7 +8,7 @@ from operator import index
 from socket import socket
 from typing import Any, final
 
-from taktio.core.fiber import share_instance
+from taktio.core.fiber import build_quickly, share_instance
 from taktio.core.op import Primitive
 from taktio.ops.leftovers import identify, put_back
 
@@ -17,6 +17,7 @@ Bytes = bytes | bytearray | memoryview
 
 _INT_MAX = 2**31 - 1
 _OFFSET_MAX = 2**63 - 1
+_SOCKET = socket  # A C variable once compiled.
 
 
 def checked_count(value: Any, name: str, most: int) -> int:
@@ -38,7 +39,7 @@ def checked_fd(fd: Any) -> int:
 
 
 def checked_socket(sock: Any) -> socket:
-    if type(sock) is not socket and (not isinstance(sock, socket) or hasattr(sock, "do_handshake")):
+    if type(sock) is not _SOCKET and (not isinstance(sock, socket) or hasattr(sock, "do_handshake")):
         # An SSLSocket's descriptor lies beneath its encryption.
         raise TypeError(f"expected a plain socket.socket, got {type(sock).__name__}")
     return sock  # type: ignore[no-any-return,unused-ignore]
@@ -248,6 +249,8 @@ class Fsync(Primitive[None]):
     def undo(self, result: None) -> bool:
         return True
 
+
+build_quickly(Read, Write, Recv, Send)
 
 Deliver = Callable[[Any, BaseException | None], None]
 

@@ -20,6 +20,7 @@ from taktio.core.groups import shield
 from taktio.core.op import Op
 from taktio.ops.launch import launch
 from taktio.ops.leftovers import by_descriptor as leftovers
+from taktio.ops.leftovers import identify
 from taktio.ops.primitives import Close, Nop, Ready, StrPath
 
 # Waits for its input to end, which it does when this process dies, however it dies.
@@ -29,7 +30,7 @@ _PIDFD_OPEN = 434
 living: set[int] = set()  # The simulator keeps real time while there are any.
 
 # Our ends of the children's pipes, by descriptor. The file is noted too, since `Close` frees a number unseen.
-_pipe_ends: dict[int, os.stat_result] = {}
+_pipe_ends: dict[int, object] = {}
 _fork_lock = threading.RLock()  # No other thread may fork between a pipe's making and its noting.
 
 
@@ -189,10 +190,9 @@ class Process:
 
 def _pipe() -> tuple[int, int]:
     with _fork_lock:
-        ends = os.pipe()
-        for fd in ends:
-            _pipe_ends[fd] = os.fstat(fd)
-    return ends
+        reader, writer = os.pipe()
+        _pipe_ends[reader], _pipe_ends[writer] = identify(reader), identify(writer)
+    return reader, writer
 
 
 def _open_pidfd(pid: int) -> int:
@@ -255,8 +255,8 @@ def _after_fork() -> None:
     living.clear()
     while _pipe_ends:
         fd, noted = _pipe_ends.popitem()
-        with suppress(OSError):  # It has been closed.
-            if os.path.samestat(os.fstat(fd), noted):
+        if identify(fd) == noted:
+            with suppress(OSError):
                 os.close(fd)  # First, so that there is a number to spare.
                 if (null := os.open(os.devnull, os.O_RDONLY)) != fd:
                     os.dup2(null, fd, inheritable=False)
