@@ -26,6 +26,8 @@ EXCEPTIONS = {
     r"test_pseudosocket": "tests uvloop's own socket wrapper; we give asyncio's",
     r"test_tcp_handle_abort_in_connection_made": "wants None, where asyncio and we give a closed socket",
     r"test_create_server_buffered_2": "wants uvloop's wording for get_buffer's error; we pass it on as it is",
+    r"test_create_datagram_endpoint_wrong_sock": "wants an error's wording from before Python 3.13",
+    r"test_set_task_name": "wants a call of set_name that asyncio's own create_task no longer makes",
     r"test_signals_no_SIGCHLD": "wants a refusal that only libuv needs",
     r"test_create_datagram_endpoint_reuse_address": "passes an argument that Python 3.11 removed",
     r"Unix::test_create_unix_server_path_stream_bittype": "passes an argument that came in Python 3.13",

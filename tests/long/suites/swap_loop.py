@@ -42,6 +42,7 @@ with warnings.catch_warnings(action="ignore"):
         type(asyncio.get_event_loop_policy())._loop_factory = staticmethod(new_loop)
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     chosen = []
     for item in items:
