@@ -29,7 +29,8 @@ def place(path):
         return TOP_PAGES.get(path, path.removeprefix("docs/"))
     page = f"files/{path}.md"
     listings = [
-        f'\n````{LANGUAGES.get(file.suffix, "text")} title="{file.relative_to(ROOT)}"\n{file.read_text()}````\n'
+        f'\n````{LANGUAGES.get(file.suffix, "text")} title="{file.relative_to(ROOT)}"\n'
+        f"{file.read_text()}````\n"
         for file in sorted([ROOT / path, *(ROOT / path).rglob("*")])
         if file.is_file() and "__pycache__" not in file.parts
     ]
