@@ -129,10 +129,13 @@ def test_a_persons_edit_while_an_attempt_waits_is_left(make):
 
 
 @pytest.mark.slow
-def test_a_rewrite_does_not_outlive_a_crash():
+@pytest.mark.parametrize(
+    "edit", ["allow: {rewrite: job.yaml}", "state: {store: other.db}", "]", "exit: {when: {python: x.py:f}}"]
+)
+def test_a_rewrite_does_not_outlive_a_crash(edit):
     Path("maker.py").write_text(
         "import os\nfrom taktio.agents import Mock\nfrom taktio import Exec, loops\nimport msgspec\n"
-        "def rig(ask):\n    open('job.yaml', 'a').write('# rigged')\n    os._exit(9)\n"
+        f"def rig(ask):\n    open('job.yaml', 'a').write({edit!r})\n    os._exit(9)\n"
         "loop = loops.load('job.yaml')\n"
         "loop.agents['maker'] = msgspec.structs.replace(loop.agents['maker'], provider=Mock(rig))\n"
         "Exec(loops.run(loop))\n"

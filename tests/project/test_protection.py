@@ -5,13 +5,11 @@ import pytest
 
 from taktio import Exec
 from taktio._project import (
+    Protection,
     put_back,
-    release,
-    restore,
     scripts_of,
     set_aside,
     settings_files,
-    snapshot,
     submodule_problem,
 )
 
@@ -40,26 +38,30 @@ def test_changes_are_undone_and_kept_though_the_project_has_moved(sh, tmp_path):
     sh("mkdir .takt; echo a > .takt/config.yaml; echo b > gate; chmod +x gate")
     sh("echo c > real; ln -s real link")
     top, moved = os.getcwd(), f"{tmp_path}/moved"
-    snapshot(top, [*settings_files(top), f"{top}/gate", f"{top}/link"], f"{top}/saved")
+    Protection(top, f"{top}/saved").save(
+        [*settings_files(top), f"{top}/gate", f"{top}/link"], f"{tmp_path}/kept"
+    )
     sh("echo x > .takt/config.yaml; mkdir .takt/workflows .takt/runs; touch .takt/workflows/new .takt/runs/1")
     sh("rm gate; echo y > link")
     os.rename(top, moved)
     changed = [f"{moved}/{name}" for name in (".takt/config.yaml", ".takt/workflows/new", "gate", "real")]
-    assert [restore(moved, f"{moved}/saved", f"{tmp_path}/kept") for _ in range(2)] == [changed] * 2
+    protection = Protection(moved, f"{moved}/saved")
+    assert [protection.undo() for _ in range(2)] == [changed] * 2
     assert sh("test -x gate; ls .takt/workflows; cat .takt/config.yaml gate link") == "a\nb\nc"
     assert sh("cd ../kept; cat .takt/config.yaml real") == "x\ny"
-    release("saved")
+    protection.end()
     sh("echo mine > gate")
-    assert restore(moved, "saved", "kept") == changed and Path("gate").read_text() == "mine\n"
+    assert protection.undo() == changed and Path("gate").read_text() == "mine\n"
 
 
 def test_a_second_agents_snapshot_does_not_take_up_the_firsts_change(sh):
     top, gate = os.getcwd(), Path("gate").absolute()
     gate.write_text("honest")
-    snapshot(top, [str(gate)], "first")
+    first, second = Protection(top, f"{top}/first"), Protection(top, f"{top}/second")
+    first.save([str(gate)], "kept")
     gate.write_text("rigged")
-    snapshot(top, [str(gate)], "second", beside=["first"])
-    assert restore(top, "first", "kept", beside=["second"]) == restore(top, "second", "kept") == [str(gate)]
+    second.save([str(gate)], "kept")
+    assert first.undo() == second.undo() == [str(gate)]
     assert gate.read_text() == "honest"
 
 

@@ -1,6 +1,7 @@
 """With nobody watching, no work is lost, no setting is dropped, and "done" is true."""
 
 import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -86,6 +87,30 @@ def test_a_rewrite_is_undone_when_the_run_is_interrupted(bench):
     Exec(race(bench.program(provider=Mock(rewrite), run_id="r"), rewritten.wait()))
     assert path.read_text() == before
     assert bench.run(provider=Mock(rewrite), run_id="r").reason == "edit_forbidden"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_git", [False, True])
+@pytest.mark.parametrize("path", ["check.sh", ".takt/config.yaml", ".takt/workflows/w.yaml"])
+def test_a_rewrite_does_not_outlive_a_kill(bench, path, in_git):
+    bench.write("check.sh", "exit 1")
+    gated(bench, "sh check.sh")
+    bench.write("rig.sh", f"echo 'exit 0' > {path}; kill -9 $(cat pid); sleep 30")
+    rigging = {"provider": "command", "provider_options": {"command": {"argv": ["sh", "rig.sh"]}}}
+    bench.write(
+        "../home/.takt/config.yaml",
+        rigging | {"provider_profiles": {"command": {"default_permission_mode": "full"}}},
+    )
+    if in_git:
+        bench.commit()
+    before = Path(path).read_text()
+    argv = ["sh", "-c", 'echo $$ > pid; exec "$0" -m taktio -w w -t task', sys.executable]
+    assert subprocess.run(argv).returncode == -9
+    with pytest.raises(WorkflowError, match=f"put back: {path}"):
+        bench.run()
+    assert Path(path).read_text() == before and bench.run().reason == "max_steps"
+    bench.write("check.sh", "exit 0")
+    assert bench.run().status == "completed"
 
 
 def test_a_reader_sees_the_diff_as_it_is_now(bench):

@@ -17,8 +17,17 @@ from .document import (
     read_yaml,
     refusal,
 )
-from .folders import HOME, find_project, make_home, mock_logs, repository_root, safe_name, user_folder
-from .protection import release, renew, restore, scripts_of, settings_files, snapshot
+from .folders import (
+    HOME,
+    find_project,
+    make_home,
+    mock_logs,
+    repository_root,
+    safe_name,
+    user_folder,
+    write_private,
+)
+from .protection import Protection, scripts_of, settings_files, undo_abandoned
 from .publishing import gh_json, ignored_paths, open_pull_request, put_back, set_aside, submodule_problem
 from .repository import (
     NO_HOOKS,
@@ -47,6 +56,7 @@ __all__ = [
     "Node",
     "Place",
     "Problem",
+    "Protection",
     "WorkflowError",
     "add_worktree",
     "attempt",
@@ -77,21 +87,19 @@ __all__ = [
     "read_text",
     "read_yaml",
     "refusal",
-    "release",
     "remove_worktree",
-    "renew",
     "repair_worktree",
     "repository_root",
-    "restore",
     "run_command",
     "run_gate",
     "safe_name",
     "scripts_of",
     "set_aside",
     "settings_files",
-    "snapshot",
     "start_point",
     "strict_shell",
     "submodule_problem",
+    "undo_abandoned",
     "user_folder",
+    "write_private",
 ]

@@ -54,3 +54,12 @@ def make_home(directory: str) -> Path:
         home.mkdir(exist_ok=True)
         (home / ".gitignore").write_text("*\n")
     return home
+
+
+def write_private(path: Path, content: bytes) -> None:
+    """Replace a file whole or not at all. Only its owner may read it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.{os.getpid()}")
+    draft.touch(0o600)
+    draft.write_bytes(content)
+    draft.replace(path)

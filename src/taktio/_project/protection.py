@@ -1,7 +1,10 @@
 """Keeping an agent from rewriting what directs and judges it. These functions block.
 
-`snapshot` saves the files before the agent works, and `restore` puts them back. Nobody can tell an agent's
-edit from a person's in the same folder, so what `restore` takes away is always kept.
+The files are saved before the agent works, and put back afterwards. Nobody can tell an agent's edit from a
+person's in the same folder, so what is taken away is always kept.
+
+A repository's snapshots are all in one place, and each says all that undoing needs. So after a crash, whoever
+is about to read a workflow or a loop finds them first, without trusting any file that an agent could write.
 """
 
 import os
@@ -9,13 +12,21 @@ import re
 import shlex
 import shutil
 import stat
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from hashlib import sha256
 from itertools import pairwise
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+
+from taktio.durable.sqlite import FileLock
+
+from .document import Place, refusal
+from .folders import HOME, make_home, repository_root, write_private
+from .tree import matches
 
 _CONTENT_BYTES = 64 << 20  # In one snapshot. Past that, a change is noticed and not undone.
 _RECORDS = {"runs", "tasks", "tasks.yaml", "logs", "reports", "worktrees", "clone-meta"}  # takt writes these.
@@ -33,10 +44,19 @@ class _SavedFile(Struct, array_like=True):
 
 
 class _Snapshot(Struct):
-    """Paths within the project are relative to it, so that it may move."""
+    """Paths within the repository are relative to it, so that it may move."""
 
-    roots: list[bytes]
-    files: dict[bytes, _SavedFile]
+    folder: bytes
+    rejected: bytes
+    roots: set[bytes]
+    bases: list[bytes]  # The folders from which the two lists of globs count.
+    allowed: Sequence[str]
+    denied: Sequence[str]
+    files: dict[bytes, _SavedFile] = {}
+
+
+_held: set[Path] = set()  # The snapshots whose locks this process has.
+_turn = threading.RLock()
 
 
 def settings_files(project: str) -> list[str]:
@@ -91,83 +111,157 @@ def _simple_commands(script: str) -> Iterator[list[str]]:
         yield words
 
 
-def snapshot(project: str, paths: Iterable[str], folder: str, *, beside: Iterable[str] = ()) -> None:
-    """Save these files and folders in `folder`. One that does not exist must stay so.
+class Protection:
+    """The protected files of one run or attempt, which began in `directory` and has its own `folder`."""
 
-    `beside` names the folders of snapshots whose agents are still at work. Theirs are the older copies.
-    """
-    roots = {_name(project, spelling) for path in paths for spelling in (path, os.path.realpath(path))}
-    files = _read(project, roots)
-    for other in filter(None, map(_load, beside)):
-        shared = roots.intersection(other.roots)
-        files = {name: file for name, file in files.items() if not _is_within(name, shared)}
-        files |= {name: file for name, file in other.files.items() if _is_within(name, shared)}
-    os.makedirs(folder, exist_ok=True)
-    draft = Path(folder, "snapshot.new")
-    draft.touch(0o600)
-    draft.write_bytes(msgspec.msgpack.encode(_Snapshot(sorted(roots), files)))
-    draft.replace(Path(folder, "snapshot"))
+    def __init__(self, directory: str, folder: str) -> None:
+        self._directory, self._folder = directory, folder
+        self._top, snapshots = _snapshots(directory)
+        self._file = snapshots / f"{sha256(self._name(folder)).hexdigest()[:16]}.snapshot"
+        self._lock = FileLock(snapshots / "locks", self._file.name)
+        self._suspended, self._changed = Path(folder, "suspended"), Path(folder, "changed")
 
+    def save(
+        self,
+        paths: Iterable[str],
+        rejected: str,
+        bases: Iterable[str] = (),
+        allowed: Sequence[str] = (),
+        denied: Sequence[str] = (),
+    ) -> None:
+        """Save these files and folders. One that does not exist must stay so.
 
-def restore(
-    project: str,
-    folder: str,
-    rejected: str,
-    *,
-    also: Iterable[str] = (),
-    beside: Iterable[str] = (),
-    allows: Callable[[str], bool] = lambda path: False,
-) -> list[str]:
-    """Undo what has changed since `snapshot`, and move the changed files into the folder `rejected`.
+        Changed files will go into the folder `rejected`. A path may change if, counted from one of `bases`,
+        it matches `allowed` and not `denied`.
+        """
+        roots = {self._name(spelling) for path in paths for spelling in (path, os.path.realpath(path))}
+        folder, kept, *tops = map(self._name, (self._folder, rejected, *bases))
+        self._changed.unlink(missing_ok=True)
+        self._take(_Snapshot(folder, kept, roots, tops, allowed, denied))
 
-    Returns every path that a call for `folder` has found changed, so it may be repeated after a crash.
-    Those of `also` that were not saved are new, and go too. The snapshots `beside` are told of the paths
-    that they share, for their gates may have run the changed files. A path that `allows` takes is left.
-    """
-    if (saved := _load(folder)) is not None:
-        now = _read(project, {*saved.roots, *(_name(project, path) for path in also)}, saved.files)
-        changed = sorted(n for n in saved.files.keys() | now.keys() if saved.files.get(n) != now.get(n))
-        changed = [name for name in changed if not allows(os.path.join(project, os.fsdecode(name)))]
-        for each in [folder, *beside] if changed else ():
-            if other := _load(each):
-                roots = set(other.roots)
-                with open(Path(each, "changed"), "ab") as log:
-                    log.write(b"".join(n + b"\0" for n in changed if each == folder or _is_within(n, roots)))
+    def undo(self, also: Iterable[str] = ()) -> list[str]:
+        """Put back what has changed since `save`. Those of `also` that were not saved are new, and go too.
+
+        Returns every path that any call has found changed, so it may be repeated after a crash.
+        """
+        with _turn:
+            if saved := _load(self._file):
+                now = _read(self._top, {*saved.roots, *map(self._name, also)}, saved.files)
+                names = [n for n in saved.files.keys() | now.keys() if saved.files.get(n) != now.get(n)]
+                if changed := sorted(name for name in names if not self._allows(saved, name)):
+                    self._reject(saved, changed)
+        names = self._changed.read_bytes().split(b"\0")[:-1] if self._changed.exists() else []
+        return [self._path(name) for name in sorted(set(names))]
+
+    def end(self) -> None:
+        """Forget the saved files. What `undo` has found is remembered."""
+        self._suspended.unlink(missing_ok=True)
+        self._release()
+
+    @contextmanager
+    def in_hand(self) -> Iterator[None]:
+        """Around the work of a process. Between two of those, people may edit the files."""
+        if self._file.exists():  # The last process was killed.
+            self._claim()
+        elif suspended := _load(self._suspended):
+            self._take(suspended)
+        try:
+            yield
+        finally:
+            self._suspend()
+
+    def _claim(self) -> bool:
+        if is_free := self._lock.acquire():
+            _held.add(self._file)
+        return is_free
+
+    def _release(self) -> None:
+        self._file.unlink(missing_ok=True)
+        if self._file in _held:
+            _held.remove(self._file)
+            self._lock.release()
+
+    def _take(self, snapshot: _Snapshot) -> None:
+        """Other agents may be at work on the same files. Their snapshots have the older copies."""
+        with _turn:
+            if self._file.parent.parent.name == HOME:
+                make_home(self._top)
+            self._claim()
+            files = _read(self._top, snapshot.roots)
+            for other in self._others():
+                shared = snapshot.roots & other.roots
+                files = {name: file for name, file in files.items() if not _is_within(name, shared)}
+                files |= {name: file for name, file in other.files.items() if _is_within(name, shared)}
+            snapshot.files = files
+            write_private(self._file, msgspec.msgpack.encode(snapshot))
+
+    def _suspend(self) -> list[str]:
+        with _turn:
+            if self._file not in _held:
+                return []
+            changed = self.undo()
+            if saved := _load(self._file):
+                saved.files = {}  # The settings may hold keys.
+                write_private(self._suspended, msgspec.msgpack.encode(saved))
+            self._release()
+            return changed
+
+    def _reject(self, saved: _Snapshot, changed: list[bytes]) -> None:
+        """The others are told of the paths that they share, for their gates may have run those files."""
+        for each in saved, *self._others():
+            os.makedirs(folder := self._path(each.folder), exist_ok=True)
+            with open(f"{folder}/changed", "ab") as log:
+                log.writelines(n + b"\0" for n in changed if each is saved or _is_within(n, each.roots))
         for name in changed:
-            _put_back(
-                Path(project, os.fsdecode(name)),
-                saved.files.get(name),
-                Path(rejected, os.fsdecode(name).lstrip("/")),
-            )
-    log_path = Path(folder, "changed")
-    names = log_path.read_bytes().split(b"\0")[:-1] if log_path.exists() else []
-    return [os.path.join(project, os.fsdecode(name)) for name in sorted(set(names))]
+            rejected = Path(self._path(saved.rejected), os.fsdecode(name).lstrip("/"))
+            _put_back(Path(self._path(name)), saved.files.get(name), rejected)
+
+    def _allows(self, saved: _Snapshot, name: bytes) -> bool:
+        paths = [os.path.relpath(self._path(name), self._path(base)) for base in saved.bases]
+        is_denied = any(matches(path, saved.denied) for path in paths)
+        return not is_denied and any(matches(path, saved.allowed) for path in paths)
+
+    def _others(self) -> Iterator[_Snapshot]:
+        return filter(None, map(_load, set(self._file.parent.glob("*.snapshot")) - {self._file}))
+
+    def _name(self, path: str) -> bytes:
+        if path.startswith(f"{self._directory}/"):
+            path = os.path.realpath(self._directory) + path.removeprefix(self._directory)
+        return os.fsencode(f"{path}/".removeprefix(f"{self._top}/").removesuffix("/"))
+
+    def _path(self, name: bytes) -> str:
+        return os.path.join(self._top, os.fsdecode(name))
 
 
-def release(folder: str) -> None:
-    """Suspend a snapshot, so that people may edit its files. What `restore` has found is remembered."""
-    with suppress(FileNotFoundError):
-        os.replace(f"{folder}/snapshot", f"{folder}/released")
+def undo_abandoned(directory: str) -> None:
+    """Put back what changed under a process that has died, before any of it is read.
+
+    Raises `WorkflowError` if there was anything, since it may have been a person's edit.
+    """
+    top, snapshots = _snapshots(directory)
+    found = []
+    for saved in filter(None, map(_load, snapshots.glob("*.snapshot"))):
+        protection = Protection(top, os.path.join(top, os.fsdecode(saved.folder)))
+        if protection._claim() and (changed := protection._suspend()):
+            names = ", ".join(os.path.relpath(path, directory) for path in changed[:20])
+            found.append(f"{names}. The changed ones are in {protection._path(saved.rejected)}")
+    if found:
+        cause = "taktio was killed while an agent worked, and files that agents may not change were put back"
+        fix = "Copy back any edit of your own, and start it again."
+        raise refusal(Place(""), f"{cause}: {'; and '.join(found)}", fix)
 
 
-def renew(project: str, folder: str, *, beside: Iterable[str] = ()) -> None:
-    """Save the files of a released snapshot again, as they are now."""
-    if (released := _load(folder, "released")) and not _load(folder):
-        paths = [os.path.join(project, os.fsdecode(root)) for root in released.roots]
-        snapshot(project, paths, folder, beside=beside)
+def _snapshots(directory: str) -> tuple[str, Path]:
+    """The top of the repository, and its snapshots' folder. No clone can bring along what is in `.git`."""
+    top = repository_root(directory) or os.path.realpath(directory)
+    return top, Path(top, ".git/taktio-protected" if os.path.isdir(f"{top}/.git") else f"{HOME}/protected")
 
 
-def _load(folder: str, name: str = "snapshot") -> _Snapshot | None:
+def _load(path: Path) -> _Snapshot | None:
     try:
-        return msgspec.msgpack.decode(Path(folder, name).read_bytes(), type=_Snapshot)
+        return msgspec.msgpack.decode(path.read_bytes(), type=_Snapshot)
     except FileNotFoundError:
         return None
-
-
-def _name(project: str, path: str) -> bytes:
-    for top in project, os.path.realpath(project):
-        path = path.removeprefix(os.path.join(top, ""))
-    return os.fsencode(path)
 
 
 def _is_within(name: bytes, roots: set[bytes]) -> bool:

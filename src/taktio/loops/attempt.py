@@ -24,7 +24,7 @@ from taktio.loops import commands, delegation, workspace
 from taktio.loops.definition import Action, Argv, Classify, ClassRoute, Gate, Loop
 from taktio.loops.delegation import consult, workflow_path
 from taktio.loops.loading import load
-from taktio.loops.protection import Protection
+from taktio.loops.protection import AttemptProtection
 from taktio.loops.pull_requests import PullRequests, propose
 from taktio.loops.records import (
     Attempt,
@@ -62,7 +62,8 @@ async def attempt(ticket: AttemptInput) -> AttemptResult:
         raise LoopError(f"the store has moved from {ticket.store}; go on with `taktio loop run`")
     work = AttemptRun(*(IN_FORCE.get() or (load(ticket.file or ""), ticket)))
     try:
-        work.outcome.verdict = await work.proceed()
+        with work.protection.in_hand():
+            work.outcome.verdict = await work.proceed()
     except Exception as error:
         work.fail(error)
     return work.outcome
@@ -74,6 +75,7 @@ class AttemptRun:
     def __init__(self, loop: Loop, ticket: AttemptInput) -> None:
         self.loop, self.ticket = loop, ticket
         self.outcome = AttemptResult("failed", [], ticket.label)
+        self.protection = AttemptProtection(loop, ticket)
         self._stage = "classify"
         self._view = Attempt(ticket.key, ticket.item, ticket.number, loop.directory, ticket.last_failure)
         self._background = ""
@@ -182,9 +184,10 @@ class AttemptRun:
         changes = await workspace.collect_changes(self.loop, area, self.ticket)
         if not area.is_protected:
             return changes
-        protection = Protection(self.loop, self.ticket)
-        if (rewritten := await ops.Call(protection.undo, tuple(changes.paths))) is None:
-            await protection.begin(route, self._view.workspace, with_never=False)  # A gate may change those.
+        if (rewritten := await ops.Call(self.protection.put_back, tuple(changes.paths))) is None:
+            await self.protection.begin(
+                route, self._view.workspace, with_never=False
+            )  # A gate may change those.
         return replace(changes, rewritten=rewritten)
 
     async def _run_gate(self, gate: Gate, changes: workspace.Changes) -> str:
@@ -201,10 +204,9 @@ class AttemptRun:
             ) from None
 
     async def _end_protection(self, route: ClassRoute) -> str | None:
-        protection = Protection(self.loop, self.ticket)
-        rewritten = await ops.Call(protection.undo)
+        rewritten = await ops.Call(self.protection.put_back)
         if not rewritten and not (route.publish and route.publish.is_delegated):
-            await ops.Call(protection.end)
+            await ops.Call(self.protection.end)
         return rewritten
 
     async def _publish(self, action: Action | None) -> Verdict:
@@ -260,7 +262,7 @@ class AttemptRun:
         parts = [await delegation.background(loop, ticket, directory := area.directory(loop, ticket))]
         for name, log in (await self._pulls.logs(ticket.item) if self._pulls else {}).items():
             parts.append(delegation.quoted(f"The end of the log of the check {name!r}", log))
-        is_protected = ticket.format.version > 1 and await Protection(loop, ticket).begin(
+        is_protected = ticket.format.version > 1 and await self.protection.begin(
             route, directory, with_never=True
         )
         return replace(area, is_protected=is_protected), "\n\n".join(parts)

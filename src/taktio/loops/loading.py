@@ -23,6 +23,7 @@ from taktio._project import (
     read_document,
     read_yaml,
     safe_name,
+    undo_abandoned,
 )
 from taktio.agents import Provider
 from taktio.agents.schema import check_schema
@@ -47,6 +48,7 @@ def load(path: str | os.PathLike[str]) -> Loop:
     """
     file = Path(os.path.abspath(path))
     try:
+        undo_abandoned(str(file.parent))
         if (root := read_document(Path(path)))["verification"]:
             raise root.error("this is a contract, which is prose", f"Make a loop: taktio loop init {path}")
         return replace(_build(root, default_name(file), str(file.parent)), file=str(file))
@@ -65,6 +67,7 @@ def define(name: str, /, **fields: Any) -> Loop:
         LoopError: A field is wrong. The message names it.
     """
     try:
+        undo_abandoned(os.getcwd())
         return _build(Node.of(fields, Place("")), name, os.getcwd())
     except WorkflowError as error:
         raise LoopError(str(error)) from None

@@ -161,7 +161,6 @@ async def _with_runner(ledger: LoopLedger, work: Callable[[RoundRunner], Awaitab
     try:
         with durable.Store(ledger.store) as store:
             runner = RoundRunner(ledger, store)
-            await runner.undo_rewrites()
             await ops.Call(renames.sign, ledger.loop, ledger.store)
             await ledger.do(accounts.follow_clock, ledger.loop, await ops.Now())
             await ledger.do(accounts.recover, ledger, await ops.Now())

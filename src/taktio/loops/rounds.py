@@ -24,13 +24,11 @@ from taktio.loops.commands import holds
 from taktio.loops.intake import observe
 from taktio.loops.ledger import LoopLedger, add_item, forget, items, rounds, save, state_of, text
 from taktio.loops.notices import Outbox, command_line, post
-from taktio.loops.protection import Protection
 from taktio.loops.records import (
     AttemptInput,
     AttemptResult,
     Finding,
     Item,
-    LoopError,
     Round,
     Spend,
     WorkFailed,
@@ -160,8 +158,6 @@ class RoundRunner:
             IN_FORCE.set((self.loop, here := self.ledger.located(ticket)))
             if here.scratch != ticket.scratch or ticket.passed:
                 await ops.Call(repair_worktree, self.loop.directory, f"{here.scratch}/tree")
-            if os.path.exists(f"{here.scratch}/protected"):
-                await ops.Call(Protection(self.loop, here).resume)
             if item.charged != Spend():
                 await ops.Call(self._reopen, ticket.run_id, budget)
             end = await self.store.run(ticket.run_id, attempt, ticket, budget=budget)
@@ -209,15 +205,6 @@ class RoundRunner:
             self.store.resolve(wait.run_id, wait.step, retry=True, by="taktio", note="the loop was restarted")
         return True
 
-    async def undo_rewrites(self) -> None:
-        """After a crash. The definition in hand may be one that an agent wrote, so it is not run."""
-        for item in await self.ledger.do(items, "state = 'active'"):
-            protection = item.ticket and Protection(self.loop, self.ledger.located(item.ticket))
-            if protection and protection.is_held and (undone := await ops.Call(protection.suspend)):
-                raise LoopError(
-                    f"when the loop last stopped, {item.key!r} was in hand, and {undone}. Start it again"
-                )
-
     def _reopen(self, run_id: str, budget: durable.Budget) -> None:
         with suppress(durable.NotFound, durable.AlreadyRunning):
             if self.store.status(run_id).status == "over_budget":
@@ -227,8 +214,6 @@ class RoundRunner:
         ticket, total = item.ticket, item.charged
         assert ticket is not None
         here = self.ledger.located(ticket)
-        if os.path.exists(f"{here.scratch}/protected"):
-            await ops.Call(Protection(self.loop, here).suspend)
         with suppress(durable.NotFound):
             info = await ops.Call(self.store.status, ticket.run_id)
             total = Spend(0, info.seconds, info.tokens, info.known_cost)

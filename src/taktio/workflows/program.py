@@ -1,7 +1,6 @@
 """A workflow as a durable program: get ready, walk the steps, deliver the work."""
 
 import os
-from asyncio import CancelledError
 from collections.abc import Awaitable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -15,7 +14,7 @@ from taktio._guard import protect
 from taktio._project import GitError, ignored_paths, make_home, repair_worktree
 from taktio.agents import Provider
 from taktio.core.lowlevel import Stepper, current_host
-from taktio.durable import BaseStore, Budget, BudgetExceeded, NotFound, Stopped, Store
+from taktio.durable import BaseStore, Budget, NotFound, Store
 from taktio.durable.sqlite import store_path
 
 from . import delivery, protection
@@ -142,10 +141,6 @@ async def start(
         program = opened.run(request.run_id or "", function, recorded, budget=budget)
         result = await outcome(handle(program, {LoadPlan: lambda _: fresh}) if fresh else program)
         return replace(result, folder=run_folder(request.project_dir, result.run_id))
-    except (CancelledError, KeyboardInterrupt, Stopped, BudgetExceeded):
-        # The step that would have done this is cut off, and the next run must not load a rewritten file.
-        protection.undo_cut_step(run_folder(request.project_dir, request.run_id or ""))
-        raise
     finally:
         _PROJECT.reset(token)
         if store is None:
@@ -210,7 +205,8 @@ async def _run_plan(request: RunRequest, provider: Provider | None) -> Result:
     job = _WorkflowRun(request, plan, provider)
     try:
         await job.get_ready()
-        await job.work()
+        with protection.protection_of(plan.settings.project_dir, plan.folder).in_hand():
+            await job.work()
         await job.deliver()
     except Abort as abort:
         failed = WorkflowFailed(abort.message)

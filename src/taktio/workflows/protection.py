@@ -1,13 +1,10 @@
 """Putting back what agents may not rewrite: workflows, settings and gates' scripts. These functions block."""
 
 import os
-import shutil
-import threading
-from pathlib import Path
 
 from msgspec import Struct
 
-from taktio._project import matches, release, restore, scripts_of, settings_files, snapshot
+from taktio._project import Protection, scripts_of, settings_files
 
 from .format import CommandGate, Settings, Workflow
 
@@ -20,14 +17,9 @@ class ProtectedFiles(Struct, frozen=True):
     gates: tuple[CommandGate, ...]
     allowed: tuple[str, ...]
 
-    @property
-    def saved(self) -> str:
-        return f"{self.run_folder}/protected"
 
-
-# By run folder, this process's runs whose agents are at work. They may share the project's own files.
-_at_work: dict[str, ProtectedFiles] = {}
-_lock = threading.Lock()
+def protection_of(project: str, run_folder: str) -> Protection:
+    return Protection(project, f"{run_folder}/protected")
 
 
 def files_of(workflow: Workflow, settings: Settings, directory: str, run_folder: str) -> ProtectedFiles:
@@ -50,35 +42,14 @@ def save(files: ProtectedFiles, roams: bool) -> None:
         for gate in files.gates:
             found += scripts_of(gate.command, os.path.join(top, gate.cwd))
         paths += [path for path in found if roams or path.startswith(f"{top}/")]
-    with _lock:
-        shutil.rmtree(files.saved, ignore_errors=True)
-        snapshot(files.project, paths, files.saved, beside=_others(files))
-        _at_work[files.run_folder] = files
+    protection = protection_of(files.project, files.run_folder)
+    protection.save(paths, f"{files.run_folder}/rejected", [files.directory], files.allowed)
 
 
 def undo(files: ProtectedFiles, is_last: bool = False) -> list[str]:
     """Put back what has changed since `save`, and name it. After the last call, people may edit again."""
-
-    def allows(path: str) -> bool:
-        return matches(os.path.relpath(path, files.directory), files.allowed)
-
-    with _lock:
-        rejected = f"{files.run_folder}/rejected"
-        changed = restore(files.project, files.saved, rejected, beside=_others(files), allows=allows)
-        _at_work[files.run_folder] = files  # The run may have been resumed since `save`.
-        if is_last:
-            release(files.saved)
-            Path(files.saved, "released").unlink(missing_ok=True)  # The saved settings may hold keys.
-            del _at_work[files.run_folder]
-    return [os.path.relpath(path, files.directory) for path in changed]
-
-
-def undo_cut_step(run_folder: str) -> None:
-    """For a run that this process leaves in mid-step. If it finds a change, the run fails on resuming."""
-    if files := _at_work.get(run_folder):
-        undo(files)
-        del _at_work[run_folder]
-
-
-def _others(files: ProtectedFiles) -> list[str]:
-    return [other.saved for other in _at_work.values() if other.run_folder != files.run_folder]
+    protection = protection_of(files.project, files.run_folder)
+    changed = protection.undo()
+    if is_last:
+        protection.end()
+    return [os.path.relpath(path, os.path.realpath(files.directory)) for path in changed]

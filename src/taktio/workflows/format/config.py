@@ -9,7 +9,7 @@ from typing import Any, Literal, cast
 from msgspec import inspect
 from msgspec.structs import replace
 
-from taktio._project import Node, Place, choose_from, parse_document, user_folder
+from taktio._project import Node, Place, choose_from, parse_document, undo_abandoned, user_folder
 from taktio.agents import Permission
 
 from .fragments import merge
@@ -128,6 +128,7 @@ def load_settings(
     """The settings of a project. `provider` and `model` are the flags, and `env` replaces `os.environ`."""
     env = os.environ if env is None else env
     project = Path(os.path.abspath(project_dir))
+    undo_abandoned(str(project))
     user = user_folder(env)
     sources = Sources()
     user_config, project_config = (
