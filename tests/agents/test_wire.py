@@ -390,7 +390,7 @@ def test_a_stream_that_broke_is_charged_by_an_estimate(server):
     assert 2600 < error.tokens == error.cost < 2700
     raw = message_stream(text_block("four" * 100)).replace(b"message_stop", b"message_lost")
     error = failure(Ask(model(server, "messages", raw), "?", on_text=len))
-    assert (error.tokens, error.cost) == (200, None)
+    assert error.tokens == 200 and error.cost > 0  # At the price of the model that the stream named.
 
 
 def test_list_prices_are_those_of_genai_prices(server):

@@ -199,7 +199,7 @@ class Message(Struct, frozen=True, omit_defaults=True):
         content: Any = self.content
         if not isinstance(content, str):
             given = content if isinstance(content, (list, tuple)) else [content]
-            fields = _split([*map(thinking_part, self.thinking), *given, *self.tool_calls])
+            fields = split([*map(thinking_part, self.thinking), *given, *self.tool_calls])
             for name, value in zip(("content", "tool_calls", "thinking", "layout"), fields, strict=True):
                 force_setattr(self, name, value)
 
@@ -270,22 +270,12 @@ class Reply(Struct, Generic[T], frozen=True, omit_defaults=True):
         return "".join([part.text for part in self.parts if isinstance(part, Reasoning)])
 
 
-def reply_of(
-    parts: Iterable[Part], usage: Usage, model: str, stop: StopReason | None, **more: Any
-) -> Reply[Any]:
-    """For providers. `stop` is None for a reply that ended of its own accord."""
-    text, calls, thinking, layout = _split(parts)
-    stop = stop or ("tool_calls" if calls else "end")
-    return Reply(
-        text, None, calls, usage, model=model, stop_reason=stop, thinking=thinking, layout=layout, **more
-    )
-
-
 def thinking_part(block: dict[str, Any]) -> Reasoning:
     return Reasoning(block.get("thinking") or "", block, THINKING)
 
 
-def _split(parts: Iterable[Part]) -> tuple[str, tuple[ToolCall, ...], Blocks, Layout]:
+def split(parts: Iterable[Part]) -> tuple[str, tuple[ToolCall, ...], Blocks, Layout]:
+    """Parts as a message keeps them: its text, its calls, its thinking and its layout."""
     texts, calls, thinking = [], [], []
     layout: list[Any] = []
     for part in parts:

@@ -13,7 +13,6 @@ import msgspec
 from msgspec import Struct
 
 from taktio import http
-from taktio.agents.ask import Ask
 from taktio.agents.errors import PermanentError
 from taktio.agents.messages import (
     PDF,
@@ -22,23 +21,13 @@ from taktio.agents.messages import (
     Native,
     Part,
     Reasoning,
-    Reply,
-    StopReason,
     ToolCall,
     Usage,
-    reply_of,
     thinking_part,
 )
 from taktio.agents.pricing import Prices
 from taktio.agents.providers import Effort
-from taktio.agents.providers.dialect import (
-    Destination,
-    Dialect,
-    ReplyReader,
-    arguments_of,
-    result_text,
-    system_of,
-)
+from taktio.agents.providers.dialect import Dialect, Pieces, arguments_of, result_text
 from taktio.agents.providers.endpoint import Endpoint
 from taktio.agents.schema import closed
 
@@ -48,12 +37,6 @@ _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh"
 _ADAPTIVE = re.compile(r"claude-(?!3|\w+-4(?![-.][6-9](?!\d)))")
 _THINKING_TYPES = ("thinking", "redacted_thinking")
 _CACHED = {"cache_control": {"type": "ephemeral"}}
-_STOPS: dict[str | None, StopReason] = {
-    "max_tokens": "length",
-    "model_context_window_exceeded": "length",
-    "pause_turn": "length",
-    "refusal": "refusal",
-}
 
 
 class Anthropic(Endpoint):
@@ -88,8 +71,8 @@ class Anthropic(Endpoint):
         prices: Prices | None = None,
         pool: http.Pool | None = None,
     ) -> None:
-        dialect = MessagesApi(cache and "cache_control" not in repr(options))  # Or the caller sees to it.
-        super().__init__(dialect, model, base_url, api_key, headers, options, reasoning, prices, pool)
+        super().__init__(MessagesApi, model, base_url, api_key, headers, options, reasoning, prices, pool)
+        self._caches = cache and "cache_control" not in repr(options)  # Or the caller sees to it.
 
     def _standard_headers(self, key: str) -> dict[str, str]:
         return {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
@@ -118,10 +101,6 @@ class _MessageUsage(Struct, frozen=True):
     cache_read_input_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
 
-    def counted(self) -> Usage:
-        fresh, output, read, written = (count or 0 for count in msgspec.structs.astuple(self))
-        return Usage(fresh + read + written, output, read, written)
-
 
 class _MessageBody(Struct):
     content: list[dict[str, Any]] | None = None
@@ -145,25 +124,27 @@ _BODY, _EVENT = msgspec.json.Decoder(_MessageBody), msgspec.json.Decoder(_Messag
 
 
 class MessagesApi(Dialect):
-    name = "messages"
+    api = "messages"
     path = "/v1/messages"
+    endpoint: Anthropic
 
-    def __init__(self, caches: bool) -> None:
-        self._caches = caches
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._counts = [0, 0, 0, 0]
+        self._starts: dict[int, dict[str, Any]] = {}
+        self._changes: defaultdict[int, list[_BlockFields]] = defaultdict(list)
 
-    def body(
-        self, ask: Ask[Any], messages: Sequence[Message], target: Destination, effort: Effort | None
-    ) -> dict[str, Any]:
-        turns = _written(messages, target)
-        body: dict[str, Any] = {"model": target.model, "messages": turns, **_limits(ask, target, effort)}
-        if system := system_of(ask):
+    def body(self, messages: Sequence[Message]) -> dict[str, Any]:
+        ask, turns = self.ask, _written(messages, self)
+        body: dict[str, Any] = {"model": self.model, "messages": turns, **self._limits()}
+        if system := self.system():
             body["system"] = system
         if ask.tools:
             body["tools"] = [
                 {"name": t.name, "description": t.description, "input_schema": t.parameters}
                 for t in ask.tools
             ]
-        if self._caches:  # Once for what every run shares, and once for this run's next turn.
+        if self.endpoint._caches:  # Once for what every run shares, and once for this run's next turn.
             if system:
                 body["system"] = [{"type": "text", "text": system, **_CACHED}]
             elif ask.tools:
@@ -171,72 +152,60 @@ class MessagesApi(Dialect):
             if turns and turns[-1]["role"] == "user":
                 turns[-1]["content"][-1] |= _CACHED
         # Other servers may make a format a grammar, which leaves no way to call a tool.
-        constrained = ask.schema is not None and (target.at_home or not ask.tools or ask._is_repair)
+        constrained = ask.schema is not None and (self.at_home or not ask.tools or ask._is_repair)
         if constrained and (schema := closed(ask.schema, all_required=False)):
             body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
         return body
 
-    def read_whole(self, body: bytes, reader: ReplyReader, target: Destination) -> Reply[Any]:
-        message = reader.decode(_BODY, body)
-        if message.content is None:
+    def _limits(self) -> dict[str, Any]:
+        effort, budget = self.effort, _BUDGETS.get(self.effort or "", 0)
+        limits: dict[str, Any] = {"max_tokens": self.ask.max_tokens or _MAX_TOKENS + budget}  # With thinking.
+        if effort == "none":
+            limits["thinking"] = {"type": "disabled"}
+        elif effort and _ADAPTIVE.search(self.model):
+            limits["thinking"] = {"type": "adaptive", "display": "summarized"}
+            limits["output_config"] = {"effort": "low" if effort == "minimal" else effort}
+        elif effort:
+            if limits["max_tokens"] <= (least := _BUDGETS["minimal"]):
+                raise PermanentError(f"{self.model} needs over {least} tokens to think; raise max_tokens")
+            budget = max(least, min(budget, limits["max_tokens"] * 3 // 4))
+            limits["thinking"] = {"type": "enabled", "budget_tokens": budget}
+        return limits
+
+    def read_whole(self, body: bytes) -> None:
+        if (message := self.decode(_BODY, body)).content is None:
             raise msgspec.ValidationError("it has no `content`")
-        return _reply(message, [(block, []) for block in message.content], target)
+        self._begin(message)
 
-    async def read_stream(self, reader: ReplyReader, target: Destination) -> Reply[Any] | None:
-        message = _MessageBody()
-        starts: dict[int, dict[str, Any]] = {}
-        changes: defaultdict[int, list[_BlockFields]] = defaultdict(list)
-        async for data in reader:
-            match event := reader.decode(_EVENT, data):
-                case _MessageEvent("content_block_delta", delta=_BlockFields() as change):
-                    changes[event.index or 0].append(change)
-                    await reader.hear(change.text, change.thinking, change.partial_json)
-                case _MessageEvent("content_block_start", content_block=dict(block)):
-                    starts[event.index or 0], first = block, msgspec.convert(block, _BlockFields)
-                    await reader.hear(first.text if first.type == "text" else None, first.thinking, None)
-                case _MessageEvent("message_start", message=_MessageBody() as message):
-                    reader.known = (message.usage or _MessageUsage()).counted()
-                    starts = dict(enumerate(message.content or ()))
-                case _MessageEvent("message_delta"):
-                    counts = msgspec.structs.asdict(event.usage or _MessageUsage())  # Totals, not increments.
-                    given = {name: count for name, count in counts.items() if count is not None}
-                    message.usage = msgspec.structs.replace(message.usage or _MessageUsage(), **given)
-                    message.stop_reason = (event.delta and event.delta.stop_reason) or message.stop_reason
-                case _MessageEvent("message_stop"):
-                    break
-        else:
-            if not (reader.is_done and message.stop_reason):  # As some gateways end it.
-                return None
-        places = sorted({*starts, *changes})
-        return _reply(message, [(starts.get(i, {"type": "text"}), changes[i]) for i in places], target)
+    def read_event(self, data: str) -> Pieces:
+        match event := self.decode(_EVENT, data):
+            case _MessageEvent("content_block_delta", delta=_BlockFields() as change):
+                self._changes[event.index or 0].append(change)
+                return change.text, change.thinking, change.partial_json
+            case _MessageEvent("content_block_start", content_block=dict(block)):
+                self._starts[event.index or 0], first = block, msgspec.convert(block, _BlockFields)
+                return first.text if first.type == "text" else None, first.thinking, None
+            case _MessageEvent("message_start", message=_MessageBody() as message):
+                self._begin(message)
+            case _MessageEvent("message_delta"):
+                self._update(event.usage, event.delta and event.delta.stop_reason)
+            case _MessageEvent("message_stop"):
+                self.is_over = True
+        return None, None, None
 
+    def _begin(self, message: _MessageBody) -> None:
+        self.model, self._starts = message.model or self.model, dict(enumerate(message.content or ()))
+        self._update(message.usage, message.stop_reason)
 
-def _limits(ask: Ask[Any], target: Destination, effort: Effort | None) -> dict[str, Any]:
-    budget = _BUDGETS.get(effort or "", 0)
-    limits: dict[str, Any] = {"max_tokens": ask.max_tokens or _MAX_TOKENS + budget}  # Thinking counts too.
-    if effort == "none":
-        limits["thinking"] = {"type": "disabled"}
-    elif effort and _ADAPTIVE.search(target.model):
-        limits["thinking"] = {"type": "adaptive", "display": "summarized"}
-        limits["output_config"] = {"effort": "low" if effort == "minimal" else effort}
-    elif effort:
-        if limits["max_tokens"] <= (least := _BUDGETS["minimal"]):
-            raise PermanentError(
-                f"{target.model} needs over {least} tokens in order to think; raise max_tokens"
-            )
-        budget = max(least, min(budget, limits["max_tokens"] * 3 // 4))
-        limits["thinking"] = {"type": "enabled", "budget_tokens": budget}
-    return limits
+    def _update(self, usage: _MessageUsage | None, ending: str | None) -> None:
+        given = msgspec.structs.astuple(usage or _MessageUsage())  # Totals, not increments.
+        self._counts = [old if new is None else new for old, new in zip(self._counts, given, strict=True)]
+        fresh, output, read, written = self._counts
+        self.usage, self.ending = Usage(fresh + read + written, output, read, written), ending or self.ending
 
-
-def _reply(
-    message: _MessageBody, blocks: list[tuple[dict[str, Any], list[_BlockFields]]], target: Destination
-) -> Reply[Any]:
-    parts = [part for block, changes in blocks for part in _parts(block, changes, target.origin)]
-    usage, stop = (message.usage or _MessageUsage()).counted(), message.stop_reason
-    return reply_of(
-        parts, usage, message.model or target.model, _STOPS.get(stop), is_paused=stop == "pause_turn"
-    )
+    def parts(self) -> Iterator[Part]:
+        for place in sorted({*self._starts, *self._changes}):
+            yield from _parts(self._starts.get(place, {"type": "text"}), self._changes[place], self.origin)
 
 
 def _parts(block: dict[str, Any], changes: list[_BlockFields], origin: str) -> Iterator[Part]:
@@ -253,14 +222,10 @@ def _parts(block: dict[str, Any], changes: list[_BlockFields], origin: str) -> I
     elif first.type == "tool_use":
         if (caller := block.get("caller")) and caller != {"type": "direct"}:
             yield Native({"caller": caller}, origin, True)
-        arguments = joined("partial_json") or json.dumps(
-            first.input or {}, ensure_ascii=False, separators=(",", ":")
-        )
-        yield ToolCall(first.id or "", first.name or "", arguments)
+        whole = json.dumps(first.input or {}, ensure_ascii=False, separators=(",", ":"))
+        yield ToolCall(first.id or "", first.name or "", joined("partial_json") or whole)
     elif first.type == "thinking":
-        yield thinking_part(
-            {"type": "thinking", "thinking": joined("thinking"), "signature": joined("signature")}
-        )
+        yield thinking_part({"type": "thinking"} | {name: joined(name) for name in ("thinking", "signature")})
     elif first.type == "redacted_thinking":
         yield thinking_part(block)
     else:
@@ -271,7 +236,7 @@ def _parts(block: dict[str, Any], changes: list[_BlockFields], origin: str) -> I
         yield Native(block, origin)
 
 
-def _written(messages: Sequence[Message], target: Destination) -> list[dict[str, Any]]:
+def _written(messages: Sequence[Message], target: Dialect) -> list[dict[str, Any]]:
     """Turns that alternate: the results of one turn's calls must all be in the next."""
     turns: list[dict[str, Any]] = []
     for message in messages:
@@ -290,7 +255,7 @@ def _written(messages: Sequence[Message], target: Destination) -> list[dict[str,
     return turns
 
 
-def _blocks(message: Message, target: Destination) -> Iterator[dict[str, Any]]:
+def _blocks(message: Message, target: Dialect) -> Iterator[dict[str, Any]]:
     for part, fields in target.parts_of(message):
         if isinstance(part, str):
             if part.strip():  # A blank one is refused.

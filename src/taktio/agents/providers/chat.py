@@ -4,54 +4,15 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from taktio.agents.ask import Ask
-from taktio.agents.errors import TruncatedStream
-from taktio.agents.messages import (
-    PDF,
-    Media,
-    Message,
-    Native,
-    Part,
-    Reasoning,
-    Reply,
-    StopReason,
-    ToolCall,
-    Usage,
-    reply_of,
-)
-from taktio.agents.providers import Effort
-from taktio.agents.providers.dialect import (
-    Destination,
-    Dialect,
-    ErrorInBody,
-    ReplyReader,
-    arguments_of,
-    result_text,
-    system_of,
-)
+from taktio.agents.messages import PDF, Media, Message, Native, Part, Reasoning, ToolCall, Usage
+from taktio.agents.providers.dialect import Dialect, ErrorInBody, Pieces, arguments_of, result_text
 from taktio.agents.schema import json_schema
-
-_STOPS: dict[str | None, StopReason] = {
-    "length": "length",
-    "max_tokens": "length",
-    "model_length": "length",  # Mistral.
-    "model_context_window_exceeded": "length",
-    "content_filter": "refusal",
-    "sensitive": "refusal",  # Z.ai.
-}
-_GAVE_UP = (
-    "error",
-    "abort",
-    "aborted",
-    "insufficient_system_resource",
-    "network_error",
-)  # One for each server.
 
 
 # A whole reply and a chunk of a stream have one shape, and servers send null for almost any part of it.
@@ -92,23 +53,36 @@ class _ChatChoice(Struct):
     error: Any = None
 
 
-class CachedTokens(Struct):
+class _CachedTokens(Struct):
     cached_tokens: int | None = None
     cache_write_tokens: int | None = None
 
 
-class _ChatUsage(Struct):
+class OpenAIUsage(Struct):
+    """Under the names of chat completions, or of the Responses API."""
+
     prompt_tokens: int | None = None
+    input_tokens: int | None = None
     completion_tokens: int | None = None
+    output_tokens: int | None = None
     total_tokens: int | None = None
-    prompt_tokens_details: CachedTokens | None = None
+    prompt_tokens_details: _CachedTokens | None = None
+    input_tokens_details: _CachedTokens | None = None
     cost: Any = None  # OpenRouter gives dollars.
+
+    def counted(self) -> tuple[Usage, float | None]:
+        read = self.prompt_tokens or self.input_tokens or 0
+        # Gemini and xAI count reasoning in the total alone, though it is paid for as output.
+        written = max(self.completion_tokens or self.output_tokens or 0, (self.total_tokens or 0) - read)
+        cached = self.prompt_tokens_details or self.input_tokens_details or _CachedTokens()
+        usage = Usage(read, written, cached.cached_tokens or 0, cached.cache_write_tokens or 0)
+        return usage, float(self.cost) if isinstance(self.cost, (int, float)) else None
 
 
 class _ChatChunk(Struct):
     choices: list[_ChatChoice] | None = None
     model: str | None = None
-    usage: _ChatUsage | None = None
+    usage: OpenAIUsage | None = None
     x_groq: _ChatChunk | None = None
     error: Any = None
 
@@ -123,15 +97,13 @@ class _CallSoFar(Struct):
     extra_content: Any = None
 
 
-class _ChatSoFar:
-    """A reply, as its chunks arrive."""
+class ChatCompletions(Dialect):
+    api = "chat"
+    path = "/chat/completions"
 
-    def __init__(self, target: Destination, *, is_whole: bool) -> None:
-        self.finish_reason: str | None = None
-        self.choice: int | None = None  # The index of the one that is read, once one has come.
-        self._target = target
-        self._is_whole = is_whole
-        self._model = target.model
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._choice: int | None = None  # The index of the one that is read, once one has come.
         self._text: list[str] = []
         self._refused = False
         self._calls: list[_CallSoFar] = []
@@ -139,27 +111,54 @@ class _ChatSoFar:
         self._thoughts: dict[str, list[str]] = {}  # By the field that they came in.
         self._details: list[list[dict[str, Any]]] = []  # The pieces of each.
         self._extra_content: Any = None
-        self._usage = _ChatUsage()
 
-    def add(self, chunk: _ChatChunk) -> tuple[str, str, str]:
-        """Gives the new text, reasoning and arguments."""
-        self._model = chunk.model or self._model
-        self._usage = chunk.usage or (chunk.x_groq and chunk.x_groq.usage) or self._usage
+    def body(self, messages: Sequence[Message]) -> dict[str, Any]:
+        opening = [{"role": "system", "content": system}] if (system := self.system()) else []
+        body: dict[str, Any] = {"model": self.model, "messages": [*opening, *_written(messages, self)]}
+        ask, (tools, format) = self.ask, tools_and_format(self)
+        if tools:
+            body["tools"] = [{"type": "function", "function": each} for each in tools]
+        if format:
+            body["response_format"] = {"type": "json_schema", "json_schema": format}
+        if ask.max_tokens is not None:  # OpenAI's newer models refuse the old name, and Ollama lacks the new.
+            is_openai = self.at_home or self.host.endswith(".azure.com")
+            body["max_completion_tokens" if is_openai else "max_tokens"] = ask.max_tokens
+        if self.effort == "none" and self.host == "api.deepseek.com":
+            body["thinking"] = {"type": "disabled"}
+        elif self.effort is not None:
+            body["reasoning_effort"] = self.effort
+        # Mistral gives its usage unasked, and refuses fields that it lacks.
+        if ask.on_text is not None and self.host != "api.mistral.ai":
+            body["stream_options"] = {"include_usage": True}
+        return body
+
+    def read_whole(self, body: bytes) -> None:
+        self.is_over = True
+        self.read_event(body)
+        if self._choice is None:
+            raise msgspec.ValidationError("it has no `choices`")
+
+    def read_event(self, data: str | bytes) -> Pieces:
+        chunk = self.decode(_CHUNK, data)
+        self.model = chunk.model or self.model
+        if spent := chunk.usage or (chunk.x_groq and chunk.x_groq.usage):
+            self.usage, self.cost = spent.counted()
         for choice in chunk.choices or ():
-            if self.choice is None:
-                self.choice = choice.index or 0
-            if self.choice == (choice.index or 0):
+            if self._choice is None:
+                self._choice = choice.index or 0
+            if self._choice == (choice.index or 0):
                 return self._add_choice(choice)
         return "", "", ""
 
-    def _add_choice(self, choice: _ChatChoice) -> tuple[str, str, str]:
+    def is_whole(self, said_done: bool) -> bool:
+        return bool(self.ending) or (said_done and self._choice is not None)
+
+    def _add_choice(self, choice: _ChatChoice) -> Pieces:
         if choice.error:
             raise ErrorInBody(choice.error)
-        self.finish_reason = choice.finish_reason or self.finish_reason
+        self.ending = choice.finish_reason or self.ending
         # Perplexity sends both: an empty delta with a whole reply, and the message so far with each piece.
-        said = (
-            (choice.message if self._is_whole else None) or choice.delta or choice.message or _ChatMessage()
-        )
+        said = (self.is_over and choice.message) or choice.delta or choice.message or _ChatMessage()
         arguments = "".join([self._add_call(call, said is choice.message) for call in said.tool_calls or ()])
         thoughts = {"reasoning_content": said.reasoning_content, "reasoning": said.reasoning}
         text, refusal = said.content, said.refusal
@@ -184,11 +183,7 @@ class _ChatSoFar:
         function = part.function or _ChatFunction()
         call = self._open_calls.get(part.index)
         # Some servers give every call the same index, or none, and some give each piece a new id.
-        is_new = (
-            call is not None
-            and call.name
-            and (part.id != call.id if part.id else not call.id and function.name)
-        )
+        is_new = call and call.name and (part.id != call.id if part.id else not call.id and function.name)
         if is_whole or call is None or (is_new and (function.name or not function.arguments)):
             self._calls.append(call := _CallSoFar())
             self._open_calls[part.index] = call
@@ -200,10 +195,9 @@ class _ChatSoFar:
 
     def _add_detail(self, detail: dict[str, Any]) -> None:
         last = self._details[-1][-1] if self._details else {}
-        goes_on = all(last.get(name) == detail.get(name) for name in ("type", "index")) and not last.get(
-            "signature"
-        )
-        if goes_on and detail.get("type") in ("reasoning.text", "reasoning.summary"):
+        goes_on = all(last.get(name) == detail.get(name) for name in ("type", "index"))
+        is_text = detail.get("type") in ("reasoning.text", "reasoning.summary")
+        if goes_on and is_text and not last.get("signature"):
             self._details[-1].append(detail)
         else:
             self._details.append([detail])
@@ -214,47 +208,22 @@ class _ChatSoFar:
         if self._details:
             data["reasoning_details"] = details = list(map(_joined, self._details))
             text = text or "".join(map(_readable, details))
-        return Reasoning(text, data, self._target.origin)
+        return Reasoning(text, data, self.origin)
 
-    def reply(self) -> Reply[Any]:
-        if self.finish_reason in _GAVE_UP:
-            raise TruncatedStream(f"the server gave up in the middle of its reply: {self.finish_reason}")
-        parts: list[Part] = [self._reasoning()] if self._thoughts or self._details else []
+    def parts(self) -> Iterator[Part]:
+        self.ending = "refusal" if self._refused else self.ending
+        if self._thoughts or self._details:
+            yield self._reasoning()
         if self._extra_content:
-            parts.append(Native({"extra_content": self._extra_content}, self._target.origin))
+            yield Native({"extra_content": self._extra_content}, self.origin)
         if text := "".join(self._text):
-            parts.append(text)
+            yield text
         for call in self._calls:
             if call.extra_content:
-                parts.append(Native({"extra_content": call.extra_content}, self._target.origin, True))
+                yield Native({"extra_content": call.extra_content}, self.origin, True)
             if (arguments := "".join(call.pieces)) or call.name:
-                parts.append(ToolCall(call.id or _new_id(), call.name, arguments or "{}"))
-        spent = self._usage
-        usage = usage_of(
-            spent.prompt_tokens, spent.completion_tokens, spent.total_tokens, spent.prompt_tokens_details
-        )
-        stop = "refusal" if self._refused else _STOPS.get(self.finish_reason)
-        return reply_of(parts, usage, self._model, stop, cost=dollars(spent.cost))
-
-
-def _new_id() -> str:
-    """For a call that came with none. Servers refuse a transcript in which two calls have one id."""
-    return f"call_{os.urandom(8).hex()}"
-
-
-def usage_of(read: int | None, written: int | None, total: int | None, cached: CachedTokens | None) -> Usage:
-    """Gemini and xAI count reasoning in the total alone, though it is paid for as output."""
-    read, cached = read or 0, cached or CachedTokens()
-    return Usage(
-        read,
-        max(written or 0, (total or 0) - read),
-        cached.cached_tokens or 0,
-        cached.cache_write_tokens or 0,
-    )
-
-
-def dollars(cost: object) -> float | None:
-    return float(cost) if isinstance(cost, (int, float)) else None
+                # Some calls come with no id, and servers refuse a transcript in which two have the same.
+                yield ToolCall(call.id or f"call_{os.urandom(8).hex()}", call.name, arguments or "{}")
 
 
 def _text_of(parts: str | list[_ChatPart] | None) -> str:
@@ -269,67 +238,23 @@ def _readable(detail: dict[str, Any]) -> str:
 
 def _joined(pieces: list[dict[str, Any]]) -> dict[str, Any]:
     detail = pieces[0] | {name: value for piece in pieces for name, value in piece.items() if value}
-    return detail | {
-        name: "".join(map(_readable, pieces)) for name in ("text", "summary") if detail.get(name)
-    }
+    text = "".join(map(_readable, pieces))
+    return detail | {name: text for name in ("text", "summary") if detail.get(name)}
 
 
-def tools_and_format(
-    ask: Ask[Any], target: Destination
-) -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
+def tools_and_format(target: Dialect) -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
     """The functions to offer, and the schema to hold the model to.
 
     Servers other than OpenAI's make a format a grammar, which leaves no way to call a tool.
     """
+    ask = target.ask
     offered = ask.tools if target.at_home or not ask._is_repair else ()
     tools = [{"name": t.name, "description": t.description, "parameters": t.parameters} for t in offered]
     schema = json_schema(ask.schema) if ask.schema is not None and (target.at_home or not tools) else {}
     return tools, {"name": "answer", "schema": schema} if schema.get("type") == "object" else None
 
 
-class ChatCompletions(Dialect):
-    name = "chat"
-    path = "/chat/completions"
-
-    def body(
-        self, ask: Ask[Any], messages: Sequence[Message], target: Destination, effort: Effort | None
-    ) -> dict[str, Any]:
-        opening = [{"role": "system", "content": system}] if (system := system_of(ask)) else []
-        body: dict[str, Any] = {"model": target.model, "messages": [*opening, *_written(messages, target)]}
-        tools, format = tools_and_format(ask, target)
-        if tools:
-            body["tools"] = [{"type": "function", "function": each} for each in tools]
-        if format:
-            body["response_format"] = {"type": "json_schema", "json_schema": format}
-        if ask.max_tokens is not None:  # OpenAI's newer models refuse the old name, and Ollama lacks the new.
-            is_openai = target.at_home or target.host.endswith(".azure.com")
-            body["max_completion_tokens" if is_openai else "max_tokens"] = ask.max_tokens
-        if effort == "none" and target.host == "api.deepseek.com":
-            body["thinking"] = {"type": "disabled"}
-        elif effort is not None:
-            body["reasoning_effort"] = effort
-        # Mistral gives its usage unasked, and refuses fields that it lacks.
-        if ask.on_text is not None and target.host != "api.mistral.ai":
-            body["stream_options"] = {"include_usage": True}
-        return body
-
-    def read_whole(self, body: bytes, reader: ReplyReader, target: Destination) -> Reply[Any]:
-        so_far = _ChatSoFar(target, is_whole=True)
-        so_far.add(reader.decode(_CHUNK, body))
-        if so_far.choice is None:
-            raise msgspec.ValidationError("it has no `choices`")
-        return so_far.reply()
-
-    async def read_stream(self, reader: ReplyReader, target: Destination) -> Reply[Any] | None:
-        so_far = _ChatSoFar(target, is_whole=False)
-        async for data in reader:
-            await reader.hear(*so_far.add(reader.decode(_CHUNK, data)))
-        return (
-            so_far.reply() if so_far.finish_reason or (reader.is_done and so_far.choice is not None) else None
-        )
-
-
-def _written(messages: Sequence[Message], target: Destination) -> list[dict[str, Any]]:
+def _written(messages: Sequence[Message], target: Dialect) -> list[dict[str, Any]]:
     written: list[dict[str, Any]] = []
     shown: list[dict[str, Any]] = []  # A result holds only text, so its media follow the turn's last result.
     for message in messages:
@@ -339,9 +264,8 @@ def _written(messages: Sequence[Message], target: Destination) -> list[dict[str,
         if message.role == "assistant":
             written.append(_assistant(message, target))
         elif message.role == "user":
-            written.append(
-                {"role": "user", "content": _content(message.parts) if message.layout else message.content}
-            )
+            content = _content(message.parts) if message.layout else message.content
+            written.append({"role": "user", "content": content})
         else:
             text = result_text(message)
             if media := message.layout and [part for part in message.layout if isinstance(part, Media)]:
@@ -357,31 +281,27 @@ def _content(parts: Sequence[Part]) -> list[dict[str, Any]]:
         if isinstance(part, str) and part:
             content.append({"type": "text", "text": part})
         elif isinstance(part, Media) and part.media_type == PDF:
-            content.append(
-                {"type": "file", "file": {"filename": part.name or "file.pdf", "file_data": part._address()}}
-            )
+            file = {"filename": part.name or "file.pdf", "file_data": part._address()}
+            content.append({"type": "file", "file": file})
         elif isinstance(part, Media):
             content.append({"type": "image_url", "image_url": {"url": part._address()}})
     return content
 
 
-def _assistant(message: Message, target: Destination) -> dict[str, Any]:
+def _assistant(message: Message, target: Dialect) -> dict[str, Any]:
     written: dict[str, Any] = {"role": "assistant"}
     calls = []
     # Most messages have no parts but their text and calls, and this runs for each one at every turn.
-    for part, fields in (
-        target.parts_of(message) if message.layout else [(call, {}) for call in message.tool_calls]
-    ):
+    parts = target.parts_of(message) if message.layout else [(call, {}) for call in message.tool_calls]
+    for part, fields in parts:
         if isinstance(part, ToolCall):
             function = {"name": part.name, "arguments": arguments_of(part)}
             calls.append({"id": part.id, "type": "function", "function": function, **fields})
         elif isinstance(part, (Reasoning, Native)):
             written |= part.data
     if thought := written.get("content"):  # Mistral's.
-        written["content"] = [
-            {"type": "thinking", "thinking": _content([thought])},
-            *_content([message.content]),
-        ]
+        thinking = {"type": "thinking", "thinking": _content([thought])}
+        written["content"] = [thinking, *_content([message.content])]
     else:
         written["content"] = message.content or (None if calls else "")
     if calls:

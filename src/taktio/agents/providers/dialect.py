@@ -4,38 +4,103 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import msgspec
 
-from taktio import http
 from taktio.agents.ask import Ask, well_formed
-from taktio.agents.errors import PermanentError
-from taktio.agents.messages import THINKING, Message, Native, Part, Reasoning, Reply, ToolCall, Usage
-from taktio.agents.providers import Effort
+from taktio.agents.errors import TruncatedStream
+from taktio.agents.messages import THINKING, Message, Native, Part, Reasoning, Reply, ToolCall, Usage, split
 from taktio.agents.schema import in_words
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from taktio.agents.providers.endpoint import Endpoint
 
-REPLY_CHARACTERS_MAX = 64 << 20
+T = TypeVar("T")
+Pieces = tuple[str | None, str | None, str | None]  # More of the text, the reasoning and a call's arguments.
+
+# Why a reply ended, in each server's words. Gateways pass on their upstream's, so all count for every API.
+_CUT = {"length", "max_tokens", "model_length", "model_context_window_exceeded", "incomplete", "pause_turn"}
+_REFUSED = {"refusal", "content_filter", "sensitive"}
+_GAVE_UP = {"error", "abort", "aborted", "insufficient_system_resource", "network_error"}
+_GAVE_UP |= {"failed", "cancelled", "in_progress", "queued"}
 
 
 class ErrorInBody(Exception):
     """A body or an event held an error object, which is this exception's argument."""
 
 
-class Destination(NamedTuple):
-    """Where a request goes."""
+class Dialect(ABC):
+    """One call in one API, with no I/O: it writes the request, and reads the reply whole or by events."""
 
-    api: str
-    host: str
-    model: str
-    at_home: bool  # It is the maker's own service.
+    api: ClassVar[str]
+    path: ClassVar[str]
 
-    @property
-    def origin(self) -> str:
-        return f"{self.api} {self.host} {self.model}"
+    def __init__(self, endpoint: Endpoint, ask: Ask[Any], host: str, at_home: bool) -> None:
+        self.endpoint = endpoint
+        self.ask = ask
+        self.host = host
+        self.at_home = at_home  # It goes to the maker's own service.
+        self.effort = ask.reasoning or endpoint.reasoning
+        self.origin = f"{self.api} {host} {endpoint.model}"
+        # What the server has said so far.
+        self.model = endpoint.model
+        self.usage = Usage()
+        self.cost: float | None = None
+        self.ending = ""
+        self.is_over = False  # No more events are to be read.
+        self.characters = 0
+        self._needs_mending = False
+
+    @abstractmethod
+    def body(self, messages: Sequence[Message]) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def read_whole(self, body: bytes) -> None: ...
+
+    @abstractmethod
+    def read_event(self, data: str) -> Pieces: ...
+
+    @abstractmethod
+    def parts(self) -> Iterable[Part]: ...
+
+    def is_whole(self, said_done: bool) -> bool:
+        """Whether a stream that has ended, with `[DONE]` or without, held all of its reply."""
+        return self.is_over or (said_done and bool(self.ending))
+
+    def reply(self) -> Reply[Any]:
+        text, calls, thinking, layout = split(self.parts())
+        ending = self.ending
+        if ending in _GAVE_UP:
+            raise TruncatedStream(f"the server gave no finished reply: it ended with {ending}")
+        usual = "tool_calls" if calls else "end"
+        stop: Any = "length" if ending in _CUT else "refusal" if ending in _REFUSED else usual
+        facts = self.usage, self.cost, self.model, stop
+        reply = Reply(text, None, calls, *facts, None, thinking, layout, is_paused=ending == "pause_turn")
+        return mended(reply) if self._needs_mending else reply
+
+    def decode(self, decoder: msgspec.json.Decoder[T], data: str | bytes) -> T:
+        """A body or an event. In every API, one that reports a failure has `error`."""
+        try:
+            found: Any = decoder.decode(data)
+        except msgspec.ValidationError:
+            raise
+        except (msgspec.DecodeError, UnicodeError) as error:
+            # A token may end in the middle of a character, and msgspec refuses half of one.
+            try:
+                value = json.loads(data if isinstance(data, str) else data.decode(errors="replace"))
+            except ValueError:
+                raise error from None
+            found, self._needs_mending = msgspec.convert(value, decoder.type), True
+        if found.error:
+            raise ErrorInBody(found.error)
+        return found  # type: ignore[no-any-return]
+
+    def system(self) -> str | None:
+        """Local servers constrain a model to the schema without showing it, so it is always told as well."""
+        system, schema = self.ask.system, self.ask.schema
+        return system if schema is None else "\n\n".join(filter(None, [system, in_words(schema)]))
 
     def parts_of(self, message: Message) -> Iterator[tuple[Part, dict[str, Any]]]:
         """A message's parts, each with its annotations, less what another provider wrote for itself."""
@@ -51,82 +116,7 @@ class Destination(NamedTuple):
 
     def _understands(self, origin: str) -> bool:
         api, host, model = [*origin.split(" ", 2), "", ""][:3]
-        return api == self.api and (origin == THINKING or host == self.host or model == self.model)
-
-
-class ReplyReader:
-    """What a server sends for one call: decodes it, and passes a stream's pieces on."""
-
-    def __init__(self, ask: Ask[Any]) -> None:
-        self.known = Usage()  # What a stream has said of its usage before its end.
-        self.characters = 0
-        self.needs_mending = False
-        self.is_done = False  # Whether the stream has said `[DONE]`.
-        self.ask = ask
-        self._size = 0
-
-    def follow(self, stream: http.EventStream) -> ReplyReader:
-        self._stream = stream
-        return self
-
-    def __aiter__(self) -> ReplyReader:
-        return self
-
-    async def __anext__(self) -> str:
-        while not (data := (await anext(self._stream)).data):
-            pass
-        if data == "[DONE]":
-            self.is_done = True
-            raise StopAsyncIteration
-        self._size += len(data)
-        if self._size > REPLY_CHARACTERS_MAX:
-            raise PermanentError(
-                f"the reply's events passed {REPLY_CHARACTERS_MAX >> 20} MiB; set max_tokens"
-            )
-        return data
-
-    def decode(self, decoder: msgspec.json.Decoder[T], data: str | bytes) -> T:
-        """A body or an event. In every API, one that reports a failure has `error`."""
-        try:
-            found: Any = decoder.decode(data)
-        except msgspec.ValidationError:
-            raise
-        except (msgspec.DecodeError, UnicodeError) as error:
-            # A token may end in the middle of a character, and msgspec refuses half of one.
-            try:
-                value = json.loads(data if isinstance(data, str) else data.decode(errors="replace"))
-            except ValueError:
-                raise error from None
-            found, self.needs_mending = msgspec.convert(value, decoder.type), True
-        if found.error:
-            raise ErrorInBody(found.error)
-        return found  # type: ignore[no-any-return]
-
-    async def hear(self, text: str | None, reasoning: str | None, arguments: str | None) -> None:
-        self.characters += len(text or "") + len(reasoning or "") + len(arguments or "")
-        if reasoning:
-            await self.ask.emit_reasoning(reasoning)
-        if text:
-            await self.ask.emit(text)
-
-
-class Dialect(ABC):
-    """How one API writes a request and reads a reply."""
-
-    name: str
-    path: str
-
-    @abstractmethod
-    def body(
-        self, ask: Ask[Any], messages: Sequence[Message], target: Destination, effort: Effort | None
-    ) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def read_whole(self, body: bytes, reader: ReplyReader, target: Destination) -> Reply[Any]: ...
-
-    @abstractmethod
-    async def read_stream(self, reader: ReplyReader, target: Destination) -> Reply[Any] | None:
-        """Gives None if the stream ends before the reply does."""
+        return api == self.api and (origin == THINKING or host == self.host or model == self.endpoint.model)
 
 
 def mended(value: T) -> T:
@@ -143,20 +133,11 @@ def mended(value: T) -> T:
     return found  # type: ignore[no-any-return]
 
 
-def system_of(ask: Ask[Any]) -> str | None:
-    """Local servers constrain a model to the schema without showing it, so it is always told as well."""
-    if ask.schema is None:
-        return ask.system
-    return f"{ask.system}\n\n{in_words(ask.schema)}" if ask.system else in_words(ask.schema)
-
-
 def result_text(message: Message, error_label: str = "Error: ") -> str:
     """A tool's result, which servers refuse if it is an empty error."""
-    if not message.is_error:
-        return message.content
-    return error_label + (
-        message.content if message.content.strip() else "The tool failed, and gave no reason."
-    )
+    if message.is_error and not message.content.strip():
+        return f"{error_label}The tool failed, and gave no reason."
+    return error_label + message.content if message.is_error else message.content
 
 
 _object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode

@@ -17,19 +17,15 @@ from msgspec.structs import replace
 
 from taktio import http
 from taktio._guard import protect_value, quote, retry_after, secrets_sent
+from taktio.agents import errors
 from taktio.agents.ask import Ask
-from taktio.agents.errors import (
-    ContextOverflow,
-    ModelError,
-    PermanentError,
-    TransientError,
-    TruncatedStream,
-    classify,
-)
+from taktio.agents.errors import ModelError, PermanentError, TruncatedStream
 from taktio.agents.messages import Message, Native, Reasoning, Reply, Usage
 from taktio.agents.pricing import Prices, cost_of, estimate_tokens
 from taktio.agents.providers import Effort, Provider, checked_effort
-from taktio.agents.providers.dialect import Destination, Dialect, ErrorInBody, ReplyReader, mended
+from taktio.agents.providers.dialect import Dialect, ErrorInBody, mended
+
+REPLY_CHARACTERS_MAX = 64 << 20
 
 # These have no code, only fixed phrases in a 400's error object.
 _OVERFLOW = re.compile("prompt is too long|maximum context length|exceeds the maximum number of tokens")
@@ -49,7 +45,7 @@ class Endpoint(Provider):
 
     def __init__(
         self,
-        dialect: Dialect,
+        dialect: type[Dialect],
         model: str,
         base_url: str | None,
         api_key: str | None,
@@ -83,16 +79,15 @@ class Endpoint(Provider):
                 return await self._exchange(ask, messages)
             except PermanentError as error:
                 # Reasoning is signed over all that came before it, which the caller may since have changed.
-                if not (
-                    error.status == 400 and _STALE.search(str(error)) and (fewer := _less_reasoning(messages))
-                ):
+                is_stale = error.status == 400 and _STALE.search(str(error))
+                if not (is_stale and (messages := _less_reasoning(messages))):
                     raise
-                messages = fewer
 
     async def _exchange(self, ask: Ask[Any], messages: Sequence[Message]) -> Reply[Any]:
-        reader, streaming, base = ReplyReader(ask), False, self._base()
+        base, streaming = self._base(), False
+        call = self._dialect(self, ask, _site(base)[1], _is_within(base, self._home))
         try:
-            request, target = self._request(ask, messages, base)
+            request = self._request(call, messages, base)
             if ask.on_text is None:
                 response = await request
             else:
@@ -100,61 +95,73 @@ class Endpoint(Provider):
                     async with http.events(request) as stream:
                         streaming = True
                         if ask._progress is not None:
-                            ask._progress.estimate = lambda: self._estimate(ask, request, reader, base)
-                        if reply := await self._dialect.read_stream(reader.follow(stream), target):
-                            return self._finished(ask, reply, reader, base)
-                        raise TruncatedStream(f"{self!r} ended its stream before the reply was finished")
+                            ask._progress.estimate = lambda: self._estimate(call, request, base)
+                        await self._read_stream(call, stream)
+                        return self._reply(call, base)
                 except http.StatusError as error:
                     response = error.response
             if response.status != 200:
                 raise self._failure(response.text, response)
-            reply = self._finished(ask, self._decoded(response.body, reader, target), reader, base)
-            await ask.emit_reply(reply)  # A server may ignore the request to stream.
+            self._read_whole(call, response.body)
+            await ask.emit_reply(
+                reply := self._reply(call, base)
+            )  # A server may ignore the request to stream.
             return reply
         except ErrorInBody as refused:
-            if ask._progress is not None and not reader.characters:
+            if ask._progress is not None and not call.characters:
                 ask._progress.estimate = None  # It never began.
             failure = self._failure(refused.args[0], None)
         except http.HttpError as error:
             failure = _kind_of(error, streaming)(self._quote(f"{self!r}: {error}"))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            failure = PermanentError(
-                self._quote(f"{self!r} gave a reply in another format ({error}); check base_url")
-            )
+            complaint = f"{self!r} gave a reply in another format ({error}); check base_url"
+            failure = PermanentError(self._quote(complaint))
         raise failure  # Out here, so that it holds no reference to what the server said.
 
-    def _decoded(self, body: bytes, reader: ReplyReader, target: Destination) -> Reply[Any]:
+    async def _read_stream(self, call: Dialect, stream: http.EventStream) -> None:
+        size, data = 0, ""
+        async for event in stream:
+            if (data := event.data) == "[DONE]":
+                break
+            if (size := size + len(data)) > REPLY_CHARACTERS_MAX:
+                raise PermanentError(f"the reply passed {REPLY_CHARACTERS_MAX >> 20} MiB; set max_tokens")
+            text, reasoning, arguments = call.read_event(data or "{}")
+            call.characters += len(text or "") + len(reasoning or "") + len(arguments or "")
+            if reasoning:
+                await call.ask.emit_reasoning(reasoning)
+            if text:
+                await call.ask.emit(text)
+            if call.is_over:
+                break
+        if not call.is_whole(data == "[DONE]"):
+            raise TruncatedStream(f"{self!r} ended its stream before the reply was finished")
+
+    def _read_whole(self, call: Dialect, body: bytes) -> None:
         try:
-            return self._dialect.read_whole(body, reader, target)
+            return call.read_whole(body)
         except msgspec.DecodeError as error:
             # A gateway that has sent its status early can fail only by stopping short.
             if isinstance(error, msgspec.ValidationError) or body.lstrip()[:1] not in (b"{", b""):
                 raise
         raise TruncatedStream(f"{self!r} ended its answer before the reply was finished")
 
-    def _finished(self, ask: Ask[Any], reply: Reply[Any], reader: ReplyReader, base: str) -> Reply[Any]:
-        if reader.needs_mending:
-            reply = mended(reply)
-        if reply.cost is None and (cost := self._cost(ask, reply.usage, reply.model, base)) is not None:
-            return replace(reply, cost=cost)
-        return reply
+    def _reply(self, call: Dialect, base: str) -> Reply[Any]:
+        if call.cost is None:
+            call.cost = self._cost(call, call.usage, base)
+        return call.reply()
 
-    def _cost(self, ask: Ask[Any], usage: Usage, model: str, base: str) -> float | None:
-        if (prices := ask.provider.prices or self.prices) is not None:
+    def _cost(self, call: Dialect, usage: Usage, base: str) -> float | None:
+        if (prices := call.ask.provider.prices or self.prices) is not None:
             return prices.cost(usage)
         if not usage.total_tokens:  # The server did not say, which does not make it free.
             return None
-        cost = cost_of(usage, model, base)
-        return cost_of(usage, self.model, base) if cost is None and model != self.model else cost
+        cost = cost_of(usage, call.model, base)
+        return cost_of(usage, self.model, base) if cost is None and call.model != self.model else cost
 
-    def _estimate(
-        self, ask: Ask[Any], request: Any, reader: ReplyReader, base: str
-    ) -> tuple[Usage, float | None]:
-        guess = estimate_tokens(request.content, reader.characters)
-        usage = (
-            replace(reader.known, output_tokens=guess.output_tokens) if reader.known.input_tokens else guess
-        )
-        return usage, self._cost(ask, usage, self.model, base)
+    def _estimate(self, call: Dialect, request: Any, base: str) -> tuple[Usage, float | None]:
+        guess = estimate_tokens(request.content, call.characters)
+        usage = replace(call.usage, output_tokens=guess.output_tokens) if call.usage.input_tokens else guess
+        return usage, self._cost(call, usage, base)
 
     def _base(self) -> str:
         return (self._base_url or os.environ.get(f"{self._prefix}_BASE_URL") or self._home).strip()
@@ -162,20 +169,16 @@ class Endpoint(Provider):
     def _key(self, base: str) -> str:
         if (given := self._given_key()) is not None:
             return given.strip()
-        is_meant = _is_within(base, self._home) or _site(base) == _site(
-            os.environ.get(f"{self._prefix}_BASE_URL", "")
-        )
+        beside_key = os.environ.get(f"{self._prefix}_BASE_URL", "")
+        is_meant = _is_within(base, self._home) or _site(base) == _site(beside_key)
         return os.environ.get(self._variable, "").strip() if is_meant else ""
 
-    def _request(
-        self, ask: Ask[Any], messages: Sequence[Message], address: str
-    ) -> tuple[http.Request, Destination]:
+    def _request(self, call: Dialect, messages: Sequence[Message], address: str) -> http.Request:
         base, mark, query = address.partition("?")
-        dialect, key = self._dialect, self._key(address)
-        target = Destination(dialect.name, _site(base)[1], self.model, _is_within(base, self._home))
-        if target.at_home and not key and not self._headers:
+        ask, key = call.ask, self._key(address)
+        if call.at_home and not key and not self._headers:
             raise PermanentError(f"{self!r} has no key; set {self._variable}, or pass api_key=")
-        body = dialect.body(ask, messages, target, ask.reasoning or self.reasoning)
+        body = call.body(messages)
         if ask.on_text is not None:
             body["stream"] = True
         if ask.temperature is not None:
@@ -186,9 +189,9 @@ class Endpoint(Provider):
             content = msgspec.json.encode(body)
         except UnicodeEncodeError:  # As from a file name that is not UTF-8.
             content = msgspec.json.encode(mended(body))
-        request = http.Request(
+        return http.Request(
             "POST",
-            f"{base.rstrip('/').removesuffix(dialect.path)}{dialect.path}{mark}{query}",
+            f"{base.rstrip('/').removesuffix(call.path)}{call.path}{mark}{query}",
             headers={"content-type": "application/json"} | self._standard_headers(key) | self._headers,
             content=content,
             timeout=_USUAL_TIMEOUT if ask.timeout is None else _CALLERS_TIMEOUT,
@@ -196,7 +199,6 @@ class Endpoint(Provider):
             # A model call changes nothing, and llama.cpp hangs up after a stream despite its keep-alive.
             idempotent=True,
         )
-        return request, target
 
     def _failure(self, error: Any, response: http.Response | None) -> ModelError:
         status, headers = (None, http.Headers()) if response is None else (response.status, response.headers)
@@ -206,22 +208,19 @@ class Endpoint(Provider):
         if status in (None, 200):  # As llama.cpp, vLLM and gateways report within a stream.
             status = next((code for code in codes if isinstance(code, int) and code >= 400), status)
         said = [layer.get("message") if isinstance(layer, dict) else layer for layer in layers]
-        message = ": ".join(dict.fromkeys(text for text in said if text and isinstance(text, str))) or str(
-            error
-        )
-        kind = classify(status, *codes, headers=headers)
-        if status == 400 and objects and _OVERFLOW.search(message):
-            kind = ContextOverflow
-        answer = f"{self!r} answered {status or 'with an error'}: {message}{self._advice(status)}"
+        message = ": ".join(dict.fromkeys(text for text in said if text and isinstance(text, str)))
+        is_overflow = status == 400 and objects and _OVERFLOW.search(message)
+        kind = errors.ContextOverflow if is_overflow else errors.classify(status, *codes, headers=headers)
+        answer = f"{self!r} answered {status or 'with an error'}: {message or error}{self._advice(status)}"
         return kind(self._quote(answer), status=status, retry_after=retry_after(headers))
 
     def _advice(self, status: int | None) -> str:
         if status in (401, 403) and self._given_key() is None and not self._key(self._base()):
             places = f"its maker or {self._prefix}_BASE_URL"
             return f"; no key was sent, and {self._variable} goes only to {places}; pass api_key="
-        return {401: f"; check {self._variable} or api_key=", 404: "; check the model and base_url"}.get(
-            status or 0, ""
-        )
+        if status == 401:
+            return f"; check {self._variable} or api_key="
+        return "; check the model and base_url" if status == 404 else ""
 
     def _quote(self, text: str) -> str:
         return quote(text, [(self._given_key() or "").strip(), *secrets_sent(self._base(), self._headers)])
@@ -245,7 +244,7 @@ def _is_within(url: str, home: str) -> bool:
 def _kind_of(error: http.HttpError, streaming: bool) -> type[ModelError]:
     if isinstance(error, http.Truncated) or (streaming and isinstance(error, http.NetworkError)):
         return TruncatedStream
-    return PermanentError if isinstance(error, _WILL_NOT_MEND) else TransientError
+    return PermanentError if isinstance(error, _WILL_NOT_MEND) else errors.TransientError
 
 
 def _layers(error: Any, depth: int = 0) -> Iterator[Any]:
@@ -267,29 +266,23 @@ def _with_options(body: dict[str, Any], options: Mapping[str, Any]) -> dict[str,
     merged = dict(body)
     for name, value in options.items():
         ours = body.get(name)
-        if ours and (
-            name in ("system", "instructions") or (name == "tools" and not isinstance(value, (list, tuple)))
-        ):
-            raise PermanentError(f"options would replace the agent's {name}; remove {name!r} from options")
-        if isinstance(ours, list) and isinstance(value, (list, tuple)):
+        if isinstance(ours, list) and isinstance(value, (list, tuple)) and name != "system":
             value = [*ours, *[each for each in value if each not in ours]]
-        elif (
-            isinstance(ours, dict)
-            and isinstance(value, dict)
-            and value.get("type", ours.get("type")) == ours.get("type")
-        ):
-            value = ours | value
+        elif ours and name in ("system", "instructions", "tools"):
+            raise PermanentError(f"options would replace the agent's {name}; remove {name!r} from options")
+        elif isinstance(ours, dict) and isinstance(value, dict):
+            value = ours | value if value.get("type") in (None, ours.get("type")) else value
         merged[name] = value
     return merged
 
 
-def _less_reasoning(messages: Sequence[Message]) -> list[Message] | None:
+def _less_reasoning(messages: Sequence[Message]) -> list[Message]:
     """The transcript without the reasoning of earlier runs or, if it has none, without any."""
     latest = max((place for place, each in enumerate(messages) if each.role == "user"), default=0)
     for end in (latest, len(messages)):
         if any(isinstance(part, Reasoning) for each in messages[:end] for part in each.parts):
             return [*map(_without_reasoning, messages[:end]), *messages[end:]]
-    return None
+    return []
 
 
 def _without_reasoning(message: Message) -> Message:

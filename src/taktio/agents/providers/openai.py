@@ -10,32 +10,11 @@ import msgspec
 from msgspec import Struct
 
 from taktio import http
-from taktio.agents.ask import Ask
-from taktio.agents.errors import TruncatedStream
-from taktio.agents.messages import (
-    PDF,
-    Media,
-    Message,
-    Native,
-    Part,
-    Reasoning,
-    Reply,
-    StopReason,
-    ToolCall,
-    reply_of,
-)
+from taktio.agents.messages import PDF, Media, Message, Native, Part, Reasoning, ToolCall
 from taktio.agents.pricing import Prices
 from taktio.agents.providers import Effort
-from taktio.agents.providers.chat import CachedTokens, ChatCompletions, dollars, tools_and_format, usage_of
-from taktio.agents.providers.dialect import (
-    Destination,
-    Dialect,
-    ErrorInBody,
-    ReplyReader,
-    arguments_of,
-    result_text,
-    system_of,
-)
+from taktio.agents.providers.chat import ChatCompletions, OpenAIUsage, tools_and_format
+from taktio.agents.providers.dialect import Dialect, ErrorInBody, Pieces, arguments_of, result_text
 from taktio.agents.providers.endpoint import Endpoint
 
 # Other models refuse a request for encrypted reasoning.
@@ -77,7 +56,7 @@ class OpenAI(Endpoint):
     ) -> None:
         if api not in ("chat", "responses"):
             raise ValueError(f"api must be 'chat' or 'responses', not {api!r}")
-        dialect = ChatCompletions() if api == "chat" else Responses(bool((options or {}).get("store")))
+        dialect = ChatCompletions if api == "chat" else Responses
         super().__init__(dialect, model, base_url, api_key, headers, options, reasoning, prices, pool)
 
     def _standard_headers(self, key: str) -> dict[str, str]:
@@ -90,20 +69,12 @@ class _ItemPart(Struct):
 
 
 class _OutputItem(Struct):
-    content: list[_ItemPart] | None = None
-    summary: list[_ItemPart] | None = None
-    call_id: str | None = None
-    id: str | None = None
-    name: str | None = None
-    arguments: str | None = None
-
-
-class _ResponseUsage(Struct):
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    total_tokens: int | None = None
-    input_tokens_details: CachedTokens | None = None
-    cost: Any = None
+    content: list[_ItemPart] = []
+    summary: list[_ItemPart] = []
+    call_id: str = ""
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
 
 
 class _ResponseBody(Struct):
@@ -111,7 +82,7 @@ class _ResponseBody(Struct):
     status: str | None = None
     incomplete_details: dict[str, Any] | None = None
     model: str | None = None
-    usage: _ResponseUsage | None = None
+    usage: OpenAIUsage | None = None
     error: Any = None
 
 
@@ -131,20 +102,19 @@ _BODY, _EVENT = msgspec.json.Decoder(_ResponseBody), msgspec.json.Decoder(_Respo
 class Responses(Dialect):
     """Each request holds the whole transcript, so that it can be repeated, and nothing need be stored."""
 
-    name = "responses"
+    api = "responses"
     path = "/responses"
 
-    def __init__(self, is_stored: bool) -> None:
-        self._is_stored = is_stored
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._output: dict[int, dict[str, Any]] = {}
 
-    def body(
-        self, ask: Ask[Any], messages: Sequence[Message], target: Destination, effort: Effort | None
-    ) -> dict[str, Any]:
-        items = [item for message in messages for item in self._items(message, target)]
-        body: dict[str, Any] = {"model": target.model, "input": items, "store": False}
-        if system := system_of(ask):
+    def body(self, messages: Sequence[Message]) -> dict[str, Any]:
+        items = [item for message in messages for item in self._items(message)]
+        body: dict[str, Any] = {"model": self.model, "input": items, "store": False}
+        if system := self.system():
             body["instructions"] = system
-        tools, format = tools_and_format(ask, target)
+        ask, effort, (tools, format) = self.ask, self.effort, tools_and_format(self)
         if tools:  # Here strict is the default, and it would make every argument required.
             body["tools"] = [{"type": "function", **each, "strict": False} for each in tools]
         if format:
@@ -154,11 +124,11 @@ class Responses(Dialect):
         if effort is not None:
             is_shown = effort != "none" and ask._on_reasoning is not None
             body["reasoning"] = {"effort": effort} | ({"summary": "auto"} if is_shown else {})
-        if effort not in (None, "none") or _ENCRYPTS.search(target.model):
+        if effort not in (None, "none") or _ENCRYPTS.search(self.model):
             body["include"] = ["reasoning.encrypted_content"]
         return body
 
-    def _items(self, message: Message, target: Destination) -> list[dict[str, Any]]:
+    def _items(self, message: Message) -> list[dict[str, Any]]:
         if message.role == "user":
             return [{"role": "user", "content": _content(message) if message.layout else message.content}]
         if message.role == "tool":
@@ -167,7 +137,7 @@ class Responses(Dialect):
             return [{"type": "function_call_output", "call_id": message.tool_call_id, "output": output}]
         items: list[dict[str, Any]] = []
         lacks_reasoning = False
-        for part, fields in target.parts_of(message):
+        for part, fields in self.parts_of(message):
             if lacks_reasoning:  # An item with its id is refused without the reasoning that led to it.
                 fields = {name: value for name, value in fields.items() if name != "id"}
             if isinstance(part, str):
@@ -176,10 +146,7 @@ class Responses(Dialect):
             elif isinstance(part, ToolCall):
                 call = {"call_id": part.id, "name": part.name, "arguments": arguments_of(part)}
                 items.append({"type": "function_call", **call, **fields})
-            elif isinstance(part, Native) or (
-                isinstance(part, Reasoning)
-                and (self._is_stored or part.data.keys() & {"encrypted_content", "content"})
-            ):
+            elif isinstance(part, Native) or (isinstance(part, Reasoning) and self._is_readable(part)):
                 items.append(part.data)
             elif isinstance(part, Reasoning):
                 lacks_reasoning = True
@@ -187,83 +154,74 @@ class Responses(Dialect):
             items.pop()
         return items
 
-    def read_whole(self, body: bytes, reader: ReplyReader, target: Destination) -> Reply[Any]:
-        response = reader.decode(_BODY, body)
-        if response.output is None:
-            raise msgspec.ValidationError("it has no `output`")
-        return _reply(response, response.output, reader, target)
-
-    async def read_stream(self, reader: ReplyReader, target: Destination) -> Reply[Any] | None:
-        done: dict[int, dict[str, Any]] = {}
-        async for data in reader:
-            match event := reader.decode(_EVENT, data):
-                case _ResponseEvent("response.output_text.delta" | "response.refusal.delta", str(piece)):
-                    await reader.hear(piece, None, None)
-                case _ResponseEvent(
-                    "response.reasoning_summary_text.delta" | "response.reasoning_text.delta", str(piece)
-                ):
-                    await reader.hear(None, piece, None)
-                case _ResponseEvent("response.reasoning_summary_part.added") if event.summary_index:
-                    await reader.hear(None, "\n\n", None)
-                case _ResponseEvent(_, str(piece)):
-                    await reader.hear(None, None, piece)
-                case _ResponseEvent("response.output_item.done", item=dict(item)):
-                    done[len(done) if event.output_index is None else event.output_index] = item
-                case _ResponseEvent(
-                    "response.completed" | "response.incomplete" | "response.failed" | "response.done",
-                    response=_ResponseBody() as response,
-                ):
-                    response.status = response.status or str(event.type).removeprefix("response.")
-                    final = response.output or []  # Some servers leave it empty, having sent each item.
-                    items = final if len(final) > len(done) else [done[i] for i in sorted(done)]
-                    return _reply(response, items, reader, target)
-                case _ResponseEvent("error"):
-                    raise ErrorInBody(data)
-        return None
-
-
-def _reply(
-    response: _ResponseBody, items: list[dict[str, Any]], reader: ReplyReader, target: Destination
-) -> Reply[Any]:
-    if response.error:
-        raise ErrorInBody(response.error)
-    if response.status in ("failed", "cancelled", "in_progress", "queued"):
-        raise TruncatedStream(f"the server gave no finished reply: its status is {response.status}")
-    spent = response.usage or _ResponseUsage()
-    # llama.cpp calls a reply complete even when the limit has cut it.
-    is_at_limit = bool(spent.output_tokens) and spent.output_tokens == reader.ask.max_tokens
-    stop: StopReason | None = "length" if is_at_limit else None
-    if response.status == "incomplete":
-        stop = (
-            "refusal" if (response.incomplete_details or {}).get("reason") == "content_filter" else "length"
+    def _is_readable(self, part: Reasoning) -> bool:
+        return bool(
+            self.endpoint._options.get("store") or part.data.keys() & {"encrypted_content", "content"}
         )
-    parts = [part for item in items for part in _parts(item, target.origin)]
-    contents = [item.get("content") or () for item in items if item.get("type") == "message"]
-    if any(each.get("refusal") for content in contents for each in content):
-        stop = "refusal"
-    usage = usage_of(spent.input_tokens, spent.output_tokens, spent.total_tokens, spent.input_tokens_details)
-    return reply_of(parts, usage, response.model or target.model, stop, cost=dollars(spent.cost))
 
+    def read_whole(self, body: bytes) -> None:
+        if (response := self.decode(_BODY, body)).output is None:
+            raise msgspec.ValidationError("it has no `output`")
+        self._finish(response, "")
 
-def _parts(given: dict[str, Any], origin: str) -> Iterator[Part]:
-    kind, fields = given.get("type"), {name: value for name, value in given.items() if value is not None}
-    if kind not in ("message", "function_call", "reasoning"):
-        yield Native(fields, origin)
-        return
-    item = msgspec.convert(given, _OutputItem)
-    text = "".join([part.text or part.refusal or "" for part in item.content or ()])
-    if kind == "reasoning":
-        kept = {name: value for name, value in fields.items() if value and name != "status"}
-        kept.setdefault("summary", [])
-        yield Reasoning(text or "\n\n".join([part.text or "" for part in item.summary or ()]), kept, origin)
-        return
-    if notes := {name: fields[name] for name in _ANNOTATIONS if name in fields}:
-        yield Native(notes, origin, True)
-    yield (
-        text
-        if kind == "message"
-        else ToolCall(item.call_id or item.id or "", item.name or "", item.arguments or "{}")
-    )
+    def read_event(self, data: str) -> Pieces:
+        event = self.decode(_EVENT, data)
+        kind = (event.type or "").removeprefix("response.")
+        match kind, event.delta:
+            case "output_text.delta" | "refusal.delta", str(piece):
+                return piece, None, None
+            case "reasoning_summary_text.delta" | "reasoning_text.delta", str(piece):
+                return None, piece, None
+            case "reasoning_summary_part.added", _ if event.summary_index:
+                return None, "\n\n", None
+            case _, str(piece):
+                return None, None, piece
+            case "output_item.done", _ if event.item:
+                self._output[len(self._output) if event.output_index is None else event.output_index] = (
+                    event.item
+                )
+            case "completed" | "incomplete" | "failed" | "done", _ if event.response:
+                self._finish(event.response, kind)
+            case "error", _:
+                raise ErrorInBody(data)
+        return None, None, None
+
+    def _finish(self, response: _ResponseBody, kind: str) -> None:
+        if response.error:
+            raise ErrorInBody(response.error)
+        if len(response.output or ()) > len(self._output):  # Some leave it empty, having sent each item.
+            self._output = dict(enumerate(response.output or ()))
+        self.is_over, self.model, self.ending = True, response.model or self.model, response.status or kind
+        self.usage, self.cost = (response.usage or OpenAIUsage()).counted()
+        if (response.incomplete_details or {}).get("reason") == "content_filter":
+            self.ending = "refusal"
+        elif self.ending in ("completed", "") and self.usage.output_tokens == self.ask.max_tokens:
+            self.ending = "length"  # llama.cpp calls a reply complete even when the limit has cut it.
+
+    def parts(self) -> Iterator[Part]:
+        for _, given in sorted(self._output.items()):
+            fields = {name: value for name, value in given.items() if value is not None}
+            if fields.get("type") in ("message", "function_call", "reasoning"):
+                yield from self._parts_in(msgspec.convert(fields, _OutputItem), fields)
+            else:
+                yield Native(fields, self.origin)
+
+    def _parts_in(self, item: _OutputItem, fields: dict[str, Any]) -> Iterator[Part]:
+        text = "".join([part.text or part.refusal or "" for part in item.content])
+        if fields["type"] == "reasoning":
+            kept = {"summary": []} | {
+                name: value for name, value in fields.items() if value and name != "status"
+            }
+            yield Reasoning(
+                text or "\n\n".join([part.text or "" for part in item.summary]), kept, self.origin
+            )
+            return
+        if any(part.refusal for part in item.content):
+            self.ending = "refusal"
+        if notes := {name: fields[name] for name in _ANNOTATIONS if name in fields}:
+            yield Native(notes, self.origin, True)
+        is_text = fields["type"] == "message"
+        yield text if is_text else ToolCall(item.call_id or item.id, item.name, item.arguments or "{}")
 
 
 def _content(message: Message) -> list[dict[str, Any]]:
@@ -273,10 +231,7 @@ def _content(message: Message) -> list[dict[str, Any]]:
             content.append({"type": "input_text", "text": part})
         elif isinstance(part, Media) and part.media_type != PDF:
             content.append({"type": "input_image", "image_url": part._address(), "detail": "auto"})
-        elif isinstance(part, Media) and part.url:
-            content.append({"type": "input_file", "file_url": part.url})
         elif isinstance(part, Media):
-            content.append(
-                {"type": "input_file", "filename": part.name or "file.pdf", "file_data": part._address()}
-            )
+            inline = {"filename": part.name or "file.pdf", "file_data": part._address()}
+            content.append({"type": "input_file"} | ({"file_url": part.url} if part.url else inline))
     return content
