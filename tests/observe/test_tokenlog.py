@@ -46,6 +46,16 @@ def tree(path):
     ]
 
 
+def test_a_timeout_that_ends_with_the_program_is_logged_as_cancelled(host, path):
+    async def main():
+        async with taktio.timeout(60):
+            await ops.Nop()
+
+    host(observe.logged(main(), path))
+    assert [line["event"] for line in lines(path)].count("cancel") == 1
+    assert sorted(span.name for span in observe.read_log(path)) == ["Nop", "main"]
+
+
 def test_submit_complete_and_cancel_by_token_and_parent(run, path):
     async def main():
         with observe.section("first"):

@@ -75,6 +75,7 @@ class _TokenLog:
         self._program = os.urandom(4).hex()  # Tells apart programs that share a file.
         self._tokens = count(1)
         self._branches = _Branches()
+        self._waits: set[int] = set()
         self._events: SimpleQueue[Attributes | None] = SimpleQueue()
         self._closing = threading.Event()
         self._refused = 0  # Only the program's thread adds to this, and only the writer to the next two.
@@ -90,15 +91,20 @@ class _TokenLog:
         token = next(self._tokens)
         where = {"token": token, "parent": parent, "branch": self._branches.current()}
         self._put(self._event("submit") | where, about)
+        if about.get("kind") == "wait":
+            self._waits.add(token)
         return token
 
     def end(self, token: int, outcome: Attributes, error: BaseException | None) -> None:
+        self._waits.discard(token)
         self._put(self._event("cancel" if is_cancellation(error) else "complete") | {"token": token}, outcome)
 
     def rejoin(self, token: int) -> None:
         pass  # Each line names its parent.
 
     async def close(self) -> None:
+        for token in sorted(self._waits):  # A `timeout` cancels its timer, and does not wait for it.
+            self._put(self._event("cancel") | {"token": token}, {})
         self._events.put(None)
         self._closing.set()
         if self.abandoned:
@@ -114,6 +120,8 @@ class _TokenLog:
         return {"time": round(time.time(), 6), "event": name, "program": self._program}
 
     def _put(self, event: Attributes, attributes: Attributes) -> None:
+        if self._closing.is_set():
+            return
         if self._events.qsize() < BACKLOG_EVENTS_MAX:
             self._events.put({**event, **attributes, **event})  # The log's own fields come first, and win.
         else:
