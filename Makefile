@@ -6,7 +6,7 @@ CORE_TESTS := tests/core tests/ops tests/backends tests/hosts tests/testing
 SOURCES := $(shell find src -name '*.py' -o -name '*.pyx' -o -name '*.pxd' -o -name '*.[ch]')
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint bench soak sanitize sanitize-short test-plain test-install test-emulated crash crash-short test-streams test-llm test-agent-commands \
+.PHONY: demo test test-slow lint docs bench soak sanitize sanitize-short test-plain test-install test-emulated crash crash-short test-streams test-llm test-agent-commands \
 	test-event-loop test-cassettes loop-soak test-temporal test-temporal-long clean
 
 demo: $(VENV)/compiled
@@ -26,6 +26,11 @@ lint: $(VENV)/test $(VENV)/lint
 	$(BIN)/mypy
 	PATH=$(abspath $(BIN)):$$PATH cython-lint $(filter %.pyx %.pxd,$(SOURCES))
 	$(BIN)/lint-imports
+
+# The manual, in build/site. A broken link is an error. `make test-slow` runs its examples.
+docs: $(VENV)/docs
+	$(BIN)/python docs/stage.py
+	$(BIN)/python -m zensical build --strict --clean
 
 # SUITES="core http agents durable workflows" runs them all; "core:echo" runs one work.
 bench: $(VENV)/test $(VENV)/bench $(VENV)/compiled
@@ -106,7 +111,7 @@ $(VENV)/base: pyproject.toml
 	TAKTIO_COMPILE=never $(BIN)/pip install --quiet --no-compile --group build --editable .
 	touch $@
 
-$(VENV)/test $(VENV)/slow $(VENV)/lint $(VENV)/bench $(VENV)/event-loop: $(VENV)/base
+$(VENV)/test $(VENV)/slow $(VENV)/lint $(VENV)/docs $(VENV)/bench $(VENV)/event-loop: $(VENV)/base
 	$(BIN)/pip install --quiet --no-compile --group $(@F)
 	touch $@
 

@@ -23,14 +23,18 @@ def write(page, text):
     (STAGE / page).write_text(text)
 
 
+def listing(file):
+    language = LANGUAGES.get(file.suffix, "text")
+    return f'\n````{language} title="{file.relative_to(ROOT)}"\n{file.read_text()}````\n'
+
+
 def place(path):
     """Give the place on the site of a file or folder of the repository, making a page for it if need be."""
     if path in TOP_PAGES or path.startswith("docs/"):
         return TOP_PAGES.get(path, path.removeprefix("docs/"))
     page = f"files/{path}.md"
     listings = [
-        f'\n````{LANGUAGES.get(file.suffix, "text")} title="{file.relative_to(ROOT)}"\n'
-        f"{file.read_text()}````\n"
+        listing(file)
         for file in sorted([ROOT / path, *(ROOT / path).rglob("*")])
         if file.is_file() and "__pycache__" not in file.parts
     ]
