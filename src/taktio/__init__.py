@@ -8,6 +8,8 @@ from importlib import import_module as _import_module
 from taktio.core import host_finders as _host_finders
 
 _MODULES = ["aio", "expr", "ops"]
+# Attributes too, but `import *` leaves them unloaded.
+_LAYERS = ["agents", "durable", "effects", "http", "loops", "observe", "temporal", "testing", "workflows"]
 _NAMES = {
     "backends.choice": ["open_backend"],
     "core.backend": ["Backend", "BackendError", "Completion", "Outcome"],
@@ -37,7 +39,7 @@ _host_finders.append(lambda: _import_module("taktio.hosts.on_asyncio").find_host
 
 
 def __getattr__(name: str) -> object:
-    if name in _MODULES:
+    if name in _MODULES or name in _LAYERS:
         return _import_module(f"taktio.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'taktio' has no attribute {name!r}")

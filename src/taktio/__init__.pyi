@@ -1,8 +1,17 @@
 """What `__init__.py` loads on demand, for type checkers and editors."""
 
+from taktio import agents as agents
 from taktio import aio as aio
+from taktio import durable as durable
+from taktio import effects as effects
 from taktio import expr as expr
+from taktio import http as http
+from taktio import loops as loops
+from taktio import observe as observe
 from taktio import ops as ops
+from taktio import temporal as temporal
+from taktio import testing as testing
+from taktio import workflows as workflows
 from taktio.backends.choice import open_backend as open_backend
 from taktio.core.backend import Backend as Backend
 from taktio.core.backend import BackendError as BackendError

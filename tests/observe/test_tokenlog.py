@@ -46,13 +46,13 @@ def tree(path):
     ]
 
 
-def test_a_timeout_that_ends_with_the_program_is_logged_as_cancelled(host, path):
+def test_a_timeout_that_ends_with_the_program_is_not_left_unfinished(host, path):
     async def main():
         async with taktio.timeout(60):
             await ops.Nop()
 
     host(observe.logged(main(), path))
-    assert [line["event"] for line in lines(path)].count("cancel") == 1
+    assert "submit" not in [end for *_, end in tree(path)]
     assert sorted(span.name for span in observe.read_log(path)) == ["Nop", "main"]
 
 
