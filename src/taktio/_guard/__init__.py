@@ -1,6 +1,7 @@
-"""Child processes, what they and records may see, and which failures may be tried again."""
+"""Child processes, what they and records may see and do, and which failures may be tried again."""
 
 from taktio._guard.children import LINE_BYTES_MAX, Consumer, Ends, Lines, LineTooLong, communicate
+from taktio._guard.mounts import hide_store
 from taktio._guard.retry import (
     Halt,
     backoff,
@@ -11,6 +12,7 @@ from taktio._guard.retry import (
     retry_after,
     wait_asked_by,
 )
+from taktio._guard.sandbox import Sandbox, confined, sandbox_support, supervised, without_writing
 from taktio._guard.secrets import (
     Secrets,
     child_environment,
@@ -30,11 +32,14 @@ __all__ = [
     "Halt",
     "LineTooLong",
     "Lines",
+    "Sandbox",
     "Secrets",
     "backoff",
     "child_environment",
     "communicate",
+    "confined",
     "halt_in",
+    "hide_store",
     "is_transient",
     "is_transient_answer",
     "protect",
@@ -43,8 +48,11 @@ __all__ = [
     "redact",
     "related",
     "retry_after",
+    "sandbox_support",
     "scrub",
     "secrets_among",
     "secrets_sent",
+    "supervised",
     "wait_asked_by",
+    "without_writing",
 ]
