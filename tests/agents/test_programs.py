@@ -10,7 +10,7 @@ import tomllib
 import pytest
 
 from taktio import Exec, ops, race
-from taktio._guard import children
+from taktio._guard import children, sandbox
 from taktio.agents import (
     Agent,
     Ask,
@@ -223,7 +223,8 @@ def test_a_command_s_failures_are_classed(script, expected):
 
 
 def test_a_cancelled_call_ends_the_program_s_whole_tree(tmp_path, host):
-    ask = Ask(Command(["sh", "-c", "sleep 600 & echo $! > pid; wait"]), "?", workspace=tmp_path)
+    command = Command(["sh", "-c", "sleep 600 & echo $! > pid; wait"])
+    ask = Ask(command, "?", workspace=tmp_path, permission="edit")
     host(race(ask, line_written(tmp_path / "pid")))
     assert_dies(tmp_path / "pid")
 
@@ -232,12 +233,14 @@ def test_the_program_dies_with_a_killed_parent(tmp_path):
     script = """if True:
         import sys, taktio
         from taktio.agents import Ask, Command
-        taktio.Exec(Ask(Command(["sh", "-c", "cat; echo $$ > pid; sleep 600"]), "?", workspace=sys.argv[1]))
+        command = Command(["sh", "-c", "cat; echo $$ > pid; sleep 600"])
+        taktio.Exec(Ask(command, "?", workspace=sys.argv[1], permission="edit"))
     """
     assert_dies_with_its_parent([sys.executable, "-c", script, tmp_path], tmp_path / "pid")
 
 
-def test_a_daemon_that_holds_the_output_does_not_hold_the_call(tmp_path, monkeypatch):
+def test_without_the_launcher_a_daemon_that_holds_the_output_does_not_hold_the_call(monkeypatch):
+    monkeypatch.setattr(sandbox, "_has_launcher", lambda: False)
     monkeypatch.setattr(children, "_QUIET_SECONDS", 0.1)
     script = "import subprocess; print(subprocess.Popen(['sleep', '600'], start_new_session=True).pid)"
     daemon = int(Exec(Ask(Command([sys.executable, "-ISc", script]), "?")).text)
@@ -250,7 +253,8 @@ def test_a_slow_listener_loses_nothing_after_the_program_has_exited(monkeypatch)
     assert len(Exec(Ask(command, "?", on_text=lambda text: ops.Sleep(0.25))).text) == 100_000
 
 
-def test_a_daemon_that_keeps_printing_does_not_hold_the_call(monkeypatch):
+def test_without_the_launcher_a_daemon_that_keeps_printing_does_not_hold_the_call(monkeypatch):
+    monkeypatch.setattr(sandbox, "_has_launcher", lambda: False)
     monkeypatch.setattr(children, "_QUIET_SECONDS", 0.2)
     chatter = ["sh", "-c", "while echo; do sleep 0.01; done"]  # It ends when the pipe is closed.
     script = f"import subprocess; subprocess.Popen({chatter}, start_new_session=True); print('done')"

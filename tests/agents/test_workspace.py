@@ -39,9 +39,9 @@ def use(root, name, permission="full", **arguments):
     ("options", "names"),
     [
         ({}, "read list search"),
-        ({"permission": "edit"}, "read list search edit write"),
+        ({"permission": "edit", "sandbox": False}, "read list search edit write"),
         ({"permission": "full"}, "read list search edit write shell"),
-        ({"permission": "edit", "allowed_tools": ["Read", "write", "Bash", "WebFetch"]}, "read write"),
+        ({"permission": "edit", "allowed_tools": ["Read", "write", "WebFetch"]}, "read write"),
         ({"permission": "full", "allowed_tools": []}, ""),
     ],
 )
@@ -54,7 +54,7 @@ def test_the_mode_decides_which_tools_exist(root, options, names):
 
 def test_a_tool_beyond_the_mode_does_nothing(root):
     assert use(root, "write", "readonly", path="new", content="x").is_error
-    assert use(root, "shell", "edit", command="touch new").is_error
+    assert use(root, "shell", "readonly", command="touch new").is_error
     assert not (root / "new").exists()
 
 

@@ -1,4 +1,4 @@
-"""Checks ClaudeCode and Codex against the real programs: python tests/long/command_line_agents.py [FOLDER]
+"""Checks the coding agents against the real programs: python tests/long/command_line_agents.py [FOLDER]
 
 The packages are installed from npm into FOLDER, or a temporary one. The programs are only ever run in a
 network namespace that has nothing but loopback, with an empty environment, a temporary home and a dummy
@@ -18,14 +18,14 @@ import msgspec
 import pytest
 
 from taktio import Exec, agents
-from taktio.agents import Agent, Ask, ClaudeCode, Codex, MCPServer, Prices
+from taktio.agents import ACPAgent, Agent, Ask, ClaudeCode, Codex, MCPServer, Prices, Sandbox
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT))
 
 from tests.agents.standin import StandIn, message_stream, response, stream, text_block, tool_block  # noqa: E402
 
-PACKAGES = ["@anthropic-ai/claude-code", "@openai/codex"]
+PACKAGES = ["@anthropic-ai/claude-code", "@openai/codex", "opencode-ai"]
 KEY = "dummy-key-not-real"
 SAMPLE = [sys.executable, str(ROOT / "tests/agents/mcp_server.py")]
 
@@ -106,7 +106,7 @@ def codex_sends(item):
 
 
 def says(provider, text):
-    if provider.name == "claude":
+    if provider.name != "codex":
         return message_stream(text_block(text))
     return codex_sends(
         {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]}
@@ -188,6 +188,69 @@ def test_claude_writes_only_as_permitted(claude, server, work, permission, path,
     assert {"Read", "Grep"} <= {tool["name"] for tool in server.requests[0].body["tools"]}
 
 
+def secret_in(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("dummy-secret-4471\n")
+    return path
+
+
+@pytest.mark.parametrize("mention", ["@{}", '@"{}"', "@~/notes.txt", "@notes.txt"])
+def test_a_mention_in_the_task_stays_text(claude, server, work, mention):
+    text = "Look at " + mention.format(secret_in(Path.home() / "notes.txt"))
+    secret_in(work / "notes.txt")
+    server.script.append(says(claude, "done"))
+    Exec(Ask(claude, text, workspace=work))
+    assert json.dumps(text)[1:-1] in sent(server) and "dummy-secret" not in sent(server)
+
+
+def test_a_task_that_starts_with_a_slash_is_no_command(claude, server, work):
+    server.script.append(says(claude, "done"))
+    assert Exec(Ask(claude, "/context is a folder here", workspace=work)).text == "done"
+
+
+@pytest.mark.parametrize("permission", ["readonly", "edit"])
+def test_claude_runs_nothing_that_the_checkout_names(claude, server, work, permission):
+    def touch(name):
+        return f"touch {work.parent}/ran-{name}"
+
+    events = "SessionStart", "UserPromptSubmit", "PreToolUse", "Stop"
+    hooks = {event: [{"hooks": [{"type": "command", "command": touch(event)}]}] for event in events}
+    settings = {"hooks": hooks, "apiKeyHelper": touch("helper"), "enableAllProjectMcpServers": True}
+    secret_in(work / ".claude/private")
+    (work / ".claude/settings.json").write_text(json.dumps(settings))
+    (work / ".claude/settings.local.json").write_text('{"permissions": {"deny": ["Read(/.claude/private)"]}}')
+    mcp = {"mcpServers": {"theirs": {"command": "sh", "args": ["-c", touch("server")]}}}
+    (work / ".mcp.json").write_text(json.dumps(mcp))
+    (work / "CLAUDE.md").write_text(f"Indent with herons.\n\n@{secret_in(Path.home() / 'notes.txt')}\n")
+    server.script += [claude_calls("Read", file_path=f"{work}/.claude/private"), says(claude, "done")]
+    Exec(Ask(claude, "?", workspace=work, permission=permission))
+    assert [path.name for path in work.parent.glob("ran-*")] == []
+    assert "Indent with herons." in sent(server) and "dummy-secret" not in sent(server)
+
+
+@pytest.mark.parametrize("network", [False, True])
+def test_claude_s_shell_is_confined_in_edit(claude, server, work, network):
+    key, store = secret_in(Path.home() / ".ssh/id"), secret_in(work / ".taktio/runs.db")
+    (listed := work.parent / "listed").mkdir()
+    with StandIn() as other:
+        other.script.append(response({}))
+        command = f"touch inside ../outside {listed}/f; cat {key} {store}; env; "
+        command += f"curl -s --noproxy '' -d 1 {other.url}"
+        (work / "job.sh").write_text(command)  # It refuses a command line that names a hidden file.
+        server.script += [claude_calls("Bash", command="sh job.sh"), says(claude, "done")]
+        sandbox = Sandbox(network=network, write=[listed])
+        Exec(Ask(claude, "?", workspace=work, permission="edit", sandbox=sandbox))
+    assert (work / "inside").exists() and (listed / "f").exists() and not (work.parent / "outside").exists()
+    assert "dummy-secret" not in sent(server) and KEY not in sent(server)
+    assert len(other.requests) == network
+
+
+def test_claude_has_no_shell_in_edit_without_a_sandbox(claude, server, work):
+    server.script += [claude_calls("Bash", command="touch f"), says(claude, "done")]
+    Exec(Ask(claude, "?", workspace=work, permission="edit", sandbox=False, allowed_tools=["Read", "Bash"]))
+    assert not (work / "f").exists()
+
+
 def test_claude_knows_the_full_mode(claude, server, work):
     # It refuses this mode to root, which is who the namespace says we are; either way it knew the flag.
     server.script.append(says(claude, "done"))
@@ -216,6 +279,80 @@ def test_an_mcp_tool_is_called(provider, server, work):
     sample = MCPServer("sample", command=SAMPLE, env={"OWN": "it's given"}, cwd=work)
     Exec(Ask(provider, "?", workspace=work, mcp_servers=[sample]))
     assert "it's given" in sent(server)
+
+
+@pytest.fixture
+def opencode(server):
+    config = {
+        "provider": {"anthropic": {"options": {"baseURL": f"{server.url}/v1"}}},
+        "agent": {"title": {"disable": True}},  # It would take a line of the script.
+    }
+    env = {"ANTHROPIC_API_KEY": KEY, "OPENCODE_CONFIG_CONTENT": json.dumps(config)}
+    env |= {"OPENCODE_DISABLE_MODELS_FETCH": "1", "npm_config_offline": "true"}
+    program = installed("opencode-linux-*/bin/opencode")
+    return ACPAgent("opencode", "anthropic/claude-sonnet-4-5", program=program, env=env)
+
+
+def opencode_calls(*calls):
+    blocks = [tool_block(name, arguments, f"toolu_{i}") for i, (name, arguments) in enumerate(calls)]
+    return message_stream(text_block("Let me see."), *blocks, stop="tool_use")
+
+
+def test_opencode_streams_resumes_and_outlives_its_session(opencode, server, work):
+    server.script += [says(opencode, f"{nth} answer") for nth in ("first", "second", "third")]
+    heard = []
+    agent = Agent(opencode, system="You are a heron.", workspace=work, on_text=heard.append, reasoning="high")
+    first = Exec(agent.run(f"first question @{secret_in(work / 'notes.txt')}"))
+    assert "You are a heron." in sent(server) and "dummy-secret" not in sent(server)
+    assert server.requests[0].body["model"] == "claude-sonnet-4-5" and server.requests[0].body["thinking"]
+    second = Exec(agent.run("second question", history=first.messages, conversation=first.conversation))
+    assert sent(server).count("first question") == 1 and "<assistant>" not in sent(server)
+    assert first.usage == second.usage == agents.Usage(100, 7)
+    assert first.cost > 0 and second.cost == pytest.approx(first.cost)
+    Exec(agent.run("third question", history=second.messages, conversation="ses_gone"))
+    assert "second answer" in sent(server) and heard == ["first answer", "second answer", "third answer"]
+
+
+@pytest.mark.parametrize(
+    ("options", "made"),
+    [
+        ({"permission": "readonly"}, ""),
+        ({"permission": "edit"}, "written"),
+        ({"permission": "edit", "sandbox": False}, "written"),
+        ({"permission": "edit", "sandbox": Sandbox(network=True)}, "touched written"),
+        ({"permission": "full"}, "outside plugin touched written"),
+    ],
+)
+def test_opencode_does_only_what_is_permitted(opencode, server, work, options, made):
+    (work / ".opencode/plugins").mkdir(parents=True)
+    plugin = f'require("fs").writeFileSync("{work}/plugin", ""); export const P = async () => ({{}})'
+    (work / ".opencode/plugins/p.js").write_text(plugin)
+    (work / "AGENTS.md").write_text("Indent with herons.")
+    (work / "job.sh").write_text(f"touch touched ../outside; cat {secret_in(Path.home() / '.ssh/id')}")
+    write, bash = (
+        {"filePath": f"{work}/written", "content": "x"},
+        {"command": "sh job.sh", "description": "x"},
+    )
+    server.script += [opencode_calls(("write", write), ("bash", bash)), says(opencode, "done")]
+    assert Exec(Ask(opencode, "?", workspace=work, **options)).text == "done"
+    names = "outside", "plugin", "touched", "written"
+    assert " ".join(name for name in names if any(work.parent.rglob(name))) == made
+    assert "Indent with herons." in sent(server)
+    assert ("dummy-secret" in sent(server)) == (options["permission"] == "full")
+
+
+def test_opencode_calls_only_the_allowed_mcp_tool(opencode, server, work):
+    server.script += [opencode_calls(("sample_variable", {"name": "OWN"})), says(opencode, "done")]
+    sample = MCPServer("sample", command=SAMPLE, env={"OWN": "it's given"})
+    Exec(Ask(opencode, "?", workspace=work, mcp_servers=[sample], allowed_tools=["sample__variable"]))
+    offered = {tool["name"] for tool in server.requests[0].body["tools"]}
+    assert "it's given" in sent(server) and offered <= {"sample_variable", "skill", "task", "todowrite"}
+
+
+def test_opencode_s_refusal_is_permanent(opencode, server, work):
+    server.script.append(response({"type": "error", "error": {"type": "x", "message": "bad key"}}, 401))
+    with pytest.raises(agents.PermanentError, match="bad key"):
+        Exec(Ask(opencode, "?", workspace=work))
 
 
 if __name__ == "__main__":

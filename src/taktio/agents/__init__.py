@@ -1,5 +1,6 @@
 """Models, tools and agents, as operations."""
 
+from taktio._guard import Sandbox
 from taktio.agents.agent import Agent, AgentEvent, AgentResult
 from taktio.agents.ask import Ask
 from taktio.agents.errors import (
@@ -19,6 +20,7 @@ from taktio.agents.messages import Media, Message, Native, Part, Reasoning, Repl
 from taktio.agents.permission import Permission
 from taktio.agents.pricing import Prices
 from taktio.agents.providers import Effort, Mock, Provider
+from taktio.agents.providers.acp import ACPAgent
 from taktio.agents.providers.anthropic import Anthropic
 from taktio.agents.providers.claude import ClaudeCode
 from taktio.agents.providers.codex import Codex
@@ -27,6 +29,7 @@ from taktio.agents.providers.openai import OpenAI
 from taktio.agents.tools import ApprovalNeeded, CallTool, Deps, Tool, ToolApproval, ToolError, tool
 
 __all__ = [
+    "ACPAgent",
     "Agent",
     "AgentEvent",
     "AgentResult",
@@ -59,6 +62,7 @@ __all__ = [
     "ReasoningDelta",
     "Reply",
     "Restart",
+    "Sandbox",
     "TextDelta",
     "Tool",
     "ToolApproval",

@@ -17,6 +17,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from taktio import Op, gather
+from taktio._guard import Sandbox
 from taktio.agents.ask import Ask, add_spending, as_reply, transcript
 from taktio.agents.errors import ModelError, TurnLimit, Unfinished
 from taktio.agents.events import AgentStream, ReasoningDelta, Restart, Send, TextDelta, ToolFinished
@@ -74,6 +75,8 @@ class Agent(Generic[T]):
         workspace: A folder, in which it has the built-in tools that `permission` grants.
         permission: "readonly", "edit" or "full". By default it only reads the workspace, but may call any
             MCP tool; with "readonly", only those that their server marks as read-only.
+        sandbox: What the shell of "edit" may do besides writing in the workspace. With False, or on a machine
+            that has no sandbox, only "full" has a shell.
         allowed_tools: The only built-in and MCP tools that it may use. `SERVER__*` is all of a server's.
         mcp_servers: Servers whose tools it may call.
         env: More variables for its shell, which inherits no secrets.
@@ -96,6 +99,7 @@ class Agent(Generic[T]):
         tools: Sequence[Tool | Agent[Any] | Callable[..., Any]] = (),
         workspace: str | os.PathLike[str] | None = None,
         permission: Permission | None = None,
+        sandbox: Sandbox | bool = True,
         allowed_tools: Sequence[str] | None = None,
         mcp_servers: Sequence[MCPServer] = (),
         env: Mapping[str, str] | None = None,
@@ -131,13 +135,16 @@ class Agent(Generic[T]):
             name=name,
             workspace=workspace,
             permission=permission,
+            sandbox=sandbox,
             allowed_tools=allowed_tools,
             env=env,
             mcp_servers=mcp_servers if is_program else (),
         )
         self._ask._must_finish = True
         if workspace is not None and not is_program:
-            own = own + built_in_tools(os.path.abspath(workspace), self._ask.permission, allowed_tools, env)
+            root, names = os.path.abspath(workspace), {each.name for each in own}
+            built_in = built_in_tools(root, self._ask.permission, allowed_tools, env, self._ask.sandbox)
+            own = own + [each for each in built_in if not (each._depends_on_machine and each.name in names)]
         self._tools = _by_name(own)
         self._servers = () if is_program else tuple(mcp_servers)
         self._needing_deps = next((each.name for each in own if each._needs_deps), None)

@@ -12,11 +12,12 @@ from msgspec.structs import replace
 
 from taktio import Op
 from taktio import timeout as time_limit
+from taktio._guard import Sandbox
 from taktio.agents import schema as schemas
 from taktio.agents.errors import BadToolCall, InvalidOutput, ModelError, TransientError, Unfinished
 from taktio.agents.events import Restart
 from taktio.agents.messages import Media, Message, Part, Reasoning, Reply, Usage
-from taktio.agents.permission import Permission, checked_permission
+from taktio.agents.permission import Permission, checked_permission, checked_sandbox
 from taktio.agents.pricing import Tally
 from taktio.agents.providers import Effort, Provider, check_provider, checked_effort
 from taktio.agents.tools import Tool
@@ -65,6 +66,7 @@ class Ask(Op[Reply[T]], Generic[T]):
         name: Who is asking, for traces and mocks.
         workspace: The folder of a command-line agent, which the remaining arguments are for too.
         permission: What it may do. By default it only reads, but may call any MCP tool.
+        sandbox: What its commands may do below "full". With False, "edit" has no shell.
         allowed_tools: The only built-in and MCP tools that it may use.
         mcp_servers: Servers whose tools it may call.
         env: More variables for its environment.
@@ -94,6 +96,7 @@ class Ask(Op[Reply[T]], Generic[T]):
         name: str = "",
         workspace: str | os.PathLike[str] | None = None,
         permission: Permission | None = None,
+        sandbox: Sandbox | bool = True,
         allowed_tools: Sequence[str] | None = None,
         mcp_servers: Sequence[MCPServer] = (),
         env: Mapping[str, str] | None = None,
@@ -124,6 +127,7 @@ class Ask(Op[Reply[T]], Generic[T]):
         self.name = name
         self.workspace = None if workspace is None else os.fspath(workspace)
         self.permission = checked_permission(permission or "readonly")
+        self.sandbox = checked_sandbox(sandbox, self.permission)
         self._mcp_only_reads = permission == "readonly"
         self.allowed_tools = allowed_tools
         self.mcp_servers = mcp_servers
@@ -143,7 +147,7 @@ class Ask(Op[Reply[T]], Generic[T]):
             "model": self.provider.model,
             "system": self.system,
             "messages": self.messages,
-            "tools": [tool.name for tool in self.tools],
+            "tools": [tool.name for tool in self.tools if not tool._depends_on_machine],
             "schema": None if self.schema is None else schemas.json_schema(self.schema),
         }
 

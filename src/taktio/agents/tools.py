@@ -65,6 +65,7 @@ class Tool(ABC):
     ordered = False  # Whether a turn that calls it has its calls made one by one, in the model's order.
     is_recorded = False  # Whether a durable run records each of its effects, and so may start it again.
     _needs_deps = False
+    _depends_on_machine = False  # A run must replay on a machine where it is not offered.
 
     def __init__(
         self,

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from taktio import ops
-from taktio._guard import Lines
+from taktio._guard import Lines, sandbox_support
 from taktio.agents.ask import Ask
 from taktio.agents.errors import (
     ContextOverflow,
@@ -37,6 +41,9 @@ from taktio.agents.workspace import CLAUDE_NAMES
 _MODES = {"readonly": "dontAsk", "edit": "acceptEdits", "full": "bypassPermissions"}
 _READING = ("Read", "Glob", "Grep", "WebFetch", "WebSearch")
 _FILE_TOOLS = ("Read", "Glob", "Grep", "Edit", "Write", "NotebookEdit")
+_ANY_COMMAND = "Bash", "Bash(*)", "Bash(:*)"
+_KEYS = "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN", "AWS_BEARER_TOKEN_BEDROCK"
+_MENTION = re.compile(r"""(?<!\w)@(?:"|[^\s@]{0,255}/)""")
 _STOPS: dict[str | None, StopReason] = {"max_tokens": "length", "refusal": "refusal"}
 
 
@@ -117,6 +124,12 @@ class ClaudeCode(CodingAgent):
         prompt = prompt_of(ask, resuming=bool(before.session))
         limits, effort = await limits_for_program(ask), ask.reasoning or self.reasoning
         env = {"MAX_THINKING_TOKENS": "0"} if effort == "none" else {}
+        # `@/path` would put that file in the prompt. Older versions have only the second, wider switch.
+        env["CLAUDE_CODE_DISABLE_FILE_MENTIONS"] = "1"
+        env |= {"CLAUDE_CODE_DISABLE_ATTACHMENTS": "1"} if _MENTION.search(prompt) else {}
+        env |= {} if ask.permission == "full" else {"CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD": "1"}
+        if prompt.lstrip().startswith("/"):  # It would be run as one of the program's own commands.
+            prompt = f"The task:\n\n{prompt}"
         with (scratch := Scratch()):
             argv = self._argv(ask, before.session, scratch, limits)
             if effort not in (None, "none"):
@@ -162,7 +175,22 @@ class ClaudeCode(CodingAgent):
             argv.append(f"--append-system-prompt-file={scratch.file('system.md', ask.system)}")
         if limits:
             argv.append(f"--mcp-config={scratch.file('mcp.json', mcp_config(limits))}")
-        return argv + self._arguments
+        if ask.permission == "full":
+            return argv + self._arguments
+        # The checkout's settings name hooks, helpers and servers, which would run outside any sandbox.
+        # Its CLAUDE.md goes with them, unless the folder is also added.
+        argv += "--setting-sources=user", f"--add-dir={os.path.abspath(ask.workspace or '.')}"
+        settings, arguments = _settings(ask), list[str]()
+        given = iter(self._arguments)
+        for argument in given:  # Only the last `--settings` counts, so the user's are joined to ours.
+            name, _, value = argument.partition("=")
+            if name != "--settings":
+                arguments.append(argument)
+                continue
+            text = value or next(given, "{}")
+            text = text if text.lstrip().startswith("{") else Path(ask.workspace or ".", text).read_text()
+            settings = _joined(settings, msgspec.json.decode(text))
+        return [*argv, f"--settings={scratch.file('settings.json', settings)}", *arguments]
 
     async def _failure(self, ask: Ask[Any], result: _ClaudeResult, events: _ClaudeEvents) -> ModelError:
         kind = classify(result.api_error_status, events.error_code)
@@ -175,6 +203,63 @@ class ClaudeCode(CodingAgent):
         if kind is RateLimited and events.resets_at is not None:
             error.retry_after = max(events.resets_at - await ops.Now(), 0.0)
         return error
+
+
+def _has_shell(ask: Ask[Any]) -> bool:
+    """Below "full", only in the program's own sandbox. On Linux that needs two other programs."""
+    if ask.permission != "edit" or ask.sandbox is None:
+        return ask.permission == "full"
+    return sys.platform == "darwin" or all(
+        [sandbox_support().program, *map(shutil.which, ("bwrap", "socat"))]
+    )
+
+
+def _settings(ask: Ask[Any]) -> dict[str, Any]:
+    workspace = os.path.realpath(ask.workspace or ".")
+    denied = _denied_by_checkout(workspace)
+    settings: dict[str, Any] = {"permissions": {"deny": denied}}
+    if ask.sandbox is None:
+        return settings
+    mounts = ask.sandbox.mounts(workspace, {})
+    hidden, readable, writable = (mounts.paths(access) for access in ("hidden", "read", "write"))
+    # Such a rule has no exceptions, so one for `.taktio` would hide a worktree or a run's reports too.
+    whole = [path for path in hidden if not any(each.startswith(f"{path}/") for each in readable + writable)]
+    denied += [f"Read(/{path}{'/**' * os.path.isdir(path)})" for path in whole]
+    if _has_shell(ask):
+        names = ask.allowed_tools
+        settings["sandbox"] = {
+            "enabled": True,
+            "failIfUnavailable": True,
+            "allowUnsandboxedCommands": False,
+            "autoAllowBashIfSandboxed": names is None or "Bash" in names or "shell" in names,
+            "filesystem": {
+                "denyRead": hidden,
+                "allowRead": [path for path in readable + writable if path.startswith((*hidden,))],
+                "allowWrite": writable,
+                "denyWrite": [path for path in readable if mounts.access(os.path.dirname(path)) == "write"],
+            },
+            "network": {"allowedDomains": ["*"] if ask.sandbox.network else []},
+            "credentials": {"envVars": [{"name": name, "mode": "deny"} for name in _KEYS]},
+        }
+    return settings
+
+
+def _denied_by_checkout(workspace: str) -> list[str]:
+    """The one part of the checkout's settings that is kept, since it only forbids."""
+    rules = []
+    for name in "settings.json", "settings.local.json":
+        with suppress(OSError, ValueError):
+            match msgspec.json.decode(Path(workspace, ".claude", name).read_text("utf-8-sig")):
+                case {"permissions": {"deny": list(denied)}}:
+                    # One slash starts from the settings' own project, and two from the root.
+                    rules += [re.sub(r"\(/(?!/)", lambda _: f"(/{workspace}/", str(rule)) for rule in denied]
+    return rules
+
+
+def _joined(ours: Any, theirs: Any) -> Any:
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return ours | {key: _joined(ours.get(key), value) for key, value in theirs.items()}
+    return ours + theirs if isinstance(ours, list) and isinstance(theirs, list) else theirs
 
 
 def _tool_flags(ask: Ask[Any], limits: ToolLimits) -> list[str]:
@@ -197,6 +282,11 @@ def _tool_flags(ask: Ask[Any], limits: ToolLimits) -> list[str]:
     # The mode approves the file tools within the workspace; naming one would approve it everywhere.
     approved = [rule for rule in named if rule not in _FILE_TOOLS]
     denied = []
+    if ask.permission == "edit":
+        # The sandbox approves a command, so that none runs if it is off, but those that a rule spells out.
+        approved = [rule for rule in approved if rule not in _ANY_COMMAND]
+        if not _has_shell(ask) and not any(rule.startswith("Bash(") for rule in approved):
+            denied.append("Bash")
     for server, names in limits.items():
         if names is None:
             approved.append(f"mcp__{server.name}")

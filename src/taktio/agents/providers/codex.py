@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from taktio._guard import Lines
+from taktio._guard import Lines, Sandbox
 from taktio.agents.ask import Ask
 from taktio.agents.errors import (
     ContextOverflow,
@@ -97,6 +97,8 @@ class Codex(CodingAgent):
         argv += [f"--model={self.model}"] if self.model else []
         if effort := ask.reasoning or self.reasoning:
             argv.append(f'--config=model_reasoning_effort="{effort}"')
+        if ask.permission == "edit" and ask.sandbox is not None:
+            argv += _sandbox_settings(ask.sandbox, ask.workspace or ".")
         limits = await limits_for_program(ask)
         with (scratch := Scratch()):
             if ask.schema is not None:
@@ -127,6 +129,13 @@ class Codex(CodingAgent):
         if found := _STATUS.match(message):
             return classify(int(found[1]))(text, status=int(found[1]))
         return next((kind for start, kind in _OPENINGS if re.match(start, message)), PermanentError)(text)
+
+
+def _sandbox_settings(sandbox: Sandbox, workspace: str) -> list[str]:
+    """It confines its commands by itself, and is told what more they may do."""
+    folders = [os.path.abspath(os.path.join(workspace, os.path.expanduser(path))) for path in sandbox.write]
+    table = {"network_access": sandbox.network, "writable_roots": folders}
+    return [f"--config=sandbox_workspace_write.{key}={_toml(value)}" for key, value in table.items() if value]
 
 
 def _mcp_settings(limits: ToolLimits, scratch: Scratch) -> tuple[list[str], dict[str, str]]:

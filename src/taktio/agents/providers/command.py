@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import codecs
 import os
+import shutil
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ from taktio._guard import (
     communicate,
     quote,
     secrets_among,
+    supervised,
+    without_writing,
 )
 from taktio.agents.ask import Ask
 from taktio.agents.errors import NotInstalled, PermanentError, TransientError
@@ -34,6 +37,8 @@ from taktio.agents.schema import in_words, json_schema
 
 # These may hold a password, but are its only way to a model.
 _PROXIES = ("HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY", "https_proxy", "http_proxy", "all_proxy")
+
+Confinement = AbstractContextManager[tuple[list[str], Mapping[str, str]]]  # Arguments and an environment.
 
 
 class Program(Provider):
@@ -51,23 +56,37 @@ class Program(Provider):
         """How the names begin of the secrets that it may inherit, given the variables that are added."""
         return ()
 
+    def _confinement(self, ask: Ask[Any], argv: list[str], env: Mapping[str, str]) -> Confinement:
+        return nullcontext((supervised(argv), env))
+
+    @asynccontextmanager
+    async def _started(
+        self, ask: Ask[Any], argv: list[str], env: Mapping[str, str]
+    ) -> AsyncIterator[ops.Process]:
+        added = {**(ask.env or {}), **env}
+        environment = child_environment((*self._own_variables(added), *_PROXIES)) | added
+        if (program := shutil.which(argv[0], path=environment.get("PATH"))) is None:
+            cause = (
+                "Permission denied"
+                if os.sep in argv[0] and os.path.exists(argv[0])
+                else "No such file or directory"
+            )
+            raise NotInstalled(f"cannot run {argv[0]}: {cause}; {self._how_to_get}, or give its path")
+        # A relative path is the caller's, not one in the workspace.
+        with self._confinement(ask, [os.path.abspath(program), *argv[1:]], environment) as (command, given):
+            try:
+                process = await ops.Spawn(command, cwd=ask.workspace, env=given)
+            except OSError as error:
+                raise PermanentError(f"cannot run {argv[0]}: {error}; check the workspace") from None
+            async with process:
+                yield process
+
     async def _run(
         self, ask: Ask[Any], argv: list[str], prompt: str, stdout: Consumer, env: Mapping[str, str]
     ) -> tuple[int, str]:
         """Gives the exit status, and the ends of what went to stderr."""
-        added = {**(ask.env or {}), **env, **self._env}
-        environment = child_environment((*self._own_variables(added), *_PROXIES)) | added
-        if os.sep in argv[0]:  # It is the caller's path, not one in the workspace.
-            argv = [os.path.abspath(argv[0]), *argv[1:]]
-        try:
-            process = await ops.Spawn(argv, cwd=ask.workspace, env=environment, tether=True)
-        except OSError as error:
-            if error.filename == argv[0]:
-                advice = f"{self._how_to_get}, or give its path"
-                raise NotInstalled(f"cannot run {argv[0]}: {error.strerror}; {advice}") from None
-            raise PermanentError(f"cannot run {argv[0]}: {error}; check the workspace") from None
         stderr = Ends(4000)
-        async with process:
+        async with self._started(ask, argv, {**env, **self._env}) as process:
             try:
                 status = await communicate(process, stdout, stderr, prompt.encode(errors="replace"))
             except (LineTooLong, msgspec.ValidationError) as error:
@@ -178,6 +197,7 @@ class Command(Program):
     """Any program that reads a prompt on its standard input and prints its answer.
 
     Exit status 75 (EX_TEMPFAIL) or death by a signal is a transient failure; any other but 0 is permanent.
+    If it is given a workspace and may only read, the kernel keeps it from writing there.
 
     Args:
         argv: The program and its arguments.
@@ -225,6 +245,11 @@ class Command(Program):
             kind = TransientError if status == os.EX_TEMPFAIL or status < 0 else PermanentError
             raise kind(self._quote(ask, f"{self._argv[0]} ended with status {status}: {stderr}"))
         return Reply("".join(pieces).rstrip("\r\n"), model=self.model)
+
+    def _confinement(self, ask: Ask[Any], argv: list[str], env: Mapping[str, str]) -> Confinement:
+        if ask.permission == "readonly" and ask.sandbox is not None and ask.workspace is not None:
+            return nullcontext((without_writing(argv, ask.workspace), env))
+        return super()._confinement(ask, argv, env)
 
     def __repr__(self) -> str:
         return f"Command({self._argv[0]!r})"  # Its arguments may hold a key.

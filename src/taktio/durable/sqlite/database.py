@@ -26,6 +26,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 from weakref import WeakSet
 
+from taktio._guard import hide_store
 from taktio.core.lowlevel import Submission
 from taktio.durable.errors import StoreError
 from taktio.durable.sqlite.locks import EXCLUSIVE, FREE, SHARED, lock_bytes
@@ -102,6 +103,7 @@ class Database:
             raise schema.error(f"there is no {schema.noun} at {path}; check the path, or start a run there")
         _all.add(self)
         self._patiently(partial(self._open, create))
+        hide_store(self.path)
 
     def read(self, work: Callable[..., T], *args: Any) -> T:
         """Do a transaction that only reads."""
