@@ -153,7 +153,8 @@ def test_queued_tasks_run_at_once_and_leave_the_checkout_alone(user):
             go.write(b"".join(arrived.read(1) for _ in range(3)))
 
     threading.Thread(target=let_them_go, daemon=True).start()
-    user.write(".takt/config.yaml", {"concurrency": 3, "workflow_command_gates": {"custom_scripts": True}})
+    config = {"concurrency": 3, "workflow_command_gates": {"custom_scripts": True}}
+    user.write(".takt/config.yaml", config | {"sandbox": {"write": [str(user.outside)]}})
     user.workflow(user.step("a", "ok>COMPLETE", quality_gates=[{"type": "command", "command": meet}]))
     user.script(("a", "done", writes("f")))
     before = user.git("status", "--porcelain", "--branch")
@@ -247,7 +248,7 @@ def test_authoring(user):
     assert user.type("workflow", "init", "mine") == 0 and user.type("workflow", "init", "mine") == 1
     assert user.type("eject", "mini") == 0 and Path(".takt/steps/plan-change.yaml").exists()
     assert user.type("eject", "output-contract", "plan") == 0 and "output-contracts/plan.md" in user.out
-    assert user.type("workflow", "doctor") == 0 and user.out.count("can run") == 3
+    assert user.type("workflow", "doctor", *MOCK) == 0 and user.out.count("can run") == 3
     assert user.type("workflow", "graph", "mine") == 0 and user.out.startswith("flowchart TD\n")
     assert user.type("workflow", "list") == 0 and "mine" in user.out and "instant" not in user.out
     assert user.type("workflow", "schema") == 0 and "steps" in json.loads(user.out)["properties"]

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from taktio import Event, Exec, handle, ops, race
+from taktio._guard import sandbox_support
 from taktio.agents import Mock, RateLimited, Reply, ToolCall, TransientError
 from taktio.durable import Parked, Store
 
@@ -237,7 +238,8 @@ def test_rights_and_conversations_follow_the_steps(bench):
     mock = Mock(["fine"] * 4)
     bench.run(provider=mock)
     looking = ["read", "list", "search"]
-    tools = [looking, [], [*looking, "edit", "write"], [*looking, "edit", "write", "shell"]]
+    full = [*looking, "edit", "write", "shell"]
+    tools = [looking, [], full if sandbox_support().program else full[:-1], full]
     assert [[tool.name for tool in ask.tools] for ask in mock.asks] == tools
     assert [len(ask.messages) for ask in mock.asks] == [1, 3, 5, 1]
 
@@ -323,7 +325,7 @@ def test_a_branch_keeps_the_work_and_the_folder_keeps_what_an_agent_wrote_beside
 
 
 def test_a_blocked_agent_asks_the_person_of_an_interactive_run(bench):
-    bench.write(".takt/config.yaml", {"rate_limit_fallback": {"switch_chain": [{"provider": "opencode"}]}})
+    bench.write(".takt/config.yaml", {"rate_limit_fallback": {"switch_chain": [{"provider": "kiro"}]}})
     bench.workflow(bench.step("a", "ok>COMPLETE"))
     bench.script(("a", "Which account?", {"status": "blocked"}))
     with pytest.raises(Parked):
@@ -332,4 +334,4 @@ def test_a_blocked_agent_asks_the_person_of_an_interactive_run(bench):
         store.approve("r", note="The test one")
     result = bench.run(run_id="r", interactive=True)
     assert result.steps == ["a", "a"] and "The test one" in bench.prompts()[1]
-    assert "no provider 'opencode'" in bench.events(result, "workflow_start")[0]["warnings"][0]
+    assert "no provider 'kiro'" in bench.events(result, "workflow_start")[0]["warnings"][0]

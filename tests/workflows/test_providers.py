@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from taktio import workflows
+from taktio._guard import sandbox_support
 from taktio.agents import Mock, ToolCall
 from taktio.cli import main
 from taktio.durable import Store
@@ -88,13 +89,19 @@ def test_an_http_model_that_may_not_edit_cannot_so_the_tree_is_not_checked(bench
 
 
 @pytest.mark.parametrize("provider", ["command", "mock"])
-def test_a_program_is_held_to_edit_false_even_as_a_fallback(bench, provider):
+@pytest.mark.parametrize("sandbox", [True, False])
+def test_a_program_is_held_to_edit_false_even_as_a_fallback(bench, provider, sandbox):
     options = {"command": {"argv": [stand_in(bench.outside / "agent", "touch stray; echo fine")]}}
     chain = {"switch_chain": [{"provider": "command"}]}
-    bench.write(".takt/config.yaml", {"provider_options": options, "rate_limit_fallback": chain})
+    config = {"provider_options": options, "rate_limit_fallback": chain, "sandbox": sandbox}
+    bench.write(".takt/config.yaml", config)
     bench.workflow(bench.step("a", "ok>COMPLETE", edit=False))
     bench.script(("a", "", {"status": "rate_limited"}))
-    assert bench.run(provider=provider).reason == "edit_forbidden"
+    result = bench.run(provider=provider)
+    if sandbox and sandbox_support().program:
+        assert result.status == "completed" and not Path("stray").exists()
+    else:
+        assert result.reason == "edit_forbidden"
 
 
 def test_a_provider_from_python_is_held_to_edit_false(bench):

@@ -27,6 +27,7 @@ STORED = """
     Permissions Persona Place Plan PlanFormat PoolEntry Problem ProviderTarget Ref ResumePoint Routes Rule
     ScenarioEntry Selection Selector Settings SharedRule SubStepOutcome SystemStep Team Truth
     GitSettings Workflow
+    Sandbox
 """
 
 

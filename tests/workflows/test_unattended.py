@@ -154,7 +154,8 @@ def test_a_cut_reply_is_not_finished_work(bench, why):
 CLIENT = """\
 import json, os, sys
 with open(sys.argv[0] + ".log", "a") as log:
-    print(json.dumps([sys.argv[1:], sys.stdin.read(), os.environ.get("ANTHROPIC_BASE_URL")]), file=log)
+    words = [open(w[11:]).read() if w.startswith("--settings=/") else w for w in sys.argv[1:]]
+    print(json.dumps([words, sys.stdin.read(), os.environ.get("ANTHROPIC_BASE_URL")]), file=log)
 if any(word.startswith("--resume") for word in sys.argv):
     sys.exit("No conversation found with session ID: s")
 print(json.dumps({"type": "result", "result": "FIRST REPLY", "session_id": "s"}))

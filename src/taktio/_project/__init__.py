@@ -1,6 +1,6 @@
 """What workflows and loops share: the project's folders, its repository, its gates and its YAML files."""
 
-from .commands import CommandResult, run_command, run_gate, strict_shell
+from .commands import CommandResult, SandboxSettings, run_command, run_gate, strict_shell
 from .document import (
     NESTING,
     Node,
@@ -57,6 +57,7 @@ __all__ = [
     "Place",
     "Problem",
     "Protection",
+    "SandboxSettings",
     "WorkflowError",
     "add_worktree",
     "attempt",

@@ -1,17 +1,26 @@
 """Running the commands that a project names. Gates of workflows and of loops all go through `run_command`."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import pairwise
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from taktio import ops
 from taktio import timeout as time_limit
-from taktio._guard import Ends, child_environment, communicate
+from taktio._guard import Ends, Sandbox, child_environment, communicate, confined, sandbox_support
 
 OUTPUT_BYTES = 1 << 20
 _LOG_BYTES = 64 << 10
+
+_REFUSED = re.compile(
+    "Read-only file system|EROFS|Network is unreachable|ENETUNREACH|EAI_AGAIN|name resolution|resolve host"
+)
+_ADVICE = b"\n[It ran in the sandbox. The `sandbox` settings `write` and `network` let it do more.]\n"
 
 _TOKEN = re.compile(
     r"""(?P<document> <<-?[ \t]*['"\\]?(?P<mark>[\w-]+) .*? \n\t*(?P=mark)$ )
@@ -36,6 +45,28 @@ class CommandResult(Struct, frozen=True):
     errors: str = ""
 
 
+class SandboxSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    """A `Sandbox` as config.yaml and loop files give it. A lone true or false stands for `enabled`."""
+
+    enabled: bool = True
+    network: bool = False
+    write: tuple[str, ...] = ()
+    read: tuple[str, ...] = ()
+    hide: tuple[str, ...] = ()
+
+    @classmethod
+    def shorthand(cls, value: Any) -> dict[str, Any]:
+        return asdict(value) if isinstance(value, Sandbox) else {"enabled": value}
+
+    def __post_init__(self) -> None:
+        if self.chosen() is None and self.hide:
+            raise ValueError("nothing can be hidden without the sandbox; enable it, or remove `hide`")
+
+    def chosen(self) -> Sandbox | None:
+        sandbox = Sandbox(network=self.network, write=self.write, read=self.read, hide=self.hide)
+        return sandbox if self.enabled else None
+
+
 async def run_command(
     argv: Sequence[str],
     directory: str,
@@ -44,12 +75,22 @@ async def run_command(
     timeout: float | None,
     input: bytes = b"",
     output_bytes: int = OUTPUT_BYTES,
+    sandbox: Sandbox | None = None,
+    workspace: str | None = None,
 ) -> CommandResult:
-    """Run `argv` in exactly `env`. Only its exit status and its time decide, however much it prints."""
+    """Run `argv` in `env`. Only its exit status and its time decide, however much it prints.
+
+    A `sandbox` confines it to `workspace`, which is `directory` by default.
+    """
+    if sandbox is not None and not sandbox_support().program:
+        _warn_unconfined()
     stdout, stderr = Ends(output_bytes // 2), Ends(_LOG_BYTES // 2)
     try:
-        async with time_limit(timeout), await ops.Spawn(argv, cwd=directory, env=env, tether=True) as process:
-            status = await communicate(process, stdout, stderr, input)
+        with confined(argv, sandbox, workspace or directory, env, directory) as (argv, env):
+            async with time_limit(timeout), await ops.Spawn(argv, cwd=directory, env=env) as process:
+                status = await communicate(process, stdout, stderr, input)
+        if status and sandbox and sandbox_support().program and _REFUSED.search(f"{stdout}{stderr}"):
+            await stderr(_ADVICE)
         failure = f"exit code {status}" if status else None
     except TimeoutError:
         failure = f"it was killed after {timeout:g} s, its timeout"
@@ -58,12 +99,25 @@ async def run_command(
     return CommandResult(failure, str(stdout), str(stderr))
 
 
+@cache
+def _warn_unconfined() -> None:
+    logging.getLogger("taktio").warning("gates run with no sandbox: %s", sandbox_support().detail)
+
+
 async def run_gate(
-    script: str, directory: str, variables: Mapping[str, str], *, timeout: float | None
+    script: str,
+    directory: str,
+    variables: Mapping[str, str],
+    *,
+    timeout: float | None,
+    sandbox: Sandbox | None = None,
+    workspace: str | None = None,
 ) -> CommandResult:
     """Run a gate's script with both streams in `output`, and with `variables` but no provider's key."""
     argv, env = strict_shell(f"exec 2>&1; {script}"), {**child_environment(), **variables}
-    return await run_command(argv, directory, env, timeout=timeout, output_bytes=_LOG_BYTES)
+    return await run_command(
+        argv, directory, env, timeout=timeout, output_bytes=_LOG_BYTES, sandbox=sandbox, workspace=workspace
+    )
 
 
 def strict_shell(script: str) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ HOME = ".taktio"
 def repository_root(directory: str) -> str | None:
     """The top of the git working tree that holds `directory`, with links resolved."""
     folder = os.path.realpath(directory)
-    while not os.path.exists(os.path.join(folder, ".git")):
+    while not (os.path.exists(f"{folder}/.git/HEAD") or os.path.isfile(f"{folder}/.git")):
         folder, name = os.path.split(folder)
         if not name:
             return None

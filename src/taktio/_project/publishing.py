@@ -66,8 +66,9 @@ async def submodule_problem(directory: str, base: str) -> str | None:
     root = repository_root(directory) or directory
     staged = (await git(root, "ls-files", "--stage", "-z")).split("\0")
     names = [entry.partition("\t")[2] for entry in staged if entry.startswith(_SUBMODULE)]
-    names += [entry[3:-1] for entry in await _status(root) if entry[:2] == "??" and entry.endswith("/")]
-    lost = [name for name in names if await _holds_work(root, name, base)]
+    # git is not run in a repository that the work has made, since its settings may name any command.
+    lost = [entry[3:-1] for entry in await _status(root) if entry[:2] == "??" and entry.endswith("/")]
+    lost += [name for name in names if await _holds_work(root, name, base)]
     if not lost:
         return None
     return (

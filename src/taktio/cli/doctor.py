@@ -17,6 +17,7 @@ from typing import Literal
 
 import taktio
 from taktio import ops
+from taktio._guard import sandbox_support
 from taktio.cli import exits
 from taktio.cli.options import add_json, add_store, open_store, store_path, temporal_address
 from taktio.cli.terminal import one_line, print_json, say
@@ -26,8 +27,14 @@ from taktio.hosts.eventloop import choose_event_loop
 Finding = tuple[Literal["ok", "warning", "error"], str]
 
 _DESCRIPTORS_WANTED = 4096
-_EXTRAS = {"mcp": "mcp", "otel": "opentelemetry-api", "temporal": "temporalio", "uvloop": "uvloop"}
-_PROGRAMS = ("git", "gh", "claude", "codex")
+_EXTRAS = {
+    "acp": "agent-client-protocol",
+    "mcp": "mcp",
+    "otel": "opentelemetry-api",
+    "temporal": "temporalio",
+    "uvloop": "uvloop",
+}
+_PROGRAMS = ("git", "gh", "claude", "codex", "opencode", "cursor-agent", "copilot", "gemini")
 
 
 def configure(command: str, parser: ArgumentParser) -> None:
@@ -43,6 +50,7 @@ def doctor(arguments: Namespace) -> int:
         "core": _core,
         "asyncio": _event_loop,
         "io": _io,
+        "sandbox": _sandbox,
         "descriptors": _descriptors,
         "store": lambda: _store(arguments),
         "extras": _extras,
@@ -104,6 +112,12 @@ async def _relay(data: bytes, path: str) -> bytes:
             await ops.Send(near, await ops.ReadFile(path))
             echo = [sys.executable, "-IS", "-c", "print(input(), end='')"]
             return (await ops.Run(echo, input=await ops.Recv(far, 64))).stdout
+
+
+def _sandbox() -> Finding:
+    if not (support := sandbox_support()).program:
+        return "warning", f"none, so `edit` has no shell and gates are not confined: {support.detail}"
+    return "ok", f"{support.detail}: the shell of `edit` and gates are confined"
 
 
 def _descriptors() -> Finding:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from taktio import durable, ops, timeout, workflows
+from taktio._guard import Sandbox
 from taktio._project import git, read_text
 from taktio.agents import schema as schemas
 from taktio.durable.run import related
@@ -80,6 +82,11 @@ class AttemptRun:
         self._view = Attempt(ticket.key, ticket.item, ticket.number, loop.directory, ticket.last_failure)
         self._background = ""
         self._pulls = loop.pull_requests and PullRequests(loop, loop.pull_requests)
+
+    @cached_property
+    def _sandbox(self) -> Sandbox | None:
+        """Read once, so that one gate's code cannot change the settings for the next."""
+        return delegation.sandbox_of(self.loop)
 
     async def proceed(self) -> Verdict:
         loop, ticket = self.loop, self.ticket
@@ -344,6 +351,7 @@ class AttemptRun:
         )
         env = commands.item_variables(ticket.item)
         os.makedirs(ticket.scratch, exist_ok=True)
+        files = []
         for name, content in (
             ("item", item),
             ("prompt", view.prompt.encode(errors="replace")),
@@ -351,10 +359,13 @@ class AttemptRun:
         ):
             env[f"TAKTIO_{name.upper()}_FILE"] = path = f"{ticket.scratch}/{name}"
             Path(path).write_bytes(content)
+            files.append(path)
         env |= {"TAKTIO_KEY": ticket.key, "TAKTIO_ATTEMPT": str(ticket.number)}
         env |= {"TAKTIO_BRANCH": self.outcome.branch or NO_BRANCH}
+        if sandbox := None if trusted else self._sandbox:
+            sandbox = replace(sandbox, read=(*sandbox.read, *files))
         return await commands.execute(
-            self.loop, argv, view.workspace, env, item + b"\n", seconds, trusted=trusted
+            self.loop, argv, view.workspace, env, item + b"\n", seconds, trusted=trusted, sandbox=sandbox
         )
 
 

@@ -94,9 +94,15 @@ _TRIGGERS = {
 _TEST_COMMANDS = (  # A file, what shows that it has tests, and the command that runs them.
     ("Makefile", r"(?m)^test *:", "make test"),
     ("package-lock.json", "", "npm ci && npm test"),
-    ("Cargo.toml", "", "cargo test"),
-    ("go.mod", "", "go test ./..."),
+    ("Cargo.toml", "", "CARGO_HOME=/tmp/cargo cargo test"),
+    ("go.mod", "", "GOMODCACHE=/tmp/go go test ./..."),
     ("pyproject.toml", "pytest", "python3 -m pytest"),
+)
+_DOWNLOADING = "package-lock.json", "Cargo.toml", "go.mod"
+_WITH_NETWORK = (
+    "allow: {never: [.github]}\n",
+    "allow:\n  never: [.github]\n"
+    "  sandbox: {network: true}  # The gate downloads packages. The code of forks gets the network too.\n",
 )
 
 
@@ -109,7 +115,8 @@ def draft(source: str, folder: str) -> str:
         return f"contract: {_quoted(os.path.relpath(source, folder))}\n{draft('pr-babysitter', folder)}"
     for name, sign, command in _TEST_COMMANDS if source == "pr-babysitter" else ():
         if (file := Path(folder, name)).is_file() and re.search(sign, file.read_text(errors="replace")):
-            return PATTERNS[source].replace("gates:\n", f"gates:\n  - command: {command}\n")
+            text = PATTERNS[source].replace("gates:\n", f"gates:\n  - command: {command}\n")
+            return text.replace(*_WITH_NETWORK) if name in _DOWNLOADING else text
     return PATTERNS[source]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from taktio import durable
 from taktio import timeout as time_limit
-from taktio._guard import child_environment, redact
+from taktio._guard import Sandbox, child_environment, redact
 from taktio._project import run_command
 from taktio.loops.definition import Argv, Check, Loop
 from taktio.loops.records import LoopError, WorkFailed, as_text, in_words
@@ -30,10 +30,16 @@ async def execute(
     timeout: float | None,
     *,
     trusted: bool = True,
+    sandbox: Sandbox | None = None,
 ) -> str:
     """A command's output. Raises `WorkFailed`, with both its streams, unless it exits with 0."""
     done = await run_command(
-        argv, cwd, environment(loop, trusted=trusted) | variables, timeout=timeout, input=input
+        argv,
+        cwd,
+        environment(loop, trusted=trusted) | variables,
+        timeout=timeout,
+        input=input,
+        sandbox=sandbox,
     )
     if done.failure is None:
         return redact(done.output)

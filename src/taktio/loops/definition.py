@@ -19,7 +19,7 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim, CronSimError
 from msgspec import Meta, Struct
 
-from taktio._project import find_project, strict_shell
+from taktio._project import SandboxSettings, find_project, strict_shell
 from taktio.agents import Permission
 from taktio.durable.run import name_of
 from taktio.loops.contract import Contract
@@ -417,6 +417,7 @@ class Allow(Section, frozen=True, kw_only=True):
     never: Words = Words()
     rewrite: Words = Words()
     env: Words = Words()
+    sandbox: SandboxSettings | None = None
     clause: Words = Words()
 
     @property

@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from taktio import durable, handle
+from taktio._guard import Sandbox
 from taktio._project import choose_from, read_text, repository_root
 from taktio.agents import Agent, Ask, Permission, Provider
 from taktio.agents.permission import MODES
@@ -97,6 +98,7 @@ async def consult(
         system=system,
         workspace=directory,
         permission=permission,
+        sandbox=permission != "full" and (sandbox_of(loop) or False),
         allowed_tools=tools,
         schema=schema,
         name=name,
@@ -110,6 +112,13 @@ async def consult(
     return result.text if schema is None else result.output
 
 
+def sandbox_of(loop: Loop) -> Sandbox | None:
+    """The loop's own, or else its project's. Gates' scripts are often beside the loop's file."""
+    written = loop.allow.sandbox
+    sandbox = formats.load_settings(loop.project).sandbox if written is None else written.chosen()
+    return sandbox and replace(sandbox, read=(*sandbox.read, loop.folder))
+
+
 def check_surroundings(loop: Loop) -> None:
     """Refuse now what would otherwise fail every item. It reaches no agent."""
     if not os.path.isdir(loop.directory):
@@ -119,6 +128,7 @@ def check_surroundings(loop: Loop) -> None:
             f"workspace.isolation: a worktree needs a git repository, and {loop.directory} is in none"
         )
     try:
+        sandbox_of(loop)
         for file in [*skill_files(loop), *(Path(source.file) for source in loop.context if source.file)]:
             read_text(file)
         for name, role in loop.agents.items():

@@ -24,7 +24,7 @@ from .format import (
     load,
     load_settings,
 )
-from .providers import check_choice, is_served
+from .providers import check_choice, check_installed, is_served
 from .records import VERSION, Frame, PlanFormat, ResumePoint, RunRequest
 from .scenario import ASSISTANT, ScenarioEntry, read_scenario, take
 
@@ -68,13 +68,25 @@ def agent_steps(workflow: Workflow) -> list[AgentStep]:
     return steps + [member for step in steps if step.team for member in (step.team.leader, step.team.worker)]
 
 
-def check_agents(workflow: Workflow, settings: Settings, *, needs_cost: bool = False) -> set[str]:
-    """Raises `WorkflowError` for a provider that cannot be used. Returns the names of those in use."""
+def check_agents(
+    workflow: Workflow, settings: Settings, *, needs_cost: bool = False, here: bool = False
+) -> set[str]:
+    """Raises `WorkflowError` for a provider that cannot be used. Returns the names of those in use.
+
+    With `here`, this machine must also have what they need. Fallbacks for rate limits are not held to that.
+    """
+    if here:
+        check_agents(workflow, _with_served_fallbacks(settings), needs_cost=needs_cost)
+        settings = replace(settings, rate_limit_chain=())
     names = set()
     for step in agent_steps(workflow):
         for choice in every_choice(settings, step):
             is_in_file = choice.provider in (step.target.provider, step.workflow_target.provider)
-            check_choice(choice, step.place if is_in_file else Place("settings"), needs_cost=needs_cost)
+            check_choice(
+                choice, place := step.place if is_in_file else Place("settings"), needs_cost=needs_cost
+            )
+            if here:
+                check_installed(choice, place, settings.cli_paths)
             names.add(choice.provider)
     return names
 

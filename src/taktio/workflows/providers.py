@@ -5,6 +5,7 @@ The real provider is made inside the call, so the program itself reads no key an
 
 import os
 import re
+import shutil
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
@@ -17,11 +18,12 @@ from taktio._project import choose_from, quote, refusal
 from taktio.agents import Ask, Prices, Provider, Reply
 from taktio.agents.errors import NotInstalled
 from taktio.agents.pricing import prices_of
+from taktio.agents.providers import acp
 
 from .format import AgentChoice, Place
 from .format.targets import family
 
-__all__ = ["ConfiguredProvider", "Options", "check_choice", "options_of"]
+__all__ = ["ConfiguredProvider", "Options", "check_choice", "check_installed", "options_of"]
 
 HTTP = ("openai", "anthropic")
 _FOR_ALL = ("timeout", "effort", "reasoning_effort")
@@ -31,6 +33,8 @@ _FOR_HTTP = (*_FOR_MODELS, "allowed_tools", "api_key_env", "max_turns", "max_tok
 _KNOWN = {
     "claude": (*_FOR_MODELS, "allowed_tools", "skills", "sandbox"),
     "codex": (*_FOR_MODELS, "network_access", "fast_mode", "skills", "permission_control"),
+    "opencode": (*_FOR_ALL, "prices", "allowed_tools", "network_access", "variant"),
+    **dict.fromkeys(("cursor", "copilot", "gemini"), (*_FOR_ALL, "prices", "allowed_tools")),
     "openai": (*_FOR_HTTP, "api"),
     "anthropic": _FOR_HTTP,
     "command": (*_FOR_ALL, "argv", "prices"),
@@ -58,6 +62,7 @@ class Options(Struct, frozen=True):
     argv: tuple[str, ...] = ()
     effort: str | None = None
     reasoning_effort: str | None = None
+    variant: str | None = None
     network_access: bool | None = None
     fast_mode: bool | None = None
     skills: dict[Literal["enabled", "repo", "user"], bool] = {}
@@ -66,7 +71,7 @@ class Options(Struct, frozen=True):
 
     @property
     def reasoning(self) -> str | None:
-        return self.reasoning_effort or self.effort
+        return self.reasoning_effort or self.effort or self.variant
 
     def for_agent(self) -> dict[str, Any]:
         """Those that are arguments of an `Agent`."""
@@ -87,10 +92,10 @@ def is_served(provider: str) -> bool:
 
 
 def has_price(choice: AgentChoice) -> bool:
-    """Whether its calls will say what they cost. A `command` does not even count tokens."""
+    """Whether its calls will say what they cost. A `command` and some ACP agents do not even count tokens."""
     name, options = family(choice.provider), options_of(choice)
     if name not in ("codex", *HTTP):
-        return name != "command"
+        return name not in ("command", "cursor", "copilot", "gemini")
     return bool(options.prices or prices_of(choice.model or "", options.base_url or ""))
 
 
@@ -120,9 +125,39 @@ def check_choice(choice: AgentChoice, place: Place, *, needs_cost: bool = False)
         raise refusal(place, cause, choose_from(options.reasoning or "", efforts))
     if needs_cost and not has_price(choice):
         fix = f"Set `{key}.prices` to {{input: N, output: N}}, in dollars a million tokens, or drop the cap."
+        fix = "Drop the cap, or choose another provider." if name in acp.AGENTS else fix
         raise refusal(
             place, f"the price of {choice.model or name} is unknown, so a cap on cost cannot be held", fix
         )
+
+
+def check_installed(choice: AgentChoice, place: Place, programs: Mapping[str, str]) -> None:
+    """Refuse a provider that this machine lacks the program, the package or the key for."""
+    name, options = family(choice.provider), options_of(choice)
+    if name in HTTP:
+        variable = options.api_key_env or f"{name.upper()}_API_KEY"
+        is_local = not options.api_key_env and (
+            options.base_url or os.environ.get(f"{name.upper()}_BASE_URL")
+        )
+        if not (is_local or os.environ.get(variable)):
+            raise refusal(place, f"the provider {name} has no key", f"Export {variable}.")
+    elif name != "mock":
+        program = options.argv[0] if name == "command" else _program_of(name, programs)
+        if shutil.which(program) is None:
+            setting = "provider_options.command.argv" if name == "command" else f"{name}_cli_path"
+            fix = f"Install it, give its path as `{setting}` in .takt/config.yaml, or pass --provider."
+            raise refusal(
+                place, f"the provider {name} needs the program {quote(program)}, which was not found", fix
+            )
+        if name in acp.AGENTS and not acp.has_package():
+            fix = "Run `pip install agent-client-protocol`."
+            raise refusal(place, f"the provider {name} needs a package that is not installed", fix)
+
+
+def _program_of(name: str, programs: Mapping[str, str]) -> str:
+    return os.path.expanduser(
+        programs.get(name) or (acp.AGENTS[name].program if name in acp.AGENTS else name)
+    )
 
 
 class ConfiguredProvider(Provider):
@@ -131,7 +166,7 @@ class ConfiguredProvider(Provider):
         self.model = choice.model or ""
         self.runs_tools = self.name not in HTTP
         self._options = options_of(choice)
-        self._program = programs.get(self.name, self.name)
+        self._program = _program_of(self.name, programs)
         self.prices = self._options.prices
 
     async def reply(self, ask: Ask[Any]) -> Reply[Any]:
@@ -160,10 +195,15 @@ class ConfiguredProvider(Provider):
             return provider
         if self.name == "command":
             return agents.Command(options.argv, model=self.model)
+        if self.name in acp.AGENTS:
+            offline = {"OPENCODE_PERMISSION": '{"webfetch": "deny", "websearch": "deny"}'}
+            given = offline if options.network_access is False else None
+            return agents.ACPAgent(
+                self.name, self.model, program=self._program, env=given, prices=self.prices
+            )
         client = agents.ClaudeCode if self.name == "claude" else agents.Codex
-        program = os.path.expanduser(self._program)
         env = {"ANTHROPIC_BASE_URL": options.base_url} if options.base_url and self.name == "claude" else None
-        return client(self.model, program=program, arguments=self._arguments(), env=env)
+        return client(self.model, program=self._program, arguments=self._arguments(), env=env)
 
     def _arguments(self) -> list[str]:
         options = self._options

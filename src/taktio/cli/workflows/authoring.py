@@ -51,9 +51,9 @@ def _diagnose(name: str, settings: fmt.Settings) -> fmt.Diagnosis:
     found = fmt.diagnose(name, settings=settings)
     try:
         if found.error is None:
-            check_agents(fmt.load(name, settings=settings), settings)
-    except fmt.WorkflowError as error:  # The file can still run, with --provider or --model.
-        return fmt.Diagnosis(None, (*found.warnings, error.problem))
+            check_agents(fmt.load(name, settings=settings), settings, here=True)
+    except fmt.WorkflowError as error:
+        return fmt.Diagnosis(error.problem, found.warnings)
     return found
 
 

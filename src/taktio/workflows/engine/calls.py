@@ -182,6 +182,7 @@ class _ProviderCall:
             system=call.system,
             workspace=None if scripted else call.directory or self.run.directory,
             permission=permission,
+            sandbox=permission != "full" and (self.run.sandbox or False),
             allowed_tools=tools,
             mcp_servers=servers,
             schema=None if scripted and isinstance(call.schema, type) else call.schema,

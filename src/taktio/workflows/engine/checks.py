@@ -3,6 +3,7 @@
 import os
 
 from taktio import _project, durable
+from taktio._guard import Sandbox
 from taktio._project import CommandResult, GitError, safe_name
 
 from .. import protection
@@ -43,25 +44,42 @@ async def first_failure(scope: WorkflowScope, step: Step) -> str | None:
 
 async def _run_gate(run: RunState, gate: CommandGate) -> CommandResult:
     arguments = gate, run.directory, run.environment
+    confinement = [] if run.is_format_1 else [run.sandbox]  # Its settings could not name what a gate needs.
     if run.ignored is None:
-        return await durable.step(run_gate, *arguments, idempotent=True)
+        return await durable.step(run_gate, *arguments, *confinement, idempotent=True)
     keep = (
         *run.ignored,
         *run.plan.settings.keep_ignored,
         *(g for w in run.plan.workflow.tree() for g in w.keep_ignored),
     )
     async with run.turn:
-        return await durable.step(run_gate_on_commit, *arguments, run.base_commit, keep, idempotent=True)
+        return await durable.step(
+            run_gate_on_commit, *arguments, run.base_commit, keep, *confinement, idempotent=True
+        )
 
 
-async def run_gate(gate: CommandGate, directory: str, environment: str | None) -> CommandResult:
+async def run_gate(
+    gate: CommandGate, directory: str, environment: str | None, sandbox: Sandbox | None = None
+) -> CommandResult:
     where, seconds = os.path.join(directory, gate.cwd), gate.timeout_ms / 1000
-    done = await _project.run_gate(gate.command, where, PreparedEnvironment(environment), timeout=seconds)
+    done = await _project.run_gate(
+        gate.command,
+        where,
+        PreparedEnvironment(environment),
+        timeout=seconds,
+        sandbox=sandbox,
+        workspace=directory,
+    )
     return CommandResult(done.failure, done.output + done.errors if done.failure else "")
 
 
 async def run_gate_on_commit(
-    gate: CommandGate, directory: str, environment: str | None, base: str, keep: tuple[str, ...]
+    gate: CommandGate,
+    directory: str,
+    environment: str | None,
+    base: str,
+    keep: tuple[str, ...],
+    sandbox: Sandbox | None = None,
 ) -> CommandResult:
     """Run a gate on only what a commit would hold, and what `keep` names."""
     try:
@@ -69,7 +87,7 @@ async def run_gate_on_commit(
             return CommandResult(problem)
         try:
             hidden = await _project.set_aside(directory, keep)
-            done = await run_gate(gate, directory, environment)
+            done = await run_gate(gate, directory, environment, sandbox)
         finally:
             await _project.put_back(directory)
     except GitError as error:

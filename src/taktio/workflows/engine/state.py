@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
 from taktio import Lock, durable
-from taktio._project import quote, safe_name
+from taktio._guard import Sandbox
+from taktio._project import HOME, quote, safe_name
 from taktio.agents import Message, Provider
 from taktio.durable import Approval
 
@@ -58,6 +61,15 @@ class RunState:
     turn: Lock = field(default_factory=Lock)  # For gates that set files aside, and for making `diff`.
     tokens: int = 0
     cost: float | None = None
+
+    @property
+    def sandbox(self) -> Sandbox | None:
+        """That of the settings, with the reports and with the caches of `runtime.prepare`."""
+        if (given := self.plan.settings.sandbox) is None:
+            return None
+        read = *given.read, f"{self.folder.nearby}/reports", f"{self.folder.nearby}/context"
+        caches = [f"{HOME}/runtime"] if self.environment else []
+        return replace(given, read=read, write=(*given.write, *caches))
 
     @property
     def is_format_1(self) -> bool:

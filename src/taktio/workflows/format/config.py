@@ -9,7 +9,16 @@ from typing import Any, Literal, cast
 from msgspec import inspect
 from msgspec.structs import replace
 
-from taktio._project import Node, Place, choose_from, parse_document, undo_abandoned, user_folder
+from taktio._project import (
+    Node,
+    Place,
+    SandboxSettings,
+    choose_from,
+    convert,
+    parse_document,
+    undo_abandoned,
+    user_folder,
+)
 from taktio.agents import Permission
 
 from .fragments import merge
@@ -42,9 +51,10 @@ _SWITCHES = ("enable_builtin_workflows", "ignore_exceed", "minimal_output")
 _TAKTS_OWN = (
     *("logging", "log_level", "analytics", "telemetry", "observability", "interactive_preview_steps"),
     *("bookmarks_file", "workflow_categories_file", "notification_sound", "notification_sound_events"),
-    *("workflow_arpeggio", "kiro_cli_path", "cursor_cli_path", "copilot_cli_path"),
+    *("workflow_arpeggio", "kiro_cli_path"),
 )
 _KEYS = ("anthropic", "openai", "gemini", "google", "groq", "openrouter", "kiro", "opencode", "cursor")
+_PROGRAMS = ("claude", "codex", "opencode", "cursor", "copilot", "gemini")
 _CONFIG = shape(
     "Config",
     {
@@ -58,8 +68,7 @@ _CONFIG = shape(
         "rate_limit_fallback": shape(
             "Fallback", {"switch_chain": items(shape("Switch", TARGET, "provider"))}
         ),
-        "claude_cli_path": TEXT,
-        "codex_cli_path": TEXT,
+        **{f"{name}_cli_path": TEXT for name in _PROGRAMS},
         "workflow_overrides": shape(
             "GateOverrides", _GATE_OVERRIDES | {"steps": _GATES_BY_NAME, "personas": _GATES_BY_NAME}
         ),
@@ -72,6 +81,7 @@ _CONFIG = shape(
         "vcs_provider": Literal["github", "gitlab"],
         "pipeline": shape("Pipeline", dict.fromkeys(_PIPELINE, PROSE)),
         "runtime": PREPARE,
+        "sandbox": SandboxSettings,
         "assistant": shape(
             "Assistant",
             {"init_files": items(TEXT)},
@@ -207,12 +217,15 @@ def _plain_settings(config: Node, project: Path, user: Path) -> Settings:
         opt_ins=tuple(
             f"{key}.{flag}" for key in _OPT_INS for flag in _OPT_INS[key] if config[key][flag].flag()
         ),
-        cli_paths={name: path.text() for name in ("claude", "codex") if (path := config[f"{name}_cli_path"])},
+        cli_paths={name: path.text() for name in _PROGRAMS if (path := config[f"{name}_cli_path"])},
         **_given(config, _QUEUE, Node.integer),
         **_given(config, _SWITCHES, Node.flag),
         git=_git_settings(config),
         prepare=config["runtime"]["prepare"].texts(),
         keep_ignored=config["keep_ignored"].texts(),
+        sandbox=(
+            convert(config["sandbox"], SandboxSettings) if config["sandbox"] else SandboxSettings()
+        ).chosen(),
         assistant_files=config["assistant"]["init_files"].texts(),
         resolver_has_all_tools=config["sync_conflict_resolver"]["auto_approve_tools"].flag(),
         disabled_builtins=config["disabled_builtins"].texts(),

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import field
 from msgspec.structs import replace
 
+from taktio._guard import Sandbox
 from taktio._project import Place, Problem, quote, refusal
 from taktio.agents.permission import MODES, Permission
 
@@ -80,6 +81,7 @@ class Settings(Record, frozen=True, kw_only=True):
     git: GitSettings = GitSettings()
     prepare: tuple[str, ...] = ()  # as a workflow's
     keep_ignored: tuple[str, ...] = ()  # as a workflow's
+    sandbox: Sandbox | None = Sandbox()
     ignore_exceed: bool = False
     auto_requeue_max_attempts: int = 0
     task_poll_interval_ms: int = 1000
