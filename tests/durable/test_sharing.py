@@ -1,6 +1,8 @@
 """A store among other programs: those that read its files, lock it, or empty it."""
 
+import asyncio
 import os
+import socket
 import sqlite3
 import threading
 from contextlib import closing
@@ -9,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import taktio
-from taktio import Event, Exec, ops
-from taktio.durable import AlreadyRunning, Approval, Store, StoreError, step
-from taktio.durable.sqlite import Database, FileLock, Schema
+from taktio import Event, Exec, aio, ops
+from taktio.durable import AlreadyRunning, Approval, Stopped, Store, StoreError, step
+from taktio.durable.sqlite import Database, FileLock, Schema, notify, store_lock, tables
 from taktio.durable.sqlite.database import Busy
 from tests.durable.cases import effects, note
 from tests.durable.support import fork, once, park, until, wait
@@ -188,3 +190,71 @@ def test_a_store_that_stays_locked_is_a_clear_error(store, monkeypatch):
             with pytest.raises(StoreError, match="another program has held it"):
                 use()
         assert store.status("r").status == "parked"
+
+
+async def five_steps():
+    for number in range(5):
+        await step(abs, number)
+
+
+async def beside(other, store):
+    await taktio.race(store.run("r", five_steps), other)
+
+
+async def spin(op):
+    while True:
+        await op()
+
+
+async def in_an_event_loop(store):
+    await aio.Exec(store.run("r", five_steps))
+
+
+def polled(store):
+    with taktio.Loop() as loop:
+        loop.submit(store.run("r", five_steps))
+        while not loop.poll(1):
+            pass
+
+
+async def awaiting_a_socket():
+    with closing(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)) as silent:
+        await ops.Ready(silent.fileno())
+
+
+@pytest.mark.parametrize(
+    ("host", "is_idle"),
+    [
+        (lambda store: Exec(store.run("r", five_steps)), True),
+        (lambda store: Exec(beside(ops.Sleep(600), store)), True),
+        (lambda store: Exec(beside(spin(lambda: ops.Sleep(1)), store)), False),
+        (lambda store: Exec(beside(spin(ops.Nop), store)), False),
+        (lambda store: Exec(beside(spin(lambda: asyncio.sleep(0)), store)), False),
+        (lambda store: Exec(beside(awaiting_a_socket(), store)), False),
+        (lambda store: asyncio.run(in_an_event_loop(store)), False),
+        (lambda store: aio.run(in_an_event_loop(store)), False),
+        (polled, False),
+    ],
+    ids=["alone", "far timer", "near timer", "busy", "yielding", "reading", "asyncio", "aio", "polled"],
+)
+def test_a_commit_blocks_only_a_loop_that_has_nothing_else_to_do(store, monkeypatch, host, is_idle):
+    threads, save = set(), tables.save
+    monkeypatch.setattr(tables, "save", lambda *args: (threads.add(threading.get_ident()), save(*args)))
+    host(store)
+    assert (threading.get_ident() in threads) == is_idle and store.status("r").status == "done"
+
+
+def test_a_stop_that_comes_during_a_commit_is_heard_before_the_next_effect(store, folder, monkeypatch):
+    def save_and_stop(db, rows):
+        save(db, rows)
+        if rows and db.execute("UPDATE runs SET status = 'stopped' WHERE status = 'running'").rowcount:
+            notify(store_lock(store.path, "r"))
+
+    async def charge():
+        note(folder, "charged")
+
+    save = tables.save
+    monkeypatch.setattr(tables, "save", save_and_stop)
+    with pytest.raises(Stopped):
+        Exec(store.run("r", step, charge))
+    assert effects(folder) == []

@@ -57,16 +57,16 @@ def test_a_store_is_private_synchronous_and_versioned(tmp_path):
         ]
 
 
-def test_commits_are_shared_and_kept_off_the_loops_thread(store, monkeypatch):
-    threads, save = [], tables.save
-    monkeypatch.setattr(tables, "save", lambda *args: (threads.append(threading.get_ident()), save(*args)))
+def test_commits_are_shared(store, monkeypatch):
+    commits, save = [], tables.save
+    monkeypatch.setattr(tables, "save", lambda *args: commits.append(save(*args)))
 
     async def program():
         for _ in range(10):
             await ops.Nop()
 
     Exec(taktio.gather(*[store.run(str(index), program) for index in range(50)]))
-    assert len(threads) < 150 and threading.get_ident() not in threads
+    assert len(commits) < 150
 
 
 def test_intent_is_on_disk_before_the_effect(store):

@@ -14,7 +14,7 @@ from taktio.core.op import (
     current_host,
     is_handled,
 )
-from taktio.core.programs import check_program, discard
+from taktio.core.programs import check_program, discard, running_event_loop
 from taktio.core.scheduler import HOSTED_BRANCH, TaskToken, current_branch
 from taktio.core.stepping import Stepper
 from taktio.core.timers import Alarm, duration
@@ -42,5 +42,6 @@ __all__ = [
     "duration",
     "is_handled",
     "running",
+    "running_event_loop",
     "wake",
 ]

@@ -11,14 +11,22 @@ import asyncio
 import os
 import threading
 from collections.abc import Awaitable, Callable, Generator
-from contextlib import suppress
 from contextvars import Context
 from math import inf, isclose
 from selectors import DefaultSelector
 from typing import Any, TypeVar
 
 from taktio import Handle, Op, Token, ops
-from taktio.core.lowlevel import HOSTED_BRANCH, Alarm, Host, Proactor, current_host, running, wake
+from taktio.core.lowlevel import (
+    HOSTED_BRANCH,
+    Alarm,
+    Host,
+    Proactor,
+    current_host,
+    running,
+    running_event_loop,
+    wake,
+)
 from taktio.hosts.on_asyncio import AsyncioHost
 
 T = TypeVar("T")
@@ -55,18 +63,24 @@ class BackgroundOp(Token):
 class ScheduledCall(Token):
     """Calls a function after the programs that are now ready, once however often it is asked."""
 
-    __slots__ = ("_asked", "_function", "_loop")
+    __slots__ = ("_asked", "_function", "_loop", "_pass")
 
     def __init__(self, loop: Proactor, function: Callable[[], None]) -> None:
         self._bind(Op())
         self._loop = loop
         self._function = function
         self._asked = False
+        self._pass: list[Token] = []  # The loop's list, which its later tokens join until it is run.
+
+    @property
+    def is_alone(self) -> bool:
+        """While the function runs, whether it is all that the loop found ready."""
+        return len(self._pass) == 1
 
     def ask(self) -> None:
         if not self._asked:
-            self._asked = True
-            self._loop.ready.append(self)
+            self._asked, self._pass = True, self._loop.ready
+            self._pass.append(self)
 
     def _resume(self) -> None:
         self._asked = False
@@ -205,8 +219,7 @@ def guest() -> Guest | None:
     loop, guests = running(), _thread.guests
     if not isinstance(loop, Proactor):
         return None
-    with suppress(RuntimeError):
-        asyncio.get_running_loop()
+    if running_event_loop() is not None:
         return None
     if loop not in guests:  # It lasts, so that a client made in one step works in the next.
         if loop.backend.fileno() is None:

@@ -13,6 +13,7 @@ from taktio.backends.choice import new_backend, resolve
 from taktio.core import fiber
 from taktio.core.backend import Backend
 from taktio.core.loop import Proactor
+from taktio.core.programs import running_event_loop
 
 BackendChoice = str | Backend
 
@@ -56,6 +57,12 @@ def loop_for(backend: BackendChoice, *, watched: bool = True) -> Proactor:
     if loop is None or loop.failed is not None:
         loop = loops[key] = Proactor(new_backend(backend))
     return loop
+
+
+def is_blocking(loop: Proactor) -> bool:
+    """Whether this is `Exec`'s own, and so no other library has work for its thread."""
+    unwatched = [each for (_, watched), each in thread.loops.by_name.items() if not watched]
+    return loop in unwatched and running_event_loop() is None
 
 
 def abandon(loop: Proactor) -> None:

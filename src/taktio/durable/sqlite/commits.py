@@ -3,6 +3,9 @@
 One transaction is under way at a time, on the database's thread. Whatever is handed in meanwhile goes into
 the next, so the more runs there are, the fewer syncs each pays for. The work belongs to no task: cancelling
 a run cannot hold up the others' commit.
+
+Under `Exec`, when the loop has nothing else ready or in flight but long timers, it commits on its own
+thread. To go to another and back costs as much as a fast disk's sync. It never waits for a lock there.
 """
 
 from __future__ import annotations
@@ -21,8 +24,11 @@ from taktio.durable.guest import BackgroundOp, ScheduledCall
 from taktio.durable.sqlite import tables
 from taktio.durable.sqlite.database import Busy, Database
 from taktio.durable.sqlite.locks import FileLock, Listener
+from taktio.hosts.loops import is_blocking
 
 Job = Callable[[Connection], Any]
+
+_LONG_SECONDS = 10.0  # Beside a timer this long, one sync's delay is nothing.
 
 _committers: dict[tuple[Database, object], Committer] = {}
 os.register_at_fork(after_in_child=_committers.clear)
@@ -48,7 +54,9 @@ class Committer:
         self._runs: dict[int, Callable[[], None]] = {}
         self._waiting: list[_Commit] = []
         self._writing: list[_Commit] = []
-        self._gathering = ScheduledCall(host.io_loop(), self._write)
+        self._loop = host.io_loop()
+        self._is_blocking = is_blocking(self._loop)
+        self._gathering = ScheduledCall(self._loop, self._gathered)
         self._listener = Listener(lock)
         self._silent = Event()
         self._listening = BackgroundOp(host, ops.Ready(self._listener.fd), self._heard)
@@ -65,8 +73,8 @@ class Committer:
     async def leave(self, lock: FileLock) -> None:
         del self._runs[lock.byte]
         if not self._runs:
-            del _committers[self._database, self._host.io_loop()]
-            self._host.io_loop().withdraw(self._listening)
+            del _committers[self._database, self._loop]
+            self._loop.withdraw(self._listening)
             self._host.request_tick()
             try:
                 await shield(self._silent.wait())
@@ -84,7 +92,7 @@ class Committer:
         commit = _Commit(rows, jobs, -inf if hurried else time.monotonic())
         self._waiting.append(commit)
         if not self._writing:
-            if jobs or len(self._runs) > 1:  # Other runs may be about to hand in theirs.
+            if jobs or self._is_blocking or len(self._runs) > 1:  # Others may be about to hand in theirs.
                 self._gathering.ask()
                 self._host.request_tick()
             else:
@@ -102,15 +110,30 @@ class Committer:
             raise StoreError(str(error)) from error  # Each run needs a traceback of its own.
         return result
 
-    def _write(self) -> None:
-        if self._waiting and not self._writing:
-            batch = self._writing = self._waiting
-            self._waiting = []
-            rows = [row for commit in batch for row in commit.rows]
-            # One statement is its own transaction, and so waits for the GIL less often.
-            simple = len(rows) <= tables.ROWS_MAX and not any(commit.jobs for commit in batch)
-            write = self._database.offload(None if simple else "BEGIN IMMEDIATE", _apply, rows, batch)
-            BackgroundOp(self._host, write, self._written)
+    def _gathered(self) -> None:
+        self._write(here=self._is_blocking and self._gathering.is_alone and self._is_idle())
+
+    def _is_idle(self) -> bool:
+        return all(
+            token is self._listening or (type(token.op) is ops.Sleep and token.op.seconds >= _LONG_SECONDS)
+            for token in self._loop.outstanding()
+        )
+
+    def _write(self, *, here: bool = False) -> None:
+        if not self._waiting or self._writing:
+            return
+        batch = self._waiting
+        rows = [row for commit in batch for row in commit.rows]
+        # One statement is its own transaction, and so waits for the GIL less often.
+        is_simple = len(rows) <= tables.ROWS_MAX and not any(commit.jobs for commit in batch)
+        transaction = None if is_simple else "BEGIN IMMEDIATE", _apply, rows, batch
+        results = self._database.attempt_at_once(*transaction) if here else None
+        self._writing, self._waiting = batch, []
+        if results is None:
+            BackgroundOp(self._host, self._database.offload(*transaction), self._written)
+        else:
+            self._pass_on_news()  # A stop that came meanwhile must be heard before the next effect.
+            self._written(results, None)
 
     def _written(self, results: Any, error: BaseException | None) -> None:
         batch, self._writing = self._writing, []
@@ -128,12 +151,15 @@ class Committer:
     def _heard(self, _: None, error: BaseException | None) -> None:
         if error is not None or not self._runs:
             return self._silent.set()
+        self._pass_on_news()
+        self._listening = BackgroundOp(self._host, ops.Ready(self._listener.fd), self._heard)
+
+    def _pass_on_news(self) -> None:
         for byte in self._listener.read():
             if on_news := self._runs.get(byte):
                 on_news()
-        self._listening = BackgroundOp(self._host, ops.Ready(self._listener.fd), self._heard)
 
 
 def _apply(db: Connection, rows: list[tuple[Any, ...]], batch: list[_Commit]) -> list[Any]:
     tables.save(db, rows)
-    return [[None, *[job(db) for job in commit.jobs]][-1] for commit in batch]
+    return [[job(db) for job in commit.jobs][-1] if commit.jobs else None for commit in batch]

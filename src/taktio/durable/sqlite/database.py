@@ -147,6 +147,17 @@ class Database:
                     raise self._failure(error) from error
             time.sleep(pause)  # Without the lock, so that this process can read meanwhile.
 
+    def attempt_at_once(self, begin: str | None, work: Callable[..., T], *args: Any) -> T | None:
+        """One try that waits for no lock. None if it failed, for `attempt` to try again and say why."""
+        if not self._lock.acquire(blocking=False):
+            return None
+        try:
+            return None if self._connection is None else self._transaction(begin, work, args)
+        except Exception:
+            return None
+        finally:
+            self._lock.release()
+
     def impatience(self, since: float) -> Exception | None:
         """The error to raise, if the file has been busy too long since that monotonic time."""
         why = f"(it is locked): another program has held it for {BUSY_SECONDS:g} s; end its transaction"
