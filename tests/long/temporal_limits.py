@@ -1,28 +1,26 @@
-"""Takes runs to the limits on pending activities, events and signals: make test-temporal-long"""
+"""Takes runs past Temporal's limits on pending activities, events and signals: make test-temporal-long"""
 
 import tempfile
 
 from taktio import Exec
-from taktio.durable import Budget, Unrecordable
+from taktio.durable import Budget
 from taktio.temporal import TemporalStore
+from tests.durable.cases import effects
 from tests.temporal import programs
 from tests.temporal.cluster import Server, Worker
 
-
-def refused(store, limit, function, *args):
-    try:
-        Exec(store.run(function.__name__, function, *args, budget=Budget(steps=None, cost=None)))
-    except Unrecordable as refusal:
-        assert limit in str(refusal), refusal
-        print(refusal, flush=True)
-    assert store.status(function.__name__).status == "failed"
+UNCAPPED = Budget(steps=None, tokens=None, cost=None)
 
 
 def check(store, folder):
     assert Exec(store.run("wide", programs.wide, 2100)) == 2100
     print("2,100 steps at once, past Temporal's 2,000, all ended", flush=True)
-    refused(store, "48,000 events", programs.restless)
-    refused(store, "9,000 signals", programs.chatty, folder, 20_000)
+    assert Exec(store.run("long", programs.counting, 20, 1000, budget=UNCAPPED)) == 20_000
+    assert store.status("long").steps == len(store.history("long")) == 20_000
+    print("20,000 steps, which take over 60,000 events, all ended", flush=True)
+    Exec(store.run("chatty", programs.chatty, folder, 11_000, budget=UNCAPPED))
+    assert len(effects(folder)) == 11_000
+    print("11,000 model calls in one step, past Temporal's 10,000 signals, were each made once", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,13 +3,23 @@
 import asyncio
 import os
 import sys
+from operator import add
 from pathlib import Path
 
 import taktio
 from taktio import ops
 from taktio.agents import Agent, Ask, MCPServer, Mock, Reply, ToolCall, tool
-from taktio.durable import Approval, Budget, OutcomeUnknown, Unrecordable, idempotency_key, step
-from tests.durable.cases import Priced, charge_and_die, effects, note
+from taktio.durable import (
+    Approval,
+    Budget,
+    OutcomeUnknown,
+    Random,
+    Unrecordable,
+    idempotency_key,
+    patched,
+    step,
+)
+from tests.durable.cases import Priced, charge_and_die, die_once, effects, note
 from tests.support import is_dead
 
 
@@ -69,9 +79,14 @@ async def slow(seconds):
     return await step(work)
 
 
-async def restless():
-    while True:
-        await taktio.gather(*[ops.Sleep(0) for _ in range(4000)])
+async def counting(lanes, count):
+    async def lane():
+        number = 0
+        for _ in range(count):
+            number = await step(add, number, 1)
+        return number
+
+    return sum(await taktio.gather(*[lane() for _ in range(lanes)]))
 
 
 async def watching_the_clock():
@@ -102,9 +117,10 @@ async def one_big(folder, size):
         return str(refusal)
 
 
-async def many_big(folder):
+async def many_big(folder, make):
     while True:
-        await step(big, folder, 1_900_000)
+        await step(note, folder, "big")
+        await step({"noise": os.urandom, "zeros": bytes}[make], 1_900_000)
 
 
 async def many_big_at_once(folder):
@@ -247,3 +263,46 @@ async def paying(folder, rounds):
 
     for _ in range(rounds):
         await taktio.gather(exactly_once(), exactly_once())
+
+
+async def marathon(folder, count):
+    """Keeps a sleep, an approval and a step that is not idempotent open through many small steps."""
+
+    async def lap():
+        for number in range(count):
+            await step(note, folder, str(number))
+        await step(note, folder, "lapped")
+        return await step(os.urandom, 1_500_000), await step(os.urandom, 1_500_000)
+
+    async def patient():
+        note(folder, "patient")
+        while "lapped" not in effects(folder):
+            await asyncio.sleep(0.02)
+        return "waited"
+
+    async with taktio.timeout(3600):
+        first = await ops.Now(), await Random(), patched("early")
+        big, waited, answer = await taktio.gather(lap(), step(patient), Approval("Finish?"))
+        for _ in range(count):
+            await step(abs, 1)
+    return first, [len(each) for each in big], waited, answer.note
+
+
+async def many_inside(folder, count):
+    async def work():
+        for number in range(count):
+            await step(note, folder, str(number))
+        await step(die_once, folder, idempotent=True)
+        return (await Approval("Finish?")).note
+
+    return await step(work, idempotent=True)
+
+
+async def busy_parent(count, *arguments):
+    async def lap():
+        await step(once_started, arguments[-1])
+        for _ in range(count):
+            await step(abs, 1)
+        await step(note, arguments[-1], "lapped")
+
+    await taktio.gather(delegating(*arguments), lap())

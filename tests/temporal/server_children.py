@@ -73,3 +73,20 @@ def test_a_child_that_no_worker_can_load_holds_its_parent_and_does_not_fail_it(
     park(store.resume(run_id))
     store.approve(run_id, note="all")
     assert Exec(store.resume(run_id)) == "after all"
+
+
+@pytest.mark.parametrize("laps", [0, 25])
+def test_terminating_a_parent_stops_its_child_though_its_worker_is_gone(
+    server, store, own_store, hire, run_id, child, folder, laps, monkeypatch
+):
+    monkeypatch.setattr("taktio.temporal.messages.CONTINUE_EVENTS", 60)
+    first = hire("first")
+    own_store.start(run_id, programs.busy_parent, laps, server.address, "pair", child, folder)
+    pid = tool_of(folder)
+    until(lambda: "lapped" in effects(folder))
+    assert store.status(child).status == "running"
+    first.kill()
+    assert server.cli("workflow", "terminate", "--workflow-id", run_id).returncode == 0
+    hire("second")
+    until(lambda: store.status(child).status == "stopped")
+    assert store.status(child).reason == f"stopped by its parent, {run_id}" and is_dead(pid)

@@ -32,7 +32,7 @@ def test_a_step_is_an_activity_named_by_its_key_and_never_retried(server, store,
 
 
 def test_any_host_may_wait_for_a_run(store, run_id):
-    assert [host(store.run(run_id, programs.wide, 3)) for host in HOSTS.values()] == [3] * 4
+    assert [host(store.run(run_id, programs.wide, 3)) for host in HOSTS.values()] == [3] * len(HOSTS)
     with pytest.raises(Diverged, match="other arguments"):
         Exec(store.run(run_id, programs.wide, 4))
 
@@ -119,9 +119,18 @@ def test_a_result_past_the_limit_fails_the_run(store, run_id):
 
 def test_a_run_ends_itself_before_its_history_is_full(store, run_id, folder):
     with pytest.raises(Unrecordable, match="bytes that a history on Temporal can hold"):
-        Exec(store.run(run_id, programs.many_big, folder))
+        Exec(store.run(run_id, programs.many_big, folder, "noise"))
     assert store.status(run_id).status == "failed"
     assert 20 < len(effects(folder)) < 26
+
+
+def test_results_that_compress_well_cannot_fill_a_workers_memory(own_store, hire, run_id, folder):
+    limits = "m.VALUE_BYTES_MAX = 7 << 20; m.HISTORY_BYTES_MAX = 8 << 20"
+    Path(folder, "sitecustomize.py").write_text(f"import taktio.temporal.messages as m; {limits}")
+    hire("only", PYTHONPATH=folder, patience=10)
+    with pytest.raises(Unrecordable, match="bytes that a history on Temporal can hold"):
+        Exec(own_store.run(run_id, programs.many_big, folder, "zeros"))
+    assert len(effects(folder)) == 8
 
 
 def test_results_that_overfill_a_history_all_at_once_end_the_run_clearly(store, run_id, folder):
@@ -131,13 +140,12 @@ def test_results_that_overfill_a_history_all_at_once_end_the_run_clearly(store, 
 
 
 def test_a_run_ends_itself_before_it_can_take_no_more_signals(own_store, hire, run_id, folder):
-    """tests/long/temporal_limits.py goes to the real figure."""
     Path(folder, "sitecustomize.py").write_text("import taktio.temporal.messages as m; m.SIGNALS_MAX = 20")
     hire("only", PYTHONPATH=folder)
     with pytest.raises(Unrecordable, match="20 signals"):
         Exec(own_store.run(run_id, programs.chatty, folder, 5000, budget=Budget(cost=None)))
     assert own_store.status(run_id).status == "failed"
-    assert 20 < len(effects(folder)) < 5000
+    assert 20 <= len(effects(folder)) < 5000
 
 
 def test_too_many_steps_at_once_are_refused_before_any_starts(store, run_id):

@@ -20,6 +20,7 @@ from taktio.durable import StoreError
 from taktio.temporal.messages import Start, unpack
 
 CONNECT_SECONDS = 10
+_ASK_AGAIN_SECONDS, _ASKS_MAX = 0.1, 300
 AWAY = (
     RPCStatusCode.UNAVAILABLE,
     RPCStatusCode.DEADLINE_EXCEEDED,
@@ -110,6 +111,15 @@ class Target:
         unknown = said[:300] or "it did not answer", _ADVICE
         cause, advice = next((known for sign, known in _CAUSES.items() if sign in said), unknown)
         return StoreError(f"cannot reach Temporal at {self.address} ({cause}); {advice}")
+
+
+async def ask(handle: WorkflowHandle[Any, Any], query: str, *args: Any, **options: Any) -> bytes:
+    """A query's answer. A run gives none while it is on its way to a new execution."""
+    for _ in range(_ASKS_MAX):
+        if answer := await handle.query(query, *args, **options):
+            return answer  # type: ignore[no-any-return]
+        await asyncio.sleep(_ASK_AGAIN_SECONDS)
+    raise RPCError("the run is still on its way to a new execution", RPCStatusCode.DEADLINE_EXCEEDED, b"")
 
 
 async def first_input(handle: WorkflowHandle[Any, Any]) -> Start:

@@ -8,13 +8,10 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Coroutine, Mapping
-from contextlib import suppress
-from datetime import timedelta
 from typing import Any
 
 from msgspec.structs import replace
 from temporalio import workflow
-from temporalio.exceptions import FailureError
 
 from taktio.core.lowlevel import TaskToken
 from taktio.durable import Diverged, Stopped, Wait
@@ -28,10 +25,12 @@ from taktio.durable.run import (
     digest,
     diverged,
 )
+from taktio.temporal.children import Children
+from taktio.temporal.continuation import Carried
 from taktio.temporal.messages import (
     IN_FLIGHT_MAX,
-    STOP_CHILD,
-    Child,
+    VALUE_BYTES_MAX,
+    Home,
     StepProgress,
     Ticket,
     Totals,
@@ -42,7 +41,6 @@ from taktio.temporal.placement import Placement, uses_disk
 
 _STARTS_MAX = 10  # A step that kills each worker it lands on is for a person to look at.
 _INSTANT_MAX = 1000  # The clock stands still within a workflow task, so a program that polls it must yield.
-_A_STOP_AT_MOST = timedelta(seconds=60)  # A server that is gone must not keep the parent from ending.
 _LONGEST_SECONDS = 100 * 365 * 86_400.0
 
 
@@ -69,10 +67,12 @@ class TemporalDriver:
         issued: Mapping[tuple[int, int], Ticket],
         placement: Placement,
         notify: Callable[[], None],
+        children: Children,
     ) -> None:
         replay = new_replay()
         self.machine = Machine(replay, spending, self, salt, replay.run_id)
-        self.machine.on_adoption = lambda entry, spare: setattr(entry, "steps", spare.steps)
+        self.machine.on_adoption = self._adopted
+        self._spares: list[StepRecord] = []
         self.entries: list[StepRecord] = []  # By number.
         self.turns: list[StepRecord] = []
         self.answers: dict[int, AnswerRecord] = {}
@@ -85,14 +85,59 @@ class TemporalDriver:
         self._divergence: Diverged | None = None
         self._new_replay = new_replay
         self._issued = issued
-        self._children = Children()
+        self._children = children
         self._placement = placement
         self._notify = notify
         self._reported: dict[int, Totals] = {}  # By the latest start of each step in flight.
-        self._era = self._instant = 0
+        self.era = self._instant = self._value_bytes = 0
         self.is_unpriced = False  # Whether a model call had no known price.
         replay.on_patch = workflow.patched
-        replay.catch_up()
+
+    @property
+    def can_continue(self) -> bool:
+        """Whether `carried` would be all that there is to know, and not too much."""
+        if self._value_bytes > VALUE_BYTES_MAX:
+            return False
+        are_sent = all(map(self._placement.is_sent, self.effects))
+        return are_sent and not (self.machine.doubts or self._children.are_being_stopped)
+
+    def carried(self) -> Carried:
+        return Carried(
+            self.entries,
+            self._spares,
+            [(origin, record) for origin, kept in self.nested.items() for record in kept.values()],
+            list(self.answers.values()),
+            [(*self._placement.sent[n], self._reported[n], self.stalled.get(n, ())) for n in self.effects],
+            self._children.adopted,
+            list(self.machine.replay.patches.items()),
+        )
+
+    def begin(self, carried: Carried) -> None:
+        """Start the program, and bring it to where the last execution, if there was one, left it."""
+        machine, replay = self.machine, self.machine.replay
+        self.entries, self._spares = carried.entries, carried.spares
+        self.turns = sorted((e for e in self.entries if e.turn is not None), key=lambda e: e.turn or 0)
+        self._value_bytes = sum(len(entry.value or b"") for entry in self.turns)
+        self.answers = {answer.number: answer for answer in carried.answers}
+        for origin, record in carried.nested:
+            self.nested.setdefault(origin, {})[record.number] = record
+        for number, child in carried.children:
+            self._children.adopt(number, child)
+        machine.keep_spares(self._spares)
+        replay.patches, replay.recorded = dict(carried.patches), len(self.entries)
+        replay.catch_up(self.entries)
+        for home, ticket, reported, stalled in carried.in_flight:
+            token = replay.open[number := ticket.number]
+            self._placement.sent[number], self._reported[number] = (home, ticket), reported
+            self.effects[number] = self._spawn(self._await_report(token, home, ticket, is_repeat=True))
+            if stalled:
+                self.stalled[number] = stalled
+            self._show(token.job)
+            if token.cancellation is not None:
+                self.cancel(token)
+        for token in replay.left_open():
+            if token.job.number not in self.effects:
+                machine.cut_short(token, is_doubtful=False)
 
     def now(self) -> float:
         return workflow.time()
@@ -101,7 +146,7 @@ class TemporalDriver:
         number, replay = entry.number, self.machine.replay
         if number > len(self.entries):
             self.entries.append(entry)
-            ticket = self._issued.get((self._era, number))
+            ticket = self._issued.get((self.era, number))
             if ticket is not None and replay.matches(replay.open[number], ticket.label, ticket.digest):
                 entry.label, entry.digest = (
                     ticket.label,
@@ -109,20 +154,20 @@ class TemporalDriver:
                 )  # Its activity's id was made of these.
         if entry.turn is not None:
             self.turns.append(entry)
+            self._value_bytes += len(entry.value or b"")
         elif number in self.machine.doubts:
             self.waits[number] = (entry.doubt(replay.run_id, str(self.machine.key(entry))),)
 
     def take(self, token: TaskToken) -> bool:
         entry, replay = token.job, self.machine.replay
-        op: Any = token.op
         if entry.outcome == "parked":
             return self._hold(entry)
         if entry.kind == "sleep":
-            self._set_timer(entry, op.seconds, None)
+            self._set_timer(entry, entry.due - self.now(), None)
         elif entry.kind == "approval":
             self.waits[entry.number] = (entry.question(replay.run_id, replay.codec.decode),)
-            if op.timeout is not None:
-                self._set_timer(entry, op.timeout, None)
+            if entry.due is not None:
+                self._set_timer(entry, entry.due - self.now(), None)
         elif entry.kind in ("now", "random"):
             value = entry.started if entry.kind == "now" else workflow.random().random()
             self._instant += 1
@@ -258,7 +303,10 @@ class TemporalDriver:
 
     def _rewind(self, doubted: StepRecord) -> None:
         turn = doubted.turn or 0
-        self.machine.keep_spares(e for e in self.entries if e.after > turn and e.is_spare(doubted))
+        self.machine.keep_spares(
+            spares := [e for e in self.entries if e.after > turn and e.is_spare(doubted)]
+        )
+        self._spares += spares
         self.entries = [entry for entry in self.entries if entry.after <= turn]
         undone = [entry for entry in self.turns[turn + 1 :] if entry.after <= turn]
         del self.turns[turn:]
@@ -267,8 +315,12 @@ class TemporalDriver:
         self.answers = {step: said for step, said in self.answers.items() if step <= len(self.entries)}
         self.nested = {step: kept for step, kept in self.nested.items() if step <= len(self.entries)}
         self._shown.clear()
-        self._era += 1
+        self.era += 1
         self.machine.rewind(doubted, undone)
+
+    def _adopted(self, entry: StepRecord, spare: StepRecord) -> None:
+        entry.steps = spare.steps
+        self._spares.remove(spare)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -304,11 +356,16 @@ class TemporalDriver:
         self._reported[entry.number] = Totals()
         start = entry.number, entry.starts, entry.label, entry.digest, str(machine.key(entry))
         oldest = next(iter(machine.replay.open))
-        ticket = Ticket(*start, machine.spending.budget, Totals.of(machine.spending), oldest, self._era)
+        ticket = Ticket(*start, machine.spending.budget, Totals.of(machine.spending), oldest, self.era)
         ticket = replace(
             ticket, attempt=entry.attempt, origin=entry.origin, has_records=entry.origin in self.nested
         )
-        report = await self._placement.perform(home, ticket)
+        ticket = replace(ticket, first_execution=workflow.info().first_execution_run_id)
+        await self._await_report(token, home, ticket, is_repeat=False)
+
+    async def _await_report(self, token: TaskToken, home: Home, ticket: Ticket, *, is_repeat: bool) -> None:
+        machine, entry = self.machine, token.job
+        report = await self._placement.perform(home, ticket, may_have_begun=is_repeat)
         self._charge(entry, report.spent)
         del self._reported[entry.number]
         if token.cancellation is not None and report.outcome not in ("ok", "error"):
@@ -346,46 +403,5 @@ class TemporalDriver:
         self.machine.spending.steps += steps
         self.machine.spending.charge(tokens, cost)
         if total.unpriced:
-            entry.unpriced = self.is_unpriced = True
+            entry.unpriced, self.is_unpriced = 1, True
             self.machine.spending.charge(0, None)
-
-
-class Children:
-    """Stops the runs that a step has started, when that step is cancelled or its run ends.
-
-    Each is a workflow of its own, which may be on another server, so Temporal's parent-close policy cannot
-    reach it. The parent's history names it before it starts, so any worker can stop it.
-    """
-
-    def __init__(self) -> None:
-        self._by_step: dict[int, dict[Child, None]] = {}
-        self._stops: dict[int, list[asyncio.Task[None]]] = {}
-
-    def adopt(self, number: int, child: Child) -> None:
-        self._by_step.setdefault(number, {})[child] = None
-
-    def release(self, number: int) -> None:
-        """The step has ended by itself, so what it left running it meant to."""
-        self._by_step.pop(number, None)
-
-    def stop(self, number: int) -> None:
-        for child in self._by_step.pop(number, ()):
-            self._stops.setdefault(number, []).append(asyncio.create_task(_stop(child)))
-
-    async def stopped(self, number: int) -> None:
-        self.stop(number)
-        for stop in self._stops.get(number, ()):
-            await asyncio.shield(stop)
-
-    async def all_stopped(self) -> None:
-        for number in list(self._by_step):
-            self.stop(number)
-        for number in list(self._stops):
-            await self.stopped(number)
-
-
-async def _stop(child: Child) -> None:
-    with suppress(FailureError):
-        await workflow.execute_local_activity(
-            STOP_CHILD, pack(child), schedule_to_close_timeout=_A_STOP_AT_MOST
-        )

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Coroutine, Iterable
 from datetime import timedelta
 from functools import partial
 from itertools import islice
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 from temporalio import workflow
 from temporalio.client import Client
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ActivityError, ApplicationError
 
 from taktio._guard import redact
 from taktio.durable import Budget, BudgetExceeded, Stopped, Unrecordable, Wait
 from taktio.durable.run import (
+    FINAL,
     AnswerRecord,
     Codec,
     Replay,
@@ -25,18 +27,37 @@ from taktio.durable.run import (
     entrypoints,
     step_info,
 )
-from taktio.temporal import messages
+from taktio.temporal import continuation, messages
+from taktio.temporal.children import Children
 from taktio.temporal.connection import sdk_loop
+from taktio.temporal.continuation import Carried
 from taktio.temporal.driver import TemporalDriver, mark_of, pause
-from taktio.temporal.messages import Start, StepProgress, Summary, Ticket, Totals, Turn, encode, pack, unpack
+from taktio.temporal.messages import (
+    Continuation,
+    Start,
+    StepProgress,
+    Summary,
+    Ticket,
+    Totals,
+    Turn,
+    encode,
+    pack,
+    unpack,
+)
 from taktio.temporal.placement import Placement
 
-# The programs that this process is stepping, by Temporal's run id. Activities find their operations here.
+# The programs that this process is stepping, by first execution. Activities find their operations here.
 STEPPED: WeakValueDictionary[str, Replay] = WeakValueDictionary()
+
+# Those of executions that have continued as new. To unwind one could close what a step in flight is using.
+RETIRED: set[Replay] = set()
 
 # The client of each worker in this process, by namespace and task queue.
 CLIENTS: dict[tuple[str, str], Client] = {}
 
+T = TypeVar("T")
+
+_CANCELLED = "stopped by a cancellation in Temporal"
 _READ_AT_MOST = timedelta(seconds=10)
 _WAITS_SHOWN = 100
 _WAIT_CHARACTERS = 16_000  # For all of them: a memo is copied into the index that lists runs.
@@ -57,7 +78,9 @@ class HostedRun:
         self._id = workflow.info().workflow_id
         self._start = unpack(data, Start)
         self._spending = Spending(self._start.budget, self._id)
-        if self._start.format == 1:  # Its budget does not say whether the caller wrote its cap.
+        if (
+            self._start.format == 1 and self._start.continuation is None
+        ):  # Its budget does not say whether the caller wrote its cap.
             self._spending.budget = replace(self._start.budget, needs_price=False)
         self._placement = Placement(self._start, self._notify)
         self._driver: TemporalDriver | None = None
@@ -67,6 +90,13 @@ class HostedRun:
         self._seconds = 0.0
         self._busy_since: float | None = workflow.time()
         self._time_limit: asyncio.Task[None] | None = None
+        self._created = workflow.info().workflow_start_time.timestamp()
+        self._events_carried = self._bytes_carried = 0
+        self._deferred: list[tuple[str, bytes]] | None = None  # Signals, between one execution and the next.
+        if (left := self._start.continuation) is not None:
+            self._created, self._seconds, self._deferred = left.created, left.seconds, []
+            self._spending.steps, self._spending.tokens = left.spent.steps, left.spent.tokens
+            self._spending.cost = left.spent.cost
         self._published: object = self._milestones("running")
 
     @workflow.run
@@ -75,7 +105,7 @@ class HostedRun:
             try:
                 await self._drive()
             except asyncio.CancelledError:
-                self._halt = Stopped("stopped by a cancellation in Temporal", self._id)
+                self._halt = Stopped(_CANCELLED, self._id)
             except (SystemExit, KeyboardInterrupt) as exit:  # It would end each worker that replayed it.
                 self._halt = RuntimeError(f"the program raised {exit!r}")
             if self._driver is not None:
@@ -83,19 +113,17 @@ class HostedRun:
                 await self._driver.wind_down()
             return self._end()
         finally:
-            if self._driver is not None:
+            if self._driver is not None and self._driver.machine.replay not in RETIRED:
                 self._driver.machine.replay.abandon()
 
     @workflow.signal(name=messages.ANSWER)
     def answer(self, data: bytes) -> None:
-        if self._driver is not None:
-            self._driver.answer(*unpack(data, tuple[AnswerRecord, bytes]))
+        self._deliver(messages.ANSWER, data)
         self._signalled()
 
     @workflow.signal(name=messages.PROGRESS)
     def progress(self, data: bytes) -> None:
-        if self._driver is not None:
-            self._driver.progress(unpack(data, StepProgress))
+        self._deliver(messages.PROGRESS, data)
         self._signalled()
 
     @workflow.signal(name=messages.STOP)
@@ -115,34 +143,51 @@ class HostedRun:
     @workflow.query(name=messages.TURNS)
     def turns(self, first: int) -> bytes:
         turns = self._driver.turns[first:] if self._driver else []
-        return _page(Turn(e.number, e.outcome, e.value, e.tokens, e.cost, e.unpriced) for e in turns)
+        return self._page(Turn(e.number, e.outcome, e.value, e.tokens, e.cost, e.unpriced) for e in turns)
 
     @workflow.query(name=messages.NESTED)
     def nested(self, data: bytes) -> bytes:
         origin, first = unpack(data, tuple[int, int])
-        return _page(
+        return self._page(
             islice(self._driver.nested.get(origin, {}).values() if self._driver else (), first, None)
         )
 
     @workflow.query(name=messages.PATCHES)
     def patches(self) -> bytes:
-        return pack(self._driver.machine.replay.patches if self._driver else {})
+        patches = self._driver.machine.replay.patches if self._driver else {}
+        return pack(patches) if self._deferred is None else b""
 
     @workflow.query(name=messages.STEPS)
     def steps(self, first: int) -> bytes:
         if (driver := self._driver) is None:
-            return _page([])
+            return self._page([])
         codec = Codec(plain=True)
         entries = (
             replace(e, outcome="unknown") if e.outcome == "lost" else e for e in driver.entries[first:]
         )
-        return _page(step_info(codec, entry, driver.answers.get(entry.number)) for entry in entries)
+        return self._page(step_info(codec, entry, driver.answers.get(entry.number)) for entry in entries)
 
     @workflow.query(name=messages.ENDED)
     def ended(self, first: int) -> bytes:
         turns, answers = (self._driver.turns[first:], self._driver.answers) if self._driver else ([], {})
         codec = Codec(plain=True)
-        return _page(step_info(codec, entry, answers.get(entry.number)) for entry in turns)
+        return self._page(step_info(codec, entry, answers.get(entry.number)) for entry in turns)
+
+    def _page(self, items: Iterable[object]) -> bytes:
+        return _page(items) if self._deferred is None else b""
+
+    def _deliver(self, signal: str, data: bytes) -> None:
+        if self._deferred is not None:
+            self._deferred.append((signal, data))
+        elif self._driver is not None and signal == messages.ANSWER:
+            self._driver.answer(*unpack(data, tuple[AnswerRecord, bytes]))
+        elif self._driver is not None:
+            self._driver.progress(unpack(data, StepProgress))
+
+    def _stop_deferring(self, earlier: list[tuple[str, bytes]]) -> None:
+        signals, self._deferred = [*earlier, *(self._deferred or ())], None
+        for signal in signals:
+            self._deliver(*signal)
 
     def _notify(self) -> None:
         self._has_news = True
@@ -152,22 +197,33 @@ class HostedRun:
         self._notify()
 
     async def _drive(self) -> None:
-        homed = asyncio.create_task(self._placement.home())  # Which shows that the program can be loaded.
-        homed.add_done_callback(lambda _: self._notify())
-        while not homed.done():
-            await self._rest("interrupted" if self._placement.obstacle else "running")
-            if self._halt is not None:
-                return
-        homed.result()
-        start, issued = self._start, _issued_tickets() if self._start.format == 1 else {}
+        start, left, carried, issued = self._start, self._start.continuation, Carried(), {}
+        if left is not None:
+            carried = await self._to_its_end(continuation.read(left))
+            self._events_carried = workflow.info().get_current_history_length()
+            self._bytes_carried = workflow.info().get_current_history_size()
+        elif not await self._find_home():
+            return
+        elif start.format == 1:
+            issued = _issued_tickets()
+        children = Children(guarded=start.format > 1 or left is not None)
         new = partial(new_replay, self._id, start)
-        driver = TemporalDriver(new, self._spending, start.salt, issued, self._placement, self._notify)
+        driver = TemporalDriver(
+            new, self._spending, start.salt, issued, self._placement, self._notify, children
+        )
         self._driver, machine = driver, driver.machine
+        if left is not None:
+            driver.era, driver.is_unpriced, self._published = left.era, left.spent.unpriced, None
+        driver.begin(carried)
+        self._stop_deferring(carried.signals)
         while self._halt is None:
             driver.advance()
             if machine.replay.stepper.finished:
                 return
-            STEPPED[workflow.info().run_id] = machine.replay
+            STEPPED[workflow.info().first_execution_run_id] = machine.replay
+            if machine.halt is None and self._is_due_to_continue(driver):
+                await self._continue_as_new(driver)
+                return
             self._halt = machine.halt or self._refusal(driver)
             try:
                 if self._halt is None:
@@ -175,6 +231,75 @@ class HostedRun:
                     await self._rest(self._status(driver))
             except (BudgetExceeded, Stopped) as halt:
                 self._halt = halt
+
+    async def _find_home(self) -> bool:
+        """Which shows that the program can be loaded. False if the run was halted first."""
+        homed = asyncio.create_task(self._placement.home())
+        homed.add_done_callback(lambda _: self._notify())
+        while not homed.done():
+            await self._rest("interrupted" if self._placement.obstacle else "running")
+            if self._halt is not None:
+                return False
+        homed.result()
+        return True
+
+    async def _to_its_end(self, work: Coroutine[Any, Any, T]) -> T:
+        """A run that is cancelled still needs its records, to stop its steps and its children."""
+        task = asyncio.create_task(work)
+        while True:
+            try:
+                return await asyncio.shield(task)
+            except asyncio.CancelledError:
+                if task.done():
+                    raise
+                self._halt = self._halt or Stopped(_CANCELLED, self._id)
+
+    def _is_due_to_continue(self, driver: TemporalDriver) -> bool:
+        info = workflow.info()
+        events, size = info.get_current_history_length(), info.get_current_history_size()
+        fullness = max(
+            (events - self._events_carried) / self._start.continue_after,
+            (size - self._bytes_carried) / messages.CONTINUE_BYTES,
+            self._signals / messages.CONTINUE_SIGNALS,
+        )
+        if fullness < (1.5 if driver.effects else 1) or size > messages.CARRIED_BYTES_MAX:
+            return False
+        # A history of format 1 may have gone on from here. Each name is answered once, so they must differ.
+        is_free = self._start.format > 1 or self._start.continuation is not None
+        return driver.can_continue and (is_free or workflow.patched(f"taktio.continue.{events // 500}"))
+
+    async def _continue_as_new(self, driver: TemporalDriver) -> None:
+        """Returns only if the run is stopped meanwhile. What else happens to it happens again afterwards."""
+        self._keep_time(is_busy=True)
+        self._deferred, spent, written = [], self._spent(), []
+        workflow.upsert_memo({messages.MEMO: pack(summary := self._summary("running", ""))})
+        try:
+            pages = await continuation.write(driver.carried(), 0)
+            while self._deferred:
+                signals, self._deferred = self._deferred, []
+                written += signals
+                pages = await continuation.write(Carried(signals=signals), pages)
+        except (
+            ActivityError,
+            asyncio.CancelledError,
+        ):  # They are tried until they succeed, or are cancelled.
+            self._halt = self._halt or Stopped(_CANCELLED, self._id)
+        if self._halt is not None:
+            return self._stop_deferring(written)
+        self._keep_time(is_busy=False)
+        home, previous = self._placement.known_home, workflow.info().run_id
+        left = Continuation(previous, pages, self._created, self._seconds, spent, driver.era, home)
+        start = replace(
+            self._start, budget=self._spending.budget, host=self._placement.host, continuation=left
+        )
+        if driver.effects:
+            RETIRED.add(driver.machine.replay)
+        workflow.continue_as_new(pack(start), memo={messages.MEMO: pack(summary)})
+
+    def _spent(self) -> Totals:
+        return replace(
+            Totals.of(self._spending), unpriced=self._driver is not None and self._driver.is_unpriced
+        )
 
     def _status(self, driver: TemporalDriver) -> Status:
         if driver.machine.doubts or (driver.waits and driver.effects.keys() <= driver.stalled.keys()):
@@ -239,6 +364,9 @@ class HostedRun:
         return status, placement.obstacle, placement.is_refused, waits, timers, spent, answers
 
     def _publish(self, status: Status, reason: str) -> None:
+        workflow.upsert_memo({messages.MEMO: pack(self._summary(status, reason))})
+
+    def _summary(self, status: Status, reason: str) -> Summary:
         start, spending, driver = self._start, self._spending, self._driver
         summary = Summary(
             start.name,
@@ -248,8 +376,10 @@ class HostedRun:
             redact(reason[:2000], Codec().keys),
             workflow.time(),
             self._seconds,
-            replace(Totals.of(spending), unpriced=driver is not None and driver.is_unpriced),
+            self._spent(),
             is_refused=self._placement.is_refused,
+            is_continuing=self._deferred is not None and status not in FINAL,
+            created=self._created if start.continuation or self._deferred is not None else None,
         )
         if driver is not None and driver.waits and driver.machine.halt is None:
             waits = [wait for each in driver.waits.values() for wait in each][:_WAITS_SHOWN]
@@ -261,7 +391,7 @@ class HostedRun:
                 marks={entry.number: mark_of(entry) for entry in own},
                 timer=min((due for due in dues if due is not None), default=None),
             )
-        workflow.upsert_memo({messages.MEMO: pack(summary)})
+        return summary
 
     def _end(self) -> bytes:
         self._keep_time(is_busy=False)

@@ -22,9 +22,10 @@ from taktio.durable.run import (
 
 T = TypeVar("T")
 
-WORKFLOW = "taktio.run"
+WORKFLOW, GUARD = "taktio.run", "taktio.guard"
 CLAIM, PERFORM, CANCEL = "taktio.claim", "taktio.perform", "taktio.cancel"  # Activities
-STOP_CHILD = "taktio.stop_child"
+STOP_CHILD, STOP_ORPHAN = "taktio.stop_child", "taktio.stop_orphan"
+KEEP_PAGE, FETCH_PAGE = "taktio.keep_page", "taktio.fetch_page"
 ANSWER, STOP, RESUME, PROGRESS = "answer", "stop", "resume", "progress"  # Signals
 TURNS, STEPS, ENDED, NESTED, PATCHES = "turns", "steps", "ended", "nested", "patches"  # Queries
 MEMO = "taktio"
@@ -39,6 +40,13 @@ SIGNALS_MAX = 9_000  # 10,000
 IN_FLIGHT_MAX = 500  # 2,000 activities, and to cancel a step takes one more.
 OPEN_STEPS_MAX = 10_000  # 4 MiB for all the commands of one workflow task.
 
+# How much an execution takes on before it continues as new. With steps in flight, it is half as much again.
+CONTINUE_EVENTS = 10_000
+CONTINUE_BYTES = 4 << 20
+CONTINUE_SIGNALS = 3_000
+CARRIED_BYTES_MAX = 20 << 20  # A history larger than this has no room for a copy of its records.
+VALUE_BYTES_MAX = 100 << 20  # A worker holds all of a run's results, however well they compress.
+
 
 class Start(Struct, frozen=True):
     """The workflow's input. With `host`, the run is bound to that machine from its first step."""
@@ -51,6 +59,8 @@ class Start(Struct, frozen=True):
     salt: bytes
     host: str | None = None
     takes_id: bool = False  # Whether the run's id goes before the arguments, which a Schedule cannot vary.
+    continue_after: int = CONTINUE_EVENTS
+    continuation: Continuation | None = None
 
     @property
     def name(self) -> str:
@@ -87,6 +97,8 @@ class Summary(Struct, frozen=True):
     marks: dict[int, bytes] = {}  # By step: what an answer must quote.
     timer: float | None = None  # When the earliest sleep ends.
     is_refused: bool = False  # Whether it waits to be run again, since a worker could not load it.
+    is_continuing: bool = False  # Whether it is on its way to a new execution.
+    created: float | None = None  # If that was in an earlier execution.
 
 
 class Home(Struct, frozen=True):
@@ -96,6 +108,18 @@ class Home(Struct, frozen=True):
     host: str
     heartbeat_timeout: float
     problem: str = ""
+
+
+class Continuation(Struct, frozen=True):
+    """How the last execution left a run. Its records are in that one's history, in so many `pages`."""
+
+    previous: str
+    pages: int
+    created: float
+    seconds: float
+    spent: Totals
+    era: int
+    home: Home | None
 
 
 class Ticket(Struct, frozen=True, array_like=True):
@@ -113,6 +137,7 @@ class Ticket(Struct, frozen=True, array_like=True):
     attempt: int = 1
     origin: int = 0  # The step that was its first try.
     has_records: bool = False  # Of what earlier starts and tries did inside it.
+    first_execution: str = ""  # Which names the run to its worker, however often it continues as new.
 
 
 class Report(Struct, frozen=True, array_like=True):

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import suppress
 from contextvars import Context
+from datetime import timedelta
 from functools import partial
 from threading import Lock, get_ident
 from typing import Any, NoReturn
@@ -20,7 +21,6 @@ from taktio import ops
 from taktio.durable import (
     BudgetExceeded,
     Diverged,
-    NotFound,
     Parked,
     Stopped,
     StoreError,
@@ -45,9 +45,9 @@ from taktio.durable.run import (
     is_ask_digest,
     metered,
 )
-from taktio.temporal import messages
-from taktio.temporal.connection import Target, first_input, sdk_loop
-from taktio.temporal.hosting import STEPPED, new_replay
+from taktio.temporal import children, messages
+from taktio.temporal.connection import ask, first_input, sdk_loop
+from taktio.temporal.hosting import RETIRED, STEPPED, new_replay
 from taktio.temporal.messages import (
     Child,
     Home,
@@ -62,11 +62,12 @@ from taktio.temporal.messages import (
     pack,
     unpack,
 )
-from taktio.temporal.remote import Remote, Unloadable
+from taktio.temporal.remote import Unloadable
 from taktio.temporal.store import ADOPT
 
 _CHILD_POLL_SECONDS = 1.0
 _RETRY_SECONDS = 1.0
+_A_LOOK_AT_MOST = timedelta(seconds=2)
 _TIMEOUTS_OF_GRACE = 3  # How long a step goes on after Temporal has given up on its activity.
 
 
@@ -116,7 +117,12 @@ class Performer:
         grace = _TIMEOUTS_OF_GRACE * self._home.heartbeat_timeout
         while True:
             await asyncio.sleep(self._home.heartbeat_timeout)
+            attempts = [each for served in self._runs.values() for each in served.attempts.values()]
+            for replay in RETIRED - {each.source for each in attempts if not each.task.done()}:
+                RETIRED.remove(replay)
+                replay.abandon()
             for run, served in list(self._runs.items()):
+                await served.end_if_cut_off()
                 for attempt in served.attempts.values():
                     if attempt.unwatched_for(grace):
                         attempt.halt(Report("lost"))
@@ -130,10 +136,13 @@ class Performer:
 
     def _attempt(self, ticket: Ticket) -> _StepAttempt:
         info = activity.info()
-        run, name = (info.workflow_run_id or "", ticket.era), (ticket.number, ticket.start)
+        run, name = (
+            (ticket.first_execution or info.workflow_run_id or "", ticket.era),
+            (ticket.number, ticket.start),
+        )
         if run not in self._runs:
-            handle = self._client.get_workflow_handle(info.workflow_id or "", run_id=run[0])
-            self._runs[run] = _ServedRun(handle, ticket)
+            handle = self._client.get_workflow_handle(info.workflow_id or "")
+            self._runs[run] = _ServedRun(handle, run[0], ticket)
         served = self._runs[run]
         if name not in served.attempts:
             served.receive(ticket)
@@ -141,26 +150,27 @@ class Performer:
         return served.attempts[name]
 
 
-@activity.defn(name=messages.STOP_CHILD)
-async def stop_child(data: bytes) -> None:
-    child = unpack(data, Child)
-    target = Target.of(child.address, child.namespace, None)
-    reason = f"stopped by its parent, {activity.info().workflow_id}"
-    with suppress(NotFound):
-        await Remote(target, await target.connect()).stop(child.run_id, reason)
-
-
 class _ServedRun:
     """A run whose home this is. Its steps share a spending, so each sees what the others spend."""
 
-    def __init__(self, handle: WorkflowHandle[Any, Any], ticket: Ticket) -> None:
+    def __init__(self, handle: WorkflowHandle[Any, Any], execution: str, ticket: Ticket) -> None:
         self.handle = handle
-        self.follower = Follower(handle)
+        self.follower = Follower(handle, execution)
         self.spending = Spending(ticket.budget, handle.id)
         self.attempts: dict[tuple[int, int], _StepAttempt] = {}
 
     def is_quiet(self, seconds: float) -> bool:
         return all(each.task.done() and each.unwatched_for(seconds) for each in self.attempts.values())
+
+    async def end_if_cut_off(self) -> None:
+        """A run that was terminated cannot stop its own steps, nor a child that had no guard yet."""
+        loose = [each for each in self.attempts.values() if not each.task.done() and each.unwatched_for(0)]
+        with suppress(RPCError, StoreError):
+            if loose and (await self.handle.describe(rpc_timeout=_A_LOOK_AT_MOST)).status in children.CUT_OFF:
+                for attempt in loose:
+                    attempt.halt(Report("lost"))
+                for child in {child for attempt in loose for child in attempt.children}:
+                    await children.stop(child, self.handle.id)
 
     async def owes_nothing(self) -> bool:
         """Whether no ticket can come again. One that came after it was forgotten would be performed twice."""
@@ -184,6 +194,7 @@ class _StepAttempt:
 
     def __init__(self, served: _ServedRun, ticket: Ticket) -> None:
         self.watchers = 0
+        self.source: Replay | None = None  # The program whose operation it performs.
         self.watched = time.monotonic()
         self.task = asyncio.create_task(self._perform(), context=Context())
         self._served = served
@@ -191,7 +202,7 @@ class _StepAttempt:
         self._halt: Report | None = None
         self._spent = Totals()
         self._waiting: tuple[Wait, ...] = ()
-        self._children: set[Child] = set()
+        self.children: set[Child] = set()
         self.thread = get_ident()
         self._codec = Codec()
         self._journal: Journal | None = None
@@ -273,9 +284,9 @@ class _StepAttempt:
         )
 
     async def _adopt(self, child: Child) -> None:
-        if child not in self._children:
+        if child not in self.children:
             await _patiently(lambda: self._tell(child))
-            self._children.add(child)
+            self.children.add(child)
 
     async def _tell(self, child: Child | None, records: tuple[NestedRecord, ...] = ()) -> None:
         ticket = self._ticket
@@ -294,7 +305,8 @@ class _StepAttempt:
             return Report("refused", why.encode(errors="replace"))
         if op is None:
             return Report("lost")
-        self._codec = self._served.follower.codec
+        self.source = self._served.follower.source
+        self._codec = self.source.codec if self.source else self._codec
         KEY.set(key_of(ticket))
         ADOPT.set(lambda child: asyncio.run_coroutine_threadsafe(self._adopt(child), self.task.get_loop()))
         try:
@@ -350,7 +362,7 @@ class _StepAttempt:
         records: list[NestedRecord] = []
         while self._has_records:
             first = pack((self._ticket.origin, len(records)))
-            page = await _patiently(partial(self._served.handle.query, messages.NESTED, first))
+            page = await _patiently(partial(ask, self._served.handle, messages.NESTED, first))
             if not (more := unpack(page, list[NestedRecord])):
                 break
             records += more
@@ -443,23 +455,24 @@ class Follower:
     steps the program, and has the operation at hand. If not, it steps a copy with the workflow's outcomes.
     """
 
-    def __init__(self, handle: WorkflowHandle[Any, Any]) -> None:
+    def __init__(self, handle: WorkflowHandle[Any, Any], first_execution: str) -> None:
         self._handle = handle
+        self._first_execution = first_execution
+        self.source: Replay | None = None  # The program that had the last operation.
         self._replay: Replay | None = None
         self._catching_up = asyncio.Lock()
-        self.codec = Codec()  # Of the program that had the last operation.
 
     async def operation(self, ticket: Ticket) -> Any:
         """None if the program has had that step's outcome already. It passes on the step's context."""
-        for replay in (self._replay, STEPPED.get(self._handle.run_id or "")):
+        for replay in (self._replay, STEPPED.get(self._first_execution)):
             if replay is not None and (op := _named(replay, ticket)) is not None:
                 replay.pass_context(replay.open[ticket.number])
-                self.codec = replay.codec
+                self.source = replay
                 return op
         async with self._catching_up:
             replay = self._replay or await self._begin()
             while (op := _named(replay, ticket)) is None:
-                turns = unpack(await self._handle.query(messages.TURNS, replay.turn), list[Turn])
+                turns = unpack(await ask(self._handle, messages.TURNS, replay.turn), list[Turn])
                 if not turns:
                     break
                 await self._learn_patches(replay)
@@ -469,7 +482,7 @@ class Follower:
                 raise diverged(replay.run_id, ticket.number, ticket.label, f"another {token.job.label}")
             if op is not None:
                 replay.pass_context(replay.open[ticket.number])
-            self.codec = replay.codec
+            self.source = replay
             return op
 
     def close(self) -> None:
@@ -484,7 +497,7 @@ class Follower:
         return self._replay
 
     async def _learn_patches(self, replay: Replay) -> None:
-        replay.patches |= unpack(await self._handle.query(messages.PATCHES), dict[str, bool])
+        replay.patches |= unpack(await ask(self._handle, messages.PATCHES), dict[str, bool])
 
 
 def _named(replay: Replay, ticket: Ticket) -> Any:

@@ -67,28 +67,27 @@ class Placement:
         self.is_refused = False
         self._start = pack(start)
         self._notify = notify
-        self._home: Home | None = None
+        self.known_home = None if start.continuation is None else start.continuation.home
         self._problem = ""  # Why the last home refused a step.
         self._claiming: asyncio.Task[Home] | None = None
-        self._sent: dict[int, tuple[Home, Ticket]] = {}
+        self.sent: dict[int, tuple[Home, Ticket]] = {}
 
     async def home(self) -> Home:
-        if self._home is not None:
-            return self._home
+        if self.known_home is not None:
+            return self.known_home
         self._claiming = self._claiming or asyncio.create_task(self._claim())
         return await asyncio.shield(self._claiming)
 
     def reconsider(self) -> None:
         """After a wait for a person, the home may be long gone. To look afresh beats timing out on it."""
-        if not self._sent:
-            self._home = None
+        if not self.sent:
+            self.known_home = None
 
     def is_sent(self, number: int) -> bool:
-        return number in self._sent
+        return number in self.sent
 
-    async def perform(self, home: Home, ticket: Ticket) -> Report:
-        self._sent[ticket.number] = home, ticket
-        may_have_begun = False
+    async def perform(self, home: Home, ticket: Ticket, *, may_have_begun: bool = False) -> Report:
+        self.sent[ticket.number] = home, ticket
         try:
             while True:
                 try:
@@ -100,16 +99,16 @@ class Placement:
                         continue
                     untaken = timeout == TimeoutType.SCHEDULE_TO_START and not may_have_begun
                     report = Report("refused" if untaken else "lost")
-                if report.outcome in ("refused", "lost") and self._home is home:
-                    self._home, self._problem = None, report.value.decode()
+                if report.outcome in ("refused", "lost") and self.known_home is home:
+                    self.known_home, self._problem = None, report.value.decode()
                 return report
         finally:
-            del self._sent[ticket.number]
+            del self.sent[ticket.number]
 
     async def cancel(self, number: int) -> None:
         """Temporal's own cancellation would arrive only with the next heartbeat."""
-        if number in self._sent:
-            home, ticket = self._sent[number]
+        if number in self.sent:
+            home, ticket = self.sent[number]
             with suppress(ActivityError):  # The step's own activity will tell of a lost worker.
                 await self._send(CANCEL, home, ticket, None)  # It may be sent twice, and ids must differ.
 
@@ -133,7 +132,7 @@ class Placement:
             self._set_obstacle(problem)
             await workflow.wait_condition(lambda: not self.is_refused)
             self._set_obstacle("")
-        self._home, self._claiming = home, None
+        self.known_home, self._claiming = home, None
         self._set_obstacle("")
         return home
 

@@ -45,7 +45,7 @@ from taktio.durable.run import (
     entrypoints,
 )
 from taktio.temporal import messages
-from taktio.temporal.connection import AWAY, Target, first_input
+from taktio.temporal.connection import AWAY, Target, ask, first_input
 from taktio.temporal.messages import Start, Summary, pack, unpack
 
 _CALL_AT_MOST = timedelta(seconds=10)
@@ -96,7 +96,7 @@ class Remote:
 
     async def runs(self, status: Status | None, limit: int | None) -> list[RunInfo]:
         found: list[RunInfo] = []
-        query = f"WorkflowType = '{messages.WORKFLOW}'"
+        query = f"WorkflowType = '{messages.WORKFLOW}' AND ExecutionStatus != 'ContinuedAsNew'"
         if status is not None:
             query += f" AND ExecutionStatus {'!=' if status in FINAL else '='} 'Running'"
         async for execution in self.client.list_workflows(query, rpc_timeout=_CALL_AT_MOST):
@@ -123,7 +123,7 @@ class Remote:
         steps: list[StepInfo] = []
         try:
             while page := unpack(
-                await handle.query(query, first + len(steps), rpc_timeout=_CALL_AT_MOST), list[StepInfo]
+                await ask(handle, query, first + len(steps), rpc_timeout=_CALL_AT_MOST), list[StepInfo]
             ):
                 steps += page
         except (RPCError, WorkflowQueryFailedError) as error:
@@ -276,7 +276,7 @@ class RunSnapshot:
 
     @property
     def info(self) -> RunInfo:
-        summary, created = self.summary, self.execution.start_time.timestamp()
+        summary, created = self.summary, self.summary.created or self.execution.start_time.timestamp()
         updated = summary.updated or created
         since = max(0.0, time.time() - updated) if summary.status == "running" else 0.0
         return RunInfo(

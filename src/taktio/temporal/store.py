@@ -221,7 +221,14 @@ def start_of(
     name, script = entrypoints.locate(function)
     arguments = encode(Codec(function.__module__), args)
     return Start(
-        messages.FORMAT_MARK + name, script, arguments, digest(args), budget or Budget(), os.urandom(16), host
+        messages.FORMAT_MARK + name,
+        script,
+        arguments,
+        digest(args),
+        budget or Budget(),
+        os.urandom(16),
+        host,
+        continue_after=messages.CONTINUE_EVENTS,
     )
 
 

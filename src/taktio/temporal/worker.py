@@ -14,10 +14,12 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.service import RPCError
 from temporalio.worker import Worker
 
+from taktio.temporal.children import ChildGuard, stop_child, stop_orphan
 from taktio.temporal.connection import Target
+from taktio.temporal.continuation import fetch_page, keep_page
 from taktio.temporal.hosting import CLIENTS, HostedRun
 from taktio.temporal.messages import Home, host_queue
-from taktio.temporal.performer import Performer, stop_child
+from taktio.temporal.performer import Performer
 
 # A step that waits for a slot would pass for one whose worker is lost, so there is always a slot.
 _SLOTS = 1_000_000
@@ -64,9 +66,9 @@ async def serve(
         Worker(
             client,
             task_queue=target.task_queue,
-            workflows=[HostedRun],
-            activities=[performer.claim, stop_child],
-            no_remote_activities=True,
+            workflows=[HostedRun, ChildGuard],
+            activities=[performer.claim, stop_child, stop_orphan, keep_page, fetch_page],
+            max_concurrent_activity_task_polls=1,
             sticky_queue_schedule_to_start_timeout=min(patience, timedelta(seconds=5)),
             # This steps programs on the thread that performs their operations, as a store does, and lifts
             # the limit of two seconds between awaits, which an import can break.
