@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Awaitable
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from inspect import isawaitable
 from math import inf
 from typing import Any, Protocol, TypeVar
@@ -220,7 +221,7 @@ async def _watch(op: Any) -> Any:
     outermost = bool(frames) and frames[-1][0] is op
     if (scope := SCOPE.get()) is not None and scope.op is not op:
         if kind in _RECORDED_INSIDE:
-            return await scope.perform(op, _proceed)
+            return await scope.perform(op, partial(_proceed, recorder=scope.host))
         if kind in _EFFECTS and not scope.idempotent and not (described := describe(op))[3]:
             outcome = await _proceed(op, is_counted=not outermost)
             scope.effect = described[1]
@@ -230,31 +231,31 @@ async def _watch(op: Any) -> Any:
     return await _proceed(op, is_counted=False)
 
 
-async def _proceed(op: Any, *, is_counted: bool = True) -> Any:
+async def _proceed(op: Any, *, is_counted: bool = True, recorder: Meter | None = None) -> Any:
+    """`recorder` is about to keep the outcome, and what was spent with it."""
     kind = kind_of(type(op))  # type: ignore[arg-type]
     meters = [meter for top, meter in FRAMES.get() if top is not op]
     for meter in () if is_counted else meters:
         meter.admit(kind)
-    return await (_ask(op, meters) if kind == "ask" else _forward(op))
-
-
-async def _ask(op: Op[Any], meters: list[Meter]) -> Any:
+    if kind != "ask":
+        return await _forward(op)
     try:
         reply = await op  # Unwatched: a provider that asks another would be charged twice.
     except Exception as error:
-        await _charge(meters, error)
+        await _charge(meters, error, recorder)
         raise
-    await _charge(meters, reply)
+    await _charge(meters, reply, recorder)
     return reply
 
 
-async def _charge(meters: list[Meter], outcome: Any) -> None:
+async def _charge(meters: list[Meter], outcome: Any, recorder: Meter | None) -> None:
     tokens, cost = spent_by(outcome)
     if tokens or cost:
         for meter in meters:
             meter.charge(tokens, cost)
         for meter in meters:
-            await meter.save()
+            if meter is not recorder:
+                await meter.save()
 
 
 async def _forward(op: Op[Any]) -> Any:
