@@ -25,11 +25,11 @@ from taktio.durable.run import (
     digest,
     diverged,
 )
+from taktio.temporal import messages
 from taktio.temporal.children import Children
 from taktio.temporal.continuation import Carried
 from taktio.temporal.messages import (
     IN_FLIGHT_MAX,
-    VALUE_BYTES_MAX,
     Home,
     StepProgress,
     Ticket,
@@ -96,7 +96,7 @@ class TemporalDriver:
     @property
     def can_continue(self) -> bool:
         """Whether `carried` would be all that there is to know, and not too much."""
-        if self._value_bytes > VALUE_BYTES_MAX:
+        if self._value_bytes > messages.VALUE_BYTES_MAX:
             return False
         are_sent = all(map(self._placement.is_sent, self.effects))
         return are_sent and not (self.machine.doubts or self._children.are_being_stopped)
