@@ -160,7 +160,6 @@ class Journal:
         self._unsaved: dict[int, NestedRecord] = {}
         self._running: set[Scope] = set()
         self._moves = 0
-        self._rewordings: set[tuple[bytes, ...]] = set()
         self._raised: dict[int, tuple[BaseException, NestedRecord]] = {}
         self._unknowns: list[tuple[OutcomeUnknown, NestedRecord]] = []  # Left to the step's own code.
         self._denials: list[Denial] = []
@@ -249,15 +248,14 @@ class Journal:
                 record = recall.exact(asked) if recall.unclaimed else None
                 is_displaced = record is None and (asked.parent, asked.digest) in recall.displaced
                 alike = None if record or is_displaced or not recall.unclaimed else recall.reworded(asked)
-                if alike is not None and (has_paused or _rewording(asked, alike) in self._rewordings):
-                    self._rewordings.add(_rewording(asked, record := alike))
-                    recall.displaced.add((record.parent, record.digest))
+                if alike is not None and (has_paused or recall.is_known_rewording(asked, alike)):
+                    recall.reword(asked, record := alike)
                 if record is not None:
                     recall.claim(record)
                     if not record.is_finished:
                         record.digest, record.wording = asked.digest, asked.wording
                     return record
-                if not (alike or is_displaced or (not asked.idempotent and recall.has_unsafe(asked.label))):
+                if not (alike or is_displaced or (recall.unclaimed and recall.strays(asked))):
                     asked.number = self._last = self._last + 1
                     self._records[asked.number] = asked
                     return asked
@@ -268,10 +266,8 @@ class Journal:
                 halt = self._diverged("a reply that another call was given", asked.label)
                 await self._wait(parent, blocking, 0, halt)
             else:  # It has strayed, unless a parallel branch is about to ask for the recorded one.
-                halt = self._diverged(asked.label, f"{asked.label} with other arguments")
-                await self._wait(
-                    parent, blocking, STRAY_SECONDS, halt, lambda: recall.has_unsafe(asked.label)
-                )
+                halt = self._diverged(*recall.difference(asked))
+                await self._wait(parent, blocking, STRAY_SECONDS, halt, lambda: recall.strays(asked))
 
     async def recalled(self, record: NestedRecord, blocking: bool) -> Any:
         """Give a finished record's value, or raise its error."""
@@ -579,8 +575,3 @@ class Journal:
             time.sleep(seconds)
         else:
             await ops.Sleep(seconds)
-
-
-def _rewording(asked: NestedRecord, record: NestedRecord) -> tuple[bytes, ...]:
-    wordings: Any = asked.wording, record.wording
-    return tuple([sketch.whole for each in wordings for sketch in (each.said, each.system)])

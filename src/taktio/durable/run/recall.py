@@ -20,7 +20,7 @@ _CANDIDATES_MAX = 256  # For a reworded call. Comparing each with all would be q
 
 
 class NestedRecord(Struct, array_like=True, gc=False):
-    """A step, model call, tool call, approval or child run inside a step. See docs/store-format.md."""
+    """What a step asked for inside itself. See docs/reference/store-format.md."""
 
     number: int
     parent: int
@@ -69,7 +69,11 @@ class Recall:
         self.displaced: set[tuple[int, bytes]] = set()  # Calls whose records went to other wordings.
         self._indexes: dict[Hashable, OrderedDict[int, NestedRecord]] = defaultdict(OrderedDict)
         self._children: dict[int, list[NestedRecord]] = defaultdict(list)
-        self._unsafe: Counter[str] = Counter()
+        self._unsafe: Counter[str | bytes] = Counter()  # By name, and by arguments.
+        self._steps: Counter[str] = Counter()  # Steps and tool calls, by name.
+        self._latest: dict[bytes, float] = {}  # When each conversation last moved, and b"" for all else.
+        self._rewordings: set[tuple[bytes, ...]] = set()
+        self._has_guessed = False
         records = list(records)
         for record in records:
             if record.failed_attempt not in (0, attempt):
@@ -81,7 +85,9 @@ class Recall:
         ):
             self.unclaimed[record.number] = record
             self._children[record.parent].append(record)
-            self._unsafe[record.label] += record.is_unsafe
+            self._count(record, 1)
+            topic = record.wording.said.whole if record.wording else b""
+            self._latest[topic] = max(record.started, self._latest.get(topic, 0.0))
             for key in _keys(record):
                 self._indexes[key][record.number] = record
 
@@ -106,15 +112,46 @@ class Recall:
         is_clear = all(
             r.digest == first.digest or (first.ended or r.started + 1) <= r.started for r in rivals
         )
-        return first if is_clear else None
+        return first if is_clear and (best[0] > 1 or self._was_followed(first)) else None
 
-    def has_unsafe(self, label: str) -> bool:
-        """Whether an unsafe effect of this name is on record, and has not been asked for again."""
-        return self._unsafe[label] > 0
+    def _was_followed(self, record: Any) -> bool:
+        """Other words may be another question, which is best asked unless the record builds on the reply."""
+        topic = record.wording.said.whole
+        is_continued = self._has_guessed or self._latest[topic] > record.started
+        return is_continued or self._latest.get(b"", 0.0) >= record.started
+
+    def is_known_rewording(self, asked: NestedRecord, record: NestedRecord) -> bool:
+        return _rewording(asked, record) in self._rewordings
+
+    def reword(self, asked: Any, record: Any) -> None:
+        """Let `record` stand for `asked`."""
+        self._rewordings.add(_rewording(asked, record))
+        self.displaced.add((record.parent, record.digest))
+        self._has_guessed |= asked.wording.said.whole != record.wording.said.whole
+
+    def strays(self, asked: NestedRecord) -> bool:
+        """Whether a new request could be a recorded one that has changed, and so must not be performed.
+
+        That is an unsafe effect with another's name or arguments; or any, if it may follow a mistaken reply.
+        """
+        if self._has_guessed and self._steps[asked.label]:
+            return True
+        return not asked.idempotent and bool(self._unsafe[asked.label] or self._unsafe[asked.digest])
+
+    def difference(self, asked: NestedRecord) -> tuple[str, str]:
+        """What is on record and what was asked for, in words, if it `strays`."""
+        if self._steps[asked.label]:
+            return asked.label, f"{asked.label} with other arguments"
+        return "a step with another name and the same arguments", asked.label
+
+    def _count(self, record: NestedRecord, change: int) -> None:
+        self._steps[record.label] += change * (record.kind in ("step", "tool"))
+        for key in record.label, record.digest:
+            self._unsafe[key] += change * record.is_unsafe
 
     def claim(self, record: NestedRecord) -> None:
         if self.unclaimed.pop(record.number, None) is not None:
-            self._unsafe[record.label] -= record.is_unsafe
+            self._count(record, -1)
             for key in _keys(record):
                 del self._indexes[key][record.number]
 
@@ -123,6 +160,11 @@ class Recall:
         for child in self._children.pop(record.number, ()):
             self.claim(child)
             self.claim_within(child)
+
+
+def _rewording(asked: Any, record: Any) -> tuple[bytes, ...]:
+    wordings = asked.wording, record.wording
+    return tuple([sketch.whole for each in wordings for sketch in (each.said, each.system)])
 
 
 def _keys(record: NestedRecord) -> list[Hashable]:
