@@ -275,6 +275,37 @@ async def patching(folder):
             return
 
 
+async def reworded_and_patched(folder):
+    await Ask(Mock(lambda ask: note(folder, "asked")), "Be brief" if deployed(folder) else "Be breif")
+    await step(note, folder, "new" if deployed(folder) and patched("new") else "old")
+    await Approval("Go on?")
+
+
+async def changed(folder, change):
+    change = deployed(folder) and change
+    if change == "added":
+        await step(note, folder, "earlier")
+    if change != "dropped":
+        await step(note, folder, "other" if change == "arguments" else "first")
+    return (await Approval("Go on?")).approved
+
+
+async def renamed(folder):
+    await (asyncio.to_thread(act_plainly, folder, "once") if deployed(folder) else act(folder, "once"))
+    await Approval("Go on?")
+
+
+async def in_no_fixed_order(folder, url, saves=False):
+    replies = {}
+    async with http.Httpx2Client() as client:
+        for fruit in ["pears", "apples"] if is_rerun(folder) else ["apples", "pears"]:
+            replies[fruit] = await chat(client, url, "", f"Tell me of {fruit}")
+            if saves:
+                await step(note, folder, f"{fruit} {fruit in replies[fruit]}", idempotent=True)
+            die_once(folder)
+    return replies
+
+
 class NestedCases:
     @pytest.fixture
     def folder(self, tmp_path):
@@ -433,6 +464,42 @@ class NestedCases:
         runs.approve(None)
         runs.run(patching, folder)
         assert effects(folder) == ["early old", "late new"]
+
+    def test_a_check_passes_a_rewording_and_a_patch_and_performs_nothing(self, runs, folder):
+        self.parked(runs.run, reworded_and_patched, folder)
+        deploy(folder)
+        assert runs.check() == __file__
+        assert effects(folder) == ["asked", "old"]
+
+    @pytest.mark.parametrize("change", ["arguments", "dropped", "added"])
+    def test_a_check_finds_a_change_that_would_strand_a_run(self, runs, folder, change):
+        self.parked(runs.run, changed, folder, change)
+        assert runs.check() == __file__
+        deploy(folder)
+        with pytest.raises(Diverged):
+            runs.check()
+        Path(folder, "deployed").unlink()
+        runs.approve(None)
+        assert runs.run(changed, folder, change) is True
+        assert effects(folder) == ["first"]
+
+    def test_an_unsafe_effect_under_a_new_name_has_diverged(self, runs, folder):
+        self.parked(runs.run, outer, "renamed", folder)
+        deploy(folder)
+        runs.approve(None)
+        with pytest.raises(Diverged, match="act_plainly"):
+            runs.run(outer, "renamed", folder)
+        assert effects(folder) == ["once"]
+
+    def test_a_like_question_is_not_given_the_reply_to_another(self, runs, folder, model):
+        replies = runs.survive(outer, "in_no_fixed_order", folder, model.url)
+        assert all(f"done({fruit})" in replies[fruit] for fruit in ("apples", "pears"))
+        assert sorted(model.calls) == ["apples/0", "pears/0"]
+
+    def test_nor_is_a_reply_that_was_mistaken_acted_on(self, runs, folder, model):
+        with pytest.raises(Diverged):
+            runs.survive(outer, "in_no_fixed_order", folder, model.url, True)
+        assert effects(folder) == ["apples True"]
 
     def test_and_so_inside_a_step(self, runs, folder):
         self.parked(runs.run, outer, "patching", folder)

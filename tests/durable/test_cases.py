@@ -14,6 +14,7 @@ class Embedded:
         self._host = host
         self.approve = partial(store.approve, "run")
         self.deny = partial(store.deny, "run")
+        self.check = partial(store.check, "run")
         self.resolve = partial(store.resolve, "run")
 
     def run(self, function, *args, budget=None):

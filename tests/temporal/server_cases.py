@@ -19,6 +19,7 @@ class OnTemporal:
         self._id = run_id
         self.approve = partial(store.approve, run_id)
         self.deny = partial(store.deny, run_id)
+        self.check = partial(store.check, run_id)
         self.resolve = partial(store.resolve, run_id)
 
     def run(self, function, *args, budget=None):

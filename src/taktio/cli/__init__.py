@@ -45,6 +45,7 @@ GROUPS = {
         "resolve": ("steering", "Say what became of an effect that a crash interrupted"),
         "stop": ("steering", "Stop a run, and its tools with it"),
         "resume": ("steering", "Continue a run in this process"),
+        "check": ("check", "Replay the open runs against the present code, performing nothing"),
         "prune": ("steering", "Delete finished runs"),
     },
     "More": {

@@ -125,6 +125,11 @@ class TemporalStore(BaseStore):
         start_of(function, args, None, None)  # Which raises now for what could not reach a worker.
         return op
 
+    def _check(self, op: RunOp[Any]) -> None:
+        from taktio.temporal.check import replay  # Which imports what only a worker needs otherwise.
+
+        self._call(lambda remote: replay(remote, op.run_id))
+
     def _start(self, op: RunOp[Any]) -> RunInfo:
         start = start_of(op.function, op.args, op.budget, self._host)
 

@@ -122,6 +122,19 @@ class Replay:
             self._settle_recorded()
         self.withdrawn = deque(token for token in self.withdrawn if token.job.number > self.followed)
 
+    def check(self, pages: Iterable[Iterable[StepRecord]]) -> None:
+        """Follow a whole history, raise what the program would meet next, and abandon it."""
+        try:
+            for page in pages:
+                self.follow(page)
+            self.catch_up()
+            for token in self.fresh:
+                self.check_unmoved(token.job)
+            if self.stepper.main.done() and self.escaped() is None:
+                self.stepper.main.result()
+        finally:
+            self.abandon()
+
     def left_open(self) -> list[TaskToken]:
         """The steps of the history that have no outcome."""
         return [token for number, token in self.open.items() if number <= self.followed]

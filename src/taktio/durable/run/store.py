@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from functools import update_wrapper
 from getpass import getuser
-from inspect import CO_COROUTINE
+from inspect import CO_COROUTINE, getfile, unwrap
 from types import MethodType
 from typing import Any, Self, TypeVar, cast
 
@@ -259,6 +259,16 @@ class BaseStore(ABC):
                 return
             await ops.Sleep(pause)
 
+    def check(self, run_id: str) -> str:
+        """Replay an open run against the present code, and give the file that its function came from.
+
+        Nothing is performed or written, so the code inside steps is not run. Like `resume`, this imports
+        the run's function. It raises what would keep the run from going on, such as `Diverged`.
+        """
+        op = self._resumption(run_id, *self._recorded_call(run_id))
+        self._check(op)
+        return getfile(unwrap(op.function))
+
     def arguments(self, run_id: str) -> tuple[Any, ...]:
         """The arguments with which a run began. This imports nothing, so their classes must be loaded."""
         return _decoded(run_id, self._recorded_call(run_id)[2], "__main__")
@@ -350,6 +360,9 @@ class BaseStore(ABC):
 
     @abstractmethod
     async def _perform(self, op: RunOp[T]) -> T: ...
+
+    @abstractmethod
+    def _check(self, op: RunOp[Any]) -> None: ...
 
     @abstractmethod
     def _start(self, op: RunOp[Any]) -> RunInfo: ...

@@ -16,6 +16,7 @@ from taktio.durable.budget import Budget
 from taktio.durable.codec import Codec
 from taktio.durable.errors import AlreadyRunning, NotFound
 from taktio.durable.records import FINAL, AnswerRecord, RunInfo, Status, StepInfo, Wait
+from taktio.durable.run.replay import Replay
 from taktio.durable.run.store import BaseStore, RunNews, RunOp, checked_budget, choose_wait, step_info
 from taktio.durable.sqlite import tables
 from taktio.durable.sqlite.database import Database
@@ -146,6 +147,15 @@ class Store(BaseStore):
         while (result := await Owner(op, self._database).serve()) is ANSWERED:
             pass
         return result  # type: ignore[no-any-return]
+
+    def _check(self, op: RunOp[Any]) -> None:
+        def read(db: Connection) -> None:
+            run = tables.find(db, op.run_id)
+            replay = Replay(run.id, op.function, op.args, op.codec(), format=run.format)
+            replay.recorded, replay.patches = tables.prepare(db, run.serial)
+            replay.check(iter(lambda: tables.page(db, run.serial, replay.followed), []))
+
+        self._database.read(read)
 
     def _start(self, op: RunOp[Any]) -> RunInfo:
         request = call_of(op, op.codec())
