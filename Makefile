@@ -7,7 +7,7 @@ SOURCES := $(shell find src -name '*.py' -o -name '*.pyx' -o -name '*.pxd' -o -n
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint docs bench soak sanitize sanitize-short test-plain test-install test-emulated crash crash-short test-streams test-llm test-agent-commands \
-	test-event-loop test-cassettes loop-soak test-temporal test-temporal-long clean
+	test-event-loop test-frameworks test-cassettes loop-soak test-temporal test-temporal-long clean
 
 demo: $(VENV)/compiled
 	$(BIN)/python examples/audit.py $(FOLDER)
@@ -61,6 +61,11 @@ test-plain: $(VENV)/test
 test-event-loop: $(VENV)/test $(VENV)/event-loop $(VENV)/compiled
 	$(BIN)/pytest -q --timeout=300 tests/hosts/eventloop/test_*.py tests/hosts/eventloop/real_stacks.py
 	$(BIN)/python -m tests.long.suites $(SUITES)
+
+# Agents of pydantic-ai, the OpenAI Agents SDK and LangGraph, killed at every place. `test-slow` tries a few.
+test-frameworks: $(VENV)/test $(VENV)/slow $(VENV)/compiled
+	TAKTIO_TEST_STRIDE=1 $(BIN)/pytest -q -n 3 --timeout=900 tests/durable/slow_frameworks.py
+	tests/temporal/with_temporal.sh $(BIN)/pytest -q --timeout=900 tests/temporal/frameworks.py
 
 test-install:
 	PYTHON=$(PYTHON) tests/long/install.sh

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parent.parent
 
 def scrubbed(home):
     kept = {name: os.environ[name] for name in ("PATH", "PYTHONPATH", "TAKTIO_BACKEND") if name in os.environ}
-    return kept | {"HOME": str(home)}
+    return kept | {"HOME": str(home), "PYDANTIC_AI_NO_BANNER": "1"}
 
 
 def example(name, *arguments):

@@ -1,0 +1,169 @@
+"""Each kind of model call, made with its vendor's SDK, is recorded and replayed."""
+
+import asyncio
+from pathlib import Path
+
+import anthropic
+import httpx2
+import openai
+import pytest
+from google import genai
+
+from taktio import Exec, http
+from taktio.durable import Approval, Retry, step
+from tests.durable.stand_in import KEY, TOKENS, model_server
+from tests.durable.support import park
+
+QUESTION = "Tell me of marmalade recipes for apples"
+MESSAGES = [{"role": "user", "content": QUESTION}]
+GPT, CLAUDE, GEMINI = {"model": "gpt-4o"}, {"model": "claude-sonnet-4-5"}, {"model": "gemini-2.5-flash"}
+
+
+def with_openai(url):
+    return openai.AsyncOpenAI(base_url=url, api_key=KEY, http_client=http.Httpx2Client(), max_retries=1)
+
+
+def with_blocking_openai(url):
+    client = httpx2.Client(transport=http.Httpx2Transport())
+    return openai.OpenAI(base_url=url, api_key=KEY, http_client=client)
+
+
+def with_anthropic(url):
+    return anthropic.AsyncAnthropic(base_url=url[:-3], api_key=KEY, http_client=http.Httpx2Client())
+
+
+def with_gemini(url):
+    options = {"base_url": url[:-3], "httpx_async_client": http.HttpxClient()}
+    return genai.Client(api_key=KEY, vertexai=False, http_options=options)
+
+
+async def chat(url):
+    return await with_openai(url).chat.completions.create(**GPT, messages=MESSAGES)
+
+
+async def chat_stream(url):
+    stream = await with_openai(url).chat.completions.create(**GPT, messages=MESSAGES, stream=True)
+    return [chunk async for chunk in stream]
+
+
+async def blocking_chat(url):
+    return with_blocking_openai(url).chat.completions.create(**GPT, messages=MESSAGES)
+
+
+async def blocking_chat_stream_on_a_thread(url):
+    create = with_blocking_openai(url).chat.completions.create
+    return await asyncio.to_thread(lambda: list(create(**GPT, messages=MESSAGES, stream=True)))
+
+
+async def responses(url):
+    return await with_openai(url).responses.create(**GPT, input=QUESTION)
+
+
+async def responses_stream(url):
+    async for event in await with_openai(url).responses.create(**GPT, input=QUESTION, stream=True):
+        if event.type == "response.completed":
+            return event.response
+
+
+async def messages(url):
+    return await with_anthropic(url).messages.create(**CLAUDE, max_tokens=99, messages=MESSAGES)
+
+
+async def messages_stream(url):
+    async with with_anthropic(url).messages.stream(**CLAUDE, max_tokens=99, messages=MESSAGES) as stream:
+        return await stream.get_final_message()
+
+
+async def gemini(url):
+    client = with_gemini(url)
+    reply = await client.aio.models.generate_content(**GEMINI, contents=QUESTION)
+    return reply.response_id, reply.text
+
+
+async def gemini_stream(url):
+    client = with_gemini(url)
+    stream = await client.aio.models.generate_content_stream(**GEMINI, contents=QUESTION)
+    return [(piece.response_id, piece.text) async for piece in stream]
+
+
+async def embeddings(url):
+    return await with_openai(url).embeddings.create(model="text-embedding-3-small", input=QUESTION)
+
+
+async def other_request(url):
+    async with http.Httpx2Client() as client:
+        return (await client.post(f"{url}/rooms/7/send", json={"model": "T", "messages": ["hi"]})).text
+
+
+WHOLE = [chat, blocking_chat, responses, messages, gemini, embeddings]
+STREAMED = [chat_stream, blocking_chat_stream_on_a_thread, responses_stream, messages_stream, gemini_stream]
+
+
+@pytest.fixture
+def model():
+    with model_server() as server:
+        yield server
+
+
+def replayed(store, call, url):
+    """What the call gave, live and then on a replay."""
+    replies = []
+
+    async def ask():
+        replies.append(repr(await call(url)))
+        return (await Approval("Go on?")).approved
+
+    async def program():
+        return await Retry(base=0, on=Exception, attempts=2).run(step(ask, idempotent=True))
+
+    park(store.run("run", program))
+    store.approve("run")
+    assert Exec(store.run("run", program))
+    return replies
+
+
+def stored(store):
+    return b"".join(path.read_bytes() for path in Path(store.path).parent.glob("runs.db*") if path.is_file())
+
+
+@pytest.mark.parametrize("call", WHOLE + STREAMED)
+def test_a_call_is_made_once_and_charged_once_and_its_request_is_not_kept(store, model, call):
+    live, again = replayed(store, call, model.url)
+    assert live == again and model.calls == ["apples/0"]
+    run = store.status("run")
+    assert run.tokens == TOKENS
+    assert (
+        call is embeddings or 0 < run.cost < 0.01
+    )  # Embeddings have a price only at their vendor's address.
+    assert KEY.encode() not in stored(store) and b"marmalade" not in stored(store)
+
+
+@pytest.mark.parametrize("call", STREAMED)
+def test_a_stream_that_broke_is_charged_for_and_asked_for_again(store, model, call):
+    fates = iter(["break"])
+    model.before = lambda name: next(fates, None)
+    live, again = replayed(store, call, model.url)
+    assert live == again and model.calls == ["apples/0"]
+    assert TOKENS < store.status("run").tokens < 2 * TOKENS
+
+
+@pytest.mark.parametrize("status", [400, 401, 500])
+def test_a_refusal_that_quotes_the_key_is_kept_without_it(store, model, status):
+    fates = iter([status])
+    model.before = lambda name: next(fates, None)
+
+    async def call(url):
+        try:
+            return await chat(url)
+        except openai.APIStatusError as error:
+            raise RuntimeError(error.status_code) from None
+
+    live, again = replayed(store, call, model.url)
+    assert live == again and model.calls == ["apples/0"]
+    assert KEY.encode() not in stored(store)
+
+
+def test_no_other_request_is_recorded(store, model):
+    replayed(store, other_request, model.url)
+    assert model.calls == ["other"] * 2
+    assert b"not a model" not in stored(store)
