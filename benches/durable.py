@@ -6,6 +6,7 @@ each one's intent. The stores go in TMPDIR: on a tmpfs, a sync costs nothing.
 """
 
 import asyncio
+import os
 import sqlite3
 import tempfile
 import time
@@ -15,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypedDict
 
+from benches import agents
 from benches.harness import Ratio, Work
 
 
@@ -50,14 +52,20 @@ def taktio_steps(function, runs, steps, meter):
         assert sum(run.steps for run in store.runs()) == runs * steps + 2
 
 
+def configure_dbos(path):
+    from dbos import DBOS
+
+    with closing(sqlite3.connect(path)) as db:
+        db.execute("PRAGMA journal_mode = WAL")
+        assert db.execute("PRAGMA synchronous").fetchone() == (2,)  # FULL, for every connection.
+    DBOS(config={"name": "bench", "system_database_url": f"sqlite:///{path}", "log_level": "ERROR"})
+
+
 def dbos_steps(runs, steps, meter, *, together=True):
     from dbos import DBOS
 
     with scratch() as path:
-        with closing(sqlite3.connect(path)) as db:
-            db.execute("PRAGMA journal_mode = WAL")
-            assert db.execute("PRAGMA synchronous").fetchone() == (2,)  # FULL, for every connection.
-        DBOS(config={"name": "bench", "system_database_url": f"sqlite:///{path}", "log_level": "ERROR"})
+        configure_dbos(path)
         add = DBOS.step()(increment_plainly)
 
         @DBOS.workflow()
@@ -212,7 +220,85 @@ def growing(turns, meter):
         meter.value = path.stat().st_size / turns
 
 
+CONVERSATIONS = 200
+
+
+def pydantic_ai_agent(url, tool, **options):
+    os.environ["PYDANTIC_AI_NO_BANNER"] = "1"  # It would ask its makers for the latest version.
+    from pydantic_ai import Agent
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    from taktio import http
+
+    provider = OpenAIProvider(base_url=url, api_key=agents.KEY, http_client=http.Httpx2Client())
+    model = OpenAIChatModel(agents.MODEL, provider=provider)
+    agent = Agent(model, name="adder", instructions=agents.SYSTEM, tools=[tool], **options)
+
+    async def answer(question):
+        return (await agent.run(question)).output
+
+    return answer
+
+
+async def converse(meter, at_once, run):
+    async def lane(name, count):
+        for index in range(count):
+            assert await run(f"{name}-{index}") == str(agents.TURNS - 1)
+
+    await asyncio.gather(*[lane(f"warm-{number}", 2) for number in range(at_once)])
+    with meter.microseconds(CONVERSATIONS * agents.TURNS):
+        await asyncio.gather(*[lane(number, CONVERSATIONS // at_once) for number in range(at_once)])
+
+
+def plain_turns(at_once, meter):
+    answer = pydantic_ai_agent(meter.setting, agents.add)
+    asyncio.run(converse(meter, at_once, lambda _: answer(agents.PROMPT)))
+
+
+def taktio_turns(at_once, meter):
+    from taktio.durable import Store, as_step, step
+
+    answer = pydantic_ai_agent(meter.setting, as_step(agents.add))
+
+    async def ticket(question):
+        return await step(answer, question, idempotent=True)
+
+    with scratch() as path, Store(path) as store:
+        asyncio.run(converse(meter, at_once, lambda id: store.run(id, ticket, agents.PROMPT)))
+        assert store.status("0-0").steps == 2 * agents.TURNS  # Its step, and each model call and tool.
+
+
+def dbos_turns(at_once, meter):
+    from dbos import DBOS
+    from pydantic_ai.durable_exec.dbos import DBOSDurability
+
+    with scratch() as path:
+        configure_dbos(path)
+        answer = pydantic_ai_agent(meter.setting, DBOS.step()(agents.add), capabilities=[DBOSDurability()])
+        ticket = DBOS.workflow()(answer)
+        DBOS.launch()
+        asyncio.run(converse(meter, at_once, lambda _: ticket(agents.PROMPT)))
+        DBOS.destroy()
+
+
+def turning(name, title, at_once):
+    """Four of five turns call a tool that is not idempotent. All have the same client and event loop."""
+    contenders = {"not durable": plain_turns, "taktio": taktio_turns, "DBOS": dbos_turns}
+    return Work(
+        name,
+        title,
+        "µs of CPU a turn",
+        {label: partial(contender, at_once) for label, contender in contenders.items()},
+        [Ratio("taktio", ["not durable"], 1 / 1.1), Ratio("DBOS", ["not durable"])],
+        lower_is_better=True,
+        setup=agents.server,
+    )
+
+
 WORKS = [
+    turning("turn", "A durable pydantic-ai turn: one run at a time", 1),
+    turning("turns", "A durable pydantic-ai turn: 50 runs at once", 50),
     stepping("one", "Durable no-op steps: one run of 1,000", 1, 1000, 4),
     stepping("many", "Durable no-op steps: 100 runs of 20", 100, 20, 25),
     Work(
