@@ -1,4 +1,4 @@
-"""What a release has stored opens in every later one. If a test here fails, see docs/store-format.md."""
+"""What a release has stored opens in every later one. On a failure, see docs/reference/store-format.md."""
 
 import json
 from pathlib import Path

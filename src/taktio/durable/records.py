@@ -138,7 +138,7 @@ class RunEvent(Struct, frozen=True):
 
 
 class StepRecord(Struct, gc=False):
-    """One step of a history. docs/store-format.md explains the fields."""
+    """One step of a history. docs/reference/store-format.md explains the fields."""
 
     number: int
     branch: str

@@ -9,7 +9,7 @@ from taktio.durable import StoreError
 
 __all__ = ["PullRequest", "RunRequest", "Unreadable", "check_version"]
 
-VERSION = 2  # Of all that workflows store. docs/store-format.md says when to raise it.
+VERSION = 2  # Of all that workflows store. docs/reference/store-format.md says when to raise it.
 
 
 class Unreadable(StoreError):

@@ -2,7 +2,7 @@
 
 Fragments are merged, parameters bound, facets read and called workflows held inline, so a run that
 stores this value never reads the files again. The journal names each class by its tag and each field
-by its name, so both are a stored format: docs/store-format.md says how to change one.
+by its name, so both are a stored format: docs/reference/store-format.md says how to change one.
 The dicts inside are shared between steps: do not change them.
 """
 
