@@ -77,7 +77,7 @@ def test_json_and_exit_code_are_those_of_the_cases(user, name):
 
 
 def test_piped_output_is_plain_lines_and_model_text_stays_text(user):
-    user.workflow(user.step("a", "ok>COMPLETE"), colour="red")
+    user.workflow(user.step("a", "ok>COMPLETE", colour="red"))
     user.script(("a", NASTY))
     assert user.type(*MOCK, "-w", "w", "-t", "x") == 0
     assert "[1/10] a\n  a: ok (" in user.out and "Completed: 1 step" in user.out and "colour" in user.err

@@ -8,7 +8,6 @@ from taktio._project import WorkflowError, convert, parse_document
 
 class Step(Struct):
     refused: ClassVar = {"old": "Rename it."}
-    ignored: ClassVar = {"idle": "Nothing runs."}
     name: str
     edit: bool = False
     limit: Annotated[int, Meta(ge=1)] | Literal["infinite"] = 1
@@ -35,20 +34,19 @@ def test_the_type_says_what_a_scalar_is():
     assert file.steps == [Step("no", False, 3, ["4.10"], [4.1]), Step("a", limit="infinite")]
 
 
-def test_keys_that_do_nothing_are_warned_of():
-    read("steps:\n- name: a\n  edti: 1\n  idle: 1\n  x-mine: 1", warnings := [])
-    assert list(map(str, warnings)) == [
-        "f:3: the unknown key 'edti' is ignored. Did you mean 'edit'?",
-        "f:4: `idle` has no effect in taktio. Nothing runs.",
-    ]
+def test_an_unknown_key_is_warned_of_and_a_misspelt_one_refused():
+    read("steps:\n- name: a\n  colour: 1\n  x-mine: 1\nx-mine: 1", warnings := [])
+    assert list(map(str, warnings)) == ["f:3: the unknown key 'colour' is ignored. Remove it."]
+    with pytest.raises(WorkflowError, match=r"f:3: there is no key 'edti'\. Did you mean 'edit'"):
+        read("steps:\n- name: a\n  edti: 1")
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         (
-            "steps:\n- name: a\n- nmae: b",
-            "f:3: steps[1].name: this field is required. Add `name: ...`. Is it mis",
+            "steps:\n- name: a\n- edit: no",
+            "f:3: steps[1].name: this field is required. Add `name: ...`.",
         ),
         (
             "steps:\n- name: a\n  limit: 0",

@@ -350,7 +350,7 @@ def test_blocked_and_a_step_for_people_abort_an_unattended_run(bench):
 
 
 def test_the_run_folder_can_be_read(bench):
-    bench.workflow(bench.step("a", "ok>COMPLETE"), colour="red")
+    bench.workflow(bench.step("a", "ok>COMPLETE", colour="red"))
     bench.script(("a", "All done."))
     result = bench.run(run_id="../odd id")
     folder = Path(result.folder)

@@ -325,7 +325,6 @@ def test_a_branch_keeps_the_work_and_the_folder_keeps_what_an_agent_wrote_beside
 
 
 def test_a_blocked_agent_asks_the_person_of_an_interactive_run(bench):
-    bench.write(".takt/config.yaml", {"rate_limit_fallback": {"switch_chain": [{"provider": "kiro"}]}})
     bench.workflow(bench.step("a", "ok>COMPLETE"))
     bench.script(("a", "Which account?", {"status": "blocked"}))
     with pytest.raises(Parked):
@@ -334,4 +333,3 @@ def test_a_blocked_agent_asks_the_person_of_an_interactive_run(bench):
         store.approve("r", note="The test one")
     result = bench.run(run_id="r", interactive=True)
     assert result.steps == ["a", "a"] and "The test one" in bench.prompts()[1]
-    assert "no provider 'kiro'" in bench.events(result, "workflow_start")[0]["warnings"][0]

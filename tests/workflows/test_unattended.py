@@ -10,7 +10,7 @@ import pytest
 from taktio import Event, Exec, race
 from taktio.agents import Mock, Reply
 from taktio.durable import Parked, Store
-from taktio.workflows import WorkflowError, load
+from taktio.workflows import WorkflowError
 from tests.workflows.conftest import writes
 
 GATES = {"workflow_command_gates": {"custom_scripts": True}}
@@ -183,6 +183,9 @@ def test_claude_gets_its_options_and_a_new_session_when_one_is_gone(bench):
         ({"provider_options": {"claude": {"temperature": 0}}}, "claude.temperature"),
         ({"provider_options": {"claude": {"guards": {"call_timeout_ms": 60000}}}}, "claude.guards"),
         ({"provider": "codex", "provider_options": {"codex": {"allowed_tools": ["Read"]}}}, "allowed_tools"),
+        ({"providr": "codex"}, "Did you mean 'provider'"),
+        ({"assistant": {"formal_spec": True}}, "no formal specification"),
+        ({"rate_limit_fallback": {"switch_chain": [{"provider": "kiro"}]}}, "no provider 'kiro'"),
         ({"provider": "codex", "provider_options": {"codex": {"skills": {"repo": False}}}}, "codex.skills"),
         ({"provider": "openai", "model": "m", "provider_options": {"openai": {"effort": "hihg"}}}, "'high'"),
         ({"takt_providers": {"selector": "nobody"}}, "no provider 'nobody'"),
@@ -210,7 +213,7 @@ def test_promotion_climbs_the_ladder_and_a_loop_judge_has_its_own_seat(bench):
     models = [event["model"] for event in bench.events(bench.run(provider=None), "agent_call")]
     assert models == ["small", "small", "large", "small", "wise"]
     bench.write(".takt/runtime.yaml", {"companion": {"enabled": True}})
-    with pytest.raises(WorkflowError, match="no companion"):
+    with pytest.raises(WorkflowError, match="no `companion`"):
         bench.run()
 
 
@@ -320,15 +323,29 @@ def test_a_rewrite_is_caught_in_any_step_and_a_person_may_edit_while_the_run_wai
     assert (result.reason, config.read_text(), bench.prompts("d")) == ("edit_forbidden", "# Mine", [])
 
 
-def test_settings_that_a_run_will_not_read_are_named(bench):
-    bench.workflow(
-        bench.step("a", "ok>COMPLETE", team_leader={"part_allowed_tools": ["Read"]}, provider="codex")
-    )
-    bench.commit()
-    (bench.root / "sub").mkdir()
-    bench.monkeypatch.chdir("sub")
-    said = "\n".join(map(str, load("../.takt/workflows/w.yaml").warnings))
-    assert f"run taktio in {bench.root}" in said and "`part_allowed_tools` has no effect" in said
+def test_a_run_is_refused_where_it_would_not_read_the_projects_settings(owner):
+    (owner.root / "sub").mkdir()
+    with pytest.raises(WorkflowError, match=f"Run taktio in {owner.root}"):
+        owner.run("../.takt/workflows/w.yaml", project_dir="sub")
+    (owner.root / "sub/.takt").mkdir()
+    assert owner.run("../.takt/workflows/w.yaml", project_dir="sub").status == "completed"
+
+
+def test_a_setting_for_worktrees_is_refused_only_where_one_is_made(owner):
+    owner.write(".takt/config.yaml", "worktree_dir: ../trees")
+    assert owner.run().status == "completed"
+    assert owner.type("add", "-w", "w", "task") == 1 and "Remove `worktree_dir`" in owner.err
+
+
+@pytest.mark.parametrize(
+    ("setting", "given", "opens"), [(True, None, True), (True, False, False), (False, True, True)]
+)
+def test_a_run_from_python_obeys_auto_pr(owner, setting, given, opens):
+    owner.write(".takt/config.yaml", {"auto_pr": setting})
+    owner.gh.answers("pr create", "https://example.com/pull/1")
+    owner.script(("a", "done", writes("f")))
+    assert bool(owner.run(branch="work", auto_pr=given).pull_request) == opens
+    assert bool(owner.git("ls-remote", "origin", "work")) == opens
 
 
 def test_a_worktree_gets_the_submodules_and_the_environment_of_the_settings(owner):

@@ -3,11 +3,10 @@
 A Struct says more about its keys in class variables, all optional:
 
 - `refused`: {key: the fix}, for keys that are errors.
-- `ignored`: {key: what happens instead}, for keys that earn a warning.
-- `typos_only`: warn of an unknown key only if it is nearly a known one.
 - `shorthand`: a function that gives the mapping for which a lone value stands, or None.
 
-Any other unknown key is a warning unless it starts with `x-`, or an error under `forbid_unknown_fields`.
+Keys that start with `x-` are the user's. Any other unknown key is an error under `forbid_unknown_fields`.
+Elsewhere, given `warn`, it is an error if it is nearly a known key and a warning if not.
 A `tuple[X, ...]` takes one item without brackets, and a `list[X]` does not.
 """
 
@@ -23,7 +22,7 @@ from msgspec import inspect
 from .document import FLAGS, INTEGER, Node, Problem, WorkflowError, choose_from, did_you_mean, quote
 
 T = TypeVar("T")
-Warn = Callable[[Problem], None]
+Warn = Callable[[Problem], None] | None
 
 _COMPLAINT = re.compile(r"(.*?)(?: - at `(?:key` in `)?\$(.*)`)?\Z", re.DOTALL)
 _STEP = re.compile(r"\[(\d+|\.\.\.)\]|\.([^.\[]+)")
@@ -44,7 +43,7 @@ def convert(
     node: Node,
     kind: type[T],
     *,
-    warn: Warn = lambda problem: None,
+    warn: Warn = None,
     dec_hook: Callable[[type, Any], Any] | None = None,
     strict: bool = False,
 ) -> T:
@@ -111,22 +110,20 @@ def _typed(node: Node, info: Any, warn: Warn) -> Any:
 
 def _fields(node: Node, info: inspect.StructType, warn: Warn) -> dict[str, Any]:
     known, found = {field.encode_name: field.type for field in info.fields}, {}
-    refused, ignored = getattr(info.cls, "refused", {}), getattr(info.cls, "ignored", {})
-    typos_only = getattr(info.cls, "typos_only", False)
+    refused = getattr(info.cls, "refused", {})
     for key, child in node.mapping().items():
         if key in refused:
             raise child.error(f"`{key}` is not supported here", refused[key])
         if key in known:
             found[key] = _typed(child, known[key], warn)
-        elif key in ignored:
-            if child.value != []:
-                warn(child.warning(f"`{key}` has no effect in taktio", ignored[key]))
+        elif key.startswith("x-"):
+            continue
         elif info.forbid_unknown_fields:
             found[key] = None
-        elif not key.startswith("x-"):
-            guess = did_you_mean(key, known, cutoff=0.88 if typos_only else 0.7)
-            if guess or not typos_only:
-                warn(child.warning(f"the unknown key {quote(key)} is ignored", guess or "Remove it."))
+        elif warn:
+            if guess := did_you_mean(key, known):
+                raise child.error(f"there is no key {quote(key)}", guess)
+            warn(child.warning(f"the unknown key {quote(key)} is ignored", "Remove it."))
     return found
 
 
@@ -151,9 +148,7 @@ def _explain(said: str, node: Node, info: Any, data: Any, recurs: Callable[[], b
             names = [each for each in names if each not in getattr(chosen.cls, "refused", ())]
             node, cause, fix = node[name], "there is no such field", choose_from(name, names)
         else:
-            typo = did_you_mean(name, set(node.value) - set(names) if isinstance(node.value, dict) else ())
-            fix = f"Add `{name}: ...`.{typo.replace('Did you mean', ' Is it misspelt as')}"
-            cause = "this field is required"
+            cause, fix = "this field is required", f"Add `{name}: ...`."
     elif complaint.startswith("Invalid enum value"):
         words = [str(word) for option in _options(info) for word in getattr(option, "values", ())]
         cause, fix = f"it cannot be {node.describe()}", choose_from(str(data), words)

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from taktio import Op, ops
-from taktio._project import choose_from, make_home, quote, refusal
+from taktio._project import choose_from, find_project, make_home, quote, refusal
 
 from .environment import check_server
 from .folder import copy_readable, new_run_id, read_meta, run_folder
@@ -24,7 +24,7 @@ from .format import (
     load,
     load_settings,
 )
-from .providers import check_choice, check_installed, is_served
+from .providers import check_choice, check_installed
 from .records import VERSION, Frame, PlanFormat, ResumePoint, RunRequest
 from .scenario import ASSISTANT, ScenarioEntry, read_scenario, take
 
@@ -76,7 +76,7 @@ def check_agents(
     With `here`, this machine must also have what they need. Fallbacks for rate limits are not held to that.
     """
     if here:
-        check_agents(workflow, _with_served_fallbacks(settings), needs_cost=needs_cost)
+        check_agents(workflow, settings, needs_cost=needs_cost)
         settings = replace(settings, rate_limit_chain=())
     names = set()
     for step in agent_steps(workflow):
@@ -110,10 +110,16 @@ def make_plan(request: RunRequest) -> Plan:
         if not os.path.isdir(given):
             raise refusal(Place(given), "this is not a folder", "Name one that exists.")
     settings = load_settings(request.project_dir, provider=request.provider, model=request.model)
-    settings = _with_served_fallbacks(settings)
+    if (request.branch or request.worktree) and settings.against_branches:
+        raise WorkflowError(settings.against_branches)
+    if (above := find_project(settings.project_dir)) != settings.project_dir and os.path.isdir(
+        f"{above}/.takt"
+    ):
+        fix = f"Run taktio in {above}, or make an empty .takt/ here to do without it."
+        raise refusal(Place(f"{above}/.takt"), f"a run in {settings.project_dir} would not read this", fix)
     workflow = load(request.workflow, settings=settings)
     mocked = "mock" in check_agents(workflow, settings, needs_cost=request.max_cost is not None)
-    if request.pull_request or any(
+    if request.with_pull_request(settings.git).pull_request or any(
         isinstance(step, SystemStep) for each in workflow.tree() for step in each.steps
     ):
         settings.require_github()
@@ -136,20 +142,6 @@ def make_plan(request: RunRequest) -> Plan:
         scenario,
         _starting_point(request, workflow),
     )
-
-
-def _with_served_fallbacks(settings: Settings) -> Settings:
-    """A fallback that only takt can run need not keep a workflow from starting."""
-    chain = settings.rate_limit_chain
-    unknown = [target for target in chain if not is_served(target.provider or "")]
-    warnings = (
-        Problem(
-            Place("config.yaml"), f"there is no provider {quote(each.provider or '')}", "Rate limits skip it."
-        )
-        for each in unknown
-    )
-    kept = tuple(target for target in chain if target not in unknown)
-    return replace(settings, rate_limit_chain=kept, warnings=(*settings.warnings, *warnings))
 
 
 def _starting_point(request: RunRequest, workflow: Workflow) -> ResumePoint | None:

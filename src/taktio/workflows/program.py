@@ -58,6 +58,7 @@ async def run(
     project_dir: str | os.PathLike[str] = ".",
     directory: str | os.PathLike[str] | None = None,
     branch: str | None = None,
+    auto_pr: bool | None = None,
     interactive: bool = False,
     run_id: str | None = None,
     retry_of: str | None = None,
@@ -76,6 +77,7 @@ async def run(
         project_dir: The folder that holds `.takt/`, and gets `.taktio/`.
         directory: Where agents work, if not in the project's folder.
         branch: Work in a git worktree of its own, and commit the result on this branch.
+        auto_pr: Whether to push `branch` and open a pull request. By default, as the settings say.
         interactive: Whether `interactive_only` rules and `requires_user_input` steps are in play.
         run_id: Call again with the same id and arguments to resume the run, or to get its result.
         retry_of: The id of a failed run, to go on from the step that failed.
@@ -89,6 +91,8 @@ async def run(
     check_task(task)
     if branch and directory:
         raise ValueError("`branch` makes a worktree to work in, so pass it or `directory`, and not both")
+    if auto_pr and not branch:
+        raise ValueError("a pull request needs a branch, so pass `branch` with `auto_pr`")
     given = provider if isinstance(provider, Provider) else None
     if given and model:
         raise ValueError("a Provider has its own model, so leave `model` out, or pass the provider's name")
@@ -104,6 +108,7 @@ async def run(
         retry_of=retry_of,
         branch=branch,
         worktree=branch is not None,
+        auto_pr=auto_pr,
     )
     if not isinstance(current_host(), Stepper):
         return await start(request, store, budget=budget, provider=given)
@@ -202,7 +207,7 @@ async def _run_plan(request: RunRequest, provider: Provider | None) -> Result:
         raise WorkflowError(plan)
     protect(*plan.key_variables())
     plan = _relocated(plan, request)
-    job = _WorkflowRun(request, plan, provider)
+    job = _WorkflowRun(request.with_pull_request(plan.settings.git), plan, provider)
     try:
         await job.get_ready()
         with protection.protection_of(plan.settings.project_dir, plan.folder).in_hand():

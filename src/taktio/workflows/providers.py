@@ -87,10 +87,6 @@ def options_of(choice: AgentChoice) -> Options:
     return options
 
 
-def is_served(provider: str) -> bool:
-    return family(provider) in _KNOWN
-
-
 def has_price(choice: AgentChoice) -> bool:
     """Whether its calls will say what they cost. A `command` and some ACP agents do not even count tokens."""
     name, options = family(choice.provider), options_of(choice)
@@ -102,7 +98,7 @@ def has_price(choice: AgentChoice) -> bool:
 def check_choice(choice: AgentChoice, place: Place, *, needs_cost: bool = False) -> None:
     """Refuse now what would fail only when its step came."""
     name, key = family(choice.provider), f"provider_options.{choice.provider}"
-    if not is_served(name):
+    if name not in _KNOWN:
         raise refusal(place, f"there is no provider {quote(choice.provider)}", choose_from(name, _KNOWN))
     try:
         options = options_of(choice)

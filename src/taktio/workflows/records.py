@@ -7,6 +7,8 @@ from msgspec.structs import replace
 
 from taktio.durable import StoreError
 
+from .format import GitSettings
+
 __all__ = ["PullRequest", "RunRequest", "Unreadable", "check_version"]
 
 VERSION = 2  # Of all that workflows store. docs/reference/store-format.md says when to raise it.
@@ -73,6 +75,7 @@ class RunRequest(Struct, frozen=True, omit_defaults=True, kw_only=True):
     worktree: bool = False
     push: bool = False
     pull_request: PullRequest | None = None
+    auto_pr: bool | None = None  # In place of the settings', as is the next.
     base_branch: str | None = None  # In place of the settings'.
     issue: int | None = None  # The task's source, as is `pr`.
     pr: int | None = None
@@ -80,6 +83,21 @@ class RunRequest(Struct, frozen=True, omit_defaults=True, kw_only=True):
     ignore_exceed: bool = False  # Whether to go on past `max_steps`.
     start_step: str | None = None
     follows_up: bool = False  # With `retry_of`: it takes that run's reports, and starts from the first step.
+
+    def with_pull_request(
+        self,
+        git: GitSettings,
+        draft: bool | None = None,
+        repo: str | None = None,
+        managed: bool = False,
+    ) -> "RunRequest":
+        """The settings decide what is None. Only work on a branch that has no pull request can get one."""
+        if self.pull_request or self.pr or not (self.branch or self.worktree or self.push):
+            return self
+        if not (git.auto_pr if self.auto_pr is None else self.auto_pr):
+            return self
+        options = PullRequest(git.draft_pr if draft is None else draft, repo, self.issue, managed)
+        return replace(self, push=True, pull_request=options)
 
     def moved_to(self, project_dir: str) -> "RunRequest":
         directory = self.directory and rebased(self.directory, self.project_dir, project_dir)

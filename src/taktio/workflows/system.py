@@ -19,7 +19,7 @@ from taktio.durable.sqlite import store_path
 
 from . import delivery, github, queue
 from .folder import new_run_id, read_meta, run_folder
-from .records import PullRequest, RunRequest
+from .records import RunRequest
 
 Facts = dict[str, Any]
 Number = Annotated[int, Meta(gt=0)]
@@ -261,14 +261,9 @@ async def _enqueue(effect: SystemEffect, parent: RunRequest, key: str, mark: str
     else:
         plan = await queue.check(request)  # Before an issue is opened for it.
         issue = await _open_issue(project, effect, mark) if effect.issue.create else effect.issue_number
-        request = replace(request, issue=issue)
-        if options.get("auto_pr", plan.settings.git.auto_pr):
-            draft = options.get("draft_pr", plan.settings.git.draft_pr)
-            request = replace(
-                request,
-                push=True,
-                pull_request=PullRequest(draft, None, issue, options.get("managed_pr", False)),
-            )
+        request = replace(request, issue=issue, worktree=True, auto_pr=options.get("auto_pr"))
+        managed = options.get("managed_pr", False)
+        request = request.with_pull_request(plan.settings.git, options.get("draft_pr"), managed=managed)
     await queue.add(request, shares_branch=bool(effect.pr))
     return _queued(task_id, project, request.issue, request.pr)
 

@@ -10,7 +10,7 @@ from taktio._project import Node, WorkflowError, convert, quote, read_document, 
 
 from .folder import digest
 from .format import GitSettings, load_settings
-from .records import PullRequest, RunRequest
+from .records import RunRequest
 
 _Number = Annotated[int, Meta(gt=0)]
 _FINISH_THERE = "Finish this task with takt, or remove the key to start it from its first step."
@@ -80,7 +80,6 @@ def _request(entry: Node, task: _TaktTask, task_id: str, project_dir: str, git: 
     if task.task_dir and any(path.name != "order.md" for path in folder.iterdir()):
         text += f"\n\nThe files that come with this task are in {folder}."
     opens = git.auto_pr if task.auto_pr is None else task.auto_pr
-    draft = git.draft_pr if task.draft_pr is None else task.draft_pr
     return RunRequest(
         workflow=task.workflow or task.piece or "default",
         task=f"{text.strip()}\n\n{task.retry_note}".strip(),
@@ -92,6 +91,6 @@ def _request(entry: Node, task: _TaktTask, task_id: str, project_dir: str, git: 
         issue=task.issue,
         pr=task.pr_number,
         worktree=True,
-        push=opens or task.should_publish_branch_to_origin,
-        pull_request=PullRequest(draft, None, task.issue, task.managed_pr) if opens else None,
-    )
+        push=task.should_publish_branch_to_origin or bool(task.pr_number and opens),
+        auto_pr=task.auto_pr,
+    ).with_pull_request(git, task.draft_pr, managed=task.managed_pr)

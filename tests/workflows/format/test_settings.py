@@ -166,8 +166,9 @@ def test_rate_limit_fallback(project):
 
 def test_settings_can_be_stored_and_hold_no_keys(project):
     project.env["TAKT_CONFIG_DIR"] = str(project.root / "elsewhere")
-    project.write("elsewhere/config.yaml", "anthropic_api_key: dummy-key\nprovidr: x\nlog_level: info")
+    project.write("elsewhere/config.yaml", "anthropic_api_key: dummy-key\nlog_level: info")
+    assert "Export ANTHROPIC_API_KEY" in project.refusal(project.settings)
+    project.env["ANTHROPIC_API_KEY"] = "another-dummy"
     settings = project.settings()
     stored = msgspec.json.encode(settings)
     assert msgspec.json.decode(stored, type=Settings) == settings and b"dummy-key" not in stored
-    assert [warning.place.line for warning in settings.warnings] == [1, 2]

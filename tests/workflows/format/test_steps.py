@@ -164,6 +164,15 @@ BAD_STEPS = {
     "this step has none": {"rules": ALL_OK},
     "not in `subworkflow.returns`": {"rules": [{"condition": "a", "return": "x"}]},
     "differ in `appendix`": {"rules": [{"condition": "a", "appendix": "x"}, {"condition": "a"}]},
+    "Did you mean 'persona'": {"persnoa": "coder"},
+    "Did you mean 'max_steps'": {"top": {"max_step": 3}},
+    "the rule 'nothing' was not found": {"top": {"all_steps": {"rules": ["nothing"]}}},
+    "the policy 'house-style' was not found": {"policy": "house-style"},
+    "cannot have `output_contracts`": {"parallel": [SUB], "output_contracts": {"report": []}},
+    "cannot have `part_allowed_tools`": {
+        "provider": "codex",
+        "team_leader": {"part_allowed_tools": ["Read"]},
+    },
     "has no sub-steps": {"parallel": []},
     "sub-step name 'a' is also at": {"parallel": [SUB, SUB]},
     "`parallel` is not supported here": {"parallel": [SUB | {"parallel": [SUB]}]},
@@ -202,11 +211,9 @@ def test_broken_schemas(project, schema, message):
 
 
 DOUBTFUL = {
-    "Did you mean 'persona'": {"persnoa": "coder"},
-    "Did you mean 'max_steps'": {"top": {"max_step": 3}},
+    "'colour' is ignored": {"colour": "red"},
     "has no rules": {"rules": None},
     "leads nowhere": {"rules": OK},
-    "is left out": {"top": {"all_steps": {"rules": ["nothing"]}}},
     "never holds": {"parallel": [SUB], "rules": [{"condition": "all(ok, ok)", "next": "s"}]},
 }
 

@@ -91,9 +91,9 @@ class _QueueRunner:
     async def _run(self, task: queue.QueuedTask) -> None:
         request, arguments, since = task.request, self._arguments, time.monotonic()
         label = task.id.split("-", 1 if task.id.startswith("takt-") else 2)[-1]
-        request = _with_flags(request, arguments, is_new=task.status == "pending")
         try:
             try:
+                request = _with_flags(request, arguments, is_new=task.status == "pending")
                 await queue.keep(task)
                 ending = await self._view.follow(advance(self._store, request, self._budget), label=label)
                 for _ in range(self._settings.auto_requeue_max_attempts):
@@ -127,7 +127,7 @@ def _with_flags(request: RunRequest, arguments: Namespace, *, is_new: bool) -> R
     if is_new:
         return replace(request, **changed)
     for name in sorted(changed.keys() - {"max_cost"}):  # A budget can be changed in mid-run.
-        complain(f"{request.run_id} has begun, and goes on without --{name.replace('_', '-')}")
+        raise ValueError(f"{request.run_id} has begun without --{name.replace('_', '-')}; leave that out")
     return request
 
 

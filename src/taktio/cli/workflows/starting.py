@@ -12,14 +12,14 @@ from taktio._project import GitError, git
 from taktio.cli import exits
 from taktio.cli.exits import CommandError
 from taktio.cli.options import open_store
-from taktio.cli.terminal import complain, print_json, say, tell
+from taktio.cli.terminal import print_json, say, tell
 from taktio.cli.workflows import running
 from taktio.cli.workflows.view import at_terminal, choose
 from taktio.workflows import delivery, github, queue
 from taktio.workflows.folder import new_run_id
 from taktio.workflows.format import Settings, load, load_settings
 from taktio.workflows.plan import TASK_BYTES, check_task, make_plan
-from taktio.workflows.records import PullRequest, RunRequest
+from taktio.workflows.records import RunRequest
 
 
 def bare(arguments: Namespace) -> int:
@@ -72,9 +72,10 @@ def _start(arguments: Namespace, workflow: str | None, actions: tuple[str, ...])
 
 
 def _request(arguments: Namespace, workflow: str) -> RunRequest:
-    uses_git = not arguments.skip_git
-    if not uses_git and (arguments.auto_pr or arguments.branch):
-        complain("with --skip-git there is no branch and no pull request")
+    if arguments.skip_git and (arguments.auto_pr or arguments.branch):
+        raise CommandError(
+            "--skip-git makes no branch and no pull request; leave it out, or -b and --auto-pr"
+        )
     return RunRequest(
         workflow=workflow,
         task="",
@@ -83,24 +84,14 @@ def _request(arguments: Namespace, workflow: str) -> RunRequest:
         model=arguments.model,
         attended=at_terminal() and not arguments.pipeline,
         pipeline=arguments.pipeline,
-        branch=arguments.branch if uses_git else None,
-        worktree=uses_git and not arguments.pipeline and bool(arguments.branch or arguments.auto_pr),
-        push=uses_git and arguments.pipeline,
+        branch=arguments.branch,
+        worktree=not arguments.pipeline and bool(arguments.branch or arguments.auto_pr),
+        push=arguments.pipeline and not arguments.skip_git,
+        auto_pr=arguments.auto_pr,
         issue=arguments.issue,
         max_cost=arguments.max_cost,
         ignore_exceed=arguments.ignore_exceed,
     )
-
-
-def _with_pull_request(request: RunRequest, arguments: Namespace, settings: Settings) -> RunRequest:
-    """`auto_pr` in the settings is for work that gets a branch. A run in the checkout gets none."""
-    opens = settings.git.auto_pr if arguments.auto_pr is None else arguments.auto_pr
-    if not (opens and (request.worktree or request.push)) or request.pr:
-        if arguments.draft and not (arguments.skip_git and arguments.auto_pr):
-            raise CommandError("--draft is for the pull request of --auto-pr; add that")
-        return request
-    draft = settings.git.draft_pr if arguments.draft is None else arguments.draft
-    return replace(request, push=True, pull_request=PullRequest(draft, arguments.repo, arguments.issue))
 
 
 def _for_pull_request(request: RunRequest, arguments: Namespace, words: str, action: str) -> RunRequest:
@@ -173,7 +164,9 @@ def _converse(request: RunRequest, opening: str, actions: tuple[str, ...], argum
 def _act(action: str, request: RunRequest, arguments: Namespace, settings: Settings) -> int:
     check_task(request.task)
     request = replace(request, worktree=request.worktree or action == "queue")
-    request = _with_pull_request(request, arguments, settings)
+    request = request.with_pull_request(settings.git, arguments.draft, arguments.repo)
+    if arguments.draft and not request.pull_request:
+        raise CommandError("--draft is for the pull request of --auto-pr; add that")
     if action == "queue":
         return _enqueue(request, arguments)
     arguments.quiet = arguments.quiet or settings.minimal_output

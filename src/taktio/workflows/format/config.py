@@ -1,6 +1,7 @@
 """Reading config.yaml, the profiles of runtime.yaml and the environment into `Settings`."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 from pathlib import Path
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 from taktio._project import (
     Node,
     Place,
+    Problem,
     SandboxSettings,
     choose_from,
     convert,
@@ -51,9 +53,10 @@ _SWITCHES = ("enable_builtin_workflows", "ignore_exceed", "minimal_output")
 _TAKTS_OWN = (
     *("logging", "log_level", "analytics", "telemetry", "observability", "interactive_preview_steps"),
     *("bookmarks_file", "workflow_categories_file", "notification_sound", "notification_sound_events"),
-    *("workflow_arpeggio", "kiro_cli_path"),
+    *("workflow_arpeggio", "kiro_cli_path", "kiro_api_key"),
 )
-_KEYS = ("anthropic", "openai", "gemini", "google", "groq", "openrouter", "kiro", "opencode", "cursor")
+_KEYS = ("anthropic", "openai", "gemini", "google", "groq", "openrouter", "opencode", "cursor")
+_SECRETS = (*(f"{vendor}_api_key" for vendor in _KEYS), "copilot_github_token")
 _PROGRAMS = ("claude", "codex", "opencode", "cursor", "copilot", "gemini")
 _CONFIG = shape(
     "Config",
@@ -82,23 +85,15 @@ _CONFIG = shape(
         "pipeline": shape("Pipeline", dict.fromkeys(_PIPELINE, PROSE)),
         "runtime": PREPARE,
         "sandbox": SandboxSettings,
-        "assistant": shape(
-            "Assistant",
-            {"init_files": items(TEXT)},
-            ignored={"formal_spec": "Ask for it in the conversation."},
-        ),
+        "assistant": shape("Assistant", {"init_files": items(TEXT), "formal_spec": TEXT}),
         "sync_conflict_resolver": shape("Resolver", {"auto_approve_tools": bool}),
         **{key: shape(key, dict.fromkeys(flags, bool)) for key, flags in _OPT_INS.items()},
+        **dict.fromkeys((*_SECRETS, "worktree_dir"), TEXT),
+        "branch_name_strategy": Literal["romaji", "ai"],
+        "prevent_sleep": bool,
         **dict.fromkeys(_TAKTS_OWN, Any),
     },
     refused={"auto_routing": ONE_PROVIDER},
-    ignored={
-        **{f"{vendor}_api_key": f"Set {vendor.upper()}_API_KEY in the environment." for vendor in _KEYS},
-        "copilot_github_token": "Set COPILOT_GITHUB_TOKEN in the environment.",
-        "worktree_dir": "Worktrees are in .taktio/worktrees/.",
-        "branch_name_strategy": "A branch is named after its task's first words.",
-        "prevent_sleep": "Run taktio under `systemd-inhibit` or `caffeinate`.",
-    },
 )
 
 _GROUPS = ("personas", "tags", "steps", "internal_agents")
@@ -122,9 +117,9 @@ _RUNTIME = shape(
         "version": TEXT,
         "provider": shape("Providers", _PROVIDERS),
         "companion": shape("Companion", {"enabled": bool, "review_mode": TEXT}),
+        "loop_analysis": shape("LoopAnalysis", {"enabled": bool, "output": TEXT}),
     },
     refused={"mcp": "Declare the servers in the workflow's `mcp_servers`."},
-    ignored={"loop_analysis": "No analysis follows a run."},
 )
 
 
@@ -151,9 +146,7 @@ def load_settings(
     takt = installed_takt(project, env.get("PATH", ""))
     packages = sorted(map(str, (user / "repertoire").glob("@*/*/")))
     settings = replace(settings, takt_dir=takt and str(takt), package_dirs=tuple(packages))
-    if not config["sync_project_local_takt_on_retry"].flag(True):
-        cause = "a retry always reads the project's `.takt/` again"
-        raise config["sync_project_local_takt_on_retry"].error(cause, "Remove this setting.")
+    _refuse_unobeyed(config, env)
     lookup = settings.lookup()
     default, routes = _providers(user_config, project_config, settings, sources)
     forced = combine(read_target(from_env, lookup, sources), ProviderTarget(provider, model))
@@ -169,8 +162,27 @@ def load_settings(
         forced=forced,
         rate_limit_chain=chain,
         gate_overrides=tuple(_gate_overrides(layer["workflow_overrides"]) for layer in layers),
-        warnings=tuple(sources.warnings),
     )
+
+
+def _refuse_unobeyed(config: Node, env: Mapping[str, str]) -> None:
+    for key in _SECRETS:
+        if config[key] and not env.get(key.upper()):
+            raise config[key].error(f"`{key}` is read only from the environment", f"Export {key.upper()}.")
+    if not (sync := config["sync_project_local_takt_on_retry"]).flag(True):
+        raise sync.error("a retry always reads the project's `.takt/` again", "Remove this setting.")
+    if (spec := config["assistant"]["formal_spec"]).value not in (None, "false", "y/N"):
+        raise spec.error("the assistant writes no formal specification", "Ask for one in the conversation.")
+    if (awake := config["prevent_sleep"]).flag() and sys.platform == "darwin":  # Elsewhere takt ignores it.
+        raise awake.error("taktio does not keep the machine awake", "Remove it, and use `caffeinate`.")
+
+
+def _against_branches(config: Node) -> Problem | None:
+    if folder := config["worktree_dir"]:
+        return folder.warning("worktrees are always in .taktio/worktrees/", "Remove `worktree_dir`.")
+    if (naming := config["branch_name_strategy"]).value == "ai":
+        return naming.warning("a branch is always named after its task's first words", "Remove this setting.")
+    return None
 
 
 def _read(path: Path, kind: Any, sources: Sources) -> Node:
@@ -221,6 +233,7 @@ def _plain_settings(config: Node, project: Path, user: Path) -> Settings:
         **_given(config, _QUEUE, Node.integer),
         **_given(config, _SWITCHES, Node.flag),
         git=_git_settings(config),
+        against_branches=_against_branches(config),
         prepare=config["runtime"]["prepare"].texts(),
         keep_ignored=config["keep_ignored"].texts(),
         sandbox=(
@@ -259,8 +272,9 @@ def _providers(
     lookup = settings.lookup()
     folders = (Path(settings.user_dir), Path(settings.project_dir, ".takt"))
     files = [_read(path / "runtime.yaml", _RUNTIME, sources) for path in folders]
-    if (enabled := files[1]["companion"]["enabled"] or files[0]["companion"]["enabled"]).flag():
-        raise enabled.error("taktio runs no companion reviewers", "Set it to false, and add a review step.")
+    for key in "companion", "loop_analysis":
+        if (enabled := files[1][key]["enabled"] or files[0][key]["enabled"]).flag():
+            raise enabled.error(f"taktio runs no `{key}`", "Set it to false, and add a step that does that.")
     user_runtime, project_runtime = (file["provider"] for file in files)
     if not (user_runtime.value or project_runtime.value):
         default = combine(read_target(user, lookup, sources), read_target(project, lookup, sources))

@@ -87,7 +87,7 @@ class Facets:
                 fix or self.lookup.advice(folder, name, MARKDOWN),
             )
             # A persona may well be one word, and so may an order such as "Review".
-            if kind != "persona" and (by_path or (kind == "instruction" and not name.istitle())):
+            if kind != "persona" and (by_path or (kind != "report_format" and not name.istitle())):
                 raise ref.error(cause, fix)
             self.sources.warn(ref.warning(f"{cause}, so the name itself is its text", fix))
         return path

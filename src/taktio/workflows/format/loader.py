@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from taktio._project import Node, Place, Problem, did_you_mean, find_project, quote, refusal
+from taktio._project import Node, Place, did_you_mean, quote, refusal
 
 from .config import load_settings
 from .fragments import Fragments, bind, substitute
@@ -78,15 +78,11 @@ class Loader:
     def root(self, path: Path) -> Workflow:
         workflow = self._workflow(path, None, _Callers())
         settings = self._settings
-        above = Path(find_project(settings.project_dir), ".takt")
-        if above.is_dir() and above not in self._lookup.layers:
-            cause = f"this folder is not read by a run in {settings.project_dir}"
-            self.sources.warn(Problem(Place(str(above)), cause, f"To use it, run taktio in {above.parent}."))
         files = (str(file) for file in self.sources.files() if not settings.is_built_in(file))
         return replace(
             workflow,
             sources=tuple(file.removeprefix(f"{settings.project_dir}/") for file in files),
-            warnings=(*settings.warnings, *self.sources.warnings),
+            warnings=tuple(self.sources.warnings),
         )
 
     def _workflow(self, path: Path, call: Node | None, callers: _Callers) -> Workflow:
@@ -161,16 +157,13 @@ class Loader:
         rules = []
         for entry in document["all_steps"]["rules"]:
             name = entry["ref"] or entry
-            if path := lookup.find("workflows/rules", name.text(), MARKDOWN):
-                text = self.sources.charge_text(self.sources.text(path).strip(), name)
-                for report in placed_reports(text):
-                    check_report_name(report, Place(str(path)))
-                rules.append(SharedRule(text, bool(entry["position"])))
-            else:
+            if (path := lookup.find("workflows/rules", name.text(), MARKDOWN)) is None:
                 fix = lookup.advice("workflows/rules", name.text(), MARKDOWN)
-                self.sources.warn(
-                    name.warning(f"the rule {name.describe()} was not found, and is left out", fix)
-                )
+                raise name.error(f"the rule {name.describe()} was not found", fix)
+            text = self.sources.charge_text(self.sources.text(path).strip(), name)
+            for report in placed_reports(text):
+                check_report_name(report, Place(str(path)))
+            rules.append(SharedRule(text, bool(entry["position"])))
         return rules
 
 

@@ -281,7 +281,7 @@ class Workflow(Record, frozen=True, kw_only=True):
     sources: tuple[
         str, ...
     ] = ()  # on the root alone: each file that was read, from the project if it is there
-    warnings: tuple[Problem, ...] = ()  # on the root alone, for the whole tree and the settings
+    warnings: tuple[Problem, ...] = ()  # on the root alone, for the whole tree
 
     def step(self, name: str) -> Step:
         for step in self.steps:

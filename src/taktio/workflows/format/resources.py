@@ -137,6 +137,9 @@ def read_inputs(entries: Node) -> tuple[dict[str, Any], ...]:
 
 def read_effects(entries: Node) -> tuple[dict[str, Any], ...]:
     check_unique((entry["type"] for entry in entries), "effect")
+    for enabled in (each["worktree"]["enabled"] for each in entries):
+        if not enabled.flag(True):
+            raise enabled.error("a queued task always has a worktree", "Remove `enabled`.")
     kinds = ((each["type"].value == "enqueue_task" and each["mode"]) or each["type"] for each in entries)
     keys = (_EFFECT_KEYS.get(kind.text(), (("pr",), ())) for kind in kinds)
     return tuple(_entry(entry, EFFECT, *each) for entry, each in zip(entries, keys, strict=True))

@@ -88,7 +88,8 @@ class Settings(Record, frozen=True, kw_only=True):
     minimal_output: bool = False
     assistant_files: tuple[str, ...] = ()
     resolver_has_all_tools: bool = False  # whether the agent that resolves conflicts runs as `full`
-    warnings: tuple[Problem, ...] = ()
+    against_branches: Problem | None = None  # a setting that a run with a branch could not obey
+    warnings: tuple[Problem, ...] = ()  # only format 1 stored any
 
     def lookup(self) -> Lookup:
         user = Path(self.user_dir)

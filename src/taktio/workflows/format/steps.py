@@ -110,11 +110,6 @@ class StepBuilder:
             "delay_before_ms": node["delay_before_ms"].integer(),
         }
 
-    def _ignore(self, node: Node, keys: tuple[str, ...], kind: str, fix: str) -> None:
-        for key in keys:
-            if node[key]:
-                self._warn(node[key].warning(f"`{key}` has no effect on {kind}", fix))
-
     def _refuse(self, node: Node, keys: tuple[str, ...], kind: str, fix: str) -> None:
         for key in filter(node.__getitem__, keys):
             raise node[key].error(f"{kind} cannot have `{key}`", fix)
@@ -139,7 +134,7 @@ class StepBuilder:
                 "`call` and `kind: workflow_call` go together", "Add `call`, or drop `kind`."
             )
         if not node["call"]:
-            self._ignore(node, ("args", "vars", "overrides", "concurrency"), "an agent step", "Remove it.")
+            self._refuse(node, ("args", "vars", "overrides", "concurrency"), "an agent step", "Remove it.")
             return self._agent(node, parent)
         self._refuse(node, (*_AGENT_ONLY, *_RIGHTS), "a call", "Set it in the called workflow.")
         step = CallStep(**self._common(node, parent), workflow=self._load_callee(node))
@@ -147,7 +142,7 @@ class StepBuilder:
         return step
 
     def _parallel(self, node: Node) -> ParallelStep:
-        self._ignore(
+        self._refuse(
             node, (*_AGENT_ONLY, "required_permission_mode"), "a parallel step", "Set it on the sub-steps."
         )
         if not check_unique((sub["name"] for sub in sub_steps(node)), "sub-step name"):
@@ -289,7 +284,9 @@ class StepBuilder:
             allowed_tools=node["part_allowed_tools"].texts() if node["part_allowed_tools"] else None,
         )
         if choose_agent(self._resources.settings, worker).provider in ("codex", "command"):
-            self._ignore(node, ("part_allowed_tools",), "this provider", "Use `part_permission_mode`.")
+            self._refuse(
+                node, ("part_allowed_tools",), "a team on this provider", "Use `part_permission_mode`."
+            )
         return Team(
             leader,
             worker,

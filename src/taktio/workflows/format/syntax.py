@@ -39,8 +39,11 @@ _HELP = {
 }
 
 
-def shape(title: str, keys: Mapping[str, Any], *required: str, strict: bool = False, **notes: Any) -> Any:
-    """The type of a mapping with these keys. `notes` are the class variables that `convert` reads."""
+def shape(title: str, keys: Mapping[str, Any], *required: str, strict: bool = True, **notes: Any) -> Any:
+    """The type of a mapping with these keys. `notes` are the class variables that `convert` reads.
+
+    It is `strict` about other keys, but where takt drops them in silence: in steps and their rules.
+    """
     names = {f"key{number}": key for number, key in enumerate(keys)}  # Some keys are not identifiers.
     fields = [
         (name, keys[key]) if key in required else (name, keys[key], msgspec.UNSET)
@@ -94,7 +97,7 @@ SUBWORKFLOW = shape(
 )
 
 _ROUTE = {"condition": TEXT, "when": TEXT, "next": TEXT, "return": TEXT, "appendix": PROSE}
-_RULE = shape("Rule", _ROUTE | {"interactive_only": bool, "requires_user_input": bool})
+_RULE = shape("Rule", _ROUTE | {"interactive_only": bool, "requires_user_input": bool}, strict=False)
 _SELECTOR = shape("Selector", {"persona": _REF, "instruction": _REF}, "instruction")
 _REPORT = shape("Report", {"name": TEXT, "format": _REF, "order": _REF, "use_judge": bool}, "name")
 _RETRY = shape("Retry", {"retry_instruction": _REF, "min_retry": count(0), "max_retry": count(0)})
@@ -175,7 +178,7 @@ _TOP_ONLY = (
 
 _NOT_BELOW = dict.fromkeys(_TOP_ONLY, "A parallel sub-step cannot have it: make this a step of its own.")
 
-_SUB_STEPS = items(shape("SubStep", _AGENT, "name", refused=_REFUSED | _NOT_BELOW))
+_SUB_STEPS = items(shape("SubStep", _AGENT, "name", strict=False, refused=_REFUSED | _NOT_BELOW))
 _SELECTION = shape(
     "Selection", {"mode": Literal["replace", "cumulative"], "reports": NAMES, "selector": _SELECTOR}
 )
@@ -197,15 +200,14 @@ SYSTEM_INPUT = shape(
         ],
         "source": Literal["current_task", "current_branch", "current_project"],
         "as": TEXT,
-        "where": shape("Where", _WHERE, strict=True),
+        "where": shape("Where", _WHERE),
         "exclude_current_task": bool,
         "exclude_selected_from": TEXT,
     },
     "type",
     "as",
-    strict=True,
 )
-_CREATION = shape("BranchCreation", {"from": TEXT, "push": bool}, "from", strict=True)
+_CREATION = shape("BranchCreation", {"from": TEXT, "push": bool}, "from")
 EFFECT = shape(
     "Effect",
     {
@@ -220,16 +222,11 @@ EFFECT = shape(
         "mode": Literal["new", "from_pr"],
         **dict.fromkeys(("workflow", "task", "body"), TEXT),
         **dict.fromkeys(("pr", "issue_number"), count() | TEXT),
-        "issue": TEXT
-        | shape("NewIssue", {"create": bool, "title": PROSE, "labels": items(PROSE)}, strict=True),
-        "base_branch": TEXT
-        | shape("BaseBranch", {"name": TEXT, "create_if_missing": _CREATION}, "name", strict=True),
-        "worktree": shape(
-            "Worktree", dict.fromkeys(("enabled", "auto_pr", "draft_pr", "managed_pr"), bool), strict=True
-        ),
+        "issue": TEXT | shape("NewIssue", {"create": bool, "title": PROSE, "labels": items(PROSE)}),
+        "base_branch": TEXT | shape("BaseBranch", {"name": TEXT, "create_if_missing": _CREATION}, "name"),
+        "worktree": shape("Worktree", dict.fromkeys(("enabled", "auto_pr", "draft_pr", "managed_pr"), bool)),
     },
     "type",
-    strict=True,
 )
 _STEP = _AGENT | {
     "system_inputs": items(SYSTEM_INPUT),
@@ -263,7 +260,7 @@ WORKFLOW = shape(
     {
         "name": TEXT,
         "description": PROSE,
-        "steps": items(shape("Step", _STEP, "name", refused=_REFUSED), 1),
+        "steps": items(shape("Step", _STEP, "name", strict=False, refused=_REFUSED), 1),
         "initial_step": TEXT,
         "max_steps": count() | Literal["infinite"],
         **dict.fromkeys(_ALIASES, named(TEXT)),
