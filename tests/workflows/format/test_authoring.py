@@ -135,8 +135,9 @@ def test_eject_copies_all_that_shapes_the_workflow(project):
 
 
 def test_the_published_schema_is_the_loaders():
+    published = Path(__file__).parents[3] / "docs/reference/workflow.schema.json"
     """To renew the file, write `json.dumps(json_schema(), indent=1)` to it."""
-    assert json.loads((BUNDLED / "workflow.schema.json").read_text()) == fmt.json_schema()
+    assert json.loads(published.read_text()) == fmt.json_schema()
 
 
 def test_the_schema_agrees_with_the_loader(project):
