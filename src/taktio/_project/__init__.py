@@ -1,6 +1,6 @@
 """What workflows and loops share: the project's folders, its repository, its gates and its YAML files."""
 
-from .commands import CommandResult, SandboxSettings, run_command, run_gate, strict_shell
+from .commands import CommandResult, SandboxSettings, run_command, run_gate
 from .document import (
     NESTING,
     Node,
@@ -44,6 +44,7 @@ from .repository import (
     start_point,
 )
 from .shapes import convert
+from .shell import strict_shell
 from .tree import COMMITTED, changes_since, diff_of, files_in, mark_tree, matches
 
 __all__ = [

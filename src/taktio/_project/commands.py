@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from functools import cache
-from itertools import pairwise
 from typing import Any
 
 from msgspec import Struct
@@ -14,6 +13,8 @@ from taktio import ops
 from taktio import timeout as time_limit
 from taktio._guard import Ends, Sandbox, child_environment, communicate, confined, sandbox_support
 
+from .shell import strict_shell
+
 OUTPUT_BYTES = 1 << 20
 _LOG_BYTES = 64 << 10
 
@@ -21,20 +22,6 @@ _REFUSED = re.compile(
     "Read-only file system|EROFS|Network is unreachable|ENETUNREACH|EAI_AGAIN|name resolution|resolve host"
 )
 _ADVICE = b"\n[It ran in the sandbox. The `sandbox` settings `write` and `network` let it do more.]\n"
-
-_TOKEN = re.compile(
-    r"""(?P<document> <<-?[ \t]*['"\\]?(?P<mark>[\w-]+) .*? \n\t*(?P=mark)$ )
-      | (?P<blank> [ \t]+ | \\\n | \#[^\n]* )
-      | ;; | && | \|\| | [;&|()\n]
-      | (?: '[^']*' | "(?:\\.|[^"\\])*" | `[^`]*` | \$\{[^}]*\} | \$\(\(.*?\)\) | \\. | [<>]&
-          | (?!<<-?[ \t]*['"\\]?[A-Za-z_])[^ \t\n;&|()] )+
-      | .""",
-    re.VERBOSE | re.DOTALL | re.MULTILINE,
-)
-_READS_STATUS = re.compile(r"""\w+="?\$\?|(test|\[|if|case)\s.*\$\?""")
-_CONTINUES = {"&&", "||", "|"}
-_OPENS = {"if", "elif", "while", "until", "for", "case"}
-_UNFINISHED = {"then", "else", "do", "in", "{", "(", "&", ";;"}
 
 
 class CommandResult(Struct, frozen=True):
@@ -118,29 +105,3 @@ async def run_gate(
     return await run_command(
         argv, directory, env, timeout=timeout, output_bytes=_LOG_BYTES, sandbox=sandbox, workspace=workspace
     )
-
-
-def strict_shell(script: str) -> tuple[str, ...]:
-    """The arguments that run `script` so that it fails as soon as one of its commands does.
-
-    `sh -e` alone goes on after `cd gone && make test` and after `! grep TODO`, so those are made to count.
-    It also stops before a command can look at `$?`, so a command whose status is tested next is spared.
-    """
-    commands: list[list[re.Match[str]]] = [[]]
-    for token in _TOKEN.finditer(script):
-        if token[0] not in ("\n", ";"):
-            commands[-1] += [] if token["blank"] else [token]
-        elif commands[-1] and commands[-1][-1][0] not in _CONTINUES:
-            commands.append([])
-    parts, start = list[str](), 0
-    for command, following in pairwise(commands):
-        words = [token[0] for token in command]
-        if not following or _OPENS.intersection(words) or words[-1] in _UNFINISHED or command[-1]["document"]:
-            continue
-        if words[-1] == ")" and (words.count(")") > words.count("(") or words[-2:] == ["(", ")"]):
-            continue  # A pattern of `case`, or the head of a function.
-        is_read = _READS_STATUS.match(script, following[0].start(), following[-1].end())
-        if is_read or "&&" in words or words[0] == "!":
-            parts += script[start : command[-1].end()], " && :" if is_read else " || (exit $?)"
-            start = command[-1].end()
-    return "/bin/sh", "-ec", "".join([*parts, script[start:]])
