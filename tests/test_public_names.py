@@ -173,7 +173,8 @@ def test_every_public_name_exists():
 
 def test_type_checkers_are_told_the_names_that_load_on_demand():
     imports = [node for node in parsed("taktio")[0].body if isinstance(node, ast.ImportFrom)]
-    assert sorted(alias.asname for node in imports for alias in node.names) == taktio.__all__
+    told = {alias.asname for node in imports for alias in node.names}
+    assert told == {*taktio.__all__, *taktio._LAYERS}
 
 
 @pytest.mark.parametrize("module", MODULES)
