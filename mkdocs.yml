@@ -46,3 +46,52 @@ plugins:
 
 nav:
   - Home: index.md
+  - Tutorial: tutorial.md
+  - Speed up what you have:
+      - The event loop: event-loop.md
+      - SDKs and httpx: sdks.md
+  - Write programs:
+      - Exec: programs.md
+      - Other event loops: hosts.md
+      - Handlers and Expr: effects.md
+      - Embedding: embedding.md
+      - HTTP: http.md
+  - Build an agent:
+      - Agents: agents.md
+      - The sandbox: sandbox.md
+      - Logs and traces: observability.md
+  - Survive a crash:
+      - Durable runs: durable.md
+      - Your framework: frameworks.md
+      - A service: service.md
+      - The command: command-line.md
+      - Temporal: temporal.md
+  - Automate a repository:
+      - Workflows: workflows.md
+      - Moving from takt: moving-from-takt.md
+      - Recurring loops: loops.md
+  - Reference:
+      - taktio: reference/taktio.md
+      - taktio.aio: reference/aio.md
+      - taktio.ops: reference/ops.md
+      - taktio.expr: reference/expr.md
+      - taktio.effects: reference/effects.md
+      - taktio.testing: reference/testing.md
+      - taktio.observe: reference/observe.md
+      - taktio.http: reference/http.md
+      - taktio.agents: reference/agents.md
+      - taktio.durable: reference/durable.md
+      - taktio.temporal: reference/temporal.md
+      - taktio.workflows: reference/workflows.md
+      - taktio.loops: reference/loops.md
+      - Backends: reference/backends.md
+      - Store format: reference/store-format.md
+      - Workflow format: reference/workflow-format.md
+      - Workflow commands: reference/workflow-commands.md
+      - Loop format: reference/loop-format.md
+  - About:
+      - Promises: promises.md
+      - Performance: performance.md
+      - Glossary: glossary.md
+      - Changelog: changelog.md
+      - Architecture: architecture.md
