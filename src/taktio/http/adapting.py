@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator
 from functools import cached_property, partial
 from types import ModuleType
@@ -12,7 +11,6 @@ from taktio.http import errors
 from taktio.http.blocking import finish
 from taktio.http.decoding import MOST_BODY_BYTES, Decoder, can_decode, codings_in
 from taktio.http.errors import HttpError, TimedOut
-from taktio.http.exchange import Exchange
 from taktio.http.internals import ExchangeBody, plain_exchange, plain_pieces, set_content
 
 _ERRORS = {  # The first that fits. httpx calls everything in a failed handshake a ConnectError.
@@ -28,12 +26,13 @@ _ERRORS = {  # The first that fits. httpx calls everything in a failed handshake
 class Library:
     """httpx or httpx2. `core` names its httpcore, and `lenient` the codings whose bad ends it forgives."""
 
-    def __init__(self, module: ModuleType, core: str, lenient: Collection[str]) -> None:
+    def __init__(self, module: ModuleType, response: Any, core: str, lenient: Collection[str]) -> None:
         self.module: Any = module
+        self.response, response.library = response, self
         self.core = core
         self.lenient = lenient
-        self.async_body = type("AsyncBody", (_AsyncBody, module.AsyncByteStream), {})
-        self.blocking_body = type("BlockingBody", (_BlockingBody, module.SyncByteStream), {})
+        self.async_body: Any = type("AsyncBody", (_AsyncBody, module.AsyncByteStream), {})
+        self.blocking_body: Any = type("BlockingBody", (_BlockingBody, module.SyncByteStream), {})
 
     @cached_property
     def codings(self) -> list[str]:
@@ -61,9 +60,7 @@ class _AsyncBody(ExchangeBody):
             raise self.library.error(error) from error
         raise StopAsyncIteration
 
-    async def aclose(self) -> None:
-        if not self.exchange.complete():
-            await _close(self.exchange)
+    aclose = ExchangeBody.end
 
 
 class _BlockingBody(ExchangeBody):
@@ -75,15 +72,7 @@ class _BlockingBody(ExchangeBody):
             raise self.library.error(error) from error
 
     def close(self) -> None:
-        finish(_close(self.exchange))
-
-
-async def _close(exchange: Exchange) -> None:
-    try:
-        if isinstance(sys.exception(), GeneratorExit | None):  # Not while failing, or cancelled.
-            await exchange.linger()
-    finally:
-        exchange.close()
+        finish(self.end())
 
 
 class ResponseReading:

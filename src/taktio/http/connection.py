@@ -14,7 +14,7 @@ from taktio.http.errors import HttpError, NetworkError, TlsError, Truncated, tim
 from taktio.http.parsing import HTTP2_ADVICE
 from taktio.http.receiving import Receiver
 from taktio.http.urls import Origin, Proxy
-from taktio.http.writing import Body, RequestHead, StreamedBody
+from taktio.http.writing import Body, RequestHead, send_body
 from taktio.ops import Send
 from taktio.ops.lowlevel import has_leftovers
 
@@ -43,7 +43,7 @@ class HttpConnection(Receiver):
     async def receive(self, seconds: float | None) -> bytes:
         """Bytes as they are on the wire, or none once the peer has closed."""
         async with timeout(seconds):
-            data = await self.next_read()
+            data = await self.next_read
         self.resize_reads(len(data))
         return data
 
@@ -82,12 +82,8 @@ class HttpConnection(Receiver):
             return True
 
         async def send_all() -> bool:
-            going = await sent(start)
-            if rest != b"" or request.chunked:
-                body = StreamedBody(rest, request.length)
-                while going and (piece := await body.next()):
-                    going = await sent(piece)
-            return going
+            is_streamed = rest != b"" or request.chunked
+            return await sent(start) and (not is_streamed or await send_body(rest, request.length, sent))
 
         if not await self._until_refused(send_all()):
             self.must_close = True

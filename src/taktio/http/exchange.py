@@ -60,11 +60,8 @@ class Exchange:
                     return await self._round_trip(framing, body)
                 except (NetworkError, Truncated):
                     # The server may have hung up just as we wrote, or after it acted. We cannot tell which.
-                    if (
-                        not (request.idempotent and type(body) is bytes)
-                        or self.parser.received
-                        or self._closed
-                    ):
+                    may_repeat = request.idempotent and type(body) is bytes
+                    if not may_repeat or self.parser.received or self._closed:
                         raise
                     self._connection.close()
                     self._connection, self.parser = None, ResponseParser(request.method)
@@ -84,10 +81,6 @@ class Exchange:
         """Drop the response, so that `start` sends this request."""
         self._release(False)
         self._prepare(request)
-
-    def read(self) -> Coroutine[Any, Any, bytes]:
-        """More of the body as it was sent, or b"" at its end."""
-        return self._next()
 
     def parse_events(self, events: EventParser) -> None:
         """From now on, the body is for an `EventIterator`."""
@@ -163,8 +156,11 @@ class Exchange:
             raise connection.explain(parser.error)
         self._settle()
 
-    async def _next(self) -> Any:
-        """One coroutine for both ways to read: at a model's pace, each object on the path is a cache miss."""
+    async def read(self) -> Any:
+        """More of the body as it was sent, or b"" at its end. After `parse_events`, the next event.
+
+        One coroutine serves both ways: at a model's pace, each object on the path is a cache miss.
+        """
         parser = self.parser
         while not parser.has_output():
             if self._connection is None:
@@ -227,7 +223,7 @@ class EventIterator:
         self._direct: Exchange | None = None
 
     def __anext__(self) -> Coroutine[Any, Any, Event]:
-        return self._next_event() if self._direct is None else self._direct._next()
+        return self._next_event() if self._direct is None else self._direct.read()
 
     def _next_event(self) -> Coroutine[Any, Any, Event]:
         raise NotImplementedError

@@ -5,11 +5,12 @@ import httpx
 from taktio.http.adapting import Library, ResponseReading
 from taktio.http.transport import AsyncTransport, DualTransport, SdkClient
 
-_LIBRARY = Library(httpx, "httpcore", lenient=("gzip", "deflate", "br"))
-
 
 class _HttpxResponse(ResponseReading, httpx.Response):
-    library = _LIBRARY
+    pass
+
+
+_LIBRARY = Library(httpx, _HttpxResponse, "httpcore", lenient=("gzip", "deflate", "br"))
 
 
 class HttpxTransport(DualTransport, httpx.AsyncBaseTransport, httpx.BaseTransport):
@@ -32,12 +33,10 @@ class HttpxTransport(DualTransport, httpx.AsyncBaseTransport, httpx.BaseTranspor
     """
 
     library = _LIBRARY
-    response_class = _HttpxResponse
 
 
 class _HttpxClientTransport(AsyncTransport, httpx.AsyncBaseTransport):
     library = _LIBRARY
-    response_class = _HttpxResponse
     in_client = True
 
 

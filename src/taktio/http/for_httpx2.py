@@ -5,11 +5,12 @@ import httpx2
 from taktio.http.adapting import Library, ResponseReading
 from taktio.http.transport import AsyncTransport, DualTransport, SdkClient
 
-_LIBRARY = Library(httpx2, "httpcore2", lenient=("deflate", "br"))
-
 
 class _Httpx2Response(ResponseReading, httpx2.Response):
-    library = _LIBRARY
+    pass
+
+
+_LIBRARY = Library(httpx2, _Httpx2Response, "httpcore2", lenient=("deflate", "br"))
 
 
 class Httpx2Transport(DualTransport, httpx2.AsyncBaseTransport, httpx2.BaseTransport):
@@ -32,12 +33,10 @@ class Httpx2Transport(DualTransport, httpx2.AsyncBaseTransport, httpx2.BaseTrans
     """
 
     library = _LIBRARY
-    response_class = _Httpx2Response
 
 
 class _Httpx2ClientTransport(AsyncTransport, httpx2.AsyncBaseTransport):
     library = _LIBRARY
-    response_class = _Httpx2Response
     in_client = True
 
 

@@ -10,11 +10,14 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator
+import sys
+from collections.abc import AsyncGenerator, Callable
+from types import SimpleNamespace
 from typing import Any
 
 from taktio.http.errors import HttpError
 from taktio.http.exchange import Exchange
+from taktio.http.parsing import header_pairs
 
 
 class ExchangeBody:
@@ -23,6 +26,31 @@ class ExchangeBody:
     def __init__(self, exchange: Exchange, library: Any) -> None:
         self.exchange = exchange
         self.library = library
+
+    def response(self, kind: type, request: Any) -> Any:
+        """The response that it is the body of."""
+        parser = self.exchange.parser
+        headers, extensions = header_pairs(parser.head), self._extensions()
+        response = kind(parser.status, headers=headers, stream=self, request=request, extensions=extensions)
+        if parser.head.isascii():
+            response.headers.encoding = "ascii"  # Or it decodes every header to find that out.
+        return response
+
+    def core_response(self) -> Any:
+        """The same, as httpcore would give it."""
+        status, headers = self.exchange.parser.status, header_pairs(self.exchange.parser.head)
+        return SimpleNamespace(status=status, headers=headers, stream=self, extensions=self._extensions())
+
+    async def end(self) -> None:
+        try:
+            if not self.exchange.complete() and isinstance(sys.exception(), GeneratorExit | None):
+                await self.exchange.linger()  # But not while failing, or cancelled.
+        finally:
+            self.exchange.close()
+
+    def _extensions(self) -> dict[str, Any]:
+        line, connection = self.exchange.parser.head.partition(b"\r")[0], self.exchange.connection
+        return {"http_version": line[:8], "reason_phrase": line[13:], "network_stream": connection}
 
 
 def plain_exchange(response: Any) -> Exchange | None:
@@ -52,17 +80,16 @@ async def plain_pieces(response: Any, exchange: Exchange) -> AsyncGenerator[byte
         await response.aclose()
 
 
-def stock_transport_on(kind: Any, pool: Any) -> Any:
+def stock_transport_on(kind: Any, send: Callable[[Any], Any]) -> Any:
     transport = kind.__new__(kind)
-    transport._pool = pool
+    transport._pool = SimpleNamespace(handle_request=send, handle_async_request=send)
     return transport
 
 
-class TransportFactory:
+class ClientHooks:
     """Has a client ask `_new_transport` for each transport that it would make."""
 
-    def _new_transport(self, **options: Any) -> Any:
-        raise NotImplementedError
+    _new_transport: Callable[..., Any]
 
     def _init_transport(self, *_: Any, **options: Any) -> Any:
         return options.pop("transport", None) or self._new_transport(**options)

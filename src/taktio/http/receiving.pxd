@@ -36,7 +36,7 @@ cdef class Receiver:
     cdef readonly list layers
     cdef readonly ResponseParser parser
     cdef public bint must_close
-    cdef Recv _recv
+    cdef readonly Recv next_read
     cdef Host _host
     cdef Proactor _loop
     cdef object _thread, _failure
@@ -54,7 +54,7 @@ cdef class Receiver:
     @cython.locals(layer=TlsLayer)
     cpdef bytes encrypt(self, bytes data)
     @cython.locals(layer=TlsLayer)
-    cdef bytes _decrypt(self, bytes data)
+    cpdef bytes decrypt(self, bytes data)
     @cython.locals(parser=ResponseParser, status=int, layer=TlsLayer)
     cdef bint _feed(self, bytes data) except -1
     @cython.locals(size=Py_ssize_t)

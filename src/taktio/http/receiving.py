@@ -104,7 +104,7 @@ class Receiver:
         self.layers: list[TlsLayer] = []  # The one nearest the socket comes first.
         self.parser = ResponseParser(b"")
         self.must_close = False  # Whether our side of the exchange rules out another.
-        self._recv = Recv(sock, _LEAST_READ_BYTES)
+        self.next_read = Recv(sock, _LEAST_READ_BYTES)
         self._host: Host = None  # type: ignore[assignment]
         self._loop: Proactor = None  # type: ignore[assignment]
         self._thread = 0
@@ -169,9 +169,6 @@ class Receiver:
         return data
 
     def decrypt(self, data: bytes) -> bytes:
-        return self._decrypt(data)
-
-    def _decrypt(self, data: bytes) -> bytes:
         for layer in self.layers:
             data = layer.decrypt(data)
         return data
@@ -188,7 +185,7 @@ class Receiver:
             parser.feed(data)
         else:
             try:
-                data = self._decrypt(data)
+                data = self.decrypt(data)
             except OSError as error:
                 self.fail(error)
                 return True
@@ -206,16 +203,13 @@ class Receiver:
         if not self.parser.ended():
             self.parser.error = error
 
-    def next_read(self) -> Recv:
-        return self._recv
-
     def resize_reads(self, last: int) -> None:
         """`last` is how many bytes the last read brought."""
-        size = self._recv.size
+        size = self.next_read.size
         if last >= size and size < _MOST_READ_BYTES:
-            self._recv = Recv(self.sock, 4 * size)
+            self.next_read = Recv(self.sock, 4 * size)
         elif last < _LEAST_READ_BYTES < size:
-            self._recv = Recv(self.sock, _LEAST_READ_BYTES)
+            self.next_read = Recv(self.sock, _LEAST_READ_BYTES)
 
     def withdraw(self, token: Token) -> None:
         """The reader was cancelled."""
@@ -240,7 +234,7 @@ class Receiver:
         return True
 
     def _is_watched(self) -> bool:
-        return is_handled(self._recv) or is_handled(Send(self.sock, b"")) or is_handled(Sleep(0))
+        return is_handled(self.next_read) or is_handled(Send(self.sock, b"")) or is_handled(Sleep(0))
 
     def _leave_loop(self, host: Host) -> None:
         """The event loop that last read this stopped in the tick before the receive was withdrawn."""
@@ -259,9 +253,9 @@ class Receiver:
         return token
 
     def _arm(self) -> None:
-        many = self._hosted and self._prompt_reads > 0 and self._recv.size == _LEAST_READ_BYTES
+        many = self._hosted and self._prompt_reads > 0 and self.next_read.size == _LEAST_READ_BYTES
         token = self._receiving = self._new_transfer(
-            Recv(self.sock, _MULTISHOT_BYTES) if many else self._recv
+            Recv(self.sock, _MULTISHOT_BYTES) if many else self.next_read
         )
         token.repeats = many
         self._withdrawn = self._repeated = False

@@ -27,14 +27,8 @@ class Headers(msgspec.Struct, frozen=True, gc=False):
 
     def get_all(self, name: str) -> list[str]:
         """Each value of a header that may be repeated, such as Set-Cookie."""
-        lines, key = b"\n" + self.block.lower(), f"\n{name.lower()}:".encode()
-        values = []
-        start = lines.find(key)
-        while start >= 0:
-            value = self.block[start + len(key) - 1 :].partition(b"\n")[0]
-            values.append(value.strip(b" \t\r").decode("latin-1"))
-            start = lines.find(key, start + 1)
-        return values
+        key = name.lower().encode()
+        return [value.decode("latin-1") for each, value in self.raw() if each.lower() == key]
 
     @overload
     def get(self, name: str) -> str | None: ...

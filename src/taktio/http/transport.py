@@ -7,7 +7,6 @@ transport takes what we do not serve, and everything while httpcore is mocked.
 
 from __future__ import annotations
 
-import os
 import socket
 import ssl
 import sys
@@ -15,8 +14,9 @@ import warnings
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 from math import inf
-from types import FunctionType, SimpleNamespace
+from types import FunctionType
 from typing import Any, ClassVar
+from urllib.request import getproxies
 
 from taktio._interception import INTERCEPTOR, intercept, intercept_blocking
 from taktio.http import urls
@@ -25,8 +25,7 @@ from taktio.http.blocking import BlockingDialer, SharedPool, finish
 from taktio.http.dialing import Cert, Verify, make_context
 from taktio.http.errors import HttpError
 from taktio.http.exchange import Exchange
-from taktio.http.internals import TransportFactory, stock_transport_on
-from taktio.http.parsing import header_pairs
+from taktio.http.internals import ClientHooks, ExchangeBody, stock_transport_on
 from taktio.http.pool import Pool
 from taktio.http.urls import Proxy
 from taktio.http.writing import RequestHead, make_head
@@ -42,7 +41,6 @@ _KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
 
 class AsyncTransport:
     library: ClassVar[Library]
-    response_class: ClassVar[type]
     in_client: ClassVar[bool] = False  # A client reads the proxy variables itself.
 
     def __init__(
@@ -75,18 +73,11 @@ class AsyncTransport:
             dialer.proxy = _our_proxy(proxy)
             if proxy.ssl_context is not None or self.in_client:
                 dialer.proxy_context = _context(default_context, proxy.ssl_context or True, None)
-        self._socks_variables = (
-            dialer.trust_env
-            and proxy is None
-            and any(name.lower().endswith("_proxy") and _is_socks(url) for name, url in os.environ.items())
+        self._has_socks_variable = (
+            dialer.trust_env and proxy is None and any(map(_is_socks, getproxies().values()))
         )
-        self._options: dict[str, Any] = {
-            "http1": http1,
-            "http2": http2,
-            "uds": uds,
-            "local_address": local_address,
-        }
-        self._options |= {"retries": retries, "socket_options": dialer.socket_options}
+        self._options: dict[str, Any] = {"http1": http1, "http2": http2, "uds": uds, "retries": retries}
+        self._options |= {"local_address": local_address, "socket_options": dialer.socket_options}
         self._options |= {} if limits is None else {"limits": limits}
         self._stock: dict[tuple[type, Any], Any] = {}
         if self._serves_none:
@@ -94,24 +85,19 @@ class AsyncTransport:
 
     async def handle_async_request(self, request: Any) -> Any:
         """Send one of the library's requests, and give its response with the body unread."""
-        interceptor = INTERCEPTOR.get()
-        if interceptor is not None:
-            return await intercept(interceptor, self.library.module, request, self.handle_async_request)
         library = self.library
-        stock = library.module.AsyncHTTPTransport
-        try:
-            head = _head_of(request)
-            if self._hands_over(request, head, "AsyncConnectionPool", "handle_async_request"):
-                return await self._stock_for(stock, head).handle_async_request(request)
-            if _is_wrapped(stock.handle_async_request, library.module.__name__):
-                pool = SimpleNamespace(handle_async_request=self._handle_core_request)
-                response = await stock_transport_on(stock, pool).handle_async_request(request)
-                return self._adopt(response, request)
-            exchange = Exchange(head, request.extensions)
-            await exchange.start(self._connections._local_pool(), self._body(request.stream))
-        except HttpError as error:
-            raise library.error(error) from error
-        return _response(self.response_class, exchange, library.async_body(exchange, library), request)
+        if (interceptor := INTERCEPTOR.get()) is not None:
+            return await intercept(interceptor, library.module, request, self.handle_async_request)
+        stock, head = library.module.AsyncHTTPTransport, self._head_of(request)
+        if self._hands_over(request, head, "AsyncConnectionPool", "handle_async_request"):
+            response = await self._stock_for(stock, head).handle_async_request(request)
+        elif _is_wrapped(stock.handle_async_request, library.module.__name__):
+            response = await stock_transport_on(stock, self._send_core).handle_async_request(request)
+        else:
+            return (await self._send(head, request)).response(library.response, request)
+        if type(response) is library.module.Response:
+            response.__class__ = library.response  # So that decoding it is bounded.
+        return response
 
     async def aclose(self) -> None:
         """Close the connections."""
@@ -120,30 +106,41 @@ class AsyncTransport:
             if hasattr(transport, "aclose"):
                 await transport.aclose()
 
-    async def _handle_core_request(self, request: Any) -> Any:
-        exchange = Exchange(_head_of_core(request), request.extensions)
+    def _head_of(self, request: Any, core: bool = False) -> RequestHead:
+        """`request` is the library's or, with `core`, its httpcore's."""
+        url, extensions = request.url, request.extensions
+        if core:
+            scheme, host, method = url.scheme.decode(), url.host, request.method.decode()
+            target, headers = url.target, request.headers
+        else:
+            scheme, host, method = url.scheme, url.raw_host, request.method
+            target, headers = extensions.get("target") or url.raw_path, request.headers.raw
         try:
-            await exchange.start(self._connections._local_pool(), self._body(request.stream))
+            scheme = _HTTP_SCHEMES.get(scheme, scheme)
+            origin = urls.origin_of(scheme, host.decode(), url.port, extensions.get("sni_hostname"))
+            return make_head(origin, method, target, headers)
         except HttpError as error:
             raise self.library.error(error) from error
-        return _core_response(exchange, self.library.async_body(exchange, self.library))
 
-    def _adopt(self, response: Any, request: Any) -> Any:
-        """In our class, so that decoding it is bounded."""
-        if type(response) is not self.library.module.Response or response.is_stream_consumed:
-            return response
-        parts = {name: getattr(response, name) for name in ("headers", "stream", "extensions")}
-        return self.response_class(response.status_code, request=request, **parts)
+    async def _send(self, head: RequestHead, request: Any, shared: SharedPool | None = None) -> ExchangeBody:
+        """With the blocking client's pool, this never suspends."""
+        library, exchange, body = self.library, Exchange(head, request.extensions), request.stream
+        body = b"".join(body) if type(body) is library.module.ByteStream else iter(body) if shared else body
+        try:
+            await exchange.start(shared or self._connections._local_pool(), body)
+        except HttpError as error:
+            raise library.error(error) from error
+        return (library.blocking_body if shared else library.async_body)(exchange, library)
 
-    def _body(self, stream: Any) -> Any:
-        return b"".join(stream) if type(stream) is self.library.module.ByteStream else stream
+    async def _send_core(self, request: Any, shared: SharedPool | None = None) -> Any:
+        return (await self._send(self._head_of(request, core=True), request, shared)).core_response()
 
     def _hands_over(self, request: Any, head: RequestHead, pool: str, method: str) -> bool:
         if self._serves_none or (self._http2 and head.origin.scheme == "https"):
             return True
         if head.upgrades or head.method == b"CONNECT" or "trace" in request.extensions:
             return True
-        if self._socks_variables and _is_socks(urls.proxy_variable(head.origin)[1]):
+        if self._has_socks_variable and _is_socks(urls.proxy_variable(head.origin)[1]):
             return True
         name = self.library.core
         if _is_mocked(name, pool, method):
@@ -178,23 +175,17 @@ class DualTransport(AsyncTransport):
 
     def handle_request(self, request: Any) -> Any:
         """The same, for the blocking client."""
-        interceptor = INTERCEPTOR.get()
-        if interceptor is not None:
-            return intercept_blocking(interceptor, self.library.module, request, self.handle_request)
         module = self.library.module
-        stock = module.HTTPTransport
-        try:
-            head = _head_of(request)
-        except HttpError as error:
-            raise self.library.error(error) from error
+        if (interceptor := INTERCEPTOR.get()) is not None:
+            return intercept_blocking(interceptor, module, request, self.handle_request)
+        stock, head, pool = module.HTTPTransport, self._head_of(request), self._shared_pool()
         if self._hands_over(request, head, "ConnectionPool", "handle_request"):
             return self._stock_for(stock, head).handle_request(request)
         if _is_wrapped(stock.handle_request, module.__name__):
-            pool = SimpleNamespace(
-                handle_request=lambda it: _core_response(*self._send(_head_of_core(it), it))
+            return stock_transport_on(stock, lambda it: finish(self._send_core(it, pool))).handle_request(
+                request
             )
-            return stock_transport_on(stock, pool).handle_request(request)
-        return _response(module.Response, *self._send(head, request), request)
+        return finish(self._send(head, request, pool)).response(module.Response, request)
 
     def close(self) -> None:
         """Close the blocking client's connections."""
@@ -203,14 +194,6 @@ class DualTransport(AsyncTransport):
         for transport in self._stock.values():
             if hasattr(transport, "close"):
                 transport.close()
-
-    def _send(self, head: RequestHead, request: Any) -> tuple[Exchange, Any]:
-        exchange, body = Exchange(head, request.extensions), self._body(request.stream)
-        try:
-            finish(exchange.start(self._shared_pool(), body if type(body) is bytes else iter(body)))
-        except HttpError as error:
-            raise self.library.error(error) from error
-        return exchange, self.library.blocking_body(exchange, self.library)
 
     def _shared_pool(self) -> SharedPool:
         if self._shared is not None and self._shared.thread is None:  # It is the parent process's.
@@ -229,87 +212,31 @@ class _GivenTransport:
 
     async def handle_async_request(self, request: Any) -> Any:
         send = self._given.handle_async_request
-        interceptor = INTERCEPTOR.get()
-        return await (
-            intercept(interceptor, self._library.module, request, send) if interceptor else send(request)
-        )
+        if (interceptor := INTERCEPTOR.get()) is None:
+            return await send(request)
+        return await intercept(interceptor, self._library.module, request, send)
 
-    async def aclose(self) -> None:
-        await self._given.aclose()
-
-    async def __aenter__(self) -> Any:
-        await self._given.__aenter__()
-        return self
-
-    async def __aexit__(self, *failure: Any) -> None:
-        await self._given.__aexit__(*failure)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_given"), name)
 
 
-class SdkClient(TransportFactory):
+class SdkClient(ClientHooks):
     transport_class: ClassVar[type[AsyncTransport]]
 
     def __init__(self, **options: Any) -> None:
         library = self.transport_class.library
-        options.setdefault("timeout", library.module.Timeout(600, connect=5))
-        options.setdefault(
-            "limits", library.module.Limits(max_connections=1000, max_keepalive_connections=100)
-        )
-        options.setdefault("follow_redirects", True)
+        limits = library.module.Limits(max_connections=1000, max_keepalive_connections=100)
+        defaults = {
+            "timeout": library.module.Timeout(600, connect=5),
+            "limits": limits,
+            "follow_redirects": True,
+        }
         if options.get("transport") is not None:
             options["transport"] = _GivenTransport(library, options["transport"])
         if mounts := options.get("mounts"):
             options["mounts"] = {key: it and _GivenTransport(library, it) for key, it in mounts.items()}
-        super().__init__(**options)
-
-    def _new_transport(self, **options: Any) -> Any:
-        return self.transport_class(socket_options=_KEEPALIVE, **options)
-
-
-def _head_of(request: Any) -> RequestHead:
-    url, extensions = request.url, request.extensions
-    scheme = url.scheme
-    origin = urls.origin_of(
-        _HTTP_SCHEMES.get(scheme, scheme), url.raw_host.decode(), url.port, extensions.get("sni_hostname")
-    )
-    return make_head(origin, request.method, extensions.get("target") or url.raw_path, request.headers.raw)
-
-
-def _head_of_core(request: Any) -> RequestHead:
-    url, scheme = request.url, request.url.scheme.decode()
-    origin = urls.origin_of(
-        _HTTP_SCHEMES.get(scheme, scheme), url.host.decode(), url.port, request.extensions.get("sni_hostname")
-    )
-    return make_head(origin, request.method.decode(), url.target, request.headers)
-
-
-def _extensions(exchange: Exchange) -> dict[str, Any]:
-    line = exchange.parser.head.partition(b"\n")[0]
-    return {
-        "http_version": line[:8],
-        "reason_phrase": line[13:].rstrip(b"\r"),
-        "network_stream": exchange.connection,
-    }
-
-
-def _response(kind: type, exchange: Exchange, body: Any, request: Any) -> Any:
-    parser = exchange.parser
-    response = kind(
-        parser.status,
-        headers=header_pairs(parser.head),
-        stream=body,
-        request=request,
-        extensions=_extensions(exchange),
-    )
-    if parser.head.isascii():
-        response.headers.encoding = "ascii"  # Or it decodes every header to find that out.
-    return response
-
-
-def _core_response(exchange: Exchange, body: Any) -> Any:
-    headers = header_pairs(exchange.parser.head)
-    return SimpleNamespace(
-        status=exchange.parser.status, headers=headers, stream=body, extensions=_extensions(exchange)
-    )
+        self._new_transport = partial(self.transport_class, socket_options=_KEEPALIVE)
+        super().__init__(**defaults | options)
 
 
 def _is_wrapped(method: Any, package: str) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from functools import lru_cache
 from typing import Any
 from urllib.parse import urljoin
@@ -154,46 +154,28 @@ def framing_line(head: RequestHead, body: Body) -> bytes:
     return b""
 
 
-class StreamedBody:
-    """A streamed body, framed for the wire. `next` gives b"" after the last piece."""
-
-    def __init__(self, body: Any, length: int | None) -> None:
-        self._length = length
-        self._count = 0
-        self._source: Any
-        if isinstance(body, AsyncIterable):
-            self._source = aiter(body)
-        elif hasattr(body, "read"):  # Iterating over a file would give lines.
-            self._source = _pieces_of(body)
-        else:
-            self._source = iter([body] if isinstance(body, bytes) else body)
-
-    async def next(self) -> bytes:
-        while (source := self._source) is not None:
-            piece = await anext(source, None) if isinstance(source, AsyncIterator) else next(source, None)
-            if piece is None:
-                return self._end()
-            if not isinstance(piece, (bytes, bytearray, memoryview)):
-                raise TypeError(f"a streamed body must give bytes, not {type(piece).__name__}")
-            if piece:  # An empty chunk would end the body.
-                return self._frame(bytes(piece))
-        return b""
-
-    def _frame(self, piece: bytes) -> bytes:
-        self._count += len(piece)
-        if self._length is None:
-            return b"%x\r\n%b\r\n" % (len(piece), piece)
-        if self._count > self._length:
-            raise _wrong_length(self._length, self._count)
-        return piece
-
-    def _end(self) -> bytes:
-        self._source = None
-        if self._length is None:
-            return b"0\r\n\r\n"
-        if self._count < self._length:
-            raise _wrong_length(self._length, self._count)
-        return b""
+async def send_body(body: Any, length: int | None, send: Callable[[bytes], Awaitable[bool]]) -> bool:
+    """Send a streamed body, in chunks unless it has a length. This stops when `send` gives False."""
+    source: Any
+    if isinstance(body, AsyncIterable):
+        source = aiter(body)
+    elif hasattr(body, "read"):  # Iterating over a file would give lines.
+        source = _pieces_of(body)
+    else:
+        source = iter([body] if isinstance(body, bytes) else body)
+    count, is_async = 0, isinstance(source, AsyncIterator)
+    while (piece := await anext(source, None) if is_async else next(source, None)) is not None:
+        if not isinstance(piece, (bytes, bytearray, memoryview)):
+            raise TypeError(f"a streamed body must give bytes, not {type(piece).__name__}")
+        count += len(piece := bytes(piece))
+        if length is not None and count > length:
+            raise _wrong_length(length, count)
+        # An empty chunk would end the body.
+        if piece and not await send(b"%x\r\n%b\r\n" % (len(piece), piece) if length is None else piece):
+            return False
+    if length is not None and count < length:
+        raise _wrong_length(length, count)
+    return length is not None or await send(b"0\r\n\r\n")
 
 
 async def _pieces_of(file: Any) -> AsyncIterator[Any]:
