@@ -35,16 +35,20 @@ class _ListenerFailed(Exception):
     """Carries an error of `on_text` past the provider, which might take it for the model's."""
 
 
-class _Progress:
+class _Progress(msgspec.Struct):
     """One await of an `Ask`, through all its rounds."""
 
-    __slots__ = ("estimate", "half_characters", "has_spoken", "spent")
+    has_spoken: bool  # Whether a listener holds text that a new round would void.
+    spent: Tally
+    estimate: Callable[[], tuple[Usage, float | None]] | None = None  # Of the stream under way.
+    half_characters: dict[bool, str] = {}  # For the text, and for the reasoning.
 
-    def __init__(self, has_spoken: bool) -> None:
-        self.has_spoken = has_spoken  # Whether a listener holds text that a new round would void.
-        self.spent = Tally()
-        self.estimate: Callable[[], tuple[Usage, float | None]] | None = None  # Of the stream under way.
-        self.half_characters: dict[bool, str] = {}  # For the text, and for the reasoning.
+    def charge(self, error: ModelError) -> None:
+        """Count a round that failed, and have its error say what all the rounds spent."""
+        if self.estimate is not None:
+            self.spent.add(*self.estimate())
+        self.estimate = None
+        add_spending(error, self.spent)
 
 
 class Ask(Op[Reply[T]], Generic[T]):
@@ -176,7 +180,7 @@ class Ask(Op[Reply[T]], Generic[T]):
         }
 
     async def perform(self) -> Reply[T]:
-        progress = _Progress(self._has_void_text)
+        progress = _Progress(self._has_void_text, Tally())
         try:
             async with time_limit(self.timeout):
                 # A stream keeps its state on a copy, as one Ask may be awaited by several tasks.
@@ -187,13 +191,13 @@ class Ask(Op[Reply[T]], Generic[T]):
         except _ListenerFailed as carrier:
             error: Exception = carrier.args[0]
         except ModelError as failure:
-            _charge(failure, progress)
+            progress.charge(failure)
             raise
         except TimeoutError:
             if self.timeout is None:
                 raise
-            error = _charge(
-                TransientError(f"{self.provider!r} did not finish in {self.timeout:g} s"), progress
+            progress.charge(
+                error := TransientError(f"{self.provider!r} did not finish in {self.timeout:g} s")
             )
         finally:
             self._has_void_text = progress.has_spoken
@@ -271,10 +275,10 @@ class Ask(Op[Reply[T]], Generic[T]):
             progress.has_spoken = False
         try:
             reply = await self.provider.reply(self)
-        except BadToolCall:
+        except BadToolCall as error:
             if not may_repeat:
                 raise
-            _add_estimate(progress)
+            progress.charge(error)
             return await self._call(progress, may_repeat=False)
         prices = self.provider.prices
         progress.estimate = None
@@ -327,18 +331,6 @@ def add_spending(error: ModelError, spent: Tally) -> None:
     """Make an error's `tokens` and `cost` cover what was spent before it."""
     spent.add(Usage(error.tokens), error.cost)
     error.tokens, error.cost = spent.usage.total_tokens, spent.cost
-
-
-def _add_estimate(progress: _Progress) -> None:
-    if (estimate := progress.estimate) is not None:
-        progress.estimate = None
-        progress.spent.add(*estimate())
-
-
-def _charge(error: ModelError, progress: _Progress) -> ModelError:
-    _add_estimate(progress)
-    add_spending(error, progress.spent)
-    return error
 
 
 def _only_thinks(reply: Reply[Any]) -> bool:

@@ -69,13 +69,19 @@ class Session:
         return await ops.Call(self._on_loop, self._use, self._list)
 
     async def call_tool(self, name: str, arguments: dict[str, Any]) -> ToolResult:
-        async def call(client: Client) -> types.CallToolResult:
-            # Or the client would list them after the call, where a lost session would pass for one before it.
-            if not self._is_listed:
-                await self._list(client)
-            return await _call_tool(client, name, arguments)
+        return _result_of(await ops.Call(self._on_loop, self._use, partial(self._call, name, arguments)))
 
-        return _result_of(await ops.Call(self._on_loop, self._use, call))
+    async def _call(self, name: str, arguments: dict[str, Any], client: Client) -> types.CallToolResult:
+        # Or the client would list them after the call, where a lost session would pass for one before it.
+        if not self._is_listed:
+            await self._list(client)
+        try:
+            return await client.call_tool(name, arguments)
+        except pydantic.ValidationError as error:
+            for fault in error.errors():  # The client insists on `content`, which servers leave out.
+                if fault["type"] == "missing" and fault["loc"][-1] == "content":
+                    return types.CallToolResult.model_validate({**fault["input"], "content": []})
+            raise
 
     async def _list(self, client: Client) -> list[ToolListing]:
         offers = client.server_capabilities
@@ -171,19 +177,14 @@ class Session:
     @asynccontextmanager
     async def _over_http(self) -> AsyncIterator[Any]:
         server, url = self._server, str(self._server.url)
-
-        def new_client(*_: Any, **__: Any) -> httpx2.AsyncClient:
-            limits = httpx2.Timeout(server.timeout, read=None)  # The server's event stream may be quiet.
-            hooks: Any = {"response": [_as_not_found]}
-            return httpx2.AsyncClient(
-                transport=http.Httpx2Transport(), headers=server.headers, timeout=limits, event_hooks=hooks
-            )
-
+        limits = httpx2.Timeout(server.timeout, read=None)  # The server's event stream may be quiet.
+        client = http.Httpx2Client(headers=server.headers, timeout=limits, follow_redirects=False)
+        client.event_hooks["response"].append(_as_not_found)
         if server.transport == "sse":
-            async with sse_client(url, httpx_client_factory=new_client) as streams:
+            async with sse_client(url, httpx_client_factory=lambda *_, **__: client) as streams:
                 yield streams
         else:
-            async with new_client() as client, streamable_http_client(url, http_client=client) as streams:
+            async with client, streamable_http_client(url, http_client=client) as streams:
                 yield streams
 
     @asynccontextmanager
@@ -259,16 +260,6 @@ async def _list_tools(client: Client) -> list[ToolListing]:
             return list(listings.values())
         cursors.append(page.next_cursor)
     raise ValueError(f"it lists more than {TOOLS_MAX} tools")
-
-
-async def _call_tool(client: Client, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
-    try:
-        return await client.call_tool(name, arguments)
-    except pydantic.ValidationError as error:
-        for fault in error.errors():  # The client insists on `content`, which servers leave out.
-            if fault["type"] == "missing" and fault["loc"][-1] == "content":
-                return types.CallToolResult.model_validate({**fault["input"], "content": []})
-        raise
 
 
 def _result_of(result: types.CallToolResult) -> ToolResult:

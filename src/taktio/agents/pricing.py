@@ -19,7 +19,6 @@ _CLOSED_MODEL = re.compile(r"(?:.*/)?((?:gpt-\d|chatgpt|o\d|claude-|gemini-|grok
 _MEDIA = re.compile(rb"[A-Za-z0-9+/]{2000,}")
 _MEDIA_TOKENS = 1500  # About what a large image or a page costs.
 _BYTES_A_TOKEN = 4
-_NOTHING = Usage()
 _FRESH_SECONDS = 900  # Some prices depend on the time of day.
 
 
@@ -48,18 +47,15 @@ class Prices(Struct, frozen=True, kw_only=True):
         return millionths / 1e6
 
 
-class Tally:
+class Tally(Struct):
     """A running total. Once tokens have been spent at an unknown price, its cost is unknown too."""
 
-    __slots__ = ("_dollars", "_has_unknown", "usage")
-
-    def __init__(self) -> None:
-        self.usage = _NOTHING
-        self._dollars: float | None = None
-        self._has_unknown = False
+    usage: Usage = Usage()
+    _dollars: float | None = None
+    _has_unknown: bool = False
 
     def add(self, usage: Usage, cost: float | None) -> None:
-        self.usage = usage if self.usage is _NOTHING else self.usage + usage
+        self.usage += usage
         if cost is not None:
             self._dollars = (self._dollars or 0.0) + cost
         elif usage.total_tokens:

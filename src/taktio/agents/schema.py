@@ -48,13 +48,9 @@ def has_meta(kind: Any) -> bool:
     return isinstance(kind, msgspec.Meta) or any(map(has_meta, get_args(kind)))
 
 
-def decoder(kind: Any, *, strict: bool) -> Callable[[str | bytes], Any]:
-    """A function from JSON to the type. It raises `ValueError` or `msgspec.DecodeError`."""
-    return _reading(kind, strict)[1]
-
-
 @lru_cache(maxsize=512)
-def _reading(kind: Any, strict: bool) -> tuple[dict[str, Any], Callable[[str | bytes], Any]]:
+def reading(kind: Any, strict: bool) -> tuple[dict[str, Any], Callable[[str | bytes], Any]]:
+    """A type's schema, and a function from JSON to it that raises `ValueError` or `msgspec.DecodeError`."""
     if not needs_pydantic(kind):
         return msgspec.json.schema(kind), msgspec.json.Decoder(kind, strict=strict).decode
     from pydantic import TypeAdapter, ValidationError
@@ -84,7 +80,7 @@ def _plain(value: Any) -> Any:
 
 @lru_cache(maxsize=512)
 def _of_type(kind: Any) -> dict[str, Any]:
-    schema = _reading(kind, True)[0]
+    schema = reading(kind, True)[0]
     if "$ref" not in schema:
         return schema
     reference, definitions = schema["$ref"], dict(schema["$defs"])
@@ -137,7 +133,7 @@ def conform(value: Any, schema: Any) -> Any:
     encoded = to_json(value)
     if not isinstance(schema, Mapping):
         try:
-            return decoder(schema, strict=True)(encoded)
+            return reading(schema, True)[1](encoded)
         except (msgspec.ValidationError, ValueError) as error:
             raise Mismatch(str(error)) from None
     value = msgspec.json.decode(encoded)

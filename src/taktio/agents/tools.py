@@ -235,7 +235,7 @@ class FunctionTool(Tool):
         self.function = function
         self._needs_deps = bool(self._given_deps)
         self._is_async = inspect.iscoroutinefunction(function)
-        self._decode = schemas.decoder(arguments, strict=False)  # Models write "3" for 3.
+        self._decode = schemas.reading(arguments, strict=False)[1]  # Models write "3" for 3.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)

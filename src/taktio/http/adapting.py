@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator
+from collections.abc import AsyncGenerator, Collection
 from functools import cached_property, partial
 from types import ModuleType
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from taktio.http import errors
-from taktio.http.blocking import finish
-from taktio.http.decoding import MOST_BODY_BYTES, Decoder, can_decode, codings_in
+from taktio.http.decoding import MOST_BODY_BYTES, Decoder, coding_for, codings_in
 from taktio.http.errors import HttpError, TimedOut
 from taktio.http.internals import ExchangeBody, plain_exchange, plain_pieces, set_content
 
@@ -31,8 +30,8 @@ class Library:
         self.response, response.library = response, self
         self.core = core
         self.lenient = lenient
-        self.async_body: Any = type("AsyncBody", (_AsyncBody, module.AsyncByteStream), {})
-        self.blocking_body: Any = type("BlockingBody", (_BlockingBody, module.SyncByteStream), {})
+        self.async_body = type("AsyncBody", (ExchangeBody, module.AsyncByteStream), {"__iter__": None})
+        self.blocking_body = type("BlockingBody", (ExchangeBody, module.SyncByteStream), {"__aiter__": None})
 
     @cached_property
     def codings(self) -> list[str]:
@@ -48,39 +47,10 @@ class Library:
         return getattr(self.module, name)(str(error), request=request)  # type: ignore[no-any-return]
 
 
-class _AsyncBody(ExchangeBody):
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> bytes:
-        try:
-            if data := await self.exchange.read():
-                return data
-        except HttpError as error:
-            raise self.library.error(error) from error
-        raise StopAsyncIteration
-
-    aclose = ExchangeBody.end
-
-
-class _BlockingBody(ExchangeBody):
-    def __iter__(self) -> Iterator[bytes]:
-        try:
-            while data := finish(self.exchange.read()):
-                yield data
-        except HttpError as error:
-            raise self.library.error(error) from error
-
-    def close(self) -> None:
-        finish(self.end())
-
-
 class ResponseReading:
     """For the library's Response: a short way for a plain body, and decoding that lets the loop turn."""
 
     library: ClassVar[Library]
-    is_closed: bool
-    is_stream_consumed: bool
 
     async def aread(self: Any) -> bytes:
         exchange = plain_exchange(self)
@@ -97,28 +67,22 @@ class ResponseReading:
             return plain_pieces(self, exchange)
         if not (self.is_stream_consumed or self.is_closed):
             names = codings_in(self.headers.get("content-encoding", ""), self.library.codings)
-            if names and can_decode(names):
-                return _decoded_pieces(self, names, chunk_size)
+            if names and all(map(coding_for, names)):
+                pieces, rechunker = _decoded_pieces(self, names), self.library.module.Response
+                return (
+                    pieces if chunk_size is None else rechunker(200, content=pieces).aiter_bytes(chunk_size)
+                )
         return super().aiter_bytes(chunk_size)  # type: ignore[misc,no-any-return]
 
 
-async def _decoded_pieces(response: Any, names: list[str], size: int | None) -> AsyncGenerator[bytes, None]:
-    raw: AsyncIterator[bytes] = response.aiter_raw()
-    held = bytearray()
+async def _decoded_pieces(response: Any, names: list[str]) -> AsyncGenerator[bytes, None]:
+    raw = response.aiter_raw()
     try:
         decoder = Decoder(names, partial(anext, raw, b""), MOST_BODY_BYTES, response.library.lenient)
         while piece := await decoder.read():
-            if size is None:
-                yield piece
-                continue
-            held += piece
-            while len(held) >= size:
-                yield bytes(held[:size])
-                del held[:size]
-        if held:
-            yield bytes(held)
+            yield piece
     except HttpError as error:
         raise response.library.module.DecodingError(str(error), request=response.request) from error
     finally:
-        await raw.aclose()  # type: ignore[attr-defined]
+        await raw.aclose()
         await response.aclose()

@@ -11,7 +11,7 @@ import socket
 import threading
 import time
 from collections.abc import Awaitable, Coroutine
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from math import inf
 from typing import Any, TypeVar
 
@@ -38,10 +38,7 @@ def finish(coroutine: Coroutine[Any, Any, T]) -> T:
 class BlockingConnection(HttpConnection):
     __slots__ = ()
     blocks = True
-
-    @staticmethod
-    def limit(seconds: float | None) -> AbstractAsyncContextManager[None]:
-        return nullcontext()  # Each wait has a limit of its own.
+    limit = nullcontext  # Each wait has a limit of its own.
 
     async def receive(self, seconds: float | None) -> bytes:
         while True:

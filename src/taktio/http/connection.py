@@ -5,7 +5,7 @@ from __future__ import annotations
 import select
 import socket
 import ssl
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any
 
@@ -27,6 +27,7 @@ _CERTIFICATE_ALERTS = ("CERTIFICATE", "UNKNOWN_CA", "ACCESS_DENIED", "DECRYPT_ER
 class HttpConnection(Receiver):
     __slots__ = ("_poller", "expires", "origin", "proxy")
     blocks = False
+    limit: Callable[[float | None], AbstractAsyncContextManager[Any]] = timeout
 
     def __init__(self, sock: socket.socket, origin: Origin) -> None:
         super().__init__(sock, self.blocks)
@@ -35,10 +36,6 @@ class HttpConnection(Receiver):
         self.expires = 0.0  # Until it has first been kept.
         self._poller = select.poll()
         self._poller.register(sock, select.POLLIN)
-
-    @staticmethod
-    def limit(seconds: float | None) -> AbstractAsyncContextManager[None]:
-        return timeout(seconds)
 
     async def receive(self, seconds: float | None) -> bytes:
         """Bytes as they are on the wire, or none once the peer has closed."""

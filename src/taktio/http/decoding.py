@@ -71,7 +71,7 @@ def _first_installed(*names: str) -> Any:
 
 
 @cache
-def _coding(name: str) -> _Coding | None:
+def coding_for(name: str) -> _Coding | None:
     """None if its package is not installed."""
     if name == "deflate":
         return _Coding(_new_deflate, _zlib_steps)
@@ -95,15 +95,11 @@ def codings_in(
     return [name for name in map(str.strip, reversed(header.lower().split(","))) if name in known]
 
 
-def can_decode(names: list[str]) -> bool:
-    return all(map(_coding, names))
-
-
 class _Layer:
     """One coding's data, which may be several streams in a row."""
 
     def __init__(self, name: str, lenient: bool) -> None:
-        if (coding := _coding(name)) is None:
+        if (coding := coding_for(name)) is None:
             package = "'brotli>=1.2'" if name == "br" else "backports.zstd"
             raise DecodingError(f"the response's body is compressed with {name}: pip install {package}")
         self._name, self._coding, self._lenient = name, coding, lenient

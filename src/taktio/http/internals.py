@@ -11,17 +11,19 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import suppress
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
+from taktio.http.blocking import finish
 from taktio.http.errors import HttpError
 from taktio.http.exchange import Exchange
 from taktio.http.parsing import header_pairs
 
 
 class ExchangeBody:
-    """A response's stream, of the kind that the short ways below may read."""
+    """A response's stream, async or blocking, of the kind that the short ways below may read."""
 
     def __init__(self, exchange: Exchange, library: Any) -> None:
         self.exchange = exchange
@@ -41,12 +43,31 @@ class ExchangeBody:
         status, headers = self.exchange.parser.status, header_pairs(self.exchange.parser.head)
         return SimpleNamespace(status=status, headers=headers, stream=self, extensions=self._extensions())
 
-    async def end(self) -> None:
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        try:
+            if data := await self.exchange.read():
+                return data
+        except HttpError as error:
+            raise self.library.error(error) from error
+        raise StopAsyncIteration
+
+    async def aclose(self) -> None:
         try:
             if not self.exchange.complete() and isinstance(sys.exception(), GeneratorExit | None):
                 await self.exchange.linger()  # But not while failing, or cancelled.
         finally:
             self.exchange.close()
+
+    def __iter__(self) -> Iterator[bytes]:
+        with suppress(StopAsyncIteration):
+            while True:
+                yield finish(self.__anext__())
+
+    def close(self) -> None:
+        finish(self.aclose())
 
     def _extensions(self) -> dict[str, Any]:
         line, connection = self.exchange.parser.head.partition(b"\r")[0], self.exchange.connection

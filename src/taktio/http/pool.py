@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from time import monotonic
 from typing import Self
 from weakref import WeakSet
@@ -90,7 +90,7 @@ class LocalPool:
         self._freed_by_other_threads: deque[None] = deque()
         # Both are oldest first, so the oldest of all is also the first of its origin.
         self._idle: OrderedDict[HttpConnection, None] = OrderedDict()
-        self._by_origin: dict[Origin, deque[HttpConnection]] = {}
+        self._by_origin: dict[Origin, deque[HttpConnection]] = defaultdict(deque)
         self._waiters: Waiters | None = None
         _local_pools.add(self)
 
@@ -155,10 +155,7 @@ class LocalPool:
         connection.detach()
         connection.expires = monotonic() + self._idle_seconds
         self._idle[connection] = None
-        connections = self._by_origin.get(connection.origin)
-        if connections is None:
-            connections = self._by_origin[connection.origin] = deque()
-        connections.append(connection)
+        self._by_origin[connection.origin].append(connection)
         if len(self._idle) > self._max_idle:
             self._close_oldest()
 
@@ -167,7 +164,7 @@ class LocalPool:
         if len(self._idle) > self._free:
             self._close_oldest()
         if len(self._by_origin) > 2 * len(self._idle) + 64:  # A busy origin's queue is often empty, and kept.
-            self._by_origin = {origin: queue for origin, queue in self._by_origin.items() if queue}
+            self._by_origin = defaultdict(deque, [each for each in self._by_origin.items() if each[1]])
 
     def close(self) -> None:
         self._max_idle = 0

@@ -167,11 +167,8 @@ class Request(taktio.Op[Response]):
                     raise
                 # Their classes would promise that nothing was sent.
                 raise NetworkError(f"the request was answered with a redirect, but then {error}") from error
-            status = exchange.parser.status
-            location = status in (301, 302, 303, 307, 308) and headers_of(exchange.parser.head).get(
-                "location"
-            )
-            if not location:
+            status, location = exchange.parser.status, headers_of(exchange.parser.head).get("location")
+            if not location or status not in (301, 302, 303, 307, 308):
                 return
             try:
                 head = redirected(exchange.request, status, location)
@@ -255,9 +252,9 @@ def exchange_settings(limits: Timeout, whole: bool) -> dict[str, Any]:
 def body_reader(exchange: Exchange, limit: int) -> Callable[[], Awaitable[bytes]]:
     """A function that gives the next piece of the decoded body, or b"" at its end."""
     parser = exchange.parser
-    names = (
-        codings_in(headers_of(parser.head)["content-encoding"]) if parser.encoded and parser.length else []
-    )
+    if not (parser.encoded and parser.length):
+        return exchange.read
+    names = codings_in(headers_of(parser.head)["content-encoding"])
     return Decoder(names, exchange.read, limit).read if names else exchange.read
 
 

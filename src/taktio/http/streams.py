@@ -73,9 +73,8 @@ class _Stream:
         """Raise if the response is not one to read."""
 
     async def _next_piece(self) -> bytes:
-        read = self._read or await self._open()
         try:
-            return await read()
+            return await (self._read or await self._open())()
         except HttpError:
             self._exchange.close()
             raise

@@ -130,7 +130,7 @@ class AsyncTransport:
             await exchange.start(shared or self._connections._local_pool(), body)
         except HttpError as error:
             raise library.error(error) from error
-        return (library.blocking_body if shared else library.async_body)(exchange, library)
+        return (library.blocking_body if shared else library.async_body)(exchange, library)  # type: ignore[no-any-return]
 
     async def _send_core(self, request: Any, shared: SharedPool | None = None) -> Any:
         return (await self._send(self._head_of(request, core=True), request, shared)).core_response()

@@ -188,7 +188,7 @@ class MessagesApi(Dialect):
             case _MessageEvent("message_start", message=_MessageBody() as message):
                 self._begin(message)
             case _MessageEvent("message_delta"):
-                self._update(event.usage, event.delta and event.delta.stop_reason)
+                self._update(event.usage, event.delta.stop_reason if event.delta else None)
             case _MessageEvent("message_stop"):
                 self.is_over = True
         return None, None, None

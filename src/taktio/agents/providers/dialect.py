@@ -77,8 +77,10 @@ class Dialect(ABC):
         usual = "tool_calls" if calls else "end"
         stop: Any = "length" if ending in _CUT else "refusal" if ending in _REFUSED else usual
         facts = self.usage, self.cost, self.model, stop
-        reply = Reply(text, None, calls, *facts, None, thinking, layout, is_paused=ending == "pause_turn")
-        return mended(reply) if self._needs_mending else reply
+        reply: Any = Reply(
+            text, None, calls, *facts, None, thinking, layout, is_paused=ending == "pause_turn"
+        )
+        return mended(reply) if self._needs_mending else reply  # type: ignore[no-any-return]
 
     def decode(self, decoder: msgspec.json.Decoder[T], data: str | bytes) -> T:
         """A body or an event. In every API, one that reports a failure has `error`."""

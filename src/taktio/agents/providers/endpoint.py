@@ -286,6 +286,5 @@ def _less_reasoning(messages: Sequence[Message]) -> list[Message]:
 
 
 def _without_reasoning(message: Message) -> Message:
-    if message.role != "assistant":
-        return message
-    return Message("assistant", [part for part in message.parts if not isinstance(part, (Reasoning, Native))])
+    kept = [part for part in message.parts if not isinstance(part, (Reasoning, Native))]
+    return Message("assistant", kept) if message.role == "assistant" else message

@@ -209,9 +209,8 @@ class Responses(Dialect):
     def _parts_in(self, item: _OutputItem, fields: dict[str, Any]) -> Iterator[Part]:
         text = "".join([part.text or part.refusal or "" for part in item.content])
         if fields["type"] == "reasoning":
-            kept = {"summary": []} | {
-                name: value for name, value in fields.items() if value and name != "status"
-            }
+            kept = {name: value for name, value in fields.items() if value and name != "status"}
+            kept.setdefault("summary", [])
             yield Reasoning(
                 text or "\n\n".join([part.text or "" for part in item.summary]), kept, self.origin
             )
