@@ -41,8 +41,8 @@ def main():
                     work, measure(suite, work, options.rounds)
                 )
                 show(result)
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=1))
+                if options.json:
+                    options.json.write_text(json.dumps(results, indent=1))
 
 
 main()

@@ -403,7 +403,7 @@ WORKS = [
     Work(
         "memory",
         "100,000 sleeping programs",
-        "resident bytes each; the limit is 1,024",
+        "resident bytes each",
         {"Exec": on_taktio(sleepers, host="Exec"), "uvloop": partial(sleepers, host="uvloop")},
         [Ratio("Exec", ["uvloop"])],
         lower_is_better=True,

@@ -303,7 +303,7 @@ WORKS = [
     stepping("many", "Durable no-op steps: 100 runs of 20", 100, 20, 25),
     Work(
         "resume",
-        "Resuming a run of 100,000 steps (the target is under 2 s)",
+        "Resuming a run of 100,000 steps",
         "s",
         {"taktio": resuming},
         lower_is_better=True,

@@ -81,7 +81,8 @@ def summarise(work, samples):
         times = 1 / times if work.lower_is_better else times
         ratios.append({"ours": ratio.ours, "peer": peer, "times": times, "target": ratio.target})
     spreads = {name: (max(values) - min(values)) / 2 / medians[name] for name, values in samples.items()}
-    return {"title": work.title, "unit": work.unit, "medians": medians, "spreads": spreads, "ratios": ratios}
+    about = {"title": work.title, "unit": work.unit, "rounds": min(map(len, samples.values()))}
+    return about | {"medians": medians, "spreads": spreads, "ratios": ratios}
 
 
 def figure(value):

@@ -4,58 +4,73 @@ import json
 import math
 import re
 import sys
-from html import escape
 from pathlib import Path
 
 from benches.harness import ROOT, figure
 
 PAGE = ROOT / "docs" / "performance.md"
-LEFT, WIDTH, ROW = 470, 900, 24
+SUITES = {
+    "eventloop": "The event loop",
+    "http": "HTTP and SDKs",
+    "core": "Operations",
+    "agents": "Agents",
+    "durable": "Durable runs",
+    "workflows": "Workflows",
+    "temporal": "Temporal",
+}
+# The chart's bars: a work, our contender in it, and a label. Each is drawn against its best peer.
+HEADLINES = [
+    ("eventloop:protocols", "taktio", "TCP echo on the event loop"),
+    ("eventloop:fastapi", "taktio", "FastAPI on the event loop"),
+    ("http:100", "httpx2 on taktio", "An httpx2 request"),
+    ("http:openai", "on taktio, our loop", "An openai SDK request"),
+    ("http:pydantic-ai", "on taktio, our loop", "A pydantic-ai turn"),
+    ("http:100", "Request", "A native HTTP request"),
+    ("core:dispatch", "Exec", "An operation under Exec"),
+    ("core:reads", "Exec", "A cached file read"),
+    ("agents:turns", "taktio", "A turn of taktio's agent"),
+    ("durable:one", "taktio", "A durable step (by the clock)"),
+]
+LEFT, WIDTH, ROW = 200, 720, 24
 
 
 def tables(results):
-    for name, result in results.items():
-        yield f"\n### {result['title']}\n"
-        yield f"| `{name}` | {result['unit']} | ± | Times better | Aim |\n|---|--:|--:|---|---|"
-        for contender, median in result["medians"].items():
-            ratios = [ratio for ratio in result["ratios"] if ratio["ours"] == contender]
-            times = "<br>".join(f"{ratio['times']:.2f}× {ratio['peer']}" for ratio in ratios)
-            aims = "<br>".join(map(aim, ratios))
-            spread = result["spreads"][contender]
-            yield f"| {contender} | {figure(median)} | {spread:.0%} | {times} | {aims} |"
-
-
-def aim(ratio):
-    if ratio["target"] is None:
-        return ""
-    return f"{ratio['target']:.3g}×" + ("" if ratio["times"] >= ratio["target"] else ", **missed**")
+    for suite, heading in SUITES.items():
+        yield f"\n## {heading}"
+        for name, result in results.items():
+            if name.startswith(f"{suite}:"):
+                yield f"\n### {result['title']}\n"
+                yield f"| `{name}`, {result['rounds']} rounds | {result['unit']} | ± | Times as good as |"
+                yield "|---|--:|--:|---|"
+                for contender, median in result["medians"].items():
+                    ratios = {r["peer"]: r["times"] for r in result["ratios"] if r["ours"] == contender}
+                    times = "<br>".join(f"{times:.2f}× {peer}" for peer, times in ratios.items())
+                    yield f"| {contender} | {figure(median)} | {result['spreads'][contender]:.0%} | {times} |"
 
 
 def chart(results):
-    """A bar for each ratio that has an aim, on a logarithmic scale from parity."""
-    rows = [
-        (name, r) for name, result in results.items() for r in result["ratios"] if (r["target"] or 0) >= 1
-    ]
-    height = ROW * (len(rows) + 2)
+    """A bar for each headline, on a logarithmic scale from parity."""
+    height = ROW * (len(HEADLINES) + 2)
 
     def x(times):
-        return round(LEFT + 50 + 48 * math.log2(times))
+        return round(LEFT + 15 + 60 * math.log2(times))
 
     yield f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}"'
-    yield ' font-family="sans-serif" font-size="12">'
+    yield f' width="{WIDTH}" height="{height}" font-family="sans-serif" font-size="13">'
     yield f'<rect width="{WIDTH}" height="{height}" fill="#fff"/>'
     for times in 1, 2, 4, 8, 16, 32, 64:
-        yield f'<path d="M{x(times)} {ROW}V{height - ROW}" stroke="#ddd"/>'
-        yield f'<text x="{x(times)}" y="16" text-anchor="middle">{times}×</text>'
-    for number, (name, ratio) in enumerate(rows, 1):
+        yield f'<path d="M{x(times)} {ROW}V{height - ROW}" stroke="#eee"/>'
+        yield f'<text x="{x(times)}" y="16" text-anchor="middle" fill="#666">{times}×</text>'
+    for number, (name, ours, label) in enumerate(HEADLINES, 1):
+        ratio = min((r for r in results[name]["ratios"] if r["ours"] == ours), key=lambda r: r["times"])
         y, (start, end) = ROW * number, sorted([x(1), x(ratio["times"])])
-        colour = "#2a7ab0" if ratio["times"] >= ratio["target"] else "#d9822b"
-        label = escape(f"{name}: {ratio['ours']} / {ratio['peer']}")
-        yield f'<text x="{LEFT}" y="{y + 16}" text-anchor="end">{label}</text>'
-        yield f'<rect x="{start}" y="{y + 4}" width="{end - start}" height="16" fill="{colour}"/>'
-        yield f'<path d="M{x(ratio["target"])} {y + 1}v22" stroke="#000"/>'
-        yield f'<text x="{max(end, x(ratio["target"])) + 6}" y="{y + 16}">{ratio["times"]:.2f}×</text>'
-    yield f'<text x="{x(1)}" y="{height - 6}">A black mark is the aim; orange falls short of it.</text></svg>'
+        peer = re.sub(r"^on ", "the same on ", ratio["peer"])
+        times = f"{ratio['times']:.{0 if ratio['times'] >= 10 else 1}f}×"
+        yield f'<text x="{LEFT}" y="{y + 17}" text-anchor="end">{label}</text>'
+        yield f'<rect x="{start}" y="{y + 4}" width="{end - start}" height="16" fill="#2a7ab0"/>'
+        yield f'<text x="{end + 6}" y="{y + 17}">{times} <tspan fill="#666">{peer}</tspan></text>'
+    yield f'<text x="{x(1)}" y="{height - 6}" fill="#666">Work per CPU-second, against the best peer</text>'
+    yield "</svg>"
 
 
 if __name__ == "__main__":

@@ -72,9 +72,9 @@ def work(name, title, unit, trial):
 
 
 WORKS = [
-    work("run", "A three-step run (the target is under 0.4 s)", "s", partial(short_run, 0)),
-    work("memory", "Its peak memory (the target is under 60 MB)", "MB", partial(short_run, 1)),
-    work("step", "Each further step (the target is under 3 ms)", "ms", partial(each_step, 0)),
+    work("run", "A three-step run", "s", partial(short_run, 0)),
+    work("memory", "Its peak memory", "MB", partial(short_run, 1)),
+    work("step", "Each further step", "ms", partial(each_step, 0)),
     work("cpu", "The same, in CPU time", "ms", partial(each_step, 2)),
     work(
         "protected",
