@@ -1,6 +1,7 @@
 """Streams, deps, sub-agents, approvals and unfinished replies."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated
 
 import msgspec
@@ -15,6 +16,7 @@ from taktio.agents import (
     Ask,
     CallTool,
     Deps,
+    MCPServer,
     Media,
     Mock,
     PermanentError,
@@ -325,3 +327,38 @@ def test_a_bound_holds_wherever_it_is_written():
 
     with pytest.raises(TypeError, match="Meta of count"):
         tool(mixed)
+
+
+def test_a_model_cannot_supply_deps_that_are_optional():
+    @tool
+    async def whoami(user: Deps[str] | None = None) -> str:
+        return user or "nobody"
+
+    def said(arguments, **deps):
+        agent = Agent(Mock([ToolCall("1", "whoami", arguments), "."]), tools=[whoami])
+        return Exec(agent.run("go", **deps)).messages[2].content
+
+    assert whoami.parameters["properties"] == {}
+    assert (said("{}"), said("null", deps="ada")) == ("nobody", "ada")
+    assert "unknown field" in said('{"user": "root"}', deps="ada")
+
+
+def test_what_a_failed_sub_agent_spent_is_counted():
+    endless = Mock(lambda _: Reply(tool_calls=(PAY,), usage=Usage(10, 1), cost=0.5))
+    helper = Agent(endless, name="helper", max_turns=2)
+    result = Exec(Agent(Mock([ToolCall("1", "helper", '{"task": "?"}'), "No."]), tools=[helper]).run("go"))
+    assert (result.usage.total_tokens, result.cost) == (22, 1.0)
+    assert result.messages[2].is_error and "TurnLimit" in result.messages[2].content
+
+
+def test_sub_agents_whose_servers_may_write_run_in_order():
+    options = {"name": "helper", "mcp_servers": [MCPServer("files", command=["never-started"])]}
+    assert Agent(Mock([]), **options).as_tool().ordered
+    assert not Agent(Mock([]), permission="readonly", **options).as_tool().ordered
+
+
+def test_what_cannot_be_a_tool_says_what_can():
+    with pytest.raises(TypeError, match="wrap it in a def"):
+        tool(partial(print))
+    with pytest.raises(TypeError, match="once bound"):
+        tool(lambda self: None)

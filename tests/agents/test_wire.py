@@ -28,6 +28,7 @@ from taktio.agents import (
     Usage,
 )
 from taktio.agents.pricing import cost_of
+from taktio.agents.providers.chat import ChatCompletions
 from taktio.durable import Approval, Parked, Retry, Store
 from tests.agents.standin import StandIn, completion, message_stream, response, stream, text_block
 from tests.agents.test_http_providers import KEY, delta, double, failure
@@ -451,3 +452,82 @@ def test_calls_that_came_with_no_id_get_one_of_their_own_in_each_turn(server):
 def test_a_webp_image_is_known_without_the_systems_table_of_types(monkeypatch):
     monkeypatch.setattr(mimetypes, "_db", mimetypes.MimeTypes())
     assert Media(b"webp", name="chart.webp").media_type == "image/webp"
+
+
+def ended(api, reason, **message):
+    if api == "messages":
+        return response({"content": BLOCKS[-1:], "stop_reason": reason, "usage": {"output_tokens": 7}})
+    return response(
+        {"choices": [{"message": message, "finish_reason": reason}], "usage": {"total_tokens": 7}}
+    )
+
+
+@pytest.mark.parametrize(
+    ("api", "reason"),
+    [
+        ("chat", "function_call_filter: MALFORMED_FUNCTION_CALL"),
+        ("chat", "tool_calls"),
+        ("messages", "schema_enforcement_failed"),
+    ],
+)
+def test_a_reply_that_ends_in_a_bad_call_is_paid_for_and_asked_again(server, api, reason):
+    reply = Exec(Ask(model(server, api, ended(api, reason), ended(api, "stop", content="4")), "?"))
+    assert len(server.requests) == 2 and reply.usage.total_tokens == 14
+    error = failure(Ask(model(server, api, *[ended(api, reason)] * 2), "?"))
+    assert isinstance(error, TransientError) and error.tokens == 14
+
+
+def test_no_other_ending_passes_for_a_finished_answer(server):
+    for reason in ("content_filter: PROHIBITED_CONTENT", "SAFETY"):
+        assert Exec(Ask(model(server, "chat", ended("chat", reason)), "?")).stop_reason == "refusal"
+    for api, answer in ("messages", ended("messages", "server_timeout")), ("chat", response({"choices": []})):
+        assert type(failure(Ask(model(server, api, answer), "?"))) is TruncatedStream
+    compacted = response(
+        {"content": [{"type": "compaction", "content": "So far."}], "stop_reason": "compaction"}
+    )
+    assert Exec(Agent(model(server, "messages", compacted, DONE["messages"])).run("?")).text == "4"
+
+
+@pytest.mark.parametrize(
+    ("content", "usage"),
+    [
+        (None, {"completion_tokens": 9.0, "completion_tokens_details": {"reasoning_tokens": 9}}),
+        (None, {"prompt_tokens": 1, "completion_tokens": 0, "total_tokens": 10}),
+        ("<think>Hm.</think>\n", None),
+    ],
+)
+def test_thinking_that_is_hidden_or_in_the_text_is_no_answer(server, content, usage):
+    silent = response({"choices": [{"message": {"content": content}}], "usage": usage})
+    answer = said(content="<think>Hm.</think>4")
+    assert Exec(Agent(model(server, "chat", silent, answer)).run("?")).text.endswith("4")
+    assert server.requests[-1].body["messages"][1]["content"]  # Servers refuse an empty turn.
+
+
+def test_two_calls_never_share_an_id(server):
+    first, second = Exec(Ask(model(server, "chat", said(tool_calls=[CALL, CALL])), "?")).tool_calls
+    assert first.id == "a" != second.id
+
+
+def test_another_models_calls_can_go_to_deepseek_and_gemini():
+    history = [Message("assistant", [ToolCall("a", "f")]), Message("tool", "4", tool_call_id="a")]
+
+    def turn_sent_to(host, name):
+        provider = OpenAI(name, base_url="http://127.0.0.1:1", api_key=KEY)
+        return ChatCompletions(provider, Ask(provider, history), host, False).body(history)["messages"][0]
+
+    assert turn_sent_to("api.deepseek.com", "m")["reasoning_content"] == ""
+    (call,) = turn_sent_to("generativelanguage.googleapis.com", "gemini-m")["tool_calls"]
+    assert call["extra_content"] == {"google": {"thought_signature": "skip_thought_signature_validator"}}
+
+
+def test_the_newest_claudes_have_room_to_think_and_can_be_told_not_to(server):
+    newest = {"name": "claude-sonnet-5-5"}
+    assert sent(server, "messages", provider=newest)["max_tokens"] > sent(server, "messages")["max_tokens"]
+    assert sent(server, "messages", provider=newest, reasoning="none")["thinking"] == {
+        "type": "between_tools"
+    }
+
+
+def test_a_spending_limit_is_not_waited_for(server):
+    capped = response({"error": {"code": "project_spend_limit_exceeded"}}, 429)
+    assert type(failure(Ask(model(server, "chat", capped), "?"))) is PermanentError

@@ -16,11 +16,15 @@ _jitter = SystemRandom()  # It needs no recording: a journal keeps when a sleep 
 
 _TRANSIENT_STATUSES = frozenset({408, 425, 429, 500, 502, 503, 504, 529})
 # An empty account comes as a 429, and no wait mends it.
-_HOPELESS_CODES = frozenset({"insufficient_quota", "enforced_spend_limit_reached", "billing_error"})
+_HOPELESS_CODES = frozenset(
+    {"insufficient_quota", "enforced_spend_limit_reached", "billing_error", "billing_not_active"}
+    | {"credit_balance_exhausted", "organization_usage_limit_exceeded"}
+    | {"organization_spend_limit_exceeded", "project_spend_limit_exceeded"}
+)
 # An error within a stream has only its code.
 _TRANSIENT_CODES = frozenset(
     {"api_error", "overloaded", "overloaded_error", "server_error", "server_is_overloaded", "timeout_error"}
-    | {"rate_limit", "rate_limit_error", "rate_limit_exceeded"}
+    | {"rate_limit", "rate_limit_error", "rate_limit_exceeded", "server_overloaded"}
 )
 _MODEL_SDKS = frozenset({"openai", "anthropic", "groq", "cerebras", "pydantic_ai"})
 _BROKEN_CONNECTIONS = {
@@ -108,9 +112,8 @@ def retry_after(headers: AnyHeaders) -> float | None:
                 return max(seconds, 0.0)
     if (moment := _date(headers.get("retry-after", ""))) is None:
         return None
-    return max(
-        moment - (_date(headers.get("date", "")) or time.time()), 0.0
-    )  # By its own clock, if it shows it.
+    now = _date(headers.get("date", "")) or time.time()  # By its own clock, if it shows it.
+    return max(moment - now, 0.0)
 
 
 def wait_asked_by(error: BaseException) -> float | None:

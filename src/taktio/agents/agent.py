@@ -15,9 +15,10 @@ from inspect import isawaitable
 from typing import Any, Generic, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from taktio import Op, gather
-from taktio._guard import Sandbox
+from taktio._guard import Sandbox, halt_in
 from taktio.agents.ask import Ask, add_spending, as_reply, transcript
 from taktio.agents.errors import ModelError, TurnLimit, Unfinished
 from taktio.agents.events import AgentStream, ReasoningDelta, Restart, Send, TextDelta, ToolFinished
@@ -27,7 +28,17 @@ from taktio.agents.permission import Permission
 from taktio.agents.pricing import Tally
 from taktio.agents.providers import Effort, Provider
 from taktio.agents.schema import to_json
-from taktio.agents.tools import CALLER, Caller, CallTool, Tool, ToolApproval, as_result, refusal_of, tool
+from taktio.agents.tools import (
+    CALLER,
+    Caller,
+    CallTool,
+    Tool,
+    ToolApproval,
+    as_result,
+    failure_of,
+    refusal_of,
+    tool,
+)
 from taktio.agents.workspace import built_in_tools
 from taktio.core.lowlevel import HANDLERS, Handlers, Stepper, running
 from taktio.observe import section
@@ -210,7 +221,12 @@ class Agent(Generic[T]):
             raise ValueError("an agent needs a name to be a tool; pass name= to it, or to as_tool")
 
         async def delegate(task: str) -> ToolResult:
-            result = await self.run(task)
+            try:
+                result = await self.run(task)
+            except ModelError as error:
+                if halt_in(error) is not None:
+                    raise
+                return replace(failure_of(error), usage=Usage(error.tokens), cost=error.cost)
             text = result.text if result.output is None else to_json(result.output).decode()
             return ToolResult(text, result.stop_reason == "refusal", usage=result.usage, cost=result.cost)
 
@@ -223,7 +239,8 @@ class Agent(Generic[T]):
         made = tool(
             name=name, description=description, idempotent=repeatable, timeout=None, approval=approval
         )(delegate)
-        made.ordered = any(each.ordered for each in self._tools.values()) or not self._ask.idempotent
+        may_write = not self._ask.idempotent or bool(self._servers and not self._ask._mcp_only_reads)
+        made.ordered = may_write or any(each.ordered for each in self._tools.values())
         made.is_recorded = True
         made._needs_deps = self._needing_deps is not None
         return made

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from inspect import isawaitable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _PAUSES_MAX = 10
+# As from a server that does not take a model's thinking out of its text.
+_THINKING_AS_TEXT = re.compile(r"(?s)\s*+<(think|thought)>(?:(?!</\1>).)*+(?:</\1>\s*)?")
 _PLEASE_ANSWER = "Your reply held only thinking. Give your answer, or call a tool."
 
 
@@ -45,7 +48,7 @@ class _Progress(msgspec.Struct):
 
     def charge(self, error: ModelError) -> None:
         """Count a round that failed, and have its error say what all the rounds spent."""
-        if self.estimate is not None:
+        if self.estimate is not None and not error.tokens:
             self.spent.add(*self.estimate())
         self.estimate = None
         add_spending(error, self.spent)
@@ -334,8 +337,8 @@ def add_spending(error: ModelError, spent: Tally) -> None:
 
 
 def _only_thinks(reply: Reply[Any]) -> bool:
-    is_silent = reply.stop_reason == "end" and not reply.text.strip()
-    return is_silent and any(isinstance(part, Reasoning) for part in reply.parts)
+    is_silent = not reply.text.strip() and any(isinstance(part, Reasoning) for part in reply.parts)
+    return reply.stop_reason == "end" and (is_silent or _THINKING_AS_TEXT.fullmatch(reply.text) is not None)
 
 
 def _is_hopeless(reply: Reply[Any]) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Annotated, Any, NamedTuple, TypeVar, get_type_hints, overload
+from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_type_hints, overload
 
 import msgspec
 from msgspec.structs import replace
@@ -195,14 +195,11 @@ class CallTool(Op[ToolResult]):
 
     async def _outcome(self) -> ToolResult:
         try:
-            result = await self.tool.run(self.call.arguments.strip() or "{}")
+            arguments = self.call.arguments.strip()
+            result = await self.tool.run("{}" if arguments in ("", "null", '""') else arguments)
         except Exception as error:
             if (halt := halt_in(error)) is None:
-                text = _shortened(str(error))
-                text = (
-                    redact(text) if isinstance(error, ToolError) else f"{type(error).__name__}: {scrub(text)}"
-                )
-                return ToolResult(_shortened(text), True)
+                return failure_of(error)
         else:
             if isinstance(result, str):
                 return ToolResult(_shortened(result))
@@ -211,6 +208,13 @@ class CallTool(Op[ToolResult]):
 
     def __repr__(self) -> str:
         return f"CallTool({self.tool.name})"
+
+
+def failure_of(error: Exception) -> ToolResult:
+    """What a model is told of a tool's exception."""
+    text = _shortened(str(error))
+    text = redact(text) if isinstance(error, ToolError) else f"{type(error).__name__}: {scrub(text)}"
+    return ToolResult(_shortened(text), True)
 
 
 def _shortened(text: str) -> str:
@@ -233,7 +237,7 @@ class FunctionTool(Tool):
         description = description or inspect.getdoc(function) or ""
         super().__init__(name or function.__name__, description, parameters, **options)
         self.function = function
-        self._needs_deps = bool(self._given_deps)
+        self._needs_deps = ... in self._given_deps.values()
         self._is_async = inspect.iscoroutinefunction(function)
         self._decode = schemas.reading(arguments, strict=False)[1]  # Models write "3" for 3.
 
@@ -247,7 +251,10 @@ class FunctionTool(Tool):
             raise ToolError(f"bad arguments for {self.name}: {error}") from None
         keywords = {name: getattr(decoded, field) for field, name in self._names.items()}
         if self._given_deps:
-            keywords |= dict.fromkeys(self._given_deps, CALLER.get().deps)
+            deps = CALLER.get().deps
+            keywords |= {
+                name: deps for name, default in self._given_deps.items() if deps is not None or default is ...
+            }
         if self._is_async:
             return _presented(await self.function(**keywords))
         return _presented(await ops.Call(partial(self.function, **keywords)))
@@ -275,24 +282,37 @@ def _as_text(value: Any) -> str:
         return str(value)  # The effect has happened, so this must not pass for a failure.
 
 
-def _parameters_of(function: Callable[..., Any]) -> tuple[list[tuple[str, Any, Any]], list[str]]:
-    """The name, type and default of each that the model gives, and the names of those that the run gives."""
+def _parameters_of(function: Callable[..., Any]) -> tuple[list[tuple[str, Any, Any]], dict[str, Any]]:
+    """The name, type and default of each that the model gives, and the defaults of the `Deps`."""
+    if not hasattr(function, "__name__"):
+        raise TypeError(
+            f"a tool is a function or a method, not a {type(function).__name__}; wrap it in a def"
+        )
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError(f"a tool returns its result, but {function.__name__} yields; return a list")
     hints = get_type_hints(function, include_extras=True)
-    fields, given_deps = [], []
+    fields, given_deps = [], {}
     for name, parameter in inspect.signature(function).parameters.items():
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise TypeError(f"a tool takes named arguments only, but {function.__name__} has {parameter}")
+        if name == "self" and name not in hints:
+            raise TypeError(
+                f"{function.__name__} is a method; make a tool of it once bound, as tool(it.method)"
+            )
         if name not in hints:
             raise TypeError(f"{function.__name__}'s parameter {name} needs an annotation, as `{name}: str`")
-        if _FROM_THE_RUN in getattr(hints[name], "__metadata__", ()):
-            given_deps.append(name)
+        default = ... if parameter.default is parameter.empty else parameter.default
+        if _is_deps(hints[name]):
+            given_deps[name] = default
         else:
-            fields.append(
-                (name, hints[name], ... if parameter.default is parameter.empty else parameter.default)
-            )
+            fields.append((name, hints[name], default))
     return fields, given_deps
+
+
+def _is_deps(kind: Any) -> bool:
+    """At any depth, as in `Deps[Database] | None`: or the model could supply it."""
+    marks = getattr(getattr(kind, "__value__", kind), "__metadata__", ())  # Through a `type` alias too.
+    return _FROM_THE_RUN in marks or any(map(_is_deps, get_args(kind)))
 
 
 def _arguments_type(fields: list[tuple[str, Any, Any]]) -> tuple[type, dict[str, str]]:

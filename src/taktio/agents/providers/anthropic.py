@@ -27,7 +27,7 @@ from taktio.agents.messages import (
 )
 from taktio.agents.pricing import Prices
 from taktio.agents.providers import Effort
-from taktio.agents.providers.dialect import Dialect, Pieces, arguments_of, result_text
+from taktio.agents.providers.dialect import NO_ANSWER, Dialect, Pieces, arguments_of, result_text
 from taktio.agents.providers.endpoint import Endpoint
 from taktio.agents.schema import closed
 
@@ -158,11 +158,12 @@ class MessagesApi(Dialect):
         return body
 
     def _limits(self) -> dict[str, Any]:
-        effort, budget = self.effort, _BUDGETS.get(self.effort or "", 0)
+        effort, is_adaptive = self.effort, _ADAPTIVE.search(self.model)
+        budget = _BUDGETS.get(effort or ("high" if is_adaptive else "none"), 0)  # The newest think unasked.
         limits: dict[str, Any] = {"max_tokens": self.ask.max_tokens or _MAX_TOKENS + budget}  # With thinking.
-        if effort == "none":
-            limits["thinking"] = {"type": "disabled"}
-        elif effort and _ADAPTIVE.search(self.model):
+        if effort == "none":  # One model refuses the usual word for it.
+            limits["thinking"] = {"type": "between_tools" if "sonnet-5-5" in self.model else "disabled"}
+        elif effort and is_adaptive:
             limits["thinking"] = {"type": "adaptive", "display": "summarized"}
             limits["output_config"] = {"effort": "low" if effort == "minimal" else effort}
         elif effort:
@@ -247,7 +248,7 @@ def _written(messages: Sequence[Message], target: Dialect) -> list[dict[str, Any
             result = {"type": "tool_result", "tool_use_id": _id(message.tool_call_id)}
             blocks = [result | {"content": content, "is_error": message.is_error}]
         elif blocks and blocks[-1].get("type") in _THINKING_TYPES:  # A turn may not end with one.
-            blocks.append({"type": "text", "text": "[no answer]"})
+            blocks.append({"type": "text", "text": NO_ANSWER})
         if turns and turns[-1]["role"] == role:
             turns[-1]["content"] += blocks
         elif blocks:

@@ -11,8 +11,10 @@ import msgspec
 from msgspec import Struct
 
 from taktio.agents.messages import PDF, Media, Message, Native, Part, Reasoning, ToolCall, Usage
-from taktio.agents.providers.dialect import Dialect, ErrorInBody, Pieces, arguments_of, result_text
+from taktio.agents.providers.dialect import NO_ANSWER, Dialect, ErrorInBody, Pieces, arguments_of, result_text
 from taktio.agents.schema import json_schema
+
+_UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
 # A whole reply and a chunk of a stream have one shape, and servers send null for almost any part of it.
@@ -53,7 +55,8 @@ class _ChatChoice(Struct):
     error: Any = None
 
 
-class _CachedTokens(Struct):
+class _TokenDetails(Struct):
+    reasoning_tokens: int | None = None
     cached_tokens: int | None = None
     cache_write_tokens: int | None = None
 
@@ -66,15 +69,16 @@ class OpenAIUsage(Struct):
     completion_tokens: int | None = None
     output_tokens: int | None = None
     total_tokens: int | None = None
-    prompt_tokens_details: _CachedTokens | None = None
-    input_tokens_details: _CachedTokens | None = None
+    prompt_tokens_details: _TokenDetails | None = None
+    input_tokens_details: _TokenDetails | None = None
+    completion_tokens_details: _TokenDetails | None = None
     cost: Any = None  # OpenRouter gives dollars.
 
     def counted(self) -> tuple[Usage, float | None]:
         read = self.prompt_tokens or self.input_tokens or 0
         # Gemini and xAI count reasoning in the total alone, though it is paid for as output.
         written = max(self.completion_tokens or self.output_tokens or 0, (self.total_tokens or 0) - read)
-        cached = self.prompt_tokens_details or self.input_tokens_details or _CachedTokens()
+        cached = self.prompt_tokens_details or self.input_tokens_details or _TokenDetails()
         usage = Usage(read, written, cached.cached_tokens or 0, cached.cache_write_tokens or 0)
         return usage, float(self.cost) if isinstance(self.cost, (int, float)) else None
 
@@ -87,7 +91,7 @@ class _ChatChunk(Struct):
     error: Any = None
 
 
-_CHUNK = msgspec.json.Decoder(_ChatChunk)
+_CHUNK = msgspec.json.Decoder(_ChatChunk, strict=False)  # Some servers count tokens as 1.0.
 
 
 class _CallSoFar(Struct):
@@ -105,7 +109,7 @@ class ChatCompletions(Dialect):
         super().__init__(*arguments)
         self._choice: int | None = None  # The index of the one that is read, once one has come.
         self._text: list[str] = []
-        self._refused = False
+        self._refused = self._has_thought = False
         self._calls: list[_CallSoFar] = []
         self._open_calls: dict[int | None, _CallSoFar] = {}
         self._thoughts: dict[str, list[str]] = {}  # By the field that they came in.
@@ -134,15 +138,22 @@ class ChatCompletions(Dialect):
 
     def read_whole(self, body: bytes) -> None:
         self.is_over = True
-        self.read_event(body)
-        if self._choice is None:
+        if (chunk := self.decode(_CHUNK, body)).choices is None:
             raise msgspec.ValidationError("it has no `choices`")
+        self.ending = "" if chunk.choices else "error"  # As a gateway answers when its upstream has failed.
+        self._add_chunk(chunk)
 
-    def read_event(self, data: str | bytes) -> Pieces:
-        chunk = self.decode(_CHUNK, data)
+    def read_event(self, data: str) -> Pieces:
+        return self._add_chunk(self.decode(_CHUNK, data))
+
+    def _add_chunk(self, chunk: _ChatChunk) -> Pieces:
         self.model = chunk.model or self.model
         if spent := chunk.usage or (chunk.x_groq and chunk.x_groq.usage):
             self.usage, self.cost = spent.counted()
+            counted_apart = self.usage.output_tokens > (spent.completion_tokens or 0)
+            self._has_thought = counted_apart or bool(
+                (spent.completion_tokens_details or _TokenDetails()).reasoning_tokens
+            )
         for choice in chunk.choices or ():
             if self._choice is None:
                 self._choice = choice.index or 0
@@ -212,18 +223,20 @@ class ChatCompletions(Dialect):
 
     def parts(self) -> Iterator[Part]:
         self.ending = "refusal" if self._refused else self.ending
-        if self._thoughts or self._details:
+        text = "".join(self._text)
+        if self._thoughts or self._details or (self._has_thought and not (text or self._calls)):
             yield self._reasoning()
         if self._extra_content:
             yield Native({"extra_content": self._extra_content}, self.origin)
-        if text := "".join(self._text):
+        if text:
             yield text
+        ids = {""}  # Some calls come with no id, or with another's, and servers refuse to take those back.
         for call in self._calls:
             if call.extra_content:
                 yield Native({"extra_content": call.extra_content}, self.origin, True)
             if (arguments := "".join(call.pieces)) or call.name:
-                # Some calls come with no id, and servers refuse a transcript in which two have the same.
-                yield ToolCall(call.id or f"call_{os.urandom(8).hex()}", call.name, arguments or "{}")
+                ids.add(call_id := f"call_{os.urandom(8).hex()}" if call.id in ids else call.id)
+                yield ToolCall(call_id, call.name, arguments or "{}")
 
 
 def _text_of(parts: str | list[_ChatPart] | None) -> str:
@@ -303,7 +316,12 @@ def _assistant(message: Message, target: Dialect) -> dict[str, Any]:
         thinking = {"type": "thinking", "thinking": _content([thought])}
         written["content"] = [thinking, *_content([message.content])]
     else:
-        written["content"] = message.content or (None if calls else "")
+        written["content"] = message.content or (None if calls else NO_ANSWER)
     if calls:
         written["tool_calls"] = calls
+        # These refuse a call that lacks their reasoning, as one that another model made does.
+        if target.host == "api.deepseek.com":
+            written.setdefault("reasoning_content", "")
+        elif target.host.endswith(".googleapis.com") and "gemini" in target.model:
+            calls[0].setdefault("extra_content", _UNSIGNED)
     return written

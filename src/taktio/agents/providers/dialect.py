@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 import msgspec
 
 from taktio.agents.ask import Ask, well_formed
-from taktio.agents.errors import TruncatedStream
+from taktio.agents.errors import BadToolCall, TruncatedStream
 from taktio.agents.messages import THINKING, Message, Native, Part, Reasoning, Reply, ToolCall, Usage, split
 from taktio.agents.schema import in_words
 
@@ -19,12 +19,17 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Pieces = tuple[str | None, str | None, str | None]  # More of the text, the reasoning and a call's arguments.
+NO_ANSWER = "[no answer]"  # For a turn that said nothing, which servers refuse to take back.
 
 # Why a reply ended, in each server's words. Gateways pass on their upstream's, so all count for every API.
-_CUT = {"length", "max_tokens", "model_length", "model_context_window_exceeded", "incomplete", "pause_turn"}
+_PAUSED = {"pause_turn", "compaction"}
+_CUT = {"length", "max_tokens", "model_length", "model_context_window_exceeded", "incomplete", *_PAUSED}
 _REFUSED = {"refusal", "content_filter", "sensitive"}
-_GAVE_UP = {"error", "abort", "aborted", "insufficient_system_resource", "network_error"}
+_REFUSED |= {"safety", "recitation", "blocklist", "prohibited_content", "spii"}  # Gemini's.
+_GAVE_UP = {"error", "abort", "aborted", "insufficient_system_resource", "network_error", "server_timeout"}
 _GAVE_UP |= {"failed", "cancelled", "in_progress", "queued"}
+_BAD_CALL = {"function_call_filter", "malformed_function_call", "schema_enforcement_failed"}
+_CALLED = {"tool_calls", "tool_use", "function_call"}
 
 
 class ErrorInBody(Exception):
@@ -71,15 +76,18 @@ class Dialect(ABC):
 
     def reply(self) -> Reply[Any]:
         text, calls, thinking, layout = split(self.parts())
-        ending = self.ending
-        if ending in _GAVE_UP:
-            raise TruncatedStream(f"the server gave no finished reply: it ended with {ending}")
+        ending = self.ending.lower().partition(":")[0]  # Gemini adds a cause, as "content_filter: SPII".
+        is_bad_call = ending in _BAD_CALL or (ending in _CALLED and not calls and not text.strip())
+        if is_bad_call or ending in _GAVE_UP:
+            kind = BadToolCall if is_bad_call else TruncatedStream
+            error = kind(f"{self.endpoint!r} gave no reply that can be used: it ended with {ending}")
+            if self.usage.output_tokens:  # Which is better than an estimate.
+                error.tokens, error.cost = self.usage.total_tokens, self.cost
+            raise error
         usual = "tool_calls" if calls else "end"
         stop: Any = "length" if ending in _CUT else "refusal" if ending in _REFUSED else usual
         facts = self.usage, self.cost, self.model, stop
-        reply: Any = Reply(
-            text, None, calls, *facts, None, thinking, layout, is_paused=ending == "pause_turn"
-        )
+        reply: Any = Reply(text, None, calls, *facts, None, thinking, layout, is_paused=ending in _PAUSED)
         return mended(reply) if self._needs_mending else reply  # type: ignore[no-any-return]
 
     def decode(self, decoder: msgspec.json.Decoder[T], data: str | bytes) -> T:
@@ -94,7 +102,7 @@ class Dialect(ABC):
                 value = json.loads(data if isinstance(data, str) else data.decode(errors="replace"))
             except ValueError:
                 raise error from None
-            found, self._needs_mending = msgspec.convert(value, decoder.type), True
+            found, self._needs_mending = msgspec.convert(value, decoder.type, strict=False), True
         if found.error:
             raise ErrorInBody(found.error)
         return found  # type: ignore[no-any-return]
