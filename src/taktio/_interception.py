@@ -2,46 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import ContextVar
+from functools import partial
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any
 
-__all__ = ["INTERCEPTOR", "Interceptor"]
+from taktio.core.lowlevel import Bound, called, unsuspended
 
-
-class Interceptor(Protocol):
-    """Answers requests in place of a transport.
-
-    `library` is httpx or httpx2, and requests and responses are its own. `send(request)` does what the
-    transport would have done, and gives a response whose body is unread and still encoded.
-    """
-
-    async def handle_async_request(
-        self, library: ModuleType, request: Any, send: Callable[[Any], Awaitable[Any]]
-    ) -> Any: ...
-
-    def handle_request(self, library: ModuleType, request: Any, send: Callable[[Any], Any]) -> Any: ...
-
+# Answers a request in place of a transport, given httpx or httpx2, that library's request, what the transport
+# would have done with it, and whether that blocks. If it does, the interceptor must not suspend either.
+Interceptor = Callable[[ModuleType, Any, Callable[[Any], Awaitable[Any]], bool], Coroutine[Any, Any, Any]]
 
 INTERCEPTOR: ContextVar[Interceptor | None] = ContextVar("taktio.http.interceptor", default=None)
 
 
-async def intercept(
-    interceptor: Interceptor, library: ModuleType, request: Any, send: Callable[[Any], Awaitable[Any]]
-) -> Any:
-    restore = INTERCEPTOR.set(None)  # One transport may wrap another, and a request is offered once.
-    try:
-        return await interceptor.handle_async_request(library, request, send)
-    finally:
-        INTERCEPTOR.reset(restore)
+async def intercept(interceptor: Interceptor, library: ModuleType, request: Any, send: Any) -> Any:
+    with Bound(INTERCEPTOR, None):  # One transport may wrap another, and a request is offered once.
+        return await interceptor(library, request, send, False)
 
 
-def intercept_blocking(
-    interceptor: Interceptor, library: ModuleType, request: Any, send: Callable[[Any], Any]
-) -> Any:
-    restore = INTERCEPTOR.set(None)
-    try:
-        return interceptor.handle_request(library, request, send)
-    finally:
-        INTERCEPTOR.reset(restore)
+def intercept_blocking(interceptor: Interceptor, library: ModuleType, request: Any, send: Any) -> Any:
+    with Bound(INTERCEPTOR, None):
+        return unsuspended(interceptor(library, request, partial(called, send), True))

@@ -226,19 +226,14 @@ def test_the_blocking_clients_limit_counts_for_all_its_threads(serve):
 def test_an_interceptor_sees_each_request_once_whichever_way_it_goes(library, serve):
     server, seen = serve(echo), []
 
-    class Recorder:
-        async def handle_async_request(self, module, request, send):
-            seen.append(request.url.path)
-            return module.Response(200, text="kept") if request.url.path == "/kept" else await send(request)
-
-        def handle_request(self, module, request, send):
-            seen.append(request.url.path)
-            return send(request)
+    async def record(module, request, send, blocking):
+        seen.append(request.url.path)
+        return module.Response(200, text="kept") if request.url.path == "/kept" else await send(request)
 
     async def trace(*_):
         pass
 
-    restore = INTERCEPTOR.set(Recorder())
+    restore = INTERCEPTOR.set(record)
     try:
         assert fetch(CLIENTS[library](), server.url + "/kept").text == "kept"
         fetch(CLIENTS[library](verify=False), server.url + "/stock", extensions={"trace": trace})

@@ -80,6 +80,7 @@ class Ask(Op[Reply[T]], Generic[T]):
         conversation: The `conversation` of an earlier reply, to resume.
     """
 
+    journal_kind = "ask"
     _is_repair = False
     _must_finish = False  # An agent's: a reply that is cut short, or holds only thinking, will not do.
     _has_void_text = False  # An earlier await failed after it had streamed something.

@@ -148,6 +148,7 @@ class CallTool(Op[ToolResult]):
         call: What the model asked of it.
     """
 
+    journal_kind = "tool"
     _approved: ToolCall | None = None
 
     def __init__(self, tool: Tool, call: ToolCall) -> None:

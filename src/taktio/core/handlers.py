@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from inspect import isawaitable
 from typing import Any, TypeVar
 
@@ -53,6 +54,22 @@ class Handlers:
         """Stop intercepting: an asyncio task started under `handle` may outlive it."""
         self._table.clear()
         self._by_class.clear()
+
+
+class Bound:
+    """Gives a context variable a value within a `with` block."""
+
+    __slots__ = ("_restore",)
+
+    def __init__(self, variable: ContextVar[T], value: T) -> None:
+        self._restore = variable.set(value)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(ValueError):  # The garbage collector closes a coroutine in some other context.
+            self._restore.var.reset(self._restore)
 
 
 async def _under(chain: Handlers | None, function: Handler, argument: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from taktio.core import fiber
 from taktio.core.fiber import running, wake
-from taktio.core.handlers import Handlers
+from taktio.core.handlers import Bound, Handlers
 from taktio.core.loop import Proactor
 from taktio.core.op import (
     HANDLERS,
@@ -14,7 +14,7 @@ from taktio.core.op import (
     current_host,
     is_handled,
 )
-from taktio.core.programs import check_program, discard, running_event_loop
+from taktio.core.programs import as_coroutine, called, check_program, discard, running_event_loop, unsuspended
 from taktio.core.scheduler import HOSTED_BRANCH, TaskToken, current_branch
 from taktio.core.stepping import Stepper
 from taktio.core.timers import Alarm, duration
@@ -26,6 +26,7 @@ __all__ = [
     "HANDLERS",
     "HOSTED_BRANCH",
     "Alarm",
+    "Bound",
     "Handlers",
     "Host",
     "Primitive",
@@ -34,6 +35,8 @@ __all__ = [
     "Submission",
     "TaskToken",
     "Waiters",
+    "as_coroutine",
+    "called",
     "check_program",
     "context_with",
     "current_branch",
@@ -43,5 +46,6 @@ __all__ = [
     "is_handled",
     "running",
     "running_event_loop",
+    "unsuspended",
     "wake",
 ]

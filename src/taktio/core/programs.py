@@ -4,7 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from inspect import isawaitable
 from types import CoroutineType
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 # This thread's event loop, or None. asyncio exports it for other loops' use, despite the underscore.
 # The public `get_running_loop` raises instead, and catching that is 4% of a small `Exec`.
@@ -32,6 +34,21 @@ async def _awaiting(program: Awaitable[Any]) -> Any:
 async def after(wait: Awaitable[Any], program: Awaitable[Any]) -> Any:
     await wait
     return await program
+
+
+async def called(function: Callable[..., T], *args: Any) -> T:
+    """A blocking call, as a coroutine that never suspends."""
+    return function(*args)
+
+
+def unsuspended(coroutine: Coroutine[Any, Any, T]) -> T:
+    """The result of a coroutine that blocks in place of waiting, and so needs no loop."""
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        return stop.value  # type: ignore[no-any-return]
+    coroutine.close()
+    raise RuntimeError("a blocking call tried to wait on a loop; use the async client or function")
 
 
 def discard(program: Any) -> None:

@@ -8,19 +8,19 @@ from __future__ import annotations
 
 import dataclasses
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache, reduce
 from importlib import import_module
-from operator import or_
+from operator import attrgetter, call, methodcaller, or_
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
 import msgspec
 
 from taktio.durable import tags
-from taktio.durable.describe import attributes, is_text_like
-from taktio.durable.errors import Unrecordable
+from taktio.durable.describe import attributes, fields_of, is_text_like, lineage_of
 
 SCRIPT = "__taktio_main__"  # The start of the name of a script that was loaded to resume a run.
 
@@ -33,11 +33,6 @@ def stored_name(cls: type) -> str:
         return tags.tag_of(cls)
     module = str(cls.__module__)
     return f"{'__main__' if module.startswith(SCRIPT) else module}:{cls.__qualname__}"
-
-
-def lineage_of(cls: type) -> set[tuple[str, str]]:
-    """The package and the name of a class, and of each of its bases."""
-    return {(str(base.__module__).partition(".")[0], base.__name__) for base in cls.__mro__}
 
 
 class Classes:
@@ -155,80 +150,54 @@ def _built_in_base(cls: type) -> Any:
     return next(base for base in cls.__mro__ if not base.__flags__ & _IS_HEAP_TYPE)
 
 
-def refusal(cls: type) -> Unrecordable:
-    return Unrecordable(
-        f"a {cls.__qualname__} cannot be recorded; use plain data, a dataclass, a msgspec Struct, "
-        "a named tuple, an enum or a pydantic model"
-    )
+def _subclass_parts(value: Any) -> list[Any]:
+    base = _built_in_base(type(value))
+    return [str.__str__(value) if base is str else base(value), attributes(value)]
 
 
-def contents_of(value: Any, family: str) -> Any:
-    if family == "struct":
-        return msgspec.structs.asdict(value)
-    if family == "pydantic":
-        return value.__getstate__()
-    if family == "enum":
-        return value.value
-    if family == "namedtuple":
-        return value._asdict()
-    if family == "text":
-        return str(value)
-    if family == "secret":
-        return value.get_secret_value()
-    if family == "subclass":
-        base = _built_in_base(type(value))
-        return [str.__str__(value) if base is str else base(value), attributes(value)]
-    return attributes(value)
+def _subclass(cls: Any, parts: list[Any]) -> Any:
+    base = _built_in_base(cls)
+    value = base.__new__(cls, parts[0])
+    if base in (list, dict, set):
+        base.__init__(value, parts[0])
+    return with_attributes(value, parts[1])
 
 
-def build(cls: Any, family: str, contents: Any) -> Any:
-    """A field that the class has gained since gets its default."""
-    if family in ("struct", "namedtuple"):
-        return cls(**contents)
-    if family in ("enum", "secret", "text"):
-        return cls(contents)
-    if family == "pydantic":
-        return _model(cls, contents)
-    if family == "subclass":
-        base, (plain, contents) = _built_in_base(cls), contents
-        value = base.__new__(cls, plain)
-        if base in (list, dict, set):
-            base.__init__(value, plain)
-    else:
-        value = object.__new__(cls)
-    for name, item in contents.items():
+def with_attributes(value: Any, held: dict[str, Any]) -> Any:
+    for name, item in held.items():
         object.__setattr__(value, name, item)
-    if family == "record":
-        _fill_record(value, contents)
     return value
 
 
 def _model(cls: Any, state: dict[str, Any]) -> Any:
-    held, fields = state["__dict__"], cls.model_fields
-    if not held.keys() >= fields.keys():
-        for name, field in fields.items():
-            if name not in held and not field.is_required():
-                held[name] = field.get_default(call_default_factory=True, validated_data=held)
-        state["__dict__"] = {name: held[name] for name in fields if name in held} | held
-    for name, private in cls.__private_attributes__.items():
-        kept = state["__pydantic_private__"] = state.get("__pydantic_private__") or {}
-        if name not in kept and private.default_factory is not None:
-            kept[name] = private.default_factory()
-        elif name not in kept and type(private.default).__name__ != "PydanticUndefinedType":
-            kept[name] = private.get_default()
+    held, private = state["__dict__"], state.get("__pydantic_private__") or {}
+    if not (held.keys() >= cls.model_fields.keys() and private.keys() >= cls.__private_attributes__.keys()):
+        filled = cls.model_construct(**held)
+        state["__dict__"] = vars(filled) | held
+        state["__pydantic_private__"] = (filled.__pydantic_private__ or {}) | private or None
     value = object.__new__(cls)
     value.__setstate__(state)
     return value
 
 
-def _fill_record(value: Any, held: dict[str, Any]) -> None:
-    for field in dataclasses.fields(value) if dataclasses.is_dataclass(value) else ():
-        if field.name not in held and field.default_factory is not dataclasses.MISSING:
-            object.__setattr__(value, field.name, field.default_factory())
-        elif field.name not in held and field.default is not dataclasses.MISSING:
-            object.__setattr__(value, field.name, field.default)
-    for each in getattr(value, "__attrs_attrs__", ()):
-        if each.name not in held and type(default := each.default).__name__ != "_Nothing":
-            if factory := getattr(default, "factory", None):
-                default = factory(value) if default.takes_self else factory()
-            object.__setattr__(value, each.name, default)
+def _record(cls: Any, held: dict[str, Any]) -> Any:
+    value = with_attributes(object.__new__(cls), held)
+    for name, default, make in fields_of(cls):
+        if name not in held and make is not dataclasses.MISSING:
+            object.__setattr__(value, name, make(value) if getattr(default, "takes_self", False) else make())
+        elif name not in held and default is not dataclasses.MISSING and type(default).__name__ != "_Nothing":
+            object.__setattr__(value, name, default)
+    return value
+
+
+# Family: (an object's contents, the object from its class and those). A field gained since gets its default.
+FAMILIES: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
+    "struct": (msgspec.structs.asdict, lambda cls, fields: cls(**fields)),
+    "namedtuple": (methodcaller("_asdict"), lambda cls, fields: cls(**fields)),
+    "enum": (attrgetter("value"), call),
+    "text": (str, call),
+    "secret": (methodcaller("get_secret_value"), call),
+    "pydantic": (methodcaller("__getstate__"), _model),
+    "record": (attributes, _record),
+    "subclass": (_subclass_parts, _subclass),
+}

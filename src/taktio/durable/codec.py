@@ -21,7 +21,7 @@ from msgspec.msgpack import Decoder, Encoder, Ext
 
 from taktio._guard import Secrets
 from taktio.durable import tags
-from taktio.durable.classes import Classes, build, contents_of, family_of, refusal
+from taktio.durable.classes import FAMILIES, Classes, family_of
 from taktio.durable.errors import Unrecordable
 from taktio.durable.exceptions import (
     HELD_FAMILIES,
@@ -41,6 +41,7 @@ _HELD_DEPTH_MAX = 2  # Of objects that only an error may hold, such as a respons
 
 _STANDARD, _OBJECT, _ERROR, _SECRET, _SAME_ERROR = 1, 2, 3, 4, 5
 _encode = Encoder().encode
+_SURROGATE = re.compile("[\ud800-\udfff]")  # Which UTF-8 cannot hold.
 
 
 def _zoned(value: datetime | time) -> list[Any]:
@@ -120,7 +121,7 @@ class Codec:
             return value
         if cls is int and -(2**63) <= value < 2**63:
             return value
-        if cls is str and (value.isascii() or _is_unicode(value)):
+        if cls is str and (value.isascii() or not _SURROGATE.search(value)):
             return value
         if depth >= DEPTH_MAX:
             raise Unrecordable(f"a value holds itself, or nests more than {DEPTH_MAX} deep; flatten it")
@@ -144,13 +145,16 @@ class Codec:
         cls: Any = type(value)
         if (family := family_of(cls)) is None:
             if not self._errors or self._held >= _HELD_DEPTH_MAX or not (parts := held_parts(value)):
-                raise refusal(cls)
+                raise Unrecordable(
+                    f"a {cls.__qualname__} cannot be recorded; use plain data, a dataclass, "
+                    "a msgspec Struct, a named tuple, an enum or a pydantic model"
+                )
             self._held += 1
             try:
                 return [self._classes.name(cls), parts[0], self._pack_some(parts[1], depth)]
             finally:
                 self._held -= 1
-        contents = contents_of(value, family)
+        contents = FAMILIES[family][0](value)
         if family == "secret" and os.fsencode(contents) not in self.keys.values():
             raise Unrecordable(
                 f"a {cls.__name__} is recorded only as the name of the environment variable that holds it, "
@@ -236,7 +240,7 @@ class Codec:
                 "import its module before the run starts, or put the class back under that name"
             )
         try:
-            return restore(contents) if restore else build(cls, family, contents)
+            return restore(contents) if restore else FAMILIES[family][1](cls, contents)
         except (TypeError, ValueError, AttributeError) as error:
             raise Unrecordable(f"the recorded {name} does not fit the class as it now is: {error}") from None
 
@@ -299,11 +303,3 @@ class _ShownValue:
         if isinstance(self.contents, dict):
             return f"{self.name}({', '.join(f'{key}={item!r}' for key, item in self.contents.items())})"
         return f"{self.name}: {self.contents}"
-
-
-def _is_unicode(text: str) -> bool:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True

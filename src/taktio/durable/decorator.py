@@ -8,9 +8,9 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, TypeVar, overload
 
-from taktio.core.lowlevel import Stepper, running
+from taktio.core.lowlevel import Stepper, called, running, unsuspended
 from taktio.durable.describe import name_of
-from taktio.durable.operations import SCOPE, STEP_OF, Step, unsuspended
+from taktio.durable.operations import SCOPE, STEP_OF, Step
 from taktio.durable.threads import carry_steps_into_threads
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -50,7 +50,7 @@ def as_step(
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError(f"a step has one result, but {name_of(function)} yields; return a list")
     carry_steps_into_threads()
-    make = partial(_step, function, _Arguments(function), idempotent, name)
+    make = _maker(function, idempotent, name)
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
         if SCOPE.get() is None and not isinstance(running(), Stepper):
@@ -59,7 +59,8 @@ def as_step(
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if (scope := SCOPE.get()) is not None:
-            return unsuspended(scope.perform(make(args, kwargs), _call_here, blocking=True))
+            made = make(args, kwargs)
+            return unsuspended(scope.perform(made, lambda _: called(made.function, *args), blocking=True))
         if isinstance(running(), Stepper):
             raise TypeError(
                 f"a run's program cannot wait inside the plain function {name_of(function)}; "
@@ -79,40 +80,23 @@ def _is_async(function: Callable[..., Any]) -> bool:
     )
 
 
-def _step(
-    function: Callable[..., Any],
-    identity: _Arguments,
-    idempotent: bool,
-    name: str | None,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Step[Any]:
-    made: Step[Any] = Step(partial(function, **kwargs) if kwargs else function, args, idempotent, name)
-    made.identity = identity.of(args, kwargs)
-    return made
+def _maker(function: Callable[..., Any], idempotent: bool, name: str | None) -> Callable[..., Step[Any]]:
+    """Makes steps whose arguments are named, so that a call is the same by position or by keyword."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:  # Some built-in functions have none.
+        parameters = []
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    given = {p.name for p in parameters if _FRAMEWORK_ANNOTATION.search(str(p.annotation))}
 
+    def make(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step[Any]:
+        made: Step[Any] = Step(partial(function, **kwargs) if kwargs else function, args, idempotent, name)
+        named = dict(zip(names, args, strict=False)) | kwargs
+        named = {key: value for key, value in named.items() if key not in given and _is_data(value)}
+        made.identity = [named, list(filter(_is_data, args[len(names) :]))]
+        return made
 
-async def _call_here(op: Step[Any]) -> Any:
-    return op.function(*op.args)
-
-
-class _Arguments:
-    """Names a call's arguments, so that it is the same call by position or by keyword."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        try:
-            parameters = list(inspect.signature(function).parameters.values())
-        except ValueError:  # Some built-in functions have none.
-            parameters = []
-        self._names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        self._given = {p.name for p in parameters if _FRAMEWORK_ANNOTATION.search(str(p.annotation))}
-
-    def of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        named = dict(zip(self._names, args, strict=False)) | kwargs
-        return [
-            {key: value for key, value in named.items() if key not in self._given and _is_data(value)},
-            list(filter(_is_data, args[len(self._names) :])),
-        ]
+    return make
 
 
 def _is_data(value: Any) -> bool:

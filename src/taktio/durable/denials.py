@@ -8,16 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextvars import ContextVar
-from dataclasses import is_dataclass
-from functools import partial
 from typing import Any
 
 from taktio.core.lowlevel import TaskToken
-from taktio.durable.describe import attributes
+from taktio.durable.describe import parts_of
 from taktio.durable.errors import Stopped
 from taktio.durable.records import Answer
-
-_DEPTH_MAX = 6
 
 
 class Denial:
@@ -58,21 +54,14 @@ def hand_to(token: TaskToken, denial: Denial, others: Iterable[TaskToken]) -> No
         task = task.parent
 
 
-def ignored(denials: Iterable[Denial], op: Any) -> Denial | None:
-    """The first that nobody has looked at. To give one to `op` as an argument counts as a look."""
+def given_to(op: Any) -> Any:
+    return getattr(op, "function", None), getattr(op, "args", None)
+
+
+def ignored(denials: Iterable[Denial], passed_on: Any) -> Denial | None:
+    """The first that nobody has looked at. To pass one on, as an argument or a result, counts as a look."""
     if unseen := [denial for denial in denials if denial.is_ignored]:
-        _look_in(getattr(op, "function", None), _DEPTH_MAX)
-        _look_in(getattr(op, "args", None), _DEPTH_MAX)
+        for part in parts_of(passed_on):
+            if isinstance(part, Answer):
+                bool(part)
     return next((denial for denial in unseen if denial.is_ignored), None)
-
-
-def _look_in(value: Any, depth: int) -> None:
-    if isinstance(value, Answer):
-        bool(value)
-    elif isinstance(value, partial):
-        _look_in((value.args, value.keywords), depth)
-    elif is_dataclass(type(value)):
-        _look_in(attributes(value), depth)
-    elif depth and isinstance(value, (list, tuple, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            _look_in(item, depth - 1)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import MISSING, fields, is_dataclass
 from functools import lru_cache, partial
@@ -20,19 +20,13 @@ from urllib.parse import urlsplit
 import msgspec
 
 from taktio import Op, ops
-from taktio.core.lowlevel import Primitive
+from taktio.core.lowlevel import Bound, Primitive
 from taktio.durable.errors import Unrecordable
 from taktio.durable.tags import is_own
 
 # Kinds that only read a clock, draw a number or wait. They have no effect, and count against no budget.
 PASSIVE = frozenset({"sleep", "now", "random", "approval", "raw"})
 
-# By name, so that a program which uses no model and no HTTP imports neither.
-_LAYERS = {
-    ("taktio.agents", "Ask"): "ask",
-    ("taktio.agents", "CallTool"): "tool",
-    ("taktio.http", "Request"): "http",
-}
 _BUILT_IN: dict[type, str] = {
     ops.Sleep: "sleep",
     ops.Now: "now",
@@ -64,15 +58,8 @@ Description = tuple[str, str, bytes, bool]  # kind, label, digest, idempotent
 
 @lru_cache(maxsize=1024)
 def kind_of(cls: type) -> str:
-    for base in cls.__mro__:
-        layer = ".".join(base.__module__.split(".")[:2])
-        if (
-            kind := vars(base).get("journal_kind")
-            or _BUILT_IN.get(base)
-            or _LAYERS.get((layer, base.__name__))
-        ):
-            return kind
-    return "op"
+    kinds = (vars(base).get("journal_kind") or _BUILT_IN.get(base) for base in cls.__mro__)
+    return next(filter(None, kinds), "op")
 
 
 def describe(op: Op[Any]) -> Description:
@@ -82,18 +69,12 @@ def describe(op: Op[Any]) -> Description:
     return kind, label, b"".join(map(digest, identity)) if kind == "ask" else digest(identity), idempotent
 
 
-@contextmanager
-def matched_by(id: str) -> Iterator[None]:
+def matched_by(id: str) -> AbstractContextManager[None]:
     """Within this block, a replay matches operations by their kind, their order and `id` alone.
 
     Their names and arguments, such as the wording of a prompt, may then change while a run is open.
     """
-    restore = MATCHED_BY.set(id)
-    try:
-        yield
-    finally:
-        with suppress(ValueError):  # The garbage collector closes a coroutine in some other context.
-            MATCHED_BY.reset(restore)
+    return Bound(MATCHED_BY, id)
 
 
 def id_digest(kind: str, id: str) -> bytes:
@@ -114,17 +95,22 @@ def stable_digest(fingerprint: bytes) -> bytes:
     return fingerprint[:8] if is_ask_digest(fingerprint) else fingerprint
 
 
-def holds_own_class(value: Any, depth: int = 8) -> bool:
-    """Whether arguments hold an object with fields, of which format 1 took another digest."""
-    cls: Any = type(value)
+def parts_of(value: Any, depth: int = 8) -> Iterator[Any]:
+    """A value, and what its containers, records and partial functions hold."""
+    yield value
     if isinstance(value, partial):
         value = value.args, value.keywords
-    elif is_own(cls) or _defaults(cls) or is_text_like(cls) or hasattr(cls, "model_dump"):
-        return True
-    elif isinstance(value, msgspec.Struct) or is_dataclass(cls):
+    elif is_dataclass(type(value)):
         value = attributes(value)
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
-    return depth > 0 and any(holds_own_class(item, depth - 1) for item in items)
+    if depth and isinstance(value, (list, tuple, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from parts_of(item, depth - 1)
+
+
+def holds_own_class(value: Any) -> bool:
+    """Whether arguments hold an object with fields, of which format 1 took another digest."""
+    classes: Any = set(map(type, parts_of(value)))
+    return any(is_own(c) or _defaults(c) or is_text_like(c) or hasattr(c, "model_dump") for c in classes)
 
 
 def digest(identity: Any) -> bytes:
@@ -152,28 +138,34 @@ def spent_by(outcome: Any) -> tuple[int, float | None]:
     return min(tokens, _TOKENS_MAX), cost if tokens else cost or 0.0
 
 
+def lineage_of(cls: type) -> set[tuple[str, str]]:
+    """The package and the name of a class, and of each of its bases."""
+    return {(str(base.__module__).partition(".")[0], base.__name__) for base in cls.__mro__}
+
+
 @lru_cache(maxsize=1024)
 def is_text_like(cls: Any) -> bool:
     """Whether it is an address, a URL or a fraction, which `cls(str(value))` gives back."""
-    return any((str(base.__module__).partition(".")[0], base.__name__) in _TEXT_LIKE for base in cls.__mro__)
+    return bool(lineage_of(cls) & _TEXT_LIKE)
+
+
+def fields_of(cls: Any) -> list[tuple[str, Any, Any]]:
+    """The name, the default and the default's factory of each field of a Struct, dataclass or attrs class."""
+    if is_dataclass(cls):
+        return [(each.name, each.default, each.default_factory) for each in fields(cls)]
+    if issubclass(cls, msgspec.Struct):
+        pairs: Any = zip_longest(
+            cls.__struct_fields__[::-1], cls.__struct_defaults__[::-1], fillvalue=MISSING
+        )
+    else:
+        pairs = [(each.name, each.default) for each in getattr(cls, "__attrs_attrs__", ())]
+    return [(name, default, getattr(default, "factory", MISSING)) for name, default in pairs]
 
 
 @lru_cache(maxsize=1024)
-def _defaults(cls: Any) -> dict[str, Any] | None:
+def _defaults(cls: Any) -> dict[str, Any]:
     """By field, for a record of the program's own; `MISSING` where there is none, or it may vary."""
-    if is_own(cls):
-        return None
-    if issubclass(cls, msgspec.Struct):
-        pairs = zip_longest(cls.__struct_fields__[::-1], cls.__struct_defaults__[::-1], fillvalue=MISSING)
-        found: list[Any] = [(name, default, getattr(default, "factory", None)) for name, default in pairs]
-    elif is_dataclass(cls):
-        found = [(each.name, each.default, each.default_factory) for each in fields(cls)]
-    elif hasattr(cls, "__attrs_attrs__"):
-        found = [
-            (each.name, each.default, getattr(each.default, "factory", None)) for each in cls.__attrs_attrs__
-        ]
-    else:
-        return None
+    found = [] if is_own(cls) else fields_of(cls)
     return {name: make() if make in (list, dict, set) else default for name, default, make in found}
 
 

@@ -19,20 +19,18 @@ from urllib.parse import urlsplit
 
 from taktio._guard import secrets_among
 from taktio.durable import tags
-from taktio.durable.classes import lineage_of, stored_name
-from taktio.durable.describe import attributes
+from taktio.durable.classes import stored_name, with_attributes
+from taktio.durable.describe import attributes, lineage_of
 
 _BODY_BYTES_MAX = 1 << 20
 _ADDRESS = re.compile(r" at 0x\w+")
 _HTTPX = "httpx", "httpx2"
 _VALIDATION, _URLLIB = ("pydantic_core", "ValidationError"), ("urllib", "HTTPError")
 # What built-in errors keep outside both `args` and `__dict__`.
-_SLOTS = {
-    ImportError: ("name", "path"),
-    AttributeError: ("name",),
-    NameError: ("name",),
-    OSError: ("filename",),
-}
+_WITH_SLOTS, _SLOTS = (
+    (ImportError, AttributeError, NameError, OSError),
+    ("name", "path", "filename", "filename2"),
+)
 
 
 def message_of(error: BaseException) -> str:
@@ -52,11 +50,8 @@ def error_parts(error: Any) -> tuple[Iterable[Any], dict[str, Any]]:
         return (_address(error.filename), error.code, error.msg, _headers(error.headers)), {}
     if isinstance(error, BaseExceptionGroup):
         return (error.message, list(error.exceptions)), kept
-    if isinstance(error, OSError) and error.errno is not None and error.filename is not None:
-        return (error.errno, error.strerror, error.filename, None, error.filename2), kept
-    for base, names in _SLOTS.items():
-        if isinstance(error, base):
-            kept |= {name: getattr(error, name) for name in names if getattr(error, name) is not None}
+    if isinstance(error, _WITH_SLOTS):
+        kept |= {name: value for name in _SLOTS if (value := getattr(error, name, None)) is not None}
     return error.args, kept
 
 
@@ -193,9 +188,7 @@ def build_held(cls: Any, family: str, contents: Any) -> Any:
             return _response(sys.modules[package], **contents)
         if cls.__new__ is object.__new__ and not hasattr(cls, "__del__"):
             value = cls() if package == "requests" and family == "request" else object.__new__(cls)
-            for name, item in contents.items():
-                object.__setattr__(value, name, item)
-            return value
+            return with_attributes(value, contents)
     if family == "response":
         contents["headers"] = _AnyCase(contents["headers"])
     return SimpleNamespace(**contents)
@@ -225,11 +218,7 @@ class _AnyCase(dict[Any, Any]):
                 return value
         raise KeyError(name)
 
-    def get(self, name: Any, default: Any = None) -> Any:
-        try:
-            return self[name]
-        except KeyError:
-            return default
+    get = Mapping.get  # type: ignore[assignment]  # A dict's own does not ask `__missing__`.
 
 
 def _headers(headers: Any) -> list[tuple[Any, Any]]:

@@ -6,14 +6,14 @@ A record holds a reply's status, a few of its headers and its body. Of the reque
 from __future__ import annotations
 
 import zlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from functools import cache
 from types import ModuleType
 from typing import Any
 
+from taktio.core.lowlevel import called, unsuspended
 from taktio.durable.budget import FRAMES
 from taktio.durable.model_wire import ModelCall, is_last
-from taktio.durable.operations import unsuspended
 from taktio.durable.run.journal import Scope
 
 _KEPT_HEADERS = "content-type", "x-request-id", "request-id", "x-should-retry"
@@ -26,14 +26,12 @@ _COMPRESS_BYTES = 1 << 18
 async def exchange(parent: Scope, library: ModuleType, request: Any, send: Any, blocking: bool) -> Any:
     """Answer a request from its record, or send it."""
     call = ModelCall.of(request)
-    if call is None or ((journal := parent.host.journal()).is_over and journal.halt is None):
+    if call is None or (journal := parent.host.journal()).is_outlived:
         if call is None and request.method not in _SAFE_METHODS:
             parent.effect = f"{request.method} to {request.url.host}"
-        return send(request) if blocking else await send(request)
-    asked = journal.request(parent, "model", call.label, call.digest, True)
-    asked.wording = call.wording()
+        return await send(request)
     await journal.check_shown(parent, call.content.decode, blocking)
-    record = await journal.claim(parent, asked, blocking)
+    record = await journal.claim(parent, ("model", call.label, call.digest, True), call.wording(), blocking)
     if record.is_finished:
         status, headers, body, is_compressed = await journal.recalled(record, blocking)
         if status >= 400:
@@ -42,131 +40,83 @@ async def exchange(parent: Scope, library: ModuleType, request: Any, send: Any, 
         return library.Response(status, headers=headers, stream=stream, request=request)
     scope = await journal.begin(parent, record, None, blocking)
     try:
-        response = send(request) if blocking else await send(request)
+        response = await send(request)
     finally:
         journal.abandon(scope)
-    if response.status_code not in _REFUSED_CREDENTIALS and not 300 <= response.status_code < 400:
-        recording = _Recording(scope, call, library, request, response)
-        if hasattr(response, "_content"):  # A mock transport's, which nobody will read from its stream.
-            await recording.finish(response.content, blocking)
-        else:
-            response.stream = _stream_class(library, blocking)(recording, response.stream)
-    return response
+    if response.status_code in _REFUSED_CREDENTIALS or 300 <= response.status_code < 400:
+        return response
+    response.request, headers = request, response.headers.copy()
+    if headers.pop("content-encoding", None):  # The recording passes the body on decoded.
+        headers.pop("content-length", None)
+    stream = _recording_class(library)(scope, call, response)
+    return library.Response(
+        response.status_code, headers=headers, stream=stream, extensions=response.extensions
+    )
 
 
 class _Recording:
-    """A reply on its way to the caller, who is given the end of it only once all of it is kept."""
+    """A reply's body on its way to the caller, who is given the end of it only once all of it is kept."""
 
-    def __init__(
-        self, scope: Scope, call: ModelCall, library: ModuleType, request: Any, response: Any
-    ) -> None:
-        self._scope, self._call, self._library, self._request = scope, call, library, request
+    def __init__(self, scope: Scope, call: ModelCall, response: Any) -> None:
+        self._scope, self._call, self._response = scope, call, response
         self._journal = scope.host.journal()
         self._meters = [meter for _, meter in FRAMES.get()]
-        self._status, self._headers = response.status_code, response.headers
-        self._is_stream = "event-stream" in self._headers.get("content-type", "")
-        self._encoding = self._headers.get("content-encoding")
+        self._is_stream = "event-stream" in response.headers.get("content-type", "")
         self._received = bytearray()
         self._is_over = False
 
-    def set_reading(self, is_reading: bool) -> None:
-        self._journal.set_running(self._scope, is_reading)
-
-    async def add(self, chunk: bytes | None, blocking: bool) -> None:
-        """None is the end."""
-        if not self._is_over:
-            self._received += chunk or b""
-            if chunk is None or (self._is_stream and not self._encoding and is_last(self._received)):
-                await self.finish(self._decoded(), blocking)
-
-    async def close(self, blocking: bool) -> None:
-        if not self._is_over:
-            body = self._decoded()
-            if body is not None and self._is_stream and is_last(body):
-                return await self.finish(body, blocking)
-            self._is_over = True
-            await self._charge(body or b"", blocking)
-
-    async def finish(self, body: bytes | None, blocking: bool) -> None:
-        self._is_over = True
-        if body is None:
-            return
-        await self._charge(body, blocking)
-        if self._status >= 400:
-            for name in _CREDENTIALS:
-                if key := self._request.headers.get(name, "").rpartition(" ")[2]:
-                    body = body.replace(key.encode(), b"***") if len(key) > 7 else body
-        headers = {name: self._headers[name] for name in _KEPT_HEADERS if name in self._headers}
-        is_large = len(body) > _COMPRESS_BYTES
-        value = [self._status, headers, zlib.compress(body, 1) if is_large else body, is_large]
-        await self._journal.finish(self._scope, "ok" if self._status < 400 else "error", value, blocking)
-
-    async def _charge(self, body: bytes, blocking: bool) -> None:
-        if self._status < 400:
-            tokens, cost = self._call.spent(body, is_stream=self._is_stream)
-            for meter in self._meters:
-                meter.charge(tokens, cost)
-            self._scope.charge(tokens, cost)
-            for meter in () if blocking else self._meters:
-                if meter is not self._scope.host:  # That one's spending is kept with the record.
-                    await meter.save()
-
-    def _decoded(self) -> bytes | None:
-        if not self._encoding:
-            return bytes(self._received)
-        try:
-            headers = {"content-encoding": self._encoding}
-            return self._library.Response(200, headers=headers, content=bytes(self._received)).content  # type: ignore[no-any-return]
-        except self._library.DecodingError:
-            return None
-
-
-class _Stream:
-    def __init__(self, recording: _Recording, stream: Any) -> None:
-        self._recording = recording
-        self._stream = stream
-
-
-class _AsyncStream(_Stream):
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        recording, chunks = self._recording, aiter(self._stream)
-        while True:
-            recording.set_reading(True)
-            try:
-                chunk = await anext(chunks, None)
-            finally:
-                recording.set_reading(False)
-            await recording.add(chunk, False)
-            if chunk is None:
-                return
+        chunks = self._response.aiter_bytes()
+        while chunk := await self._receive(anext(chunks, b""), False):
+            yield chunk
+
+    def __iter__(self) -> Iterator[bytes]:
+        chunks = self._response.iter_bytes()
+        while chunk := unsuspended(self._receive(called(next, chunks, b""), True)):
             yield chunk
 
     async def aclose(self) -> None:
-        await self._stream.aclose()
-        await self._recording.close(False)
-
-
-class _BlockingStream(_Stream):
-    def __iter__(self) -> Iterator[bytes]:
-        recording, chunks = self._recording, iter(self._stream)
-        while True:
-            recording.set_reading(True)
-            try:
-                chunk = next(chunks, None)
-            finally:
-                recording.set_reading(False)
-            unsuspended(recording.add(chunk, True))
-            if chunk is None:
-                return
-            yield chunk
+        await self._response.aclose()
+        await self._end(False, is_whole=False)
 
     def close(self) -> None:
-        self._stream.close()
-        unsuspended(self._recording.close(True))
+        self._response.close()
+        unsuspended(self._end(True, is_whole=False))
+
+    async def _receive(self, reading: Awaitable[bytes], blocking: bool) -> bytes:
+        chunk = await self._journal.running(self._scope, reading)
+        self._received += chunk
+        if not chunk or (self._is_stream and is_last(self._received)):
+            await self._end(blocking, is_whole=True)
+        return chunk
+
+    async def _end(self, blocking: bool, *, is_whole: bool) -> None:
+        if self._is_over:
+            return
+        self._is_over, response, body = True, self._response, bytes(self._received)
+        if response.is_error:
+            for name in _CREDENTIALS:
+                if len(key := response.request.headers.get(name, "").rpartition(" ")[2]) > 7:
+                    body = body.replace(key.encode(), b"***")
+        else:
+            await self._charge(body, blocking)
+        if is_whole:
+            headers = {name: response.headers[name] for name in _KEPT_HEADERS if name in response.headers}
+            is_large = len(body) > _COMPRESS_BYTES
+            value = [response.status_code, headers, zlib.compress(body, 1) if is_large else body, is_large]
+            await self._journal.finish(self._scope, "error" if response.is_error else "ok", value, blocking)
+
+    async def _charge(self, body: bytes, blocking: bool) -> None:
+        tokens, cost = self._call.spent(body, is_stream=self._is_stream)
+        self._scope.charge(tokens, cost)
+        for meter in self._meters:
+            meter.charge(tokens, cost)
+        for meter in () if blocking else self._meters:
+            if meter is not self._scope.host:  # That one's spending is kept with the record.
+                await meter.save()
 
 
 @cache
-def _stream_class(library: ModuleType, blocking: bool) -> type[_Stream]:
-    """Each library insists on its own base class."""
-    bases = (_BlockingStream, library.SyncByteStream) if blocking else (_AsyncStream, library.AsyncByteStream)
-    return type("RecordedStream", bases, {})
+def _recording_class(library: ModuleType) -> type[_Recording]:
+    """Each library insists on its own base classes."""
+    return type("Recording", (_Recording, library.SyncByteStream, library.AsyncByteStream), {})

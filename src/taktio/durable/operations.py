@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from contextvars import Context, ContextVar
+from contextvars import ContextVar
 from hashlib import blake2b
 from inspect import CO_COROUTINE, isawaitable, iscoroutinefunction
 from random import SystemRandom
@@ -59,7 +59,9 @@ class Step(Op[T]):
         if self.is_async:
             result = self.function(*self.args)
         else:
-            result = await InThread(_for_a_thread(scope).run, self.function, *self.args, abandon=forget)
+            # The handlers belong to this thread's programs, but what the step asks for is still recorded.
+            context = context_with(None if scope is None else scope.watcher)
+            result = await InThread(context.run, self.function, *self.args, abandon=forget)
             if type(result) in _PLAIN or not isawaitable(result):
                 return result  # type: ignore[no-any-return,unused-ignore]
         host = None if running() is None or isinstance(result, Op) else guest()
@@ -70,20 +72,6 @@ class Step(Op[T]):
 
     def __repr__(self) -> str:
         return f"step({self.name or name_of(self.function)})"
-
-
-def _for_a_thread(scope: Scope | None) -> Context:
-    """The handlers belong to this thread's programs, but what a step's thread asks for is still recorded."""
-    return context_with(None if scope is None else scope.watcher)
-
-
-def unsuspended(coroutine: Any) -> Any:
-    """The result of a coroutine that blocks in place of waiting."""
-    try:
-        coroutine.send(None)
-    except StopIteration as stop:
-        return stop.value
-    raise AssertionError("a blocking call suspended")
 
 
 @overload

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from inspect import isawaitable
@@ -11,7 +10,7 @@ from typing import Any, TypeVar
 
 from taktio import Op, ops
 from taktio._guard import backoff, is_transient
-from taktio.core.lowlevel import discard, duration
+from taktio.core.lowlevel import Bound, discard, duration
 from taktio.durable.errors import OutcomeUnknown, RunHalted
 
 T = TypeVar("T")
@@ -56,16 +55,13 @@ class Retry:
             raise TypeError("a coroutine runs only once; write retry.run(f, x), not retry.run(f(x))")
         series = Series(work)
         while True:
-            restore = SERIES.set(series)
             try:
-                return await (work if isinstance(work, Op) else work(*args))
+                with Bound(SERIES, series):
+                    return await (work if isinstance(work, Op) else work(*args))
             except Exception as error:
                 if series.attempt >= self.attempts or not self._covers(error):
                     raise
                 seconds = backoff(series.attempt, error, base=self.base, cap=self.cap)
-            finally:
-                with suppress(ValueError):  # The garbage collector closes a coroutine in some other context.
-                    SERIES.reset(restore)
             await ops.Sleep(seconds)
             series.attempt += 1
 

@@ -8,13 +8,14 @@ first `as_step` wraps those two classes' methods. Outside a step, they do just w
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from contextvars import ContextVar
-from functools import cache, partial, wraps
+from functools import cache, wraps
 from threading import Thread
 from typing import Any
 
 from taktio._interception import INTERCEPTOR
-from taktio.core.lowlevel import HANDLERS
+from taktio.core.lowlevel import HANDLERS, Bound
 from taktio.durable.budget import FRAMES, LONE_METERING
 from taktio.durable.operations import KEY, SCOPE
 
@@ -29,30 +30,27 @@ def carry_steps_into_threads() -> None:
 
     @wraps(submit)
     def submit_in_step(self: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if SCOPE.get() is not None:
-            function = partial(_within, _carried(), function)
-        return submit(self, function, *args, **kwargs)
+        return submit(self, _carried(function) if SCOPE.get() else function, *args, **kwargs)
 
     @wraps(start)
     def start_in_step(self: Any) -> None:
         if SCOPE.get() is not None:
             owner = getattr(self, "_target", None) or type(self)
             if not str(getattr(owner, "__module__", "")).startswith(_POOLS):
-                self.run = partial(_within, _carried(), self.run)
+                self.run = _carried(self.run)
         start(self)
 
     ThreadPoolExecutor.submit = submit_in_step  # type: ignore[method-assign]
     Thread.start = start_in_step  # type: ignore[method-assign]
 
 
-def _carried() -> dict[ContextVar[Any], Any]:
-    return {variable: variable.get() for variable in _CARRIED} | {HANDLERS: LONE_METERING}
+def _carried(function: Any) -> Any:
+    carried = {variable: variable.get() for variable in _CARRIED} | {HANDLERS: LONE_METERING}
 
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for variable, value in carried.items():
+                stack.enter_context(Bound(variable, value))
+            return function(*args, **kwargs)
 
-def _within(carried: dict[ContextVar[Any], Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    restore = [variable.set(value) for variable, value in carried.items()]
-    try:
-        return function(*args, **kwargs)
-    finally:
-        for token in restore:
-            token.var.reset(token)
+    return call

@@ -63,6 +63,7 @@ class Request(taktio.Op[Response]):
             token, secret, password, credential, session or signature in it.
     """
 
+    journal_kind = "http"
     __slots__ = (
         "_idempotent",
         "_is_json",

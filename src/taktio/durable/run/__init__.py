@@ -8,7 +8,7 @@ from taktio.durable.errors import diverged, parked, related
 from taktio.durable.operations import KEY, CannotPark, Key
 from taktio.durable.records import FINAL, AnswerRecord, Status, StepRecord
 from taktio.durable.run.journal import Journal, Scope
-from taktio.durable.run.machine import LINGER_SECONDS, MENDABLE, Machine, RunHost, encode_outcome
+from taktio.durable.run.machine import LINGER_SECONDS, MENDABLE, Machine, encode_outcome
 from taktio.durable.run.recall import NestedRecord
 from taktio.durable.run.replay import Replay
 from taktio.durable.run.store import RunNews, RunOp, check_portable, choose_wait, step_info
@@ -28,7 +28,6 @@ __all__ = [
     "Machine",
     "NestedRecord",
     "Replay",
-    "RunHost",
     "RunNews",
     "RunOp",
     "Scope",

@@ -14,26 +14,25 @@ from __future__ import annotations
 
 import time
 from asyncio import CancelledError
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from copy import copy
 from threading import RLock, get_ident
-from types import SimpleNamespace
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from taktio import Op, ops
 from taktio._guard import redact
 from taktio._interception import INTERCEPTOR
+from taktio.core.lowlevel import Bound, called
 from taktio.durable.budget import FRAMES, LONE_METERING, Meter
 from taktio.durable.codec import Codec
-from taktio.durable.denials import DENIALS, Denial, ignored
-from taktio.durable.describe import describe, spent_by
+from taktio.durable.denials import DENIALS, Denial, given_to, ignored
+from taktio.durable.describe import Description, describe, spent_by
 from taktio.durable.errors import Diverged, OutcomeUnknown, Parked, diverged, is_expected, related
-from taktio.durable.operations import KEY, SCOPE, CannotPark, Key, unsuspended
+from taktio.durable.operations import KEY, SCOPE, CannotPark, Key
 from taktio.durable.records import AnswerRecord
 from taktio.durable.run.machine import MENDABLE
 from taktio.durable.run.recall import NestedRecord, Recall
-from taktio.durable.wording import wording_of_ask
+from taktio.durable.wording import Wording, wording_of_ask
 from taktio.ops.lowlevel import InThread
 
 # How long nothing may move inside a step before it is taken that no other request is on its way.
@@ -43,6 +42,7 @@ STRAY_SECONDS = 3.0
 _TICK_SECONDS = 0.025
 _TIMEOUT_MARGIN_SECONDS = 1.0
 
+T = TypeVar("T")
 Proceed = Callable[[Any], Awaitable[Any]]
 
 
@@ -86,13 +86,13 @@ class Scope:
         self.waiters = 0
         self.effect = ""  # One that it has had, that has no record and is not to be repeated.
 
-    def perform(self, op: Op[Any], proceed: Proceed, *, blocking: bool = False) -> Awaitable[Any]:
+    def perform(self, op: Op[Any], proceed: Proceed, *, blocking: bool = False) -> Coroutine[Any, Any, Any]:
         return self.host.journal().perform(self, op, proceed, blocking)
 
     def enter(self) -> None:
         """Put a run's own step in force, for the rest of its task."""
         SCOPE.set(self)
-        INTERCEPTOR.set(_MODEL_CALLS)
+        INTERCEPTOR.set(_intercept)
 
     def charge(self, tokens: int, cost: float | None) -> None:
         for each in self.chain():
@@ -107,23 +107,11 @@ class Scope:
             scope = scope.parent
 
 
-class _ModelCalls:
-    """Stands between the httpx transports and the network. It loads nothing until a request is made."""
+def _intercept(library: Any, request: Any, send: Any, blocking: bool) -> Any:
+    from taktio.durable.model_calls import exchange  # Most steps never need it.
 
-    async def handle_async_request(self, library: Any, request: Any, send: Any) -> Any:
-        return await self._exchange(library, request, send, False)
-
-    def handle_request(self, library: Any, request: Any, send: Any) -> Any:
-        return unsuspended(self._exchange(library, request, send, True)) if SCOPE.get() else send(request)
-
-    def _exchange(self, library: Any, request: Any, send: Any, blocking: bool) -> Any:
-        from taktio.durable.model_calls import exchange
-
-        scope = SCOPE.get()
-        return send(request) if scope is None else exchange(scope, library, request, send, blocking)
-
-
-_MODEL_CALLS = _ModelCalls()
+    scope = SCOPE.get()
+    return send(request) if scope is None else exchange(scope, library, request, send, blocking)
 
 
 class Journal:
@@ -165,6 +153,11 @@ class Journal:
         self._denials: list[Denial] = []
         self._is_closed = False
 
+    @property
+    def is_outlived(self) -> bool:
+        """Whether the step has ended by itself, so that what a task of it still asks for has no record."""
+        return self.is_over and self.halt is None
+
     def close(self) -> None:
         """The run is halting: start nothing more."""
         self._is_closed = True
@@ -172,32 +165,30 @@ class Journal:
     def end(self, value: Any, error: BaseException | None) -> list[NestedRecord]:
         """The step has ended. Gives the records to keep with its outcome."""
         with self._lock:
-            self.is_over, returned = True, SimpleNamespace(args=[value])
+            self.is_over = True
             if self.halt is None and isinstance(error, Exception):
                 if (escaped := self._escaped(error)) is not None:
-                    self._show(escaped)
+                    self._update(escaped, waits=True)
                     self.halt = self._parked()
                 else:
                     self._blame(error)
-            elif not (self.halt or error) and (denial := ignored(self._denials, returned)):
+            elif not (self.halt or error) and (denial := ignored(self._denials, value)):
                 self.halt = denial.stop(self._run_id, f"what follows step {self._number}")
             for record in self._recall.unclaimed.values():
                 if record.waits:
-                    record.waits = False
-                    self._changed(record)
+                    self._update(record, waits=False)
             return self._take_unsaved()
 
     async def perform(self, parent: Scope, op: Any, proceed: Proceed, blocking: bool) -> Any:
         """Give an operation's recorded outcome, or have `proceed` perform it and record that."""
-        if self.is_over and self.halt is None:  # A task or a thread has outlived its step.
+        if self.is_outlived:
             return await proceed(op)
-        kind, label, digest, idempotent = describe(op)
-        asked = self.request(parent, kind, label, digest, idempotent)
+        kind, label, digest, _ = description = describe(op)
         if kind == "ask":
-            asked.wording = wording_of_ask(op, label)
             await self.check_shown(parent, lambda: "".join([m.content for m in op.messages]), blocking)
         key = (KEY.get() or Key()).within(label, digest)
-        record = await self.claim(parent, asked, blocking)
+        wording = wording_of_ask(op, label) if kind == "ask" else None
+        record = await self.claim(parent, description, wording, blocking)
         if kind == "approval":
             return await self._approval(parent, record, op, blocking)
         if record.is_unsafe and not record.is_finished:
@@ -205,19 +196,15 @@ class Journal:
         if record.is_finished:
             return await self.recalled(record, blocking)
         scope = await self.begin(parent, record, op, blocking)
-        restore = SCOPE.set(None if kind == "ask" else scope), KEY.set(key)
         try:
-            value = await proceed(op)
+            with Bound(SCOPE, None if kind == "ask" else scope), Bound(KEY, key):
+                value = await proceed(op)
         except Exception as error:
             await self._failed(scope, error, blocking)
             raise
         except BaseException as error:
             self.abandon(scope, is_cancelled=isinstance(error, CancelledError))
             raise
-        finally:
-            with suppress(ValueError):  # The garbage collector closes a coroutine in some other context.
-                SCOPE.reset(restore[0])
-                KEY.reset(restore[1])
         await self.finish(scope, "ok", value, blocking)
         return value
 
@@ -226,41 +213,30 @@ class Journal:
         with self._lock:
             if name not in self._patches:
                 is_new = self._patches[name] = not self._recall.unclaimed
-                self._last += 1
-                record = NestedRecord(
-                    self._last, 0, "patch", name, b"", True, self._host.now(), starts=int(is_new)
-                )
-                self._records[record.number] = record
-                self._changed(record)
+                record = self._add(NestedRecord(0, 0, "patch", name, b"", True, self._host.now()))
+                self._update(record, starts=int(is_new))
             return self._patches[name]
 
-    def request(self, parent: Scope, kind: str, label: str, digest: bytes, idempotent: bool) -> NestedRecord:
+    async def claim(
+        self, parent: Scope, description: Description, wording: Wording | None, blocking: bool
+    ) -> NestedRecord:
+        """The record that a request stands for, or else a new one."""
+        kind, label, digest, idempotent = description
         within, label = parent.record.number if parent.record else 0, redact(label, self.codec.keys)
-        return NestedRecord(0, within, kind, label, digest, bool(idempotent), self._host.now())
-
-    async def claim(self, parent: Scope, asked: NestedRecord, blocking: bool) -> NestedRecord:
-        """The record that `asked` stands for, or else `asked` itself, as a new one."""
+        asked = NestedRecord(0, within, kind, label, digest, bool(idempotent), self._host.now(), wording)
         recall, has_paused = self._recall, False
         while True:
             with self._lock:
                 self._check()
                 self._moves += 1
-                record = recall.exact(asked) if recall.unclaimed else None
-                is_displaced = record is None and (asked.parent, asked.digest) in recall.displaced
-                alike = None if record or is_displaced or not recall.unclaimed else recall.reworded(asked)
-                if alike is not None and (has_paused or recall.is_known_rewording(asked, alike)):
-                    recall.reword(asked, record := alike)
-                if record is not None:
-                    recall.claim(record)
-                    if not record.is_finished:
-                        record.digest, record.wording = asked.digest, asked.wording
+                if (record := recall.take(asked, has_paused)) is not None:
                     return record
-                if not (alike or is_displaced or (recall.unclaimed and recall.strays(asked))):
-                    asked.number = self._last = self._last + 1
-                    self._records[asked.number] = asked
-                    return asked
+                is_displaced = (asked.parent, asked.digest) in recall.displaced
+                alike = None if is_displaced else recall.reworded(asked)
+                if not (alike or is_displaced or recall.strays(asked)):
+                    return self._add(asked)
             if alike is not None:  # A call with the very words of that record may be on its way.
-                await self._sleep(REWORD_SECONDS, blocking)
+                await _sleep(REWORD_SECONDS, blocking)
                 has_paused = True
             elif is_displaced:
                 halt = self._diverged("a reply that another call was given", asked.label)
@@ -290,7 +266,7 @@ class Journal:
 
     async def begin(self, parent: Scope, record: NestedRecord, op: Any, blocking: bool) -> Scope:
         """Count an effect, and keep its intent: at once if it is unsafe, or else with the next record."""
-        if self._denials and (denial := ignored(DENIALS.get(), op)):
+        if self._denials and (denial := ignored(DENIALS.get(), given_to(op))):
             await self._stop(denial.stop(self._run_id, record.label), blocking)
         scope = Scope(self._host, op, record.idempotent, record, parent)
         for top, meter in FRAMES.get():
@@ -298,19 +274,17 @@ class Journal:
                 meter.admit("ask" if record.kind == "model" else record.kind)
         with self._lock:
             self._check()
-            record.starts, record.outcome, record.started = record.starts + 1, None, self._host.now()
-            record.answer = None
-            self._changed(record)
+            self._update(
+                record, starts=record.starts + 1, started=self._host.now(), outcome=None, answer=None
+            )
             self._running.add(scope)
         if not record.idempotent:
             try:
                 await self._keep(scope, blocking)
                 self._check()
             except BaseException:
-                with self._lock:
-                    record.outcome = "parked"  # Nothing has happened, so it may start again.
-                    self._changed(record)
-                    self._running.discard(scope)
+                self._update(record, outcome="parked")  # Nothing has happened, so it may start again.
+                self._set_running(scope, False)
                 raise
         return scope
 
@@ -325,28 +299,28 @@ class Journal:
         except Exception:  # The caller has the value. To a rerun, the effect was cut short.
             return self.abandon(scope)
         with self._lock:
-            record.outcome, record.value, record.ended = outcome, data, self._host.now()
+            self._update(record, outcome=outcome, value=data, ended=self._host.now())
             self._recall.claim_within(record)
-            self._changed(record)
-            self._running.add(scope)
-        try:
-            await self._keep(scope, blocking)
-        finally:
-            self.set_running(scope, False)
+        await self.running(scope, self._keep(scope, blocking))
 
     def abandon(self, scope: Scope, *, is_cancelled: bool = False) -> None:
         """An effect has ended with no outcome."""
-        record: Any = scope.record
         with self._lock:
-            self.set_running(scope, False)
+            self._set_running(scope, False)
             if self._is_closed:
                 self.halt = self.halt or CancelledError()
             elif is_cancelled and not self.is_over:
-                record.outcome, record.ended = "cancelled", self._host.now()
-                self._changed(record)
+                self._update(scope.record, outcome="cancelled", ended=self._host.now())
 
-    def set_running(self, scope: Scope, is_running: bool) -> None:
+    async def running(self, scope: Scope, work: Awaitable[T]) -> T:
         """While an effect is running, its step does not park."""
+        self._set_running(scope, True)
+        try:
+            return await work
+        finally:
+            self._set_running(scope, False)
+
+    def _set_running(self, scope: Scope, is_running: bool) -> None:
         with self._lock:
             self._moves += 1
             (self._running.add if is_running else self._running.discard)(scope)
@@ -381,9 +355,7 @@ class Journal:
         if (answer := record.answer) is None:
             await self._ask_person(parent, record, blocking)
         if not record.is_finished:
-            with self._lock:
-                record.outcome, record.ended, record.waits = "ok", answer.at, False
-                self._changed(record)
+            self._update(record, outcome="ok", ended=answer.at, waits=False)
             await self._keep(parent, blocking)
         if not (given := answer.answer(self.codec.decode(answer.value))):
             self._denials.append(Denial(record.label, given))
@@ -393,21 +365,16 @@ class Journal:
     async def _doubt(self, parent: Scope, record: NestedRecord, key: str, blocking: bool) -> None:
         """An unsafe effect was cut short. Returns only if a person has said what became of it."""
         if (answer := record.answer) is not None:
-            with self._lock:
-                record.waits = False
-                if answer.verdict != "retry":
-                    record.outcome = "ok" if answer.verdict == "result" else "error"
-                    record.value, record.ended = answer.value, answer.at
-                    self._changed(record)
+            record.waits = False
+            if answer.verdict != "retry":
+                outcome = "ok" if answer.verdict == "result" else "error"
+                self._update(record, outcome=outcome, value=answer.value, ended=answer.at)
             return
         record.detail = self.codec.encode(key)
         if record.outcome == "cancelled" and not record.waits:  # Let the same timeout strike again.
+            took = (record.ended or 0) - record.started
             waiting = Scope(self._host, None, True, record, parent)
-            self.set_running(waiting, True)
-            try:
-                await self._sleep((record.ended or 0) - record.started + _TIMEOUT_MARGIN_SECONDS, blocking)
-            finally:
-                self.set_running(waiting, False)
+            await self.running(waiting, _sleep(took + _TIMEOUT_MARGIN_SECONDS, blocking))
         if record.waits or not is_expected():
             await self._ask_person(parent, record, blocking)
         with self._lock:
@@ -418,21 +385,15 @@ class Journal:
         raise unknown
 
     async def _ask_person(self, parent: Scope, record: NestedRecord, blocking: bool) -> NoReturn:
-        self._show(record)
+        self._update(record, waits=True)
         try:
             await self._keep(parent, blocking)
             await self._wait(parent, blocking, PARK_SECONDS, None)
         finally:
             with self._lock:
                 if not self._is_closed:  # It lost a race.
-                    record.waits = False
-                    self._changed(record)
+                    self._update(record, waits=False)
         raise CancelledError
-
-    def _show(self, record: NestedRecord) -> None:
-        with self._lock:
-            record.waits = True
-            self._changed(record)
 
     async def _wait(
         self,
@@ -457,7 +418,7 @@ class Journal:
                     if is_stalling or (calm >= patience and all(each.waiters for each in self._running)):
                         self._suspend(scope, halt)
                         break
-                await self._sleep(_TICK_SECONDS, blocking)
+                await _sleep(_TICK_SECONDS, blocking)
                 calm += _TICK_SECONDS
         finally:
             if not self._is_closed:
@@ -481,9 +442,7 @@ class Journal:
             return
         self.halt = halt or self._parked()
         for each in waiting:
-            if each.record is not None:
-                each.record.outcome = "parked"
-                self._changed(each.record)
+            self._update(each.record, outcome="parked")
 
     def _parked(self) -> Parked:
         halt = Parked("", self._run_id)
@@ -532,11 +491,20 @@ class Journal:
                 break
             blamed.append(record)
         for record in blamed:
-            record.failed_attempt = self._attempt
-            self._changed(record)
+            self._update(record, failed_attempt=self._attempt)
 
-    def _changed(self, record: NestedRecord) -> None:
-        self._unsaved[record.number] = record
+    def _add(self, record: NestedRecord) -> NestedRecord:
+        record.number = self._last = self._last + 1
+        self._records[record.number] = record
+        return record
+
+    def _update(self, record: NestedRecord | None, **fields: Any) -> None:
+        """Change a record, and have it kept with the next. The run's own step has none."""
+        if record is not None:
+            with self._lock:
+                for name, value in fields.items():
+                    setattr(record, name, value)
+                self._unsaved[record.number] = record
 
     def _take_unsaved(self) -> list[NestedRecord]:
         records, self._unsaved = self._unsaved.values(), {}
@@ -548,11 +516,10 @@ class Journal:
         with self._lock:
             if self.is_over:  # The run may have another owner by now.
                 return
-            if scope.record is not None:  # Another caller may have taken it, and not yet be done.
-                self._changed(scope.record)
-            chain = [each for each in scope.chain() if not each.is_kept]
+            # Another caller may have taken these, and not yet be done.
+            chain = [each for each in scope.chain() if each is scope or not each.is_kept]
             for each in chain:
-                self._changed(each.record)  # type: ignore[arg-type]
+                self._update(each.record)
             records = self._take_unsaved()
         try:
             if blocking:
@@ -570,8 +537,6 @@ class Journal:
         for each in chain:
             each.is_kept = True
 
-    async def _sleep(self, seconds: float, blocking: bool) -> None:
-        if blocking:
-            time.sleep(seconds)
-        else:
-            await ops.Sleep(seconds)
+
+def _sleep(seconds: float, blocking: bool) -> Awaitable[None]:
+    return called(time.sleep, seconds) if blocking else ops.Sleep(seconds)

@@ -72,7 +72,7 @@ class Recall:
         self._unsafe: Counter[str | bytes] = Counter()  # By name, and by arguments.
         self._steps: Counter[str] = Counter()  # Steps and tool calls, by name.
         self._latest: dict[bytes, float] = {}  # When each conversation last moved, and b"" for all else.
-        self._rewordings: set[tuple[bytes, ...]] = set()
+        self._rewordings: set[Hashable] = set()
         self._has_guessed = False
         records = list(records)
         for record in records:
@@ -91,12 +91,26 @@ class Recall:
             for key in _keys(record):
                 self._indexes[key][record.number] = record
 
-    def exact(self, asked: NestedRecord) -> NestedRecord | None:
-        return next(iter(self._indexes.get(_keys(asked)[0], {}).values()), None)
+    def take(self, asked: Any, may_guess: bool) -> NestedRecord | None:
+        """Claim the record of a request. One in other words will do if it `may_guess`, or did before."""
+        record: Any = next(iter(self._indexes.get(_keys(asked)[0], {}).values()), None)
+        if record is None:
+            if (asked.parent, asked.digest) in self.displaced or (record := self.reworded(asked)) is None:
+                return None
+            texts = asked.wording.said, record.wording.said, asked.wording.system, record.wording.system
+            if not (may_guess or texts in self._rewordings):
+                return None
+            self._rewordings.add(texts)
+            self.displaced.add((record.parent, record.digest))
+            self._has_guessed |= texts[0].whole != texts[1].whole
+        self._claim(record)
+        if not record.is_finished:
+            record.digest, record.wording = asked.digest, asked.wording
+        return record  # type: ignore[no-any-return]
 
-    def reworded(self, asked: NestedRecord) -> NestedRecord | None:
-        """The recorded model call that `asked` clearly stands for."""
-        if (wording := asked.wording) is None:
+    def reworded(self, asked: NestedRecord) -> Any:
+        """The recorded model call that `asked` clearly stands for, or None."""
+        if (wording := asked.wording) is None or not self.unclaimed:
             return None
         found = next(filter(None, map(self._indexes.get, _keys(asked)[1:])), OrderedDict())
         scored = [
@@ -120,15 +134,6 @@ class Recall:
         is_continued = self._has_guessed or self._latest[topic] > record.started
         return is_continued or self._latest.get(b"", 0.0) >= record.started
 
-    def is_known_rewording(self, asked: NestedRecord, record: NestedRecord) -> bool:
-        return _rewording(asked, record) in self._rewordings
-
-    def reword(self, asked: Any, record: Any) -> None:
-        """Let `record` stand for `asked`."""
-        self._rewordings.add(_rewording(asked, record))
-        self.displaced.add((record.parent, record.digest))
-        self._has_guessed |= asked.wording.said.whole != record.wording.said.whole
-
     def strays(self, asked: NestedRecord) -> bool:
         """Whether a new request could be a recorded one that has changed, and so must not be performed.
 
@@ -149,7 +154,7 @@ class Recall:
         for key in record.label, record.digest:
             self._unsafe[key] += change * record.is_unsafe
 
-    def claim(self, record: NestedRecord) -> None:
+    def _claim(self, record: NestedRecord) -> None:
         if self.unclaimed.pop(record.number, None) is not None:
             self._count(record, -1)
             for key in _keys(record):
@@ -158,13 +163,8 @@ class Recall:
     def claim_within(self, record: NestedRecord) -> None:
         """A record's outcome is known, so nothing inside it will be asked for."""
         for child in self._children.pop(record.number, ()):
-            self.claim(child)
+            self._claim(child)
             self.claim_within(child)
-
-
-def _rewording(asked: Any, record: Any) -> tuple[bytes, ...]:
-    wordings = asked.wording, record.wording
-    return tuple([sketch.whole for each in wordings for sketch in (each.said, each.system)])
 
 
 def _keys(record: NestedRecord) -> list[Hashable]:

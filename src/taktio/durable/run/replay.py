@@ -23,7 +23,7 @@ from taktio._guard import redact
 from taktio.core.lowlevel import HANDLERS, Handlers, Stepper, Submission, TaskToken, running
 from taktio.durable.budget import FRAMES
 from taktio.durable.codec import FORMAT, Codec
-from taktio.durable.denials import DENIALS, Denial, hand_to, ignored
+from taktio.durable.denials import DENIALS, Denial, given_to, hand_to, ignored
 from taktio.durable.describe import (
     MATCHED_BY,
     describe,
@@ -217,13 +217,19 @@ class Replay:
             self.stepper.main.cancel()
             self._unwind([*self.open.values(), *self._stranded], CancelledError)
 
-    def rehearse(self, number: int, error: BaseException) -> list[Any]:
-        """Raise `error` at a step, and at each that follows. Gives what was asked for on the way out."""
-        self.open.pop(number).settle(None, error)
-        for token in self.open.values():
-            if token.cancellation is not None:
-                token.settle(None, CancelledError())
-        return self._unwind([], lambda: error)
+    def rehearse(self, number: int, error: BaseException) -> tuple[list[Any], int | None]:
+        """Raise `error` at a step, and at each that follows. Gives what was asked for then, and `escaped`."""
+        try:
+            self.open.pop(number).settle(None, error)
+            for token in self.open.values():
+                if token.cancellation is not None:
+                    token.settle(None, CancelledError())
+            requests = self._unwind([], lambda: error)
+            if isinstance(self.stepper.interruption, KeyboardInterrupt):
+                raise self.stepper.interruption
+            return requests, self.escaped()
+        finally:
+            self.abandon()
 
     def _unwind(self, tokens: list[TaskToken], error: Callable[[], BaseException]) -> list[Any]:
         requests: list[Any] = []
@@ -258,7 +264,7 @@ class Replay:
     def _number(self, token: TaskToken, kind: str, label: str, digest: bytes, idempotent: bool) -> None:
         number = origin = self._asked = self._asked + 1
         self.open[number] = token
-        if self._has_denials and (denial := ignored(token.task.context.get(DENIALS, ()), token.op)):
+        if self._has_denials and (denial := ignored(token.task.context.get(DENIALS, ()), given_to(token.op))):
             self.barred[number] = denial
         if (id := token.task.context.get(MATCHED_BY)) is not None:
             digest = id_digest(kind, id)
@@ -322,22 +328,10 @@ def catches(replay: Callable[[], Replay], unknown: OutcomeUnknown) -> bool:
     rehearsed on a copy. What the copy then asks for is clean-up, rather than an attempt to reconcile,
     if a second copy asks for the same on an exception that no `except` clause names.
     """
-    first = replay()
-    try:
-        requests = first.rehearse(unknown.step, unknown)
-        if isinstance(first.stepper.interruption, KeyboardInterrupt):
-            raise first.stepper.interruption
-        if first.escaped() != unknown.step:
-            return True
-    finally:
-        first.abandon()
-    if not requests:
-        return False
-    second = replay()
-    try:
-        return second.rehearse(unknown.step, _Uncatchable()) != requests
-    finally:
-        second.abandon()
+    requests, escaped = replay().rehearse(unknown.step, unknown)
+    if escaped != unknown.step:
+        return True
+    return bool(requests) and replay().rehearse(unknown.step, _Uncatchable())[0] != requests
 
 
 def position(token: TaskToken) -> Hashable:

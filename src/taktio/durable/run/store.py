@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator
+from dataclasses import dataclass
 from functools import update_wrapper
 from getpass import getuser
 from inspect import CO_COROUTINE, getfile, unwrap
@@ -15,7 +16,7 @@ from msgspec.structs import astuple
 
 from taktio import Op, ops
 from taktio._guard import redact
-from taktio.core.lowlevel import discard
+from taktio.core.lowlevel import as_coroutine, discard
 from taktio.durable import entrypoints
 from taktio.durable.budget import Budget
 from taktio.durable.codec import Codec
@@ -36,6 +37,7 @@ _TURNS_MAX = 1 << 62
 RunNews = tuple[list[tuple[int, StepInfo]], RunInfo | None, bytes | None]
 
 
+@dataclass(eq=False, repr=False)
 class RunOp(Op[T]):
     """What `run` and `resume` make. Awaited by another durable run, it is one step of that run: its child.
 
@@ -44,25 +46,18 @@ class RunOp(Op[T]):
 
     journal_kind = "child"
 
-    def __init__(
-        self,
-        store: BaseStore,
-        run_id: str,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        budget: Budget | None,
-        wait: bool,
-        is_resumption: bool,
-    ) -> None:
-        self.store = store
-        self.run_id = run_id
-        self.function = function
-        self.args = args
-        self.budget = checked_budget(budget)
-        self.wait = wait
-        self.is_resumption = is_resumption  # Whether the function and its arguments came from the store.
-        self.is_served = False
-        self._steps: Generator[Any, Any, T] | None = None  # While it runs as a coroutine.
+    store: BaseStore
+    run_id: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    budget: Budget | None
+    wait: bool
+    is_resumption: bool  # Whether the function and its arguments came from the store.
+    is_served: bool = False
+    _steps: Generator[Any, Any, T] | None = None  # While it runs as a coroutine.
+
+    def __post_init__(self) -> None:
+        checked_budget(self.budget)
 
     def send(self, value: Any) -> Any:
         return self._resume("send", value)
@@ -76,7 +71,7 @@ class RunOp(Op[T]):
             steps.close()
 
     def _resume(self, method: str, *args: Any) -> Any:
-        steps, self._steps = self._steps or _awaiting(self).__await__(), None
+        steps, self._steps = self._steps or as_coroutine(self).__await__(), None
         yielded = getattr(steps, method)(*args)
         self._steps = steps
         return yielded
@@ -96,10 +91,6 @@ class RunOp(Op[T]):
 
     def __repr__(self) -> str:
         return f"store.run({self.run_id!r})"
-
-
-async def _awaiting(op: Op[T]) -> T:
-    return await op
 
 
 class _AsyncMethod:
