@@ -39,7 +39,7 @@ from taktio.agents.providers.command import Confinement, Conversation, Program, 
 from taktio.agents.schema import in_words
 
 if TYPE_CHECKING:
-    from taktio.agents.providers.acp_session import Session
+    from taktio.agents.providers.acp_session import ACPSession
 
 __all__ = ["AGENTS", "NO_PACKAGE", "ACPAgent", "has_package"]
 
@@ -173,7 +173,7 @@ class ACPAgent(Program):
             )
         env, stderr = self._opencode_settings(ask, withheld) if self.name == "opencode" else {}, Ends(4000)
         async with self._started(ask, self._argv, self._env | env) as process:
-            session = protocol.Session(process, ask, partial(_may, ask))
+            session = protocol.ACPSession(process, ask, partial(_may, ask))
 
             async def converse() -> Reply[Any] | Exception:
                 outcome: Reply[Any] | Exception
@@ -213,7 +213,7 @@ class ACPAgent(Program):
             failure.cost = max(session.cost - before.cost * (before.session == session.id), 0.0)
         raise failure
 
-    async def _turn(self, ask: Ask[Any], session: Session) -> Reply[Any]:
+    async def _turn(self, ask: Ask[Any], session: ACPSession) -> Reply[Any]:
         before = Conversation.parse(ask.conversation)
         if not (resuming := await session.open(before.session)):
             before = Conversation()

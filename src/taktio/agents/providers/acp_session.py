@@ -24,13 +24,13 @@ from taktio.agents.errors import PermanentError
 from taktio.agents.messages import Usage
 from taktio.agents.providers.command import event_in, mcp_config
 
-__all__ = ["RequestError", "Session", "ValidationError"]
+__all__ = ["ACPSession", "RequestError", "ValidationError"]
 
 Model = TypeVar("Model", bound=BaseModel)
 Judge = Callable[[str, str, list[str]], bool]  # A tool call's kind, its title and its paths: may it be made?
 
 
-class Session:
+class ACPSession:
     """One turn with an agent's process. Raises `EOFError` if that ends, and `RequestError` if it refuses.
 
     Attributes:
@@ -100,7 +100,7 @@ class Session:
     async def prompt(self, text: str) -> str:
         """Gives the protocol's word for why the turn ended."""
         self._is_prompting = True  # What came before was a loaded session's history.
-        request = schema.PromptRequest(session_id=self.id, prompt=[acp.text_block(text)])
+        request = schema.PromptRequest(session_id=self.id, prompt=[schema.TextContentBlock(text=text)])
         return (await self._call("session_prompt", request, schema.PromptResponse)).stop_reason
 
     def _servers(self, can: schema.AgentCapabilities) -> list[dict[str, Any]]:
@@ -127,7 +127,7 @@ class Session:
                     await self._answer(id, asked, message.get("params"))
                 case {"method": told, "params": params} if told == CLIENT_METHODS["session_update"]:
                     with suppress(ValidationError):  # Agents add kinds of their own.
-                        await self._hear(schema.SessionNotification.model_validate(params))
+                        await self._hear(_parsed(schema.SessionNotification, params))
                 case {"error": {"code": int(code), "message": str(text)} as error}:
                     raise RequestError(code, text, error.get("data"))
                 case {"id": id, "result": result} if id == self._requests:
@@ -135,7 +135,7 @@ class Session:
                         "usage"
                     ):  # A draft's field, which agents still use.
                         self.usage = _usage(schema.Usage.model_validate(result["usage"]))
-                    return answer.model_validate(result or {})
+                    return _parsed(answer, result or {})
 
     async def _hear(self, notice: schema.SessionNotification) -> None:
         if not self._is_prompting or notice.session_id != self.id:
@@ -158,7 +158,7 @@ class Session:
     async def _answer(self, id: object, method: str, params: Any) -> None:
         if method != CLIENT_METHODS["session_request_permission"]:
             return await self._send(id=id, error=RequestError.method_not_found(method).to_error_obj())
-        request = schema.RequestPermissionRequest.model_validate(params)
+        request = _parsed(schema.RequestPermissionRequest, params)
         call = request.tool_call
         kind = call.kind or self._kinds.get(call.tool_call_id, "other")
         is_allowed = self._judge(kind, call.title or "", [each.path for each in call.locations or ()])
@@ -182,6 +182,11 @@ class Session:
 
     async def _queue(self, line: bytes) -> None:
         self._inbox.append(event_in(line))
+
+
+def _parsed(model: type[Model], value: object) -> Model:
+    """As the package's own connection would: an optional field that is not understood is left out."""
+    return model.model_validate(value, context=acp.WIRE_VALIDATION_CONTEXT)
 
 
 def _plain(model: BaseModel) -> dict[str, Any]:
