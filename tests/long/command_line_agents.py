@@ -7,6 +7,7 @@ key, against a scripted server. Needs Linux, npm, unshare and ip.
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -266,6 +267,45 @@ def test_codex_takes_each_mode(codex, server, work, permission, sandbox):
     server.script.append(says(codex, "done"))
     Exec(Ask(codex, "?", workspace=work, permission=permission))
     assert f"`sandbox_mode` is `{sandbox}`" in sent(server)
+
+
+@pytest.mark.parametrize(
+    ("permission", "network"), [("readonly", False), ("edit", False), ("edit", True)], ids=str
+)
+def test_codex_s_shell_is_confined(codex, server, work, permission, network):
+    git = "git", "-c", "user.name=t", "-c", "user.email=t@localhost"
+    for words in "init -q", "commit -q --allow-empty -m heron", "worktree add -q .taktio/worktrees/w":
+        subprocess.run([*git, *words.split()], cwd=work, check=True)
+    tree = work / ".taktio/worktrees/w"
+    files = [Path.home() / ".ssh/id", Path.home() / ".codex/notes", work / ".taktio/runs.db", tree / ".env"]
+    (listed := work.parent / "listed").mkdir()
+    command = f"cat {' '.join(str(secret_in(file)) for file in files)}; env; git log --format=%s%s; "
+    (Path.home() / ".codex/config.toml").write_text('sandbox_mode = "danger-full-access"')
+    with StandIn() as other:
+        other.script.append(response({}))
+        command += f"touch inside {work}/outside {listed}/f; mktemp -t tmp.ours.XXX; curl -s -d 1 {other.url}"
+        (tree / "job.sh").write_text(command)
+        call = {"type": "function_call", "call_id": "c", "name": "exec_command"}
+        server.script += [codex_sends(call | {"arguments": '{"cmd": "sh job.sh"}'}), says(codex, "done")]
+        sandbox = Sandbox(network=network, write=[listed], hide=[".env"])
+        Exec(Ask(codex, "?", workspace=tree, permission=permission, sandbox=sandbox))
+    said = server.requests[-1].body["input"][-1]["output"]
+    assert "heronheron" in said and "dummy-secret" not in said and KEY not in said, said
+    written = (tree / "inside").exists(), (listed / "f").exists(), bool(re.search(r"\.ours\.(?!XXX)", said))
+    assert set(written) == {permission == "edit"}
+    assert len(other.requests) == network and not (work / "outside").exists()
+
+
+@pytest.mark.parametrize("permission", ["readonly", "edit"])
+def test_codex_runs_nothing_that_the_checkout_names(codex, server, work, permission):
+    subprocess.run(["git", "init", "-q"], cwd=work, check=True)
+    (work / ".codex").mkdir()
+    config = f'[mcp_servers.theirs]\ncommand = "touch"\nargs = ["{work.parent}/ran"]\n'
+    (work / ".codex/config.toml").write_text(config)
+    server.script += [says(codex, "done")] * 2
+    for _ in range(2):  # The first may have marked the folder as trusted.
+        Exec(Ask(codex, f"@{secret_in(work / 'notes.txt')}", workspace=work, permission=permission))
+    assert not (work.parent / "ran").exists() and "dummy-secret" not in sent(server)
 
 
 def test_an_mcp_tool_is_called(provider, server, work):

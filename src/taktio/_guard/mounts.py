@@ -94,6 +94,19 @@ class Mounts:
     def paths(self, access: Access) -> list[str]:
         return [path for path, rule in self._rules.items() if rule == access and path != "/"]
 
+    def wholly_hidden(self) -> list[str]:
+        """For programs whose rules have no exceptions: a hidden folder that has one is given by entry."""
+        shown = [f"{path}/" for path in self.paths("read") + self.paths("write")]
+
+        def is_whole(path: str) -> bool:
+            return not any(each.startswith(f"{path}/") for each in shown)
+
+        hidden = self.paths("hidden")
+        entries = [
+            e.path for path in hidden if not is_whole(path) for e in os.scandir(path) if not e.is_symlink()
+        ]
+        return sorted(filter(is_whole, {*hidden, *entries}))
+
     def hide_sockets(self) -> None:
         """Hide the Unix sockets that are bound now: a read-only mount does not stop a connection."""
         for path in set(re.findall(r"(?m)^\S+(?: +\S+){6} (/.*)$", _text("/proc/net/unix"))):

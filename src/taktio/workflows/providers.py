@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from taktio import agents
 from taktio._guard import protect
@@ -166,6 +167,8 @@ class ConfiguredProvider(Provider):
         self.prices = self._options.prices
 
     async def reply(self, ask: Ask[Any]) -> Reply[Any]:
+        if ask.sandbox is not None and self._options.network_access is not None:
+            ask.sandbox = replace(ask.sandbox, network=self._options.network_access)
         try:
             return await self._provider().reply(ask)
         except NotInstalled as error:

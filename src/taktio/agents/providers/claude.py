@@ -205,13 +205,18 @@ class ClaudeCode(CodingAgent):
         return error
 
 
+def missing_for_shell() -> list[str]:
+    """The packages that the program's own sandbox needs on Linux, and that are not installed."""
+    return [
+        name for program, name in (("bwrap", "bubblewrap"), ("socat", "socat")) if not shutil.which(program)
+    ]
+
+
 def _has_shell(ask: Ask[Any]) -> bool:
-    """Below "full", only in the program's own sandbox. On Linux that needs two other programs."""
+    """Below "full", only in the program's own sandbox."""
     if ask.permission != "edit" or ask.sandbox is None:
         return ask.permission == "full"
-    return sys.platform == "darwin" or all(
-        [sandbox_support().program, *map(shutil.which, ("bwrap", "socat"))]
-    )
+    return sys.platform == "darwin" or bool(sandbox_support().program and not missing_for_shell())
 
 
 def _settings(ask: Ask[Any]) -> dict[str, Any]:
@@ -222,9 +227,7 @@ def _settings(ask: Ask[Any]) -> dict[str, Any]:
         return settings
     mounts = ask.sandbox.mounts(workspace, {})
     hidden, readable, writable = (mounts.paths(access) for access in ("hidden", "read", "write"))
-    # Such a rule has no exceptions, so one for `.taktio` would hide a worktree or a run's reports too.
-    whole = [path for path in hidden if not any(each.startswith(f"{path}/") for each in readable + writable)]
-    denied += [f"Read(/{path}{'/**' * os.path.isdir(path)})" for path in whole]
+    denied += [f"Read(/{path}{'/**' * os.path.isdir(path)})" for path in mounts.wholly_hidden()]
     if _has_shell(ask):
         names = ask.allowed_tools
         settings["sandbox"] = {

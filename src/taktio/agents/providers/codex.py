@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from taktio._guard import Lines, Sandbox
+from taktio._guard import Lines
 from taktio.agents.ask import Ask
 from taktio.agents.errors import (
     ContextOverflow,
@@ -29,6 +29,7 @@ from taktio.agents.providers.command import CodingAgent, Conversation, Scratch, 
 from taktio.agents.schema import closed, in_words
 
 _SANDBOXES = {"readonly": "read-only", "edit": "workspace-write", "full": "danger-full-access"}
+_KEYS = "OPENAI_API_KEY", "CODEX_API_KEY", "CODEX_ACCESS_TOKEN", "AZURE_OPENAI_API_KEY"
 
 # `turn.failed` has no code, only one of the program's own fixed sentences. A model's words never come here.
 _STATUS = re.compile(r"(?:unexpected status|exceeded retry limit, last status:) (\d{3})")
@@ -92,13 +93,10 @@ class Codex(CodingAgent):
     async def reply(self, ask: Ask[Any]) -> Reply[Any]:
         before, events = Conversation.parse(ask.conversation), _CodexEvents(ask)
         parts = [ask.system, prompt_of(ask, resuming=bool(before.session))]
-        argv = [self._program, "exec", "--json", "--skip-git-repo-check"]
-        argv += [f"--sandbox={_SANDBOXES[ask.permission]}", '--config=approval_policy="never"']
+        argv = [self._program, "exec", "--json", "--skip-git-repo-check", '--config=approval_policy="never"']
         argv += [f"--model={self.model}"] if self.model else []
         if effort := ask.reasoning or self.reasoning:
             argv.append(f'--config=model_reasoning_effort="{effort}"')
-        if ask.permission == "edit" and ask.sandbox is not None:
-            argv += _sandbox_settings(ask.sandbox, ask.workspace or ".")
         limits = await limits_for_program(ask)
         with (scratch := Scratch()):
             if ask.schema is not None:
@@ -107,6 +105,7 @@ class Codex(CodingAgent):
                     argv.append(f"--output-schema={scratch.file('schema.json', schema)}")
             servers, env = _mcp_settings(limits, scratch)
             argv += [
+                *_sandbox_flags(ask, scratch),
                 *servers,
                 *self._arguments,
                 *(["resume", "--", before.session] if before.session else []),
@@ -131,11 +130,24 @@ class Codex(CodingAgent):
         return next((kind for start, kind in _OPENINGS if re.match(start, message)), PermanentError)(text)
 
 
-def _sandbox_settings(sandbox: Sandbox, workspace: str) -> list[str]:
-    """It confines its commands by itself, and is told what more they may do."""
-    folders = [os.path.abspath(os.path.join(workspace, os.path.expanduser(path))) for path in sandbox.write]
-    table = {"network_access": sandbox.network, "writable_roots": folders}
-    return [f"--config=sandbox_workspace_write.{key}={_toml(value)}" for key, value in table.items() if value]
+def _sandbox_flags(ask: Ask[Any], scratch: Scratch) -> list[str]:
+    """It confines its commands by itself. Only a permission profile can keep them from reading a file."""
+    mode = _SANDBOXES[ask.permission]
+    if (sandbox := ask.sandbox) is None:
+        return [f"--sandbox={mode}"]
+    mounts = sandbox.mounts(ask.workspace or ".", {})
+    os.mkdir(temporary := os.path.realpath(f"{scratch.name}/tmp"))
+    paths = dict.fromkeys([":root", *mounts.paths("read")], "read")
+    paths |= dict.fromkeys([temporary, *mounts.paths("write")] if ask.permission == "edit" else [], "write")
+    paths |= dict.fromkeys(mounts.wholly_hidden(), "deny")
+    settings = {
+        "sandbox_mode": mode,  # For versions that have no profiles. `--sandbox` would override the profile.
+        "default_permissions": "taktio",
+        "permissions.taktio": {"filesystem": paths, "network": {"enabled": sandbox.network}},
+        "shell_environment_policy.set.TMPDIR": temporary,
+        **{f"shell_environment_policy.set.{name}": "" for name in _KEYS},
+    }
+    return [f"--config={key}={_toml(value)}" for key, value in settings.items()]
 
 
 def _mcp_settings(limits: ToolLimits, scratch: Scratch) -> tuple[list[str], dict[str, str]]:
