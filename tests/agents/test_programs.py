@@ -10,7 +10,7 @@ import tomllib
 import pytest
 
 from taktio import Exec, ops, race
-from taktio._guard import children, sandbox
+from taktio._guard import children
 from taktio.agents import (
     Agent,
     Ask,
@@ -178,7 +178,7 @@ def test_codex_is_given_everything_and_heard(fake):
     config = tomllib.loads("\n".join(a.removeprefix("--config=") for a in argv if a.startswith("--config=")))
     variable = config["mcp_servers"]["db"]["env_http_headers"]["Authorization"]
     assert set(fake["env"].split()) == {"OPENAI_API_KEY=dummy-openai", f"{variable}=dummy-bearer"}
-    assert "--sandbox=workspace-write" in argv and "dummy" not in fake["argv"]
+    assert '--config=sandbox_mode="workspace-write"' in argv and "dummy" not in fake["argv"]
 
 
 @pytest.mark.parametrize(
@@ -239,8 +239,8 @@ def test_the_program_dies_with_a_killed_parent(tmp_path):
     assert_dies_with_its_parent([sys.executable, "-c", script, tmp_path], tmp_path / "pid")
 
 
-def test_without_the_launcher_a_daemon_that_holds_the_output_does_not_hold_the_call(monkeypatch):
-    monkeypatch.setattr(sandbox, "_has_launcher", lambda: False)
+def test_unsupervised_a_daemon_that_holds_the_output_does_not_hold_the_call(monkeypatch):
+    monkeypatch.setattr("taktio.agents.providers.command.supervised", list)
     monkeypatch.setattr(children, "_QUIET_SECONDS", 0.1)
     script = "import subprocess; print(subprocess.Popen(['sleep', '600'], start_new_session=True).pid)"
     daemon = int(Exec(Ask(Command([sys.executable, "-ISc", script]), "?")).text)
@@ -253,8 +253,8 @@ def test_a_slow_listener_loses_nothing_after_the_program_has_exited(monkeypatch)
     assert len(Exec(Ask(command, "?", on_text=lambda text: ops.Sleep(0.25))).text) == 100_000
 
 
-def test_without_the_launcher_a_daemon_that_keeps_printing_does_not_hold_the_call(monkeypatch):
-    monkeypatch.setattr(sandbox, "_has_launcher", lambda: False)
+def test_unsupervised_a_daemon_that_keeps_printing_does_not_hold_the_call(monkeypatch):
+    monkeypatch.setattr("taktio.agents.providers.command.supervised", list)
     monkeypatch.setattr(children, "_QUIET_SECONDS", 0.2)
     chatter = ["sh", "-c", "while echo; do sleep 0.01; done"]  # It ends when the pipe is closed.
     script = f"import subprocess; subprocess.Popen({chatter}, start_new_session=True); print('done')"

@@ -199,15 +199,14 @@ def test_a_link_that_a_command_made_widens_no_rule(work):
 @pytest.mark.parametrize("permission", ["edit", "full"])
 @pytest.mark.parametrize("ending", ["exit", "cancel", pytest.param("kill", marks=pytest.mark.slow)])
 def test_a_daemon_dies_with_its_command(work, permission, ending):
-    if permission == "full" and not module._has_launcher():
-        pytest.skip("only the launcher supervises a command that is not confined")
     os.mkfifo(work / "held")  # It ends when its last writer has died.
     held = os.open(work / "held", os.O_RDONLY | os.O_NONBLOCK)
     command = "(setsid sh -c 'echo > started; exec sleep 600' 3> held &); "
     command += "until test -s started; do sleep 0.01; done" if ending == "exit" else "sleep 600"
     if ending == "kill":
         arguments = str(work), "shell", {"command": command}, permission
-        program = f"from {__name__} import *; Exec(calling{arguments!r})"
+        program = f"from {__name__} import *; module._LAUNCHER = {module._LAUNCHER!r}\n"
+        program += f"Exec(calling{arguments!r})"
         with subprocess.Popen([sys.executable, "-c", program], cwd=Path(__file__).parents[2]) as parent:
             Exec(line_written(work / "started"))
             parent.kill()
@@ -217,6 +216,17 @@ def test_a_daemon_dies_with_its_command(work, permission, ending):
     os.set_blocking(held, True)
     with open(held, "rb") as pipe:
         assert (work / "started").exists() and pipe.read() == b""
+
+
+@pytest.mark.parametrize("permission", ["edit", "full"])
+def test_a_command_s_status_signals_and_variables_are_its_own(work, permission, monkeypatch):
+    def said(command):
+        return Exec(calling(work, "shell", {"command": command}, permission)).content
+
+    for name in "LANG", "LC_ALL", "LC_CTYPE":
+        monkeypatch.delenv(name, raising=False)
+    assert said("yes | head -1; echo $LC_CTYPE; exit 3") == "y\n\n\n[exit status 3]"
+    assert said("kill $$") in ("[exit status -15]", "[exit status 143]")  # The second is bubblewrap's.
 
 
 def test_a_program_that_may_only_read_cannot_write_in_its_workspace(work):
@@ -233,6 +243,36 @@ def test_where_there_is_no_sandbox_edit_has_no_shell(machine, tmp_path):
     assert "no tool named shell" in shell(tmp_path, "true").content
     assert sys.platform != "linux" or "install bubblewrap" in sandbox_support().detail
     assert Exec(calling(tmp_path, "shell", {"command": "echo hi"}, "full")).content == "hi\n"
+
+
+# Docker's default profile refuses these two calls, if they are for a namespace.
+AS_IN_DOCKER = """
+import ctypes, os, struct, sys
+unshare, clone = {"x86_64": (272, 56), "aarch64": (97, 220)}[os.uname().machine]
+rules = [(0x20, 0, 0, 0), (0x15, 1, 0, unshare), (0x15, 0, 3, clone), (0x20, 0, 0, 16)]
+rules += [(0x45, 0, 1, 0x7E020000), (6, 0, 0, 0x50001), (6, 0, 0, 0x7FFF0000)]
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+assert ctypes.CDLL(None).prctl(22, 2, struct.pack("HP", len(rules), ctypes.addressof(code))) == 0
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+OBSTACLES = {
+    "seccomp=unconfined": [sys.executable, "-c", AS_IN_DOCKER],
+    "max_user_namespaces": ["sh", "-c", 'echo 0 > /proc/sys/user/max_user_namespaces && exec "$@"', "sh"],
+    "systempaths=unconfined": ["sh", "-c", 'mount --bind /dev/null /proc/version && exec "$@"', "sh"],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("remedy", OBSTACLES)
+def test_doctor_says_what_forbids_the_sandbox(remedy, tmp_path):
+    if not sandbox_support().program:
+        pytest.skip(sandbox_support().detail)
+    # Each obstacle is set up in namespaces of the test's own.
+    argv = ["unshare", "--map-root-user", "--mount", *OBSTACLES[remedy], sys.executable, "-m", "taktio"]
+    env = {"PATH": os.defpath, "HOME": str(tmp_path)}
+    found = json.loads(subprocess.check_output([*argv, "doctor", "--json"], cwd=tmp_path, env=env))["sandbox"]
+    assert found["status"] == "warning" and "`edit` has no shell" in found["detail"]
+    assert remedy in found["detail"]
 
 
 def test_a_run_replays_where_there_is_no_sandbox(machine, tmp_path):

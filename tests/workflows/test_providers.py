@@ -159,3 +159,29 @@ def test_an_mcp_server_serves_a_model_that_has_no_client_of_its_own(bench):
     server = {"command": sys.executable, "args": ["server.py"], "env": {"PASS": "${TRACKER}"}}
     bench.workflow(bench.step("a", "ok>COMPLETE", mcp_servers={"my.tracker": server}))
     assert bench.run(provider=Mock(model)).reply == "5"
+
+
+@pytest.mark.parametrize(
+    ("provider", "missing"),
+    [
+        ("claude", "claude-stand-in"),
+        ("cursor", "cursor-agent"),
+        ("openai", "OPENAI_API_KEY"),
+        ("kiro", "kiro"),
+    ],
+)
+def test_doctor_does_not_pass_a_workflow_whose_provider_cannot_run(bench, capsys, provider, missing):
+    bench.monkeypatch.setenv("PATH", str(bench.outside))
+    bench.workflow(bench.step("a", "ok>COMPLETE", provider=provider, model="m"))
+    assert main(["workflow", "doctor"]) == 1
+    assert missing in (said := capsys.readouterr().out) and "can run" not in said
+
+
+def test_doctor_wants_both_the_program_and_the_package_of_an_acp_agent(bench, capsys):
+    bench.write(".takt/config.yaml", {"gemini_cli_path": stand_in(bench.outside / "agent", "")})
+    bench.workflow(bench.step("a", "ok>COMPLETE", provider="gemini"))
+    assert main(["workflow", "doctor"]) == 0 and "can run" in capsys.readouterr().out
+    bench.monkeypatch.setitem(sys.modules, "acp", None)
+    assert (
+        main(["workflow", "doctor"]) == 1 and "pip install agent-client-protocol" in capsys.readouterr().out
+    )

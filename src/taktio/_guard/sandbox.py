@@ -7,11 +7,12 @@ bubblewrap is given the same options. `mounts` decides what a command sees.
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from taktio._guard.mounts import Mounts, reserved
 
 # It is a program, but named like a compiled module so that it is built and installed as one.
 _LAUNCHER = os.path.join(os.path.dirname(__file__), f"launcher{EXTENSION_SUFFIXES[0]}")
+_SUPERVISOR = os.path.join(os.path.dirname(__file__), "supervisor.py")
 _AS_THE_LAUNCHER = (
     "--unshare-user",
     "--unshare-pid",
@@ -36,12 +38,41 @@ _SYSTEM = "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc", "--remount-
 _CREATE_RULESET, _FIRST_WITH_SOCKETS = 444, 9
 # These tools fail if they cannot write their caches.
 _CACHES = {"npm_config_cache": ".npm", "GOCACHE": ".cache/go-build", "UV_CACHE_DIR": ".cache/uv"}
+# A file, what shows there that something forbids the namespaces, and what to do.
+_OBSTACLES = [
+    ("/proc/sys/user/max_user_namespaces", "^0", "Raise the sysctl user.max_user_namespaces, which is 0"),
+    (
+        "/proc/self/status",
+        r"Seccomp:\s2",
+        "A seccomp filter is on, as in a container. For Docker, give `--security-opt` each of "
+        "seccomp=unconfined, apparmor=unconfined and systempaths=unconfined",
+    ),
+    (
+        "/proc/self/mounts",
+        r" /proc/(?!sys/fs/binfmt_misc)",
+        "Parts of /proc are masked, as in a container. For Docker, give `--security-opt` "
+        "systempaths=unconfined, and for Podman unmask=ALL",
+    ),
+    (
+        "/proc/sys/kernel/unprivileged_userns_clone",
+        "^0",
+        "Set the sysctl kernel.unprivileged_userns_clone to 1",
+    ),
+    (
+        "/proc/sys/kernel/apparmor_restrict_unprivileged_userns",
+        "^1",
+        "AppArmor restricts user namespaces. Install bubblewrap, and load its profile bwrap-userns-restrict, "
+        "which Ubuntu 24.04 has in the package apparmor-profiles",
+    ),
+]
 
 
 class Sandbox(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """What a confined command may do, besides reading the system and writing in its workspace.
 
     A path may begin with `~`. A relative one starts from the workspace. One that is missing is passed over.
+    The rule for the longest path that holds a file decides. A command has no capabilities, so under root it
+    cannot change another user's files, even in the workspace.
 
     Args:
         network: Whether it may use the network. Without, it has only a loopback of its own.
@@ -93,10 +124,9 @@ def sandbox_support() -> Support:
             return Support((bubblewrap, *_AS_THE_LAUNCHER), f"bubblewrap at {bubblewrap}")
     elif not _has_launcher():
         return Support((), "nothing was compiled, and there is no `bwrap`; install bubblewrap")
+    remedies = (remedy for file, sign, remedy in _OBSTACLES if _holds(file, sign))
     return Support(
-        (),
-        f"{refusal}. It needs user namespaces, which a container's seccomp profile, AppArmor "
-        "(kernel.apparmor_restrict_unprivileged_userns) or user.max_user_namespaces may forbid; allow them",
+        (), f"{refusal}. {next(remedies, 'It needs user namespaces, and Linux 5.12 or bubblewrap')}"
     )
 
 
@@ -134,7 +164,9 @@ def confined(
 
 def supervised(argv: Sequence[str]) -> list[str]:
     """Arguments that run `argv` freely, but end its descendants with it, even those that left its group."""
-    return [_LAUNCHER, "--", *argv] if _has_launcher() else list(argv)
+    if _has_launcher():
+        return [_LAUNCHER, "--", *argv]
+    return [sys.executable, "-IS", _SUPERVISOR, *argv] if sys.platform == "linux" else list(argv)
 
 
 def without_writing(argv: Sequence[str], workspace: str) -> list[str]:
@@ -158,6 +190,12 @@ def _refusal(*program: str) -> str | None:
     except OSError as error:
         return str(error)
     return None if done.stdout == "confined\n" else done.stderr.strip() or f"status {done.returncode}"
+
+
+def _holds(file: str, sign: str) -> bool:
+    with suppress(OSError), open(file, errors="replace") as opened:
+        return re.search(sign, opened.read()) is not None
+    return False
 
 
 def _landlock_version() -> int:

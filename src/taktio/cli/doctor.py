@@ -18,6 +18,7 @@ from typing import Literal
 import taktio
 from taktio import ops
 from taktio._guard import sandbox_support
+from taktio.agents.providers import claude
 from taktio.cli import exits
 from taktio.cli.options import add_json, add_store, open_store, store_path, temporal_address
 from taktio.cli.terminal import one_line, print_json, say
@@ -117,7 +118,10 @@ async def _relay(data: bytes, path: str) -> bytes:
 def _sandbox() -> Finding:
     if not (support := sandbox_support()).program:
         return "warning", f"none, so `edit` has no shell and gates are not confined: {support.detail}"
-    return "ok", f"{support.detail}: the shell of `edit` and gates are confined"
+    text = f"{support.detail}: the shell of `edit` and gates are confined"
+    if shutil.which("claude") and (missing := claude.missing_for_shell()):
+        return "warning", f"{text}, but claude has no shell in `edit`; install {' and '.join(missing)}"
+    return "ok", text
 
 
 def _descriptors() -> Finding:
