@@ -43,11 +43,11 @@ def test_codex_gets_its_options(bench):
     events = [{"type": "thread.started", "thread_id": "t"}, item, {"type": "turn.completed", "usage": {}}]
     lines = "".join(f"echo '{json.dumps(event)}'\n" for event in events)
     client = stand_in(bench.outside / "codex-stand-in", f'echo "$@" > "$0.log"\n{lines}')
-    options = {"codex": {"reasoning_effort": "low", "network_access": False}}
+    options = {"codex": {"reasoning_effort": "low", "network_access": True}}
     bench.workflow(bench.step("a", "ok>COMPLETE", provider_options=options))
     assert bench.run(provider="codex").reply == "fine"
-    wanted = '--config=model_reasoning_effort="low" --config=sandbox_workspace_write.network_access=false'
-    assert wanted in Path(f"{client}.log").read_text()
+    given = Path(f"{client}.log").read_text()
+    assert '--config=model_reasoning_effort="low"' in given and '"network"={"enabled"=true}' in given
 
 
 def test_steps_use_different_servers_and_a_real_429_is_waited_out(bench):
