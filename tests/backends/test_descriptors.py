@@ -146,6 +146,27 @@ def test_bytes_taken_back_stay_with_their_open_file_where_inodes_are_shared(back
         os.close(fd)
 
 
+def test_bytes_taken_back_from_a_named_pipe_do_not_reach_a_later_one(backend, tmp_path):
+    for data in b"old", b"new":  # Most file systems give the second the inode of the first.
+        os.mkfifo(tmp_path / "fifo")
+        with open(tmp_path / "fifo", "r+b", buffering=0) as fifo:
+            fifo.write(data)
+            read = ops.Read(fifo.fileno(), 3)
+            assert Exec(read) == data
+            read.undo(data)
+        os.unlink(tmp_path / "fifo")
+
+
+def test_bytes_taken_back_after_a_sockets_number_was_closed_do_not_reach_its_next_socket(backend):
+    with socket_pair() as (old, old_far), socket_pair() as (new, new_far):
+        old_far.send(b"old")
+        new_far.send(b"new")
+        data = Exec(receive := ops.Recv(old, 9))
+        os.dup2(new.fileno(), old.fileno())
+        receive.undo(data)
+        assert Exec(ops.Read(old.fileno(), 9)) == b"new"
+
+
 def test_bytes_taken_back_after_a_close_do_not_reach_the_numbers_next_file(backend):
     (old, old_writer), (new, new_writer) = os.pipe(), os.pipe()
 

@@ -1,4 +1,5 @@
 import errno
+import os
 import socket
 import ssl
 import struct
@@ -44,6 +45,21 @@ def test_a_sockets_blocking_mode_neither_matters_nor_changes(backend, mode):
         received, _, _ = Exec(gather(receive(near, 2_000_000), ops.Send(far, first), ops.Send(far, second)))
         assert received == first + second
         assert near.gettimeout() == far.gettimeout() == mode
+
+
+def test_connecting_leaves_a_mode_that_a_duplicate_set(backend):
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.socket() as sock, sock.dup() as duplicate:
+        duplicate.setblocking(False)
+        Exec(ops.Connect(sock, listener.getsockname()))
+        assert not os.get_blocking(duplicate.fileno())
+
+
+def test_connecting_a_socket_that_others_may_be_using_never_changes_its_mode(backend, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.socket() as sock:
+        sock.connect(address := listener.getsockname())
+        monkeypatch.setattr(socket.socket, "setblocking", lambda *_: pytest.fail("the mode was changed"))
+        for used in sock, listener:
+            assert Exec(caught(ops.Connect(used, address))).errno == errno.EISCONN
 
 
 def test_names_resolve_off_the_loop(backend, monkeypatch):

@@ -3,7 +3,7 @@ cimport cython
 from taktio.core.backend cimport Completion
 from taktio.core.inline cimport compiled, fileno, put
 from taktio.core.token cimport Token
-from taktio.ops.leftovers cimport identify
+from taktio.ops.leftovers cimport identify, identify_socket
 from taktio.ops.primitives cimport Accept, Close, Fsync, Nop, Offload, Open, Read, Ready, Recv, Send, Write
 
 

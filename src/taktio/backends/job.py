@@ -21,7 +21,7 @@ from taktio.core.backend import Completion, Outcome
 from taktio.core.inline import compiled, fileno, put
 from taktio.core.op import unhandled
 from taktio.core.token import Token
-from taktio.ops.leftovers import identify
+from taktio.ops.leftovers import identify, identify_socket
 from taktio.ops.primitives import Accept, Close, Fsync, Nop, Offload, Open, Read, Ready, Recv, Send, Write
 
 _STREAM_CHUNK_BYTES = 1 << 20  # A buffer is made before the read, so an absurd size must not reach malloc.
@@ -43,6 +43,7 @@ class Job(Completion):
         if isinstance(self.op, Recv):
             self.size = min(cast(Recv, self.op).size, _STREAM_CHUNK_BYTES)
             self._on_socket(cast(Recv, self.op).sock, False)
+            cast(Recv, self.op)._file = identify_socket(self.sock, self.fd)
         elif isinstance(self.op, Send):
             self.data: Any = cast(Send, self.op).data
             self._on_socket(cast(Send, self.op).sock, True)

@@ -10,6 +10,7 @@ import stat
 import sys
 from collections import deque
 from typing import Any
+from weakref import ref
 
 from taktio.core.inline import inode_of
 
@@ -19,7 +20,19 @@ Identity = tuple[int, ...]
 by_descriptor: dict[int, tuple[Identity, deque[Any]]] = {}
 put_backs = [object()]  # Replaced each time, so that a backend can see that there is news.
 
-_SHARED_INODES = (0, stat.S_IFCHR) if sys.platform == "linux" else ()  # eventfds and the like; terminals
+# eventfds and the like; terminals; and named pipes, since a file system gives out a freed inode again.
+_SHARED_INODES = (0, stat.S_IFCHR, stat.S_IFIFO) if sys.platform == "linux" else ()
+_sockets: list[Any] = []  # By number: the socket object that was last seen with it, and what it named then.
+
+
+def _device_of_pipes() -> int:
+    reader, writer = os.pipe()
+    os.close(writer)
+    with open(reader, "rb", buffering=0):
+        return os.fstat(reader).st_dev
+
+
+_PIPES = _device_of_pipes()
 
 
 class _Generations:
@@ -48,12 +61,25 @@ _generations = _Generations()
 def identify(fd: int) -> Identity | None:
     """Which open file a descriptor names: its device, inode and type, and more if need be. None if closed."""
     inode = inode_of(fd)
-    return (*inode, _generations.of(fd)) if inode is not None and inode[2] in _SHARED_INODES else inode
+    if inode is None or inode[0] == _PIPES or inode[2] not in _SHARED_INODES:
+        return inode
+    return (*inode, _generations.of(fd))
 
 
-def put_back(fd: int, data: Any) -> None:
+def identify_socket(sock: Any, fd: int) -> Any:
+    """What `fd` named when `sock` was first seen with it. That takes no system call after the first."""
+    if fd >= len(_sockets):
+        _sockets.extend([None] * (fd + 1))
+    known = _sockets[fd]
+    if known is None or known[0]() is not sock:
+        known = _sockets[fd] = ref(sock), identify(fd)
+    return known[1]
+
+
+def put_back(fd: int, data: Any, source: object = None) -> None:
+    """`source` is the file that gave `data`. The number may have been closed since, and be another's."""
     identity = identify(fd)
-    if not data or identity is None:
+    if not data or identity is None or (source is not None and source != identity):
         return
     if identity[2] == stat.S_IFREG:
         os.lseek(fd, -len(data), os.SEEK_CUR)

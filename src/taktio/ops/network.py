@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import socket
+from contextlib import suppress
 from typing import Any
 
 from taktio.core.dispatch import Backoff
@@ -101,9 +102,13 @@ class Connect(Op[None]):
 
 def _start_connecting(sock: socket.socket, address: Any) -> int:
     mode = sock.gettimeout()
-    if mode == 0 or sock.type == socket.SOCK_DGRAM:  # That never waits, and others may be using it already.
-        return sock.connect_ex(address)
-    # No process that shares a stream socket can be reading or writing it before it is connected.
+    if mode == 0 or sock.type == socket.SOCK_DGRAM or (mode is None and not os.get_blocking(sock.fileno())):
+        return sock.connect_ex(address)  # It will not wait.
+    # connect() has no flag for one call, and O_NONBLOCK is shared with whoever has a copy of the socket.
+    # They cannot be using one that neither listens nor is connected.
+    with suppress(OSError):
+        if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN) or sock.getpeername() is not None:
+            return errno.EISCONN
     sock.setblocking(False)
     try:
         return sock.connect_ex(address)

@@ -32,6 +32,7 @@ cdef class Write(Primitive):
 cdef class Recv(Primitive):
     cdef readonly object sock
     cdef readonly Py_ssize_t size
+    cdef object _file
 
 @cython.no_gc
 cdef class Send(Primitive):

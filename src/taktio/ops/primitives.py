@@ -10,7 +10,7 @@ from typing import Any, final
 
 from taktio.core.fiber import build_quickly, share_instance
 from taktio.core.op import Primitive
-from taktio.ops.leftovers import identify, put_back
+from taktio.ops.leftovers import put_back
 
 StrPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Bytes = bytes | bytearray | memoryview
@@ -94,9 +94,8 @@ class Read(Primitive[bytes]):
         self._file: object = None  # Which stream a backend last found at `fd`.
 
     def undo(self, result: bytes) -> bool:
-        # The number may have been closed since, and be another file's.
-        if self.offset is None and self._file in (None, identify(self.fd)):
-            put_back(self.fd, result)
+        if self.offset is None:
+            put_back(self.fd, result, self._file)
         return True
 
     def ends_stream(self, result: bytes) -> bool:
@@ -129,15 +128,16 @@ class Recv(Primitive[bytes]):
         size: The most bytes wanted. It gives at most 1 MiB at a time.
     """
 
-    __slots__ = ("size", "sock")
+    __slots__ = ("_file", "size", "sock")
     __match_args__ = ("sock", "size")
 
     def __init__(self, sock: socket, size: int) -> None:
         self.sock = checked_socket(sock)
         self.size = checked_count(size, "size", _OFFSET_MAX)
+        self._file: object = None  # As for `Read`.
 
     def undo(self, result: bytes) -> bool:
-        put_back(self.sock.fileno(), result)
+        put_back(self.sock.fileno(), result, self._file)
         return True
 
     def ends_stream(self, result: bytes) -> bool:
