@@ -151,6 +151,28 @@ def test_so_does_an_exit_that_lands_in_the_hosts_own_code(raising_on_sigusr1, na
     strike_all_over(HOSTS[name], raising_on_sigusr1, SystemExit, package)
 
 
+@pytest.mark.slow
+def test_nothing_stays_wrapped_once_a_host_has_ended():
+    script = """
+        import _signal, signal
+        from tests.conftest import HOSTS
+        from taktio import ops
+
+        async def program():
+            await ops.Nop()
+            signal.signal(signal.SIGTERM, print)
+
+        before = _signal.signal, _signal.getsignal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for name, host in HOSTS.items():
+            host(program())
+            assert (_signal.signal, _signal.getsignal) == before, name
+            assert signal.getsignal(signal.SIGINT) is signal.default_int_handler, name
+            assert signal.getsignal(signal.SIGTERM) is print, name
+    """
+    output_of(script)
+
+
 def test_a_loop_that_its_owner_turns_raises_it_from_poll(backend, raising_on_sigusr1):
     raising_on_sigusr1(Shutdown)
     with Loop() as loop:

@@ -4,12 +4,10 @@ A program's own code is interrupted where it stands, even in a busy loop. taktio
 that could lose a token or leave a lock held. There the handler still runs at once, but its exception
 is held, and raised by the host at a point from which every program can unwind.
 
-Python has no hook for that, and a program may set a handler at any time. So once the main thread has
-run a program, its handlers are wrapped, now and whenever one is set. `signal.signal` and
-`signal.getsignal` still give back the handlers themselves. This is the one use of `_signal`.
-
-The wrapping stays, because a guest is not told when asyncio or trio stops, and because redoing it for
-each `Exec` or `Loop.poll` would cost a good part of a small one. Outside taktio's code it changes nothing.
+Python has no hook for that, and a program may set a handler at any time. So while a host serves the main
+thread, its handlers are wrapped, and `_signal.signal` is replaced to wrap those set meanwhile.
+`signal.signal` and `signal.getsignal` still give back the handlers themselves. All of it is undone when
+the last host leaves: as `Exec` returns, or as the event loop that taktio is a guest of closes.
 """
 
 from __future__ import annotations
@@ -20,6 +18,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from signal import set_wakeup_fd
 from threading import get_ident, main_thread
 from types import FrameType
@@ -38,7 +37,10 @@ _TRIO_USES = ("attr", "outcome", "sniffio", "sortedcontainers")
 
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
 _active: list[Interrupts] = []
-_main = 0  # The main thread's id, once its handlers are wrapped.
+_SIGNALS = range(1, _signal.NSIG)
+_guards: set[object] = set()  # Who needs the handlers wrapped.
+_wrapped: set[int] = set()
+_last_found: tuple[list[Any], list[int]] = [], []  # Every handler, and which signals' are callable.
 
 
 class Interrupts:
@@ -58,17 +60,25 @@ class Interrupts:
         self._outer_fd: int | None = None
 
     def __enter__(self) -> Interrupts:
-        if guard_handlers():
-            _active.append(self)
-            if self._waits and self._wakeup_fd is not None:
-                self._outer_fd = set_wakeup_fd(self._wakeup_fd, warn_on_full_buffer=False)
+        if _on_main_thread():
+            try:
+                _active.append(self)
+                guard_handlers(self)
+                if self._waits and self._wakeup_fd is not None:
+                    self._outer_fd = set_wakeup_fd(self._wakeup_fd, warn_on_full_buffer=False)
+            except BaseException as error:  # From a handler that was not wrapped yet.
+                self.__exit__(error)
+                raise
         return self
 
     def __exit__(self, kind: object = None, *_: object) -> None:
         if self in _active:
             if self._outer_fd is not None:
                 set_wakeup_fd(self._outer_fd)
-            _active.remove(self)
+            try:
+                release_handlers(self)
+            finally:
+                _active.remove(self)
         if self.held and kind is None:
             raise self.held[0]
 
@@ -129,36 +139,57 @@ def _is_protected(frame: FrameType | None, packages: tuple[str, ...] = _EVENT_LO
     return False
 
 
-def guard_handlers() -> bool:
-    """Wrap the signal handlers, once. False on any thread but the main one, which alone runs them."""
-    global _main
-    if _main:
-        return get_ident() == _main
-    if get_ident() == main_thread().ident:
-        _main = get_ident()
+def _on_main_thread() -> bool:
+    return get_ident() == main_thread().ident
+
+
+def guard_handlers(guard: object) -> None:
+    """Wrap the signal handlers until `release_handlers(guard)`. Only the main thread runs them."""
+    global _last_found
+    if not _on_main_thread():
+        return
+    _guards.add(guard)
+    if _signal.signal is not _set_guarded:
         _signal.signal, _signal.getsignal = _set_guarded, _get_unguarded
-        for number in range(1, _signal.NSIG):
-            if callable(handler := _get_handler(number)):
-                _wrap_in_place(number, handler)
-    return get_ident() == _main
+        if (handlers := [*map(_get_handler, _SIGNALS)]) != _last_found[0]:
+            _last_found = handlers, [number for number in _SIGNALS if callable(handlers[number - 1])]
+        for number in _last_found[1]:
+            _replace(number, _set_guarded)
 
 
-def _wrap_in_place(number: int, handler: Any) -> None:
+def release_handlers(guard: object) -> None:
+    _guards.discard(guard)
+    if not _guards and _on_main_thread():
+        _signal.signal, _signal.getsignal = _set_handler, _get_handler
+        while _wrapped:
+            _replace(_wrapped.pop(), _set_handler)
+
+
+def _replace(number: int, setter: Callable[[int, Any], object]) -> None:
     """Setting a handler also resets the kernel's record, and with it `signal.siginterrupt`'s choice."""
-    if handler is not _signal.default_int_handler:
-        with suppress(ImportError):  # Python can be built without it.
-            import ctypes
+    handler = _get_unguarded(number)
+    if handler is _signal.default_int_handler or (found := _sigaction()) is None:
+        setter(number, handler)
+    else:
+        sigaction, action = found[0], found[1]()
+        sigaction(number, None, action)
+        setter(number, handler)
+        sigaction(number, action, None)
 
-            sigaction, action = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(512)
-            sigaction(number, None, action)
-            _set_guarded(number, handler)
-            sigaction(number, action, None)
-            return
-    _set_guarded(number, handler)
+
+@cache
+def _sigaction() -> Any:
+    """The C function, and the type of a buffer for its record."""
+    with suppress(ImportError):  # Python can be built without it.
+        import ctypes
+
+        return ctypes.CDLL(None).sigaction, ctypes.c_char * 512
 
 
 def _set_guarded(number: int, handler: Any, /) -> Any:
-    return _unguarded(_set_handler(number, _GuardedHandler(handler) if callable(handler) else handler))
+    previous = _set_handler(number, _GuardedHandler(handler) if callable(handler) else handler)
+    (_wrapped.add if callable(handler) else _wrapped.discard)(number)
+    return _unguarded(previous)
 
 
 def _get_unguarded(number: int, /) -> Any:
@@ -166,12 +197,12 @@ def _get_unguarded(number: int, /) -> Any:
 
 
 def _unguarded(handler: Any) -> Any:
-    return handler.handler if isinstance(handler, _GuardedHandler) else handler
+    return handler.handler if type(handler) is _GuardedHandler else handler
 
 
 def _after_fork() -> None:
-    global _main
-    _main = _main and get_ident()
+    _guards.clear()
+    release_handlers(None)
     while _active:
         _active[-1].held.clear()
         _active[-1].__exit__()

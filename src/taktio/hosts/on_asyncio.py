@@ -14,6 +14,7 @@ from math import inf
 from threading import get_ident
 from time import monotonic
 from typing import Any, cast
+from weakref import finalize
 
 from taktio.core import host_finders
 from taktio.core.fiber import wake
@@ -24,7 +25,7 @@ from taktio.core.programs import discard, running_event_loop
 from taktio.core.scheduler import CountedScope, Handle
 from taktio.core.token import Token
 from taktio.hosts.hosted import HostedTask, descriptor_of
-from taktio.hosts.interrupts import guard_handlers
+from taktio.hosts.interrupts import guard_handlers, release_handlers
 from taktio.hosts.loops import CHOSEN, forget_closed_event_loops, in_trio, loop_for, thread
 
 __all__ = ["AsyncioHost"]
@@ -145,9 +146,10 @@ class AsyncioHost(Host):
         self._context = Context()
         self._thread = get_ident()
         self._fd = -1
-        guard_handlers()
         self._fd = os.dup(descriptor_of(loop))  # Ours, so that its number is not reused while it is watched.
-        self._context.run(event_loop.add_reader, self._fd, self._readable)
+        self._context.run(event_loop.add_reader, self._fd, reader := self._readable)
+        guard_handlers(guard := object())
+        finalize(reader, release_handlers, guard).atexit = False  # A loop drops its readers as it closes.
 
     def token(self, op: Op[Any]) -> Token:
         return self.suspend(op)  # type: ignore[no-any-return]

@@ -23,7 +23,7 @@ from taktio.core.programs import discard
 from taktio.core.scheduler import Handle
 from taktio.core.token import Token
 from taktio.hosts.hosted import HostedTask, descriptor_of
-from taktio.hosts.interrupts import guard_handlers
+from taktio.hosts.interrupts import guard_handlers, release_handlers
 from taktio.hosts.loops import loop_for
 
 _hosts: lowlevel.RunVar[dict[Proactor | None, TrioHost]] = lowlevel.RunVar("taktio.hosts")
@@ -160,7 +160,7 @@ class TrioHost(Host):
         self._attached = True
         self._children = 0
         self._is_ending = False
-        guard_handlers()
+        guard_handlers(self)
         lowlevel.spawn_system_task(self._turn, name="taktio", context=Context())
 
     def token(self, op: Op[Any]) -> Token:
@@ -207,6 +207,8 @@ class TrioHost(Host):
             with trio.CancelScope(shield=True):
                 await self._tick_on()
             raise
+        finally:
+            release_handlers(self)
 
     def _is_needed(self) -> bool:
         return self._attached and (self._children > 0 or not self._is_ending)

@@ -16,7 +16,7 @@ import uvloop
 import taktio
 from taktio import ops
 from tests.hosts.eventloop.support import Recorder, connection, make_busy, readable, tcp_pair, ticks
-from tests.support import descriptors, socket_pair
+from tests.support import descriptors, eventually, socket_pair
 
 DEBUG = pytest.mark.parametrize("debug", [False, True])
 
@@ -305,3 +305,24 @@ def test_ctrl_c_cancels_the_main_task(loop):
     with pytest.raises(KeyboardInterrupt):
         taktio.aio.run(main())
     assert unwound == [True]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+async def test_a_child_forked_while_the_loop_sleeps_wakes_none_of_its_own_files(loop, tmp_path):
+    def fork():
+        eventually(lambda: sys._current_frames()[looping].f_code.co_name == "run_forever")
+        if not (pid := os.fork()):
+            for _ in range(len(descriptors())):  # Until one has the number that woke the parent's loop.
+                os.open(tmp_path / "file", os.O_WRONLY | os.O_CREAT)
+            loop.call_soon_threadsafe(int)
+            os._exit(taktio.aio.run(asyncio.sleep(0, 7)))
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+    looping = threading.get_ident()
+    assert await asyncio.to_thread(fork) == 7
+    assert (tmp_path / "file").read_bytes() == b""
+
+
+def test_ticking_a_loop_that_is_not_running_is_refused(loop):
+    with pytest.raises(RuntimeError, match="run_forever"):
+        loop._run_once()

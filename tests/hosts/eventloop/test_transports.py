@@ -1,12 +1,16 @@
+import _thread
 import array
 import asyncio
 import errno
+import gc
 import io
 import os
 import random
+import signal
 import socket
 import ssl
 import struct
+from contextlib import suppress
 from contextvars import ContextVar
 
 import pytest
@@ -23,6 +27,7 @@ from tests.hosts.eventloop.support import (
     tcp_pair,
     ticks,
 )
+from tests.support import socket_pair
 
 PAIRS = pytest.mark.parametrize("pair", [tcp_pair, socket.socketpair])
 PROTOCOLS = pytest.mark.parametrize("protocol", [Recorder, BufferedRecorder])
@@ -349,3 +354,90 @@ async def test_tls_echoes_every_size_and_ends_cleanly(loop, contexts, upgrade):
         writer.close()
         await writer.wait_closed()
         await served
+
+
+async def test_a_full_submission_queue_does_not_read_a_detached_socket(loop):
+    async def detach():
+        await start.wait()
+        far.send(b"yours")
+        return socket.socket(fileno=near.sock.detach())
+
+    async def submit():
+        await start.wait()
+        await ops.Nop()
+
+    async with connection() as (near, far):
+        start = asyncio.Event()
+        tasks = asyncio.gather(detach(), *[submit() for _ in range(600)])
+        await ticks(1)
+        start.set()
+        with (await tasks)[0] as taken:
+            assert readable(taken) and taken.recv(9) == b"yours"
+
+
+async def test_an_unbuffered_transport_never_writes_to_a_file_that_took_its_number(loop, tmp_path):
+    accepted = loop.create_future()
+    async with await asyncio.start_unix_server(lambda _, writer: accepted.set_result(writer), tmp_path / "s"):
+        with socket.socket(socket.AF_UNIX) as client, socket_pair() as (other, other_far):
+            client.connect(str(tmp_path / "s"))
+            writer = await accepted
+            writer.transport.set_write_buffer_limits(0)
+            number = os.dup2(other.fileno(), writer.get_extra_info("socket").fileno())
+            writer.write(b"secret")
+            writer.close()
+            await ticks(2)
+            os.close(number)
+            assert not readable(other_far)
+
+
+async def test_a_socket_that_is_in_use_is_refused_and_left_open(loop):
+    async with connection() as (near, far):
+        with pytest.raises(RuntimeError, match="is used by transport"):
+            await loop.create_connection(Recorder, sock=near.sock)
+        gc.collect()
+        far.send(b"still here")
+        assert await near.has(10) == b"still here"
+
+
+def fill(sock):
+    """Send until no more fits, past the transport. Gives how much that was."""
+    sent = 0
+    with suppress(BlockingIOError):
+        while True:
+            sent += os.write(socket.socket.fileno(sock), bytes(4096))
+    return sent
+
+
+@pytest.mark.parametrize("ending", ["close", "write_eof"])
+async def test_an_ending_in_a_signals_handler_waits_for_sends_that_the_kernel_has(loop, ending):
+    async with connection(socket.socketpair) as (near, far):
+        sent = fill(near.sock)
+        previous = signal.signal(signal.SIGUSR1, lambda *_: getattr(near.transport, ending)())
+        await make_busy()
+        loop.call_soon(near.transport.write, b"last")
+        loop.call_soon(_thread.interrupt_main, signal.SIGUSR1)  # Its handler waits for the loop to look.
+        await asyncio.sleep(0.002)
+        signal.signal(signal.SIGUSR1, previous)
+        assert await asyncio.to_thread(read_all, far) == bytes(sent) + b"last"
+
+
+async def test_a_finaliser_may_close_a_transport_while_held_writes_come_back(loop):
+    class Closer:
+        def __del__(self):
+            two.transport.close()
+
+    async with connection(socket.socketpair) as (one, _), connection(socket.socketpair) as (two, far):
+        fill(one.sock)
+        sent, thresholds = fill(two.sock), gc.get_threshold()
+        await make_busy()
+        one.transport.write(b"first")
+        two.transport.write(b"last")
+        gc.collect(0)
+        closer = Closer()
+        closer.cycle = closer
+        del closer
+        gc.set_threshold(1)
+        one.transport.get_write_buffer_size()
+        gc.set_threshold(*thresholds)
+        gc.collect(0)
+        assert await asyncio.to_thread(read_all, far) == bytes(sent) + b"last"

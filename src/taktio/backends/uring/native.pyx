@@ -97,7 +97,7 @@ cdef class NativeRing(Ring):
             self.multishot_accept = self.supports(abi.OP_FTRUNCATE)
 
     def check(self):
-        if self.call(0, NULL) < 0:
+        if self.call(0, NULL, abi.ENTER_GETEVENTS) < 0:
             raise last_error()
 
     cdef map_queues(self, abi.Params *params):
@@ -138,7 +138,7 @@ cdef class NativeRing(Ring):
     cdef inline bint withheld(self) noexcept:
         return abi.load_acquire(self.sq_flags) & (abi.SQ_TASKRUN | abi.SQ_CQ_OVERFLOW)
 
-    cdef int call(self, unsigned wait, abi.Timespec *limit) noexcept:
+    cdef int call(self, unsigned wait, abi.Timespec *limit, unsigned flags) noexcept:
         cdef abi.WaitArgument argument
         cdef uint32_t count = self.queued()
         cdef int result
@@ -147,11 +147,11 @@ cdef class NativeRing(Ring):
         abi.store_release(self.sq_tail, self.queued_tail)
         self.entries += 1
         with nogil:  # Taking the GIL back preserves errno.
-            result = abi.ring_enter(self.fd, count, wait, abi.ENTER_GETEVENTS | abi.ENTER_EXT_ARG, &argument)
+            result = abi.ring_enter(self.fd, count, wait, flags | abi.ENTER_EXT_ARG, &argument)
         return result
 
-    cdef int checked_call(self, unsigned wait, abi.Timespec *limit) except -1:
-        if self.call(wait, limit) < 0 and errno not in (EINTR, ETIME, EBUSY, EAGAIN):
+    cdef int checked_call(self, unsigned wait, abi.Timespec *limit, unsigned flags=abi.ENTER_GETEVENTS) except -1:
+        if self.call(wait, limit, flags) < 0 and errno not in (EINTR, ETIME, EBUSY, EAGAIN):
             raise BackendError(f"io_uring_enter failed: {last_error()}")
         return 0
 
@@ -159,7 +159,7 @@ cdef class NativeRing(Ring):
         if self.fd < 0:
             raise BackendError("the ring has been closed")
         while self.queued() == SUBMISSIONS:
-            self.checked_call(0, NULL)
+            self.checked_call(0, NULL, 0)  # Only submit: a deferred receive's cancel may be still to come.
         cdef abi.Sqe *sqe = &self.sqes[self.queued_tail % SUBMISSIONS]
         self.queued_tail += 1
         memset(sqe, 0, sizeof(abi.Sqe))

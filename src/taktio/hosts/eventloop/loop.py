@@ -35,6 +35,7 @@ from taktio.hosts.eventloop.sockets import SocketCalls
 from taktio.hosts.eventloop.streams import Streams
 from taktio.hosts.eventloop.ticks import RingHost, Ticker
 from taktio.hosts.eventloop.transports import SocketTransport, watched_socket_class
+from taktio.hosts.interrupts import guard_handlers, release_handlers
 from taktio.hosts.loops import forget_closed_event_loops, loop_for, thread
 from taktio.hosts.on_asyncio import FutureToken
 
@@ -121,6 +122,7 @@ class EventLoop(Ticker, _AsyncioCalls):
         self._attach(host)
         _running.add(self)
         try:
+            guard_handlers(self)
             yield
         finally:
             try:
@@ -133,6 +135,7 @@ class EventLoop(Ticker, _AsyncioCalls):
                 if nested:
                     host._fail_moved_waits()
                     backend.close()
+                release_handlers(self)
 
     def _leave_the_ring(self, host: RingHost) -> None:
         streams = [each._stream for each in self._transports.values() if isinstance(each, SocketTransport)]
@@ -301,7 +304,7 @@ class EventLoop(Ticker, _AsyncioCalls):
 
 def _after_fork() -> None:
     for loop in _running:
-        loop._streams.forget()
+        loop._disown()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -26,6 +26,8 @@ from asyncio.sslproto import SSLProtocolState
 cdef extern from "Python.h":
     int PyContext_Enter(object context) except -1
     int PyContext_Exit(object context) except -1
+    bint PyGC_Disable()
+    bint PyGC_Enable()
 
 cdef extern from "<poll.h>":
     enum: POLLHUP
@@ -99,6 +101,8 @@ cdef class Streams(Requester):
     def forget(self):
         """Drop all streams and held writes, without a system call: the loop is closed, or a parent's."""
         outbox_init(self.outbox)
+        for stream in self.senders:
+            (<Stream>stream).parcel = -1
         self.changed, self.due, self.senders = [], [], []
         self.holding = False
         self.in_flight = self.sending = self.selector_tag = 0
@@ -151,22 +155,27 @@ cdef class Streams(Requester):
         """Empty the outbox, if the kernel has answered for all of it."""
         cdef Stream stream
         cdef Parcel *parcel
-        cdef list failures = None
-        if self.sending or not self.senders:
+        cdef list senders = self.senders, failures = None
+        if self.sending or not senders:
             return
-        for stream in self.senders:
-            parcel = &self.outbox.parcels[stream.parcel]
-            stream.parcel = -1
-            if parcel.start < parcel.end:
-                failures = failures or []
-                failures.append((stream, self.outbox.bytes[parcel.start:parcel.end], parcel.error))
-                stream.diverted = True
-        outbox_empty(self.outbox)
-        self.senders = []
-        if failures is not None:
-            for stream, rest, code in failures:
-                if stream.transport is not None:
-                    stream.transport._returned_unsent(rest, code)
+        cdef bint collecting = PyGC_Disable()  # A finaliser may close a transport whose bytes are in between.
+        try:
+            for stream in senders:
+                parcel = &self.outbox.parcels[stream.parcel]
+                stream.parcel = -1
+                if parcel.start < parcel.end:
+                    failures = failures or []
+                    failures.append((stream, self.outbox.bytes[parcel.start:parcel.end], parcel.error))
+                    stream.diverted = True
+            outbox_empty(self.outbox)
+            self.senders = []
+            if failures is not None:
+                for stream, rest, code in failures:
+                    if stream.transport is not None:
+                        stream.transport._returned_unsent(rest, code)
+        finally:
+            if collecting:
+                PyGC_Enable()
 
     cpdef flush(self):
         """Send every held write now."""
@@ -235,8 +244,10 @@ cdef class Stream(Requester):
             self.streams.changed.append(self)
 
     def flush(self):
+        """Send what is held. False if the ring has yet to answer for it, as a signal's handler may find."""
         if self.parcel >= 0:
             self.streams.flush()
+        return self.parcel < 0
 
     cpdef bytes take_unread(self):
         cdef bytes data = self.unread

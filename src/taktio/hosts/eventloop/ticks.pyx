@@ -26,7 +26,6 @@ import asyncio
 from threading import get_ident
 
 from taktio.core.loop import LONGEST_WAIT_SECONDS
-from taktio.hosts.interrupts import guard_handlers
 
 cdef extern from "Python.h":
     """
@@ -131,7 +130,6 @@ cdef class RingHost(AsyncioHost):
         self._done.set_result(None)
         self._thread = get_ident()
         self._fd = -1
-        guard_handlers()
 
     def raise_soon(self, error, *, in_taktio):
         if in_taktio or isinstance(error, (KeyboardInterrupt, SystemExit)) or asyncio.current_task():
@@ -199,6 +197,11 @@ cdef class Ticker:
         self.host.ticking = self.asleep = False
         self.host = self._taktio_proactor = None
 
+    def _disown(self):
+        """In a forked child, the held writes and the descriptor that wakes the loop are the parent's."""
+        self.asleep = False
+        self._streams.forget()
+
     def _forget(self):
         """Let go of the timers of a closed loop, and of the loop itself."""
         for _, _, timer in self.timers.heap:
@@ -242,6 +245,8 @@ cdef class Ticker:
 
     def _run_once(self):
         """Tick until the loop is stopped, where asyncio's ticks once."""
+        if self.host is None:
+            raise RuntimeError("this event loop is not running; turn it with run_forever()")
         self.tick()
         while not self._stopping:
             self.tick()
@@ -279,7 +284,7 @@ cdef class Ticker:
         self.asleep = True  # First, so that a callback is either seen below or ends the wait.
         try:
             PyErr_CheckSignals()
-            if self.ready or self._stopping:
+            if self.ready or self._stopping or self._streams.changed:
                 self.exchange(0)
             elif self.timers.live:
                 self.exchange(min(max(self.timers.earliest() - now(), 0), LONGEST_WAIT))

@@ -105,8 +105,8 @@ class SocketTransport(_FlowControlled):  # type: ignore[misc]
             stream.must_poll = True  # On a Unix socket, a multishot receive can miss the end of the stream.
         elif sock.proto in (0, socket.IPPROTO_TCP):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._sock = sock
         loop._register(fd, self)
+        self._sock = sock  # Only now is it ours to close.
         if type(sock) is socket.socket:
             sock.__class__ = loop._watched_socket
         else:
@@ -214,12 +214,21 @@ class SocketTransport(_FlowControlled):  # type: ignore[misc]
         return True
 
     def write_eof(self) -> None:
-        self._flush()
         if not (self._closing or self._eof_written):
             self._eof_written = True
             self._update()
-            if not self._backlog and self._has_socket():
-                self._sock.shutdown(socket.SHUT_WR)
+            self._end_if_sent()
+
+    def _end_if_sent(self) -> None:
+        """Do what `close` or `write_eof` asked. With a backlog, `_send_backlog` does it."""
+        if not self._stream.flush():
+            self._loop.call_soon_threadsafe(self._end_if_sent)
+        elif self._backlog:
+            pass
+        elif self._closing:
+            self._force_close(None)
+        elif self._has_socket():
+            self._sock.shutdown(socket.SHUT_WR)
 
     def get_write_buffer_size(self) -> int:
         self._flush()
@@ -328,11 +337,12 @@ class SocketTransport(_FlowControlled):  # type: ignore[misc]
     def _share_socket(self) -> None:
         """Someone has the number, and may read, write or close it unseen. Keep nothing in between."""
         stream = self._stream
-        if stream.most_held or not stream.must_poll:
+        if stream.most_held or not (stream.must_poll and stream.must_check):
             self._flush()
             stream.most_held, stream.must_poll = 0, True
             stream.update()
             self._distrust_number()
+            self._loop._write_to_self()  # Another thread may be asking, while the ring reads ahead.
 
     def _has_socket(self) -> bool:
         if not self._stream.intact():
@@ -362,13 +372,10 @@ class SocketTransport(_FlowControlled):  # type: ignore[misc]
         return self._closing
 
     def close(self) -> None:
-        self._flush()
         if not self._closing:
             self._closing = True
-            if self._backlog:
-                self._update()
-            else:
-                self._force_close(None)
+            self._update()
+            self._end_if_sent()
 
     def abort(self) -> None:
         self._force_close(None)
