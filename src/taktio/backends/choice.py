@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import errno
-import os
 import sys
 from collections.abc import Callable
 
-from taktio.backends.system import SystemBackend
+from taktio.backends.system import SystemBackend, preferences
 from taktio.backends.uring.backend import UringBackend
 from taktio.backends.uring.ring import Ring
 from taktio.core.backend import Backend, BackendError
@@ -24,14 +23,13 @@ _HINTS = {
 
 def resolve(name: object) -> tuple[str, str]:
     """What a name means in this environment: a backend, and which ring if there is a preference."""
-    source = "backend"
+    source, (preferred, ring) = "backend", preferences()
     if name == "auto":
-        name, source = os.environ.get("TAKTIO_BACKEND") or "auto", "TAKTIO_BACKEND"
+        name, source = preferred or "auto", "TAKTIO_BACKEND"
     if not isinstance(name, str):
         raise TypeError(f"backend must be one of {NAMES} or a Backend, not {type(name).__name__}")
     if name not in NAMES:
         raise ValueError(f"{source} must be one of {NAMES}, not {name!r}")
-    ring = os.environ.get("TAKTIO_RING", "")
     if ring not in RINGS:
         raise ValueError(f"TAKTIO_RING must be one of {RINGS[1:]}, not {ring!r}")
     return name, ring

@@ -3,12 +3,14 @@ cimport cython
 from taktio.backends.calls cimport call_now, call_on_thread
 from taktio.backends.job cimport Job, Lanes
 from taktio.core.backend cimport Backend, Completion
+from taktio.core.inline cimport getenv
+from taktio.core.loop cimport Proactor
 from taktio.core.token cimport Token
 from taktio.ops.primitives cimport Accept, Close, Offload, Ready
 
 
 cdef dict _leftovers
-cdef list _put_backs
+cdef list _put_backs, _NOTHING
 cdef Py_ssize_t _MOST_BYTES
 
 cdef class SystemBackend(Backend):
@@ -19,6 +21,7 @@ cdef class SystemBackend(Backend):
     cdef bint _inherited
     cdef list _waiting, _closing, _done
     cdef Lanes _lanes
+    cdef Proactor _loop
     cdef dict _on_files, _closing_later, _overdue
     cdef object _leftovers_seen
     cdef object __weakref__
@@ -33,6 +36,7 @@ cdef class SystemBackend(Backend):
     @cython.locals(job=Job)
     cpdef cancel(self, Token token)
     cpdef poll(self, timeout)
+    cdef _poll_for(self, loop, timeout)
     cpdef patience(self)
     cpdef finish(self, Job job, value, error)
     cpdef returned(self, Job job, value, error)

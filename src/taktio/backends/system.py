@@ -22,6 +22,8 @@ from typing import Any, cast
 from taktio.backends.calls import call_now, call_on_thread
 from taktio.backends.job import Job, Lanes, closed_error
 from taktio.core.backend import Backend, BackendError, Completion
+from taktio.core.inline import getenv
+from taktio.core.loop import Proactor
 from taktio.core.token import Token
 from taktio.ops import leftovers
 from taktio.ops.primitives import Accept, Close, Offload, Ready
@@ -32,7 +34,13 @@ _GRACE_SECONDS = 0.1  # For a cancelled call on a thread to return, before it is
 
 _leftovers = leftovers.by_descriptor
 _put_backs = leftovers.put_backs
+_NOTHING: list[Completion] = []  # Only for the loop, which does not change it.
 _open_backends: weakref.WeakSet[SystemBackend] = weakref.WeakSet()
+
+
+def preferences() -> tuple[str, str]:
+    """The backend and the ring that the environment asks for."""
+    return getenv(b"TAKTIO_BACKEND"), getenv(b"TAKTIO_RING")
 
 
 class WakeupQueue:
@@ -83,6 +91,7 @@ class SystemBackend(Backend):
         self._closing: list[Job] = []
         self._done: list[Completion] = []
         self._lanes = Lanes()
+        self._loop: Proactor | None = None  # While it is polling, and takes results directly.
         self._on_files: dict[int, dict[Job, None]] = {}  # These may take turns, or a thread's time.
         self._closing_later: dict[int, list[Job]] = {}
         self._overdue: dict[Job, float] = {}  # When to abandon each call that is no longer wanted.
@@ -156,8 +165,17 @@ class SystemBackend(Backend):
         self.wait(timeout)
         if self._closing:
             self._close_descriptors()  # After `wait`: the kernel has now seen all that named them.
+        if self._loop is not None and not self._done:
+            return _NOTHING
         done, self._done = self._done, []
         return done
+
+    def _poll_for(self, loop: Any, timeout: float | None) -> list[Completion]:
+        self._loop = loop
+        try:
+            return self.poll(timeout)
+        finally:
+            self._loop = None
 
     def patience(self) -> float | None:
         if self._waiting or self._done or self._closing or self.closed or self.backlog():

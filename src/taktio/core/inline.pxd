@@ -1,6 +1,7 @@
 from cpython.list cimport PyList_GET_ITEM, PyList_SET_ITEM
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF, Py_REFCNT, Py_XDECREF
+from libc cimport stdlib
 from posix.stat cimport S_IFMT, fstat, struct_stat
 
 
@@ -24,6 +25,10 @@ cdef inline tuple inode_of(int fd):
     with nogil:
         result = fstat(fd, &status)
     return None if result < 0 else (status.st_dev, status.st_ino, status.st_mode & S_IFMT)
+
+cdef inline str getenv(bytes name):
+    cdef const char *value = stdlib.getenv(name)
+    return "" if value == NULL else value.decode("utf-8", "surrogateescape")
 
 cdef inline bint compiled() noexcept:
     return True

@@ -25,6 +25,11 @@ def inode_of(fd: int) -> tuple[int, int, int] | None:
     return status.st_dev, status.st_ino, stat.S_IFMT(status.st_mode)
 
 
+def getenv(name: bytes) -> str:
+    """Empty if it is not set. `os.environ` finds that by raising, which costs a tenth of a small `Exec`."""
+    return os.environ.get(name.decode(), "")
+
+
 def compiled() -> bool:
     """Whether objects start with every field None or zero, as an extension type's do."""
     return False

@@ -51,9 +51,9 @@ cdef class Scheduler(Host):
     cdef suspend(self, op)
     @cython.locals(token=TaskToken)
     cdef inline TaskToken _token_for(self, Task task, op)
-    cdef inline _requeue(self, Task task)
-    cdef inline _step(self, Task task, error)
-    cdef _stopped(self, Task task, yielded)
+    cdef inline int _requeue(self, Task task) except -1
+    cdef inline int _step(self, Task task, error) except -1
+    cdef int _stopped(self, Task task, yielded) except -1
     cdef _take_turn(self, Task task, cancellation)
     cdef inline _finish(self, Task task, value, error)
 

@@ -277,8 +277,7 @@ class Scheduler(Host):
         elif yielded is None:  # asyncio.sleep(0)
             self._requeue(task)
         else:
-            self._stopped(task, yielded)
-            return
+            return self._stopped(task, yielded)
         task.interrupting = 0
         if task.owed:
             task._interrupt(task.token)  # type: ignore[arg-type]

@@ -109,9 +109,10 @@ def drive(
     stop: BaseException | None = None
     stops = 0
     grace = _TICKS_TO_UNWIND
-    with Interrupts(loop, waits=True) as interrupts, generators:
+    with Interrupts(loop) as interrupts, generators:
         held, dropped = interrupts.held, generators.dropped
         begin()
+        has_work, prepared = loop.patience() == 0, False
         while loop.tasks or held or generators.sweep(roots, stopped=stop is not None):
             try:
                 if held:
@@ -125,7 +126,11 @@ def drive(
                         raise loop.failed
                 if loop.stalled():
                     raise RuntimeError("deadlock: every program is waiting, and nothing is left to wake one")
-                loop.tick(None)
+                if not (has_work or prepared):  # A program that ends in its first tick is spared this.
+                    prepared = True
+                    interrupts.prepare_to_wait()
+                has_work = False
+                loop.tick(None if prepared else 0)
             except BaseException as reason:  # Ctrl-C, or whatever another signal's handler raised.
                 stops += 1
                 if stops >= INTERRUPTS_MAX:

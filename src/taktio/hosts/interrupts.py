@@ -37,39 +37,39 @@ _TRIO_USES = ("attr", "outcome", "sniffio", "sortedcontainers")
 
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
 _active: list[Interrupts] = []
-_SIGNALS = range(1, _signal.NSIG)
+_SIGNALS = tuple(range(1, _signal.NSIG))
+_main = main_thread().ident
 _guards: set[object] = set()  # Who needs the handlers wrapped.
 _wrapped: set[int] = set()
 _last_found: tuple[list[Any], list[int]] = [], []  # Every handler, and which signals' are callable.
 
 
 class Interrupts:
-    """While a loop is turned inside this block, exceptions that it is unsafe to raise collect in `held`.
+    """While a loop is turned inside this block, exceptions that it is unsafe to raise collect in `held`."""
 
-    With `waits`, a signal also ends the loop's wait if it comes just before it, or goes to another thread.
-    """
+    __slots__ = ("_outer_fd", "_wakeup_fd", "count", "held", "raised")
 
-    __slots__ = ("_outer_fd", "_waits", "_wakeup_fd", "count", "held", "raised")
-
-    def __init__(self, loop: Proactor, *, waits: bool) -> None:
+    def __init__(self, loop: Proactor) -> None:
         self.held: list[BaseException] = []
         self.raised: BaseException | None = None  # The last that was not held.
         self.count = 0
-        self._waits = waits
         self._wakeup_fd = loop.backend.wakeup_fd()
         self._outer_fd: int | None = None
 
     def __enter__(self) -> Interrupts:
-        if _on_main_thread():
+        if get_ident() == _main:
             try:
                 _active.append(self)
                 guard_handlers(self)
-                if self._waits and self._wakeup_fd is not None:
-                    self._outer_fd = set_wakeup_fd(self._wakeup_fd, warn_on_full_buffer=False)
             except BaseException as error:  # From a handler that was not wrapped yet.
                 self.__exit__(error)
                 raise
         return self
+
+    def prepare_to_wait(self) -> None:
+        """Have a signal end the loop's wait even if it comes just before it, or goes to another thread."""
+        if self._wakeup_fd is not None and self in _active:
+            self._outer_fd = set_wakeup_fd(self._wakeup_fd, warn_on_full_buffer=False)
 
     def __exit__(self, kind: object = None, *_: object) -> None:
         if self in _active:
@@ -105,6 +105,8 @@ def pass_on_interrupt(task: Handle[Any]) -> None:
 
 
 class _GuardedHandler:
+    __slots__ = ("handler",)
+
     def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
         self.handler = handler
 
@@ -139,14 +141,10 @@ def _is_protected(frame: FrameType | None, packages: tuple[str, ...] = _EVENT_LO
     return False
 
 
-def _on_main_thread() -> bool:
-    return get_ident() == main_thread().ident
-
-
 def guard_handlers(guard: object) -> None:
     """Wrap the signal handlers until `release_handlers(guard)`. Only the main thread runs them."""
     global _last_found
-    if not _on_main_thread():
+    if get_ident() != _main:
         return
     _guards.add(guard)
     if _signal.signal is not _set_guarded:
@@ -154,26 +152,27 @@ def guard_handlers(guard: object) -> None:
         if (handlers := [*map(_get_handler, _SIGNALS)]) != _last_found[0]:
             _last_found = handlers, [number for number in _SIGNALS if callable(handlers[number - 1])]
         for number in _last_found[1]:
-            _replace(number, _set_guarded)
+            _wrapped.add(number)
+            _replace(number, _GuardedHandler(_unguarded(handlers[number - 1])))
 
 
 def release_handlers(guard: object) -> None:
     _guards.discard(guard)
-    if not _guards and _on_main_thread():
+    if not _guards and get_ident() == _main:
         _signal.signal, _signal.getsignal = _set_handler, _get_handler
         while _wrapped:
-            _replace(_wrapped.pop(), _set_handler)
+            if type(wrapper := _get_handler(number := _wrapped.pop())) is _GuardedHandler:
+                _replace(number, wrapper.handler)
 
 
-def _replace(number: int, setter: Callable[[int, Any], object]) -> None:
+def _replace(number: int, handler: Any) -> None:
     """Setting a handler also resets the kernel's record, and with it `signal.siginterrupt`'s choice."""
-    handler = _get_unguarded(number)
-    if handler is _signal.default_int_handler or (found := _sigaction()) is None:
-        setter(number, handler)
+    if _unguarded(handler) is _signal.default_int_handler or (found := _sigaction()) is None:
+        _set_handler(number, handler)
     else:
         sigaction, action = found[0], found[1]()
         sigaction(number, None, action)
-        setter(number, handler)
+        _set_handler(number, handler)
         sigaction(number, action, None)
 
 
@@ -188,7 +187,7 @@ def _sigaction() -> Any:
 
 def _set_guarded(number: int, handler: Any, /) -> Any:
     previous = _set_handler(number, _GuardedHandler(handler) if callable(handler) else handler)
-    (_wrapped.add if callable(handler) else _wrapped.discard)(number)
+    _wrapped.add(number)
     return _unguarded(previous)
 
 
@@ -201,6 +200,8 @@ def _unguarded(handler: Any) -> Any:
 
 
 def _after_fork() -> None:
+    global _main
+    _main = get_ident()
     _guards.clear()
     release_handlers(None)
     while _active:

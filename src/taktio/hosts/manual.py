@@ -140,7 +140,7 @@ class Loop:
         if self._loop.current is not None:  # One of its own programs is submitting another.
             yield
             return
-        with Interrupts(self._loop, waits=False), self._generators:
+        with Interrupts(self._loop), self._generators:
             yield
             self._generators.close_dropped()
 

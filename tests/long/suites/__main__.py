@@ -8,6 +8,7 @@ namespace that has only loopback.
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import tarfile
@@ -122,6 +123,7 @@ def main():
     parser.add_argument("-k", default="", help="as pytest's")
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the suites and their logs")
     options = parser.parse_args()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
     print(f"Python {sys.version.split()[0]}", flush=True)
     with tempfile.TemporaryDirectory() as temporary:
         scratch = (options.keep or Path(temporary)).resolve()

@@ -5,7 +5,6 @@ from taktio.backends.system cimport SystemBackend
 from taktio.backends.uring.ring cimport Requester, Ring, Tag
 from taktio.backends.uring.watcher cimport RingWatcher
 from taktio.core.backend cimport Completion
-from taktio.core.loop cimport Proactor
 from taktio.core.loop cimport Table
 from taktio.core.token cimport Token
 from taktio.ops.primitives cimport Accept, Nop, Read, Recv
@@ -18,7 +17,6 @@ cdef class UringBackend(SystemBackend):
     cdef readonly Ring ring
     cdef Table _table
     cdef Tag _serial
-    cdef Proactor _loop
     cdef bint _polling_wakeups
     cdef public bint movable
     cdef object _kind, _pool
@@ -30,7 +28,6 @@ cdef class UringBackend(SystemBackend):
     cpdef submit(self, Token token)
     cdef bint _read_cached(self, Token token, Read read) except -1
     cpdef cancel(self, Token token)
-    cdef _poll_for(self, loop, timeout)
     cpdef start(self, Job job)
     cpdef watch(self, Job job)
     cdef inline int _give_to_ring(self, Job job) except -1

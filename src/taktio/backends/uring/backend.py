@@ -27,7 +27,7 @@ from taktio.backends.system import SystemBackend
 from taktio.backends.uring.ring import Requester, Ring, RingPool, this_thread
 from taktio.backends.uring.watcher import RingWatcher
 from taktio.core.backend import BackendError, Completion
-from taktio.core.loop import Proactor, Table
+from taktio.core.loop import Table
 from taktio.core.token import Token
 from taktio.ops.primitives import Accept, Nop, Read, Recv
 
@@ -56,7 +56,6 @@ class UringBackend(SystemBackend):
         self._seekable: set[int] = set()  # As found since the last wait.
         self._table = Table()
         self._serial = 0
-        self._loop: Proactor | None = None  # While it is polling.
         SystemBackend.__init__(self)
         self._polling_wakeups = False
         if not self.ring.can_wait:
@@ -98,13 +97,6 @@ class UringBackend(SystemBackend):
     def cancel(self, token: Token) -> None:
         if isinstance(token.job, Job):
             SystemBackend.cancel(self, token)
-
-    def _poll_for(self, loop: Any, timeout: float | None) -> list[Completion]:
-        self._loop = loop
-        try:
-            return self.poll(timeout)
-        finally:
-            self._loop = None
 
     def start(self, job: Job) -> None:
         if job.pipe and not job.writes and not fcntl(job.fd, F_GETFL) & (os.O_WRONLY | os.O_NONBLOCK):

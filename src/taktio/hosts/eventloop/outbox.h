@@ -2,8 +2,9 @@
 
    No write may wait much over a millisecond, even behind a callback that blocks for a minute. Only
    another thread can promise that, so writes are held only while a watchdog thread runs, which sends
-   whatever grows old. It never touches Python. It starts when writes come fast enough to pay for its
-   wake-ups, and exits when they slow down: a quiet loop sends each write at once, and has no thread. */
+   whatever grows old. It never touches Python. It starts when writes that share a tick come fast enough
+   to pay for its wake-ups, and exits when they slow down: a quiet loop, or one that writes once a tick,
+   sends each write at once, and has no thread. */
 
 #include <errno.h>
 #include <pthread.h>
@@ -34,7 +35,8 @@ typedef struct {
     int watched, joinable;
     int count, used;
     int claimed; /* Parcels below this have been given to the kernel. */
-    int writes;
+    int writes; /* In this window, not counting the first of each tick. */
+    int tick_has_write; /* The loop's own, and so not guarded. */
     int64_t window_start_ns, oldest_ns;
     Parcel parcels[OUTBOX_PARCELS];
     char bytes[OUTBOX_BYTES];
@@ -54,7 +56,7 @@ static inline void outbox_init(Outbox *box) {
     pthread_cond_init(&box->stop, &monotonic);
     pthread_condattr_destroy(&monotonic);
     pthread_mutex_init(&box->lock, NULL);
-    box->watched = box->joinable = box->count = box->used = box->claimed = box->writes = 0;
+    box->watched = box->joinable = box->count = box->used = box->claimed = box->writes = box->tick_has_write = 0;
     box->window_start_ns = 0;
 }
 
@@ -134,11 +136,12 @@ static inline void outbox_stop_watching(Outbox *box) {
 static inline int outbox_add(
     Outbox *box, int index, int fd, uint64_t cookie, const char *data, int size, int most
 ) {
-    int verdict = index < 0 ? OUTBOX_ADDED : OUTBOX_JOINED;
+    int verdict = index < 0 ? OUTBOX_ADDED : OUTBOX_JOINED, shares_tick = box->tick_has_write;
+    box->tick_has_write = 1;
     int64_t now = outbox_now_ns();
     pthread_mutex_lock(&box->lock);
-    box->writes++;
-    if (!box->watched) outbox_consider_watching(box, now);
+    box->writes += shares_tick;
+    if (!box->watched && shares_tick) outbox_consider_watching(box, now);
     Parcel *parcel = &box->parcels[index < 0 ? box->count : index];
     int held = index < 0 ? 0 : parcel->end - parcel->start;
     if (!box->watched || held + size > most) {

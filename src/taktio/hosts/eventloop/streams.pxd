@@ -14,6 +14,7 @@ cdef extern from "outbox.h":
     ctypedef struct Outbox:
         Parcel *parcels
         char *bytes
+        bint tick_has_write
 
     uint64_t socket_cookie(int fd)
     int parcel_fd(Parcel *parcel)

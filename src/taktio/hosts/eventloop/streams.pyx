@@ -45,6 +45,7 @@ cdef enum:
     READ_BYTES = 256 << 10
     LARGE_BYTES = 16 << 10
     SMALL_READS_TO_REARM = 8
+    MOST_READS_IN_TICK = 32
     RECORD_BYTES = 16 << 10  # The most that TLS puts in one.
 
 cdef object WRAPPED = SSLProtocolState.WRAPPED
@@ -125,7 +126,7 @@ cdef class Streams(Requester):
         cdef Parcel *parcel
         cdef Py_ssize_t index
         cdef list changed = None
-        self.holding = False
+        self.holding = self.outbox.tick_has_write = False
         if self.changed:
             changed, self.changed = self.changed, []
             for stream in changed:
@@ -219,7 +220,8 @@ cdef class Stream(Requester):
     cdef public bint reading, writing  # What the transport waits for.
     cdef public bint diverted  # Whether writes go to the transport: it has a backlog, or refuses them.
     cdef public bint must_poll, must_check
-    cdef bint hung_up, polling, cancelling, readable, writable, changed, due
+    cdef bint draining  # Whether to read until the socket is empty: the peer hung up, or a buffer filled.
+    cdef bint polling, cancelling, readable, writable, changed, due
 
     def __init__(self, Streams streams, transport, int fd, context):
         self.streams, self.transport, self.fd, self.context = streams, transport, fd, context
@@ -312,7 +314,7 @@ cdef class Stream(Requester):
                 return
             if self.polling or result == 0 or result == -ENOBUFS:
                 self.readable = True
-                self.hung_up = self.polling and result > 0 and result & POLLHUP
+                self.draining = self.polling and result > 0 and result & POLLHUP
             elif result < 0:
                 self.error = -result
             else:
@@ -347,6 +349,7 @@ cdef class Stream(Requester):
     # The protocol's side.
 
     cpdef attend(self):
+        cdef int reads = 1
         transport = self.transport
         if transport is None:
             return
@@ -358,7 +361,8 @@ cdef class Stream(Requester):
                     transport._send_backlog()
             if self.reading:
                 self.read()
-            while self.reading and self.hung_up and self.readable:  # No more can come, so read to the end.
+            while self.reading and self.draining and self.readable and reads < MOST_READS_IN_TICK:
+                reads += 1
                 self.read()
         except (SystemExit, KeyboardInterrupt):
             raise
@@ -436,6 +440,7 @@ cdef class Stream(Requester):
         if source == NULL:
             count = recv(self.fd, view.buf, view.len, MSG_DONTWAIT)
             code = errno
+            self.draining |= count == view.len
         else:
             count = min(count, view.len)
             memcpy(view.buf, source, count)
@@ -446,7 +451,7 @@ cdef class Stream(Requester):
 
     cdef bint brought_bytes(self, Py_ssize_t count, int code) except -1:
         if count > 0:
-            self.readable = self.hung_up
+            self.readable = self.draining
             self.last_read_bytes = min(count, <Py_ssize_t>READ_BYTES)
             self.large_reads = SMALL_READS_TO_REARM if count >= LARGE_BYTES else max(self.large_reads - 1, 0)
         elif count == 0:

@@ -10,8 +10,7 @@ In debug mode asyncio's own handles are used, for the tracebacks that they recor
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.object cimport PyObject
-from cpython.ref cimport Py_INCREF
-from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
+from cpython.ref cimport Py_XDECREF
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from posix.unistd cimport write
 
@@ -45,11 +44,16 @@ cdef extern from "Python.h":
     object taktio_fast_method(object cls, const char *name, const char *doc, void *function)
     object PyContext_CopyCurrent()
     bint PyContext_CheckExact(object context)
-    int PyContext_Enter(object context) except -1
-    int PyContext_Exit(object context) except -1
+    int PyContext_Enter(object context)
+    int PyContext_Exit(object context)
     object PyObject_Call(object function, object arguments, object keywords)
-    object PyObject_CallOneArg(object function, object argument)
+    PyObject *call_unchecked "PyObject_Vectorcall"(object, PyObject **arguments, size_t count, PyObject *)
+    const size_t ARGUMENTS_OFFSET "PY_VECTORCALL_ARGUMENTS_OFFSET"
+    object take_result "(PyObject *)"(PyObject *new_reference)
     object PyObject_Vectorcall(object function, PyObject **arguments, size_t count, PyObject *names)
+
+cdef enum:
+    CANCELLED = -1
 
 cdef object Future = asyncio.Future, Task = asyncio.Task
 cdef double LONGEST_WAIT = LONGEST_WAIT_SECONDS
@@ -66,20 +70,21 @@ cdef class Callback:
     """What `call_soon` gives, with the methods of `asyncio.Handle`."""
 
     cdef readonly object _callback  # None once it is cancelled.
-    cdef object arguments, context
-    cdef bint packed  # Whether `arguments` is a tuple of them, or the only one.
+    cdef object context
+    cdef object first, second  # The arguments. If there are more, `first` is a tuple of them all.
+    cdef Py_ssize_t count  # Of arguments, or CANCELLED.
     cdef object __weakref__
 
     @property
     def _args(self):
-        return self.arguments if self.packed else (self.arguments,)
+        return (self.first, self.second)[:self.count] if 0 <= self.count <= 2 else self.first
 
-    def cancel(self):
-        self._callback = self.arguments = None
-        self.packed = True
+    cpdef cancel(self):
+        self._callback = self.first = self.second = None
+        self.count = CANCELLED
 
     def cancelled(self):
-        return self.packed and self.arguments is None
+        return self.count == CANCELLED
 
     def get_context(self):
         return self.context
@@ -96,10 +101,9 @@ cdef class TimedCallback(Callback):
     cdef Ticker ticker
     cdef Token timer
 
-    def cancel(self):
+    cpdef cancel(self):
         self.ticker._drop_timer(self.timer)
-        self._callback = self.arguments = None
-        self.packed = True
+        Callback.cancel(self)
 
     def when(self):
         return self.deadline
@@ -112,6 +116,10 @@ cdef class TimedCallback(Callback):
 
     def __repr__(self):
         return f"<TimerHandle when={self.deadline} {_describe(self)}>"
+
+
+def _call(Callback callback):
+    callback.context.run(callback._callback, *callback._args)
 
 
 def _describe(callback):
@@ -259,7 +267,10 @@ cdef class Ticker:
         if self._taktio_proactor.backend.closed:
             self.exchange(0)  # Which raises the reason.
         streams.submit()
-        if self.ready or self._stopping or streams.due or streams.changed or streams.selector_ready:
+        if (
+            self.ready or self._taktio_proactor.ready or self._stopping
+            or streams.due or streams.changed or streams.selector_ready
+        ):
             self.exchange(0)
         else:
             self.sleep()
@@ -313,22 +324,28 @@ cdef class Ticker:
             self.ready[:0] = batch[index + 1:]
             raise
 
-    cdef inline run(self, Callback callback):
-        function, arguments, context = callback._callback, callback.arguments, callback.context
-        if callback.packed and arguments is None:
-            return
+    cdef inline int run(self, Callback callback) except -1:
+        cdef PyObject *result = NULL
+        cdef PyObject *stack[3]
+        function, first, second = callback._callback, callback.first, callback.second  # It may be cancelled.
+        if callback.count == CANCELLED:
+            return 0
+        if callback.count > 2 or not PyContext_CheckExact(callback.context):
+            stack[0] = <PyObject *>callback
+            result = call_unchecked(_call, stack, 1, NULL)
+        elif PyContext_Enter(callback.context) == 0:
+            stack[1], stack[2] = <PyObject *>first, <PyObject *>second
+            result = call_unchecked(function, stack + 1, callback.count | ARGUMENTS_OFFSET, NULL)
+            PyContext_Exit(callback.context)
+        if result == NULL:
+            self.report_failure(callback)
+        Py_XDECREF(result)
+        return 0
+
+    cdef report_failure(self, Callback callback):
+        """Kept apart, because even a `try` block that catches nothing has a cost."""
         try:
-            if not PyContext_CheckExact(context):
-                context.run(function, *callback._args)
-                return
-            PyContext_Enter(context)
-            try:
-                if callback.packed:
-                    function(*<tuple>arguments)
-                else:
-                    PyObject_CallOneArg(function, arguments)
-            finally:
-                PyContext_Exit(context)
+            take_result(NULL)
         except (SystemExit, KeyboardInterrupt):
             raise
         except BaseException as error:
@@ -348,14 +365,13 @@ cdef inline bint fill(Callback callback, PyObject **given, Py_ssize_t count, PyO
         context = <object>given[count]
     callback.context = PyContext_CopyCurrent() if context is None else context
     callback._callback = <object>given[0]
-    callback.packed = count != 2
-    if callback.packed:
-        callback.arguments = PyTuple_New(count - 1)
-        for index in range(1, count):
-            Py_INCREF(<object>given[index])
-            PyTuple_SET_ITEM(callback.arguments, index - 1, <object>given[index])
-    else:
-        callback.arguments = <object>given[1]
+    callback.count = count - 1
+    if count > 3:
+        callback.first = tuple([<object>given[index] for index in range(1, count)])
+    elif count > 1:
+        callback.first = <object>given[1]
+        if count > 2:
+            callback.second = <object>given[2]
     return True
 
 
