@@ -88,7 +88,7 @@ class TlsProtocol(_SSLProtocol):  # type: ignore[misc]
     def connection_lost(self, error: BaseException | None) -> None:
         self._start_delivering()
         if self._app_transport is not None:
-            vars(self._app_transport).pop("write", None)  # The shortcut's, which would keep all this alive.
+            self._app_transport.__dict__.pop("write", None)  # The shortcut's, which keeps all this alive.
         super().connection_lost(error)
 
     def _do_read(self) -> None:
