@@ -39,7 +39,6 @@ cdef class UringBackend(SystemBackend):
     @cython.locals(slot=Tag)
     cdef inline Tag enlist(self, occupant) except 0
     cdef inline Tag _occupy(self, Token token, occupant, Tag kind) except 0
-    cdef inline void _vacate(self, Tag tag) noexcept
     @cython.locals(ring=Ring, many=bint)
     cdef inline int _queue(self, Job job, Tag tag) except -1
     cdef inline int _complete(self, Job job, int result) except -1

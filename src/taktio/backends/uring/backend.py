@@ -115,7 +115,7 @@ class UringBackend(SystemBackend):
         try:
             self._queue(job, tag)
         except BaseException:
-            self._vacate(tag)
+            self._table.remove(tag & _SLOT_MASK)
             raise
         if self._watcher is not None:
             self._watcher.started.append(job)
@@ -142,7 +142,7 @@ class UringBackend(SystemBackend):
             if ring.tag > _WAKEUP:
                 occupant = self._table.slots[ring.tag & _SLOT_MASK]
                 if not ring.more:
-                    self._vacate(ring.tag)
+                    self._table.remove(ring.tag & _SLOT_MASK)
                 if ring.tag & _SHORTCUT:
                     token = cast(Token, occupant)
                     if token.job is None:
@@ -214,9 +214,6 @@ class UringBackend(SystemBackend):
     def _occupy(self, token: Token, occupant: Job | Token, kind: int) -> int:
         token.ticket = self.enlist(occupant) | kind
         return token.ticket
-
-    def _vacate(self, tag: int) -> None:
-        self._table.remove(tag & _SLOT_MASK)
 
     def _queue(self, job: Job, tag: int) -> None:
         ring = self.ring

@@ -311,9 +311,6 @@ cdef class NativeRing(Ring):
     cpdef bint backlog(self) except -1:
         return self.queued() or self.posted() or self.withheld()
 
-    def fileno(self):
-        return self.fd
-
     def close(self):
         if self.queues != NULL:
             munmap(self.queues, self.queues_bytes)

@@ -88,9 +88,6 @@ class LiburingRing(Ring):
     def backlog(self) -> bool:
         return bool(self._reaped or liburing.io_uring_sq_ready(self._ring) or self._withheld())
 
-    def fileno(self) -> int:
-        return int(self._ring.ring_fd)
-
     def close(self) -> None:
         ring, self._ring = self._ring, None
         if ring is not None:

@@ -84,9 +84,6 @@ class Ring:
         """Whether there is anything to submit or to reap."""
         raise NotImplementedError
 
-    def fileno(self) -> int:
-        raise NotImplementedError
-
     def close(self) -> None:
         raise NotImplementedError
 

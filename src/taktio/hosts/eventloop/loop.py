@@ -45,31 +45,18 @@ _SWEEP_SECONDS_PER_SOCKET = 100e-6
 _running: weakref.WeakSet[EventLoop] = weakref.WeakSet()
 
 
-class TimerHandle(asyncio.TimerHandle):
-    """For debug mode, whose messages show this name."""
-
-    __slots__ = ("timer",)
-    timer: Any
-
-
 class _AsyncioCalls(SocketCalls):
     """Where `Ticker` sends the calls that it does not take itself."""
 
     def call_at(self, when: Any, callback: Any, *args: Any, context: Context | None = None) -> Any:
-        if when is None:
-            raise TypeError("when cannot be None")
-        self._check_closed()
-        if self._debug:
-            self._check_thread()
-            self._check_callback(callback, "call_at")
-        handle: Any = TimerHandle(when, callback, args, self, context)
+        handle = super().call_at(when, callback, *args, context=context)
         if handle._source_traceback:
             del handle._source_traceback[-1]
-        handle.timer = self._set_timer(when, handle)
+        handle._scheduled = self._set_timer(when, self._scheduled.pop())  # From asyncio's heap to ours.
         return handle
 
-    def _timer_handle_cancelled(self, handle: TimerHandle) -> None:
-        self._drop_timer(handle.timer)
+    def _timer_handle_cancelled(self, handle: Any) -> None:
+        self._drop_timer(handle._scheduled)
 
 
 class EventLoop(Ticker, _AsyncioCalls):
@@ -145,7 +132,7 @@ class EventLoop(Ticker, _AsyncioCalls):
             stream.update()
         while True:
             try:
-                self._submit()
+                self._streams.submit()
                 if not self._streams.in_flight:
                     break
                 self._exchange(None)
@@ -182,8 +169,7 @@ class EventLoop(Ticker, _AsyncioCalls):
     def _attend_timed(self, attend: Callable[[], None], transport: SocketTransport) -> None:
         self._run_timed(asyncio.Handle(attend, (), self), transport.get_protocol())
 
-    async def _make_subprocess_transport(self, *arguments: Any, **options: Any) -> Any:
-        return await start_child(self, *arguments, **options)
+    _make_subprocess_transport = start_child
 
     def _make_datagram_transport(
         self, sock: socket.socket, protocol: Any, address: Any = None, waiter: Any = None, extra: Any = None
@@ -252,8 +238,7 @@ class EventLoop(Ticker, _AsyncioCalls):
         self._make_socket_transport(sock, tls, extra=extra, server=server)
         return tls._app_transport
 
-    async def _sendfile_native(self, transport: Any, file: Any, offset: int, count: int | None) -> int:
-        return await transport._sendfile(file, offset, count)  # type: ignore[no-any-return]
+    _sendfile_native = staticmethod(SocketTransport._sendfile)
 
     @cached_property
     def _watched_socket(self) -> type[socket.socket]:
@@ -287,19 +272,14 @@ class EventLoop(Ticker, _AsyncioCalls):
         self._swept.add(transport)
         if not self._sweeping and not self._closed:
             self._sweeping = True
-            self.call_soon_threadsafe(self._plan_sweep, context=Context())
+            self.call_soon_threadsafe(self._sweep_on, context=Context())
 
-    def _plan_sweep(self) -> None:
-        self._sweeping = bool(self._swept)
-        if self._sweeping:
-            self.call_later(
-                max(_SWEEP_SECONDS, len(self._swept) * _SWEEP_SECONDS_PER_SOCKET), self._sweep_now
-            )
-
-    def _sweep_now(self) -> None:
+    def _sweep_on(self) -> None:
         for transport in list(self._swept):
             transport._has_socket()
-        self._plan_sweep()
+        self._sweeping = bool(self._swept)
+        if self._sweeping:
+            self.call_later(max(_SWEEP_SECONDS, len(self._swept) * _SWEEP_SECONDS_PER_SOCKET), self._sweep_on)
 
 
 def _after_fork() -> None:

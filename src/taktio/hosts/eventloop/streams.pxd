@@ -41,7 +41,7 @@ cdef class Streams(Requester):
     cdef bint selector_ready, holding, leaving
 
     cdef Tag enlist(self, Requester requester) except 0
-    cdef submit(self)
+    cpdef submit(self)
     cdef settle(self)
     cpdef flush(self)
     cdef deliver(self, run_timed)

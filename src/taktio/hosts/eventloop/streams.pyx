@@ -121,7 +121,7 @@ cdef class Streams(Requester):
         if self.selector_tag:
             ring.cancel(IGNORED, self.selector_tag)
 
-    cdef submit(self):
+    cpdef submit(self):
         cdef Stream stream
         cdef Parcel *parcel
         cdef Py_ssize_t index

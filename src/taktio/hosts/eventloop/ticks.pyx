@@ -187,9 +187,7 @@ cdef class Ticker:
         return now()
 
     def create_future(self):
-        if self.own_keywords is None:
-            return Future(loop=self)
-        return PyObject_Call(Future, (), self.own_keywords)
+        return PyObject_Call(Future, (), self.own_keywords or {"loop": self})
 
     def create_task(self, coro, **options):
         if self._debug or self._closed or self._task_factory is not None or "loop" in options:
@@ -247,9 +245,6 @@ cdef class Ticker:
         if proactor.failed is not None:
             raise proactor.failed
         self._streams.settle()
-
-    def _submit(self):
-        self._streams.submit()
 
     def _run_once(self):
         """Tick until the loop is stopped, where asyncio's ticks once."""

@@ -298,13 +298,10 @@ class SocketTransport(_FlowControlled):  # type: ignore[misc]
             self._fatal_error(error, "Fatal write error on socket transport")
             return
         self._maybe_resume_protocol()
+        if not self._backlog and self._emptied is not None and not self._emptied.done():
+            self._emptied.set_result(None)
         if self._closing:
-            self._flush()  # `resume_writing` may have written.
-        if not self._backlog:
-            if self._emptied is not None and not self._emptied.done():
-                self._emptied.set_result(None)
-            if self._closing:
-                self._force_close(None)
+            self._end_if_sent()
 
     async def _sendfile(self, file: Any, offset: int, count: int | None) -> int:
         if self._emptied is not None:
