@@ -178,6 +178,7 @@ def test_type_checkers_are_told_the_names_that_load_on_demand():
 
 
 @pytest.mark.parametrize("module", MODULES)
+@pytest.mark.slow
 def test_any_public_module_can_be_the_first_imported(module):
     code = f"import {module}, asyncio; from taktio.ops import Nop\n"
     code += "async def main(): await Nop()\nasyncio.run(main())"

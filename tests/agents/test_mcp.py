@@ -45,6 +45,7 @@ async def answers(server, *script):
     return [message.content for message in result.messages if message.role == "tool"]
 
 
+@pytest.mark.slow
 def test_the_official_server_over_stdio(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "dummy-key")
     calls = call("add", a=1, b=2), call("variable", name="OPENAI_API_KEY"), call("variable", name="OWN")
@@ -231,6 +232,7 @@ def test_limits_hold_for_a_command_line_agent(bare, tmp_path):
 
 
 @pytest.mark.parametrize("status", [404, 400])
+@pytest.mark.slow
 def test_a_forgotten_session_is_started_again_and_no_call_is_made_twice(status):
     sessions, made = [], []
 

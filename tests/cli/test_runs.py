@@ -112,6 +112,7 @@ async def read_note():
     return (await ops.ReadFile("note")).decode()
 
 
+@pytest.mark.slow
 def test_a_crashed_run_is_seen_through_by_following_the_advice():
     assert begin("crash") == 9
     out, _, code = finished("resume", "order 1")
@@ -143,6 +144,7 @@ def test_resolving(taktio, options, charges, result):
 
 
 @pytest.mark.parametrize("ending", ["stop", "interrupt"])
+@pytest.mark.slow
 def test_a_waiting_process_is_stopped_or_interrupted(taktio, ending):
     begin()
     with process("resume", "order 1", "--wait") as child:

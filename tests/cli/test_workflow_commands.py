@@ -309,6 +309,7 @@ def test_a_person_at_the_terminal_talks_answers_and_grants_steps(user):
     assert "THE TASK" in user.prompts("a")[0] and "That one" in user.prompts("a")[1]
 
 
+@pytest.mark.slow
 def test_watch_takes_up_new_and_answered_tasks(user):
     user.workflow(user.step("a", rules=ASKS))
     user.script(1, 2)

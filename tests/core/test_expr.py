@@ -53,6 +53,7 @@ def test_building_runs_nothing_and_each_run_repeats_the_effects():
     assert observe(base) == (Right(2), [2])
 
 
+@pytest.mark.slow
 def test_a_million_binds_nested_to_the_left():
     chain, increment = pure(0), lambda n: pure(n + 1)
     for _ in range(1_000_000):
@@ -60,6 +61,7 @@ def test_a_million_binds_nested_to_the_left():
     assert ExecExpr(chain) == 1_000_000
 
 
+@pytest.mark.slow
 def test_a_million_binds_nested_to_the_right():
     def count(n):
         return pure(n) if n == 1_000_000 else pure(n + 1).bind(count)

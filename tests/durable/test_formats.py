@@ -61,6 +61,7 @@ workflows.version Format
 """
 
 
+@pytest.mark.slow
 def test_each_name_of_format_1_stands_for_exactly_one_class():
     for package in "agents", "agents.mcp", "http", "loops", "workflows":
         import_module(f"taktio.{package}")

@@ -122,6 +122,7 @@ def test_keys_never_reach_the_file(store, monkeypatch):
         assert given.encode() not in data and inherited.encode() not in data
 
 
+@pytest.mark.slow
 def test_failing_once_while_250_runs_recover_finishes_them_all(store, folder, monkeypatch):
     async def program(index):
         await Approval("?")

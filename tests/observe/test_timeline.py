@@ -97,6 +97,7 @@ def test_next_to_nothing(page, spans):
     assert page.texts(NAMES) == [span.name for span in spans]
 
 
+@pytest.mark.slow
 def test_100_000_steps_draw_only_what_is_in_sight(page):
     # Four crowded lanes, and 9,000 more with one step each.
     branches = [str(n if n % 11 == 7 else n % 4) for n in range(100_000)]

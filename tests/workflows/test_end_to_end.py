@@ -136,6 +136,7 @@ def taktio(*argv):
     return done.returncode, json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_a_failing_test_becomes_a_branch_that_passes(bench, model):
     bench.write("mean.py", "def mean(values):\n    return sum(values) / (len(values) + 1)\n")
     bench.write("test_mean.py", TEST.format([1, 3], 2))

@@ -147,6 +147,7 @@ for line in sys.stdin:
 """
 
 
+@pytest.mark.slow
 def test_an_mcp_server_serves_a_model_that_has_no_client_of_its_own(bench):
 
     def model(ask):
