@@ -215,9 +215,9 @@ def test_compressed_bodies(serve, coding, encode):
 @pytest.fixture
 def without(monkeypatch):
     """Hides packages from the decoders."""
-    decoding._coding.cache_clear()
+    decoding.coding_for.cache_clear()
     yield lambda *names: [monkeypatch.setitem(sys.modules, name, None) for name in names]
-    decoding._coding.cache_clear()
+    decoding.coding_for.cache_clear()
 
 
 def test_zstandard_serves_in_place_of_zstd_and_a_missing_package_is_named(serve, without):
