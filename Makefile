@@ -13,7 +13,8 @@ demo: $(VENV)/compiled
 	$(BIN)/python examples/audit.py $(FOLDER)
 	$(BIN)/python examples/agent.py $(AGENT)
 
-test: $(VENV)/test $(VENV)/compiled
+test: $(VENV)/base
+	@$(MAKE) --no-print-directory -j2 $(VENV)/test $(VENV)/compiled
 	$(BIN)/pytest -q -n 3 --dist worksteal -m 'not slow'
 
 # Tests marked `slow`, which every test in a slow_*.py file is.
