@@ -1,11 +1,14 @@
+import os
+
 import pytest
 
 from taktio import Exec
-from taktio._project import run_gate
+from taktio._project import LOG_BYTES, run_command, strict_shell
 
 
 def gate(script):
-    return Exec(run_gate(script, "/", {}, timeout=30))
+    argv = strict_shell(f"exec 2>&1; {script}")
+    return Exec(run_command(argv, "/", os.environ, timeout=30, output_bytes=LOG_BYTES))
 
 
 def test_only_the_status_decides_and_both_ends_of_the_output_are_kept():

@@ -1,6 +1,6 @@
 """What workflows and loops share: the project's folders, its repository, its gates and its YAML files."""
 
-from .commands import CommandResult, SandboxSettings, run_command, run_gate
+from .commands import LOG_BYTES, CommandResult, SandboxSettings, run_command
 from .document import (
     NESTING,
     Node,
@@ -11,10 +11,9 @@ from .document import (
     did_you_mean,
     parse_document,
     quote,
-    read_bytes,
     read_document,
+    read_json,
     read_text,
-    read_yaml,
     refusal,
 )
 from .folders import (
@@ -34,10 +33,11 @@ from .repository import (
     GitError,
     add_worktree,
     attempt,
+    commit_all,
     git,
     git_agrees,
+    git_paths,
     has_branch,
-    identity,
     output,
     remove_worktree,
     repair_worktree,
@@ -50,6 +50,7 @@ from .tree import COMMITTED, changes_since, diff_of, files_in, mark_tree, matche
 __all__ = [
     "COMMITTED",
     "HOME",
+    "LOG_BYTES",
     "NESTING",
     "NO_HOOKS",
     "CommandResult",
@@ -64,6 +65,7 @@ __all__ = [
     "attempt",
     "changes_since",
     "choose_from",
+    "commit_all",
     "convert",
     "did_you_mean",
     "diff_of",
@@ -72,8 +74,8 @@ __all__ = [
     "gh_json",
     "git",
     "git_agrees",
+    "git_paths",
     "has_branch",
-    "identity",
     "ignored_paths",
     "make_home",
     "mark_tree",
@@ -84,16 +86,14 @@ __all__ = [
     "parse_document",
     "put_back",
     "quote",
-    "read_bytes",
     "read_document",
+    "read_json",
     "read_text",
-    "read_yaml",
     "refusal",
     "remove_worktree",
     "repair_worktree",
     "repository_root",
     "run_command",
-    "run_gate",
     "safe_name",
     "scripts_of",
     "set_aside",

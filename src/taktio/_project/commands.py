@@ -11,12 +11,10 @@ from msgspec.structs import asdict
 
 from taktio import ops
 from taktio import timeout as time_limit
-from taktio._guard import Ends, Sandbox, child_environment, communicate, confined, sandbox_support
-
-from .shell import strict_shell
+from taktio._guard import Ends, Sandbox, communicate, confined, sandbox_support
 
 OUTPUT_BYTES = 1 << 20
-_LOG_BYTES = 64 << 10
+LOG_BYTES = 64 << 10
 
 _REFUSED = re.compile(
     "Read-only file system|EROFS|Network is unreachable|ENETUNREACH|EAI_AGAIN|name resolution|resolve host"
@@ -71,7 +69,7 @@ async def run_command(
     """
     if sandbox is not None and not sandbox_support().program:
         _warn_unconfined()
-    stdout, stderr = Ends(output_bytes // 2), Ends(_LOG_BYTES // 2)
+    stdout, stderr = Ends(output_bytes // 2), Ends(LOG_BYTES // 2)
     try:
         with confined(argv, sandbox, workspace or directory, env, directory) as (argv, env):
             async with time_limit(timeout), await ops.Spawn(argv, cwd=directory, env=env) as process:
@@ -89,19 +87,3 @@ async def run_command(
 @cache
 def _warn_unconfined() -> None:
     logging.getLogger("taktio").warning("gates run with no sandbox: %s", sandbox_support().detail)
-
-
-async def run_gate(
-    script: str,
-    directory: str,
-    variables: Mapping[str, str],
-    *,
-    timeout: float | None,
-    sandbox: Sandbox | None = None,
-    workspace: str | None = None,
-) -> CommandResult:
-    """Run a gate's script with both streams in `output`, and with `variables` but no provider's key."""
-    argv, env = strict_shell(f"exec 2>&1; {script}"), {**child_environment(), **variables}
-    return await run_command(
-        argv, directory, env, timeout=timeout, output_bytes=_LOG_BYTES, sandbox=sandbox, workspace=workspace
-    )

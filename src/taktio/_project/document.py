@@ -5,11 +5,13 @@ label "no", `model: 4.10` keeps its zero, and `edit: no` is false.
 """
 
 import difflib
+import json
 import os
 import re
 import stat
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -105,14 +107,20 @@ class Node:
     @classmethod
     def of(cls, value: Any, place: Place) -> "Node":
         """Python's values as nodes, all at `place`. What is no mapping or list stays as it is."""
+        if isinstance(value, Node):
+            return value
         if isinstance(value, Mapping):
             return cls({key: cls.of(each, place) for key, each in value.items()}, place)
         if isinstance(value, list | tuple):
             return cls([cls.of(each, place) for each in value], place)
-        return cls(value, place, quoted=True)
+        return cls(os.fspath(value) if isinstance(value, os.PathLike) else value, place, quoted=True)
 
     def holding(self, value: "str | list[Node] | dict[str, Node]") -> Self:
         return replace(self, value=value)
+
+    def having(self, **fields: Any) -> Self:
+        """This mapping with more fields, which are nodes or Python's values."""
+        return self.holding(self.mapping() | Node.of(fields, self.place).mapping())
 
     def error(self, cause: str, fix: str) -> WorkflowError:
         return refusal(self.place, cause, fix)
@@ -151,6 +159,13 @@ class Node:
             raise self.error(f"expected text, found {self.describe()}", "Write one value, in quotes.")
         return self.value
 
+    def among(self, known: Collection[str], where: str) -> str:
+        """This text, which must be one of the names that `where` declares."""
+        if self.text() not in known:
+            fix = choose_from(self.text(), known, otherwise="Declare it there.")
+            raise self.error(f"{self.describe()} is not in {where}", fix)
+        return self.text()
+
     def optional_text(self) -> str | None:
         return self.text() if self else None
 
@@ -165,11 +180,8 @@ class Node:
         return FLAGS[self.value.strip().lower()]
 
     def integer(self, default: int = 0) -> int:
-        if not self:
-            return default
-        if not isinstance(self.value, str) or not INTEGER.fullmatch(self.value.strip()):
-            raise self.error(f"expected a whole number, found {self.describe()}", "Write digits only.")
-        return int(self.value)
+        """For a value whose shape has been checked."""
+        return int(self.text()) if self else default
 
     def data(self) -> Any:
         """Plain Python values, typed as YAML 1.2 types them: `yes` and dates stay text."""
@@ -217,9 +229,27 @@ def read_document(path: Path) -> Node:
     return parse_document(read_bytes(path), str(path))
 
 
-def read_yaml(path: Path) -> Any:
-    """A YAML file as plain data, within the  Raises `WorkflowError` with file and line."""
-    return read_document(path).data()
+def read_json(path: Path) -> Any:
+    """A JSON file as plain data. As in JSON Schema, 3.0 is 3."""
+
+    def number(text: str) -> float:
+        return int(value) if (value := float(text)).is_integer() else value
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for name, count in Counter(name for name, _ in pairs).items():
+            if count > 1:
+                raise ValueError(f"the field {quote(name)} is given {count} times")
+        return dict(pairs)
+
+    text = read_text(path)
+    try:
+        return json.loads(text, object_pairs_hook=without_repeats, parse_float=number)
+    except json.JSONDecodeError as error:
+        raise refusal(Place(str(path), error.lineno), f"invalid JSON: {error.msg}", "Correct it.") from None
+    except RecursionError:
+        raise _too_deep(Place(str(path))) from None
+    except ValueError as error:
+        raise refusal(Place(str(path)), str(error), "Correct it.") from None
 
 
 def parse_document(content: bytes, file: str) -> Node:

@@ -9,7 +9,6 @@ is about to read a workflow or a loop finds them first, without trusting any fil
 
 import os
 import re
-import shlex
 import shutil
 import stat
 import threading
@@ -26,6 +25,7 @@ from taktio.durable.sqlite import FileLock
 
 from .document import Place, refusal
 from .folders import HOME, make_home, repository_root, write_private
+from .shell import simple_commands
 from .tree import matches
 
 _CONTENT_BYTES = 64 << 20  # In one snapshot. Past that, a change is noticed and not undone.
@@ -73,7 +73,7 @@ def scripts_of(command: str | Sequence[str], directory: str, variables: Mapping[
     Files that it only reads, and those that its scripts go on to run, are the work and not the gate.
     """
     found: list[str] = []
-    for words in _simple_commands(command) if isinstance(command, str) else [list(command)]:
+    for words in simple_commands(command) if isinstance(command, str) else [list(command)]:
         words = [re.sub(r"\$\{?(\w+)\}?", lambda name: variables.get(name[1], name[0]), w) for w in words]
         while len(words) > 1 and _WRAPPER.fullmatch(words[0]):
             words.pop(0)
@@ -93,22 +93,6 @@ def scripts_of(command: str | Sequence[str], directory: str, variables: Mapping[
             found += paths if any(map(os.path.isfile, paths)) else []  # A new one could outrank the old.
         found += filter(os.path.isfile, (os.path.normpath(os.path.join(directory, name)) for name in names))
     return found
-
-
-def _simple_commands(script: str) -> Iterator[list[str]]:
-    script = re.sub(r"(?m)(^|\s)#.*|\\\n", " ", script)
-    lexer = shlex.shlex(script, posix=True, punctuation_chars="();|&\n")
-    lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t", True, ""
-    words: list[str] = []
-    with suppress(ValueError):  # An open quote, as in a here-document.
-        for word in lexer:
-            if word.strip("();|&\n"):
-                words.append(word)
-            elif words:
-                yield words
-                words = []
-    if words:
-        yield words
 
 
 class Protection:

@@ -11,7 +11,7 @@ import msgspec
 from taktio import ops
 
 from .folders import HOME, repository_root
-from .repository import GitError, attempt, git, output
+from .repository import GitError, git, git_paths, output
 from .tree import matches
 
 T = TypeVar("T")
@@ -89,10 +89,9 @@ async def _holds_work(root: str, name: str, base: str) -> bool:
 
 
 async def _status(directory: str) -> list[str]:
-    argv = ["git", "status", "--porcelain", "-z", "--no-renames", "-uall", "--ignored=matching"]
-    if (done := await attempt(argv, directory)).returncode:
-        raise GitError(f"`git status` failed: {done.stderr.decode(errors='replace').strip()}")
-    return os.fsdecode(done.stdout).split("\0")
+    return await git_paths(
+        directory, "status", "--porcelain", "-z", "--no-renames", "-uall", "--ignored=matching"
+    )
 
 
 async def _aside(directory: str) -> Path:

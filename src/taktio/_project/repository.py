@@ -17,6 +17,7 @@ from taktio.durable.sqlite import FileLock
 NO_HOOKS = "-c", "core.hooksPath=/dev/null"
 # These may write the index, which has a hook, and `core.hooksPath` may name a folder that an agent can edit.
 _WITHOUT_HOOKS = frozenset({"add", "diff", "reset", "status"})
+_STAND_IN = "-c", "user.name=taktio", "-c", "user.email=taktio@localhost"  # As on a fresh CI machine.
 _SECONDS = 600
 _TO_A_REMOTE = frozenset({"clone", "fetch", "ls-remote", "pull", "push"})
 _NEVER_PROMPT = {"GIT_TERMINAL_PROMPT": "0", "GH_PROMPT_DISABLED": "1", "GIT_OPTIONAL_LOCKS": "0"}
@@ -40,6 +41,9 @@ def _run(argv: list[str], directory: str, given: bytes) -> ops.RunResult:
     env = {name: value for name, value in inherited.items() if name not in _OF_A_HOOK} | _NEVER_PROMPT
     if argv[0] == "git" and _subcommand(argv) in _WITHOUT_HOOKS:
         argv = ["git", *NO_HOOKS, *argv[1:]]
+    elif argv[0] == "git" and _subcommand(argv) in ("commit", "merge"):
+        is_nameless = _run(["git", "var", "GIT_COMMITTER_IDENT"], directory, b"").returncode
+        argv = ["git", *(_STAND_IN if is_nameless else ()), *argv[1:]]
     try:
         done = subprocess.run(
             argv, cwd=directory, env=env, input=given, capture_output=True, timeout=_SECONDS
@@ -79,10 +83,18 @@ async def has_branch(directory: str, branch: str) -> bool:
     return await git_agrees(directory, "show-ref", "--verify", "--quiet", f"refs/heads/{branch}")
 
 
-async def identity(directory: str) -> list[str]:
-    """Options that let git commit where nobody has said who they are, as on a fresh CI machine."""
-    known = await git_agrees(directory, "var", "GIT_COMMITTER_IDENT")
-    return [] if known else ["-c", "user.name=taktio", "-c", "user.email=taktio@localhost"]
+async def commit_all(directory: str, message: str, *options: str) -> str:
+    """Commit whatever has changed, if anything has, with these options of git's. Returns the head."""
+    await git(directory, *options, "add", "--all")
+    if not await git_agrees(directory, "diff", "--cached", "--quiet", "--no-relative"):
+        await git(directory, *options, "commit", "--quiet", "--file=-", text=message)
+    return await git(directory, "rev-parse", "HEAD")
+
+
+async def git_paths(directory: str, *arguments: str) -> list[str]:
+    """The entries that a command prints under `-z`, as names that the file system knows."""
+    _checked(argv := ["git", *arguments], done := await attempt(argv, directory))
+    return os.fsdecode(done.stdout).split("\0")[:-1]
 
 
 async def start_point(directory: str, name: str) -> str | None:
@@ -102,14 +114,9 @@ async def add_worktree(
     It is on `branch`, which is made at `start` if it is new. With no branch, it is detached at `start`.
     Turn `hooks` off for a stranger's commit: `core.hooksPath` may name a folder in it.
     """
-    if branch is None:
-        how = ["--detach", path, start]
-    else:
-        how = (
-            [path, branch]
-            if await has_branch(directory, branch)
-            else ["--no-track", "-b", branch, path, start]
-        )
+    how = ["--no-track", "-b", branch, path, start] if branch else ["--detach", path, start]
+    if branch and await has_branch(directory, branch):
+        how = [path, branch]
     argv = ["git", *(() if hooks else NO_HOOKS), "worktree", "add", "--quiet", *how]
     await ops.Call(_replace_worktree, directory, path, argv)
     inside = os.path.normpath(os.path.join(path, await git(directory, "rev-parse", "--show-prefix")))
@@ -127,9 +134,7 @@ def repair_worktree(directory: str, path: str) -> None:
     # `git worktree repair` follows the old link if it still leads anywhere, and so takes a copy's original.
     link = Path(path, ".git")
     if link.is_file():
-        entry = (
-            _git_folder(directory) / "worktrees" / os.path.basename(os.fsdecode(link.read_bytes().strip()))
-        )
+        entry = _git_folder(directory) / "worktrees" / Path(os.fsdecode(link.read_bytes().strip())).name
         if entry.is_dir() and not (entry / "gitdir").read_bytes().startswith(bytes(link.resolve())):
             link.write_bytes(b"gitdir: %b\n" % bytes(entry))
             (entry / "gitdir").write_bytes(b"%b\n" % bytes(link.resolve()))

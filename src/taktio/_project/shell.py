@@ -1,8 +1,11 @@
-"""Making a shell script fail as soon as any of its commands does."""
+"""Reading a shell script: the commands that it runs, and making it fail as soon as any of them does."""
 
 import re
+import shlex
 import shutil
-from itertools import pairwise
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import groupby, pairwise
 
 _TOKEN = re.compile(
     r"""(?P<document> <<-?[ \t]*['"\\]?(?P<mark>[\w-]+) .*? \n\t*(?P=mark)$ )
@@ -22,6 +25,14 @@ _TESTS = {"!", "if", "elif", "while", "until"}
 _BEFORE_A_COMMAND = {*_TESTS, "then", "else", "do", "{"}
 _SEPARATORS = {"\n", ";", ";;", "&", "&&", "||", "("}
 _COMPOUND_ENDS = {")", "}", "fi", "done", "esac"}
+
+
+def simple_commands(script: str) -> Iterator[list[str]]:
+    """The words of each command, unquoted and not expanded."""
+    tokens = (each[0] for each in _TOKEN.finditer(script) if not (each["blank"] or each["document"]))
+    for is_between, words in groupby(tokens, lambda word: word in (*_SEPARATORS, "|", ")")):
+        with suppress(ValueError):  # An open quote.
+            yield from () if is_between else filter(None, [shlex.split(" ".join(words))])
 
 
 def strict_shell(script: str) -> tuple[str, ...]:

@@ -15,7 +15,7 @@ import msgspec
 from taktio import ops
 
 from .folders import HOME, mock_logs, repository_root
-from .repository import GitError, attempt
+from .repository import GitError, attempt, git_paths
 
 _HASHED_BYTES = 1 << 20  # A larger file is known by its size and time.
 _DIFFED_FILES = 50
@@ -65,8 +65,7 @@ async def files_in(root: str) -> list[str]:
     """The files below `root` that `changes_since` watches."""
     if repository_root(root) is None:
         return await ops.Call(_all_files, root)
-    done = await attempt(["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"], root)
-    return os.fsdecode(done.stdout).split("\0")[:-1]
+    return await git_paths(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
 
 
 def matches(path: str, patterns: Sequence[str]) -> bool:
@@ -90,13 +89,12 @@ def _globs(pattern: str) -> list[str]:
 async def _state(directory: str) -> dict[str, str]:
     """A fingerprint of each file that git does not vouch for."""
     if (root := repository_root(directory)) is not None:
-        status = ["git", "status", "--porcelain=v2", "--branch", "--no-ahead-behind", "--no-renames", "-uall"]
+        status = "status", "--porcelain=v2", "--branch", "--no-ahead-behind", "--no-renames", "-uall"
         with suppress(GitError):
-            if (done := await attempt([*status, "-z", "."], directory)).returncode == 0:
-                head, *entries = os.fsdecode(done.stdout).split("\0")
-                spaces = {"?": 1, "1": 8, "u": 10}
-                names = [line.split(" ", spaces[line[0]])[-1] for line in entries if line[:1] in spaces]
-                return {COMMITTED: head} | await ops.Call(_fingerprints, root, names, True)
+            head, *entries = await git_paths(directory, *status, "-z", ".")
+            spaces = {"?": 1, "1": 8, "u": 10}
+            names = [line.split(" ", spaces[line[0]])[-1] for line in entries if line[:1] in spaces]
+            return {COMMITTED: head} | await ops.Call(_fingerprints, root, names, True)
     return await ops.Call(lambda: _fingerprints(directory, _all_files(directory), False))
 
 

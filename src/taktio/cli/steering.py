@@ -161,9 +161,9 @@ def resume(arguments: Namespace) -> int:
     observe.dump_on()
     with open_store(arguments) as store:
         if arguments.run_id is None:
-            from taktio.cli import workflows
+            from taktio.cli.workflows import running
 
-            arguments.run_id = workflows.last_unfinished(store)
+            arguments.run_id = running.last_unfinished(store)
         run = store.status(arguments.run_id)
         caps = dict(arguments.budget)
         if "cost" in caps:
@@ -181,13 +181,13 @@ def resume(arguments: Namespace) -> int:
 
 
 def _resume_workflow(arguments: Namespace, store: BaseStore, budget: Budget | None) -> int:
-    from taktio.cli import workflows
+    from taktio.cli.workflows import running
 
     if arguments.wait:
         raise CommandError(
             "--wait is not for workflows, which ask at the terminal or else park; leave it out"
         )
-    return workflows.resume(
+    return running.resume(
         store, arguments.run_id, as_json=arguments.json, budget=budget, reopen=arguments.reopen
     )
 

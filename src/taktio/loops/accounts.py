@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from taktio._guard import redact
 from taktio._project import safe_name
-from taktio.durable import Budget, NotFound, Parked, Store, Wait
+from taktio.durable import NotFound, Parked, Store, Wait
 from taktio.loops.commands import clip, log
 from taktio.loops.definition import Caps, ItemCaps, Loop
 from taktio.loops.ledger import LoopLedger, items, open_round, rounds, save, state_of, text
@@ -173,16 +173,6 @@ def take(
     )
 
 
-def budget_of(item: Item, share: Spend, *, needs_price: bool) -> Budget:
-    had = item.charged
-    return Budget(
-        seconds=had.time + share.time,
-        tokens=had.tokens + share.tokens,
-        cost=had.cost + share.cost,
-        needs_price=needs_price,
-    )
-
-
 def settle(
     db: Connection,
     ledger: LoopLedger,
@@ -308,10 +298,8 @@ def _conclude(
             evidence=evidence,
             output=redact(outcome.output) if isinstance(outcome.output, str) else outcome.output,
         )
-        item.passed, item.scratch = (
-            msgspec.json.decode(redact(text(kept)), type=AttemptResult),
-            os.path.basename(scratch),
-        )
+        item.passed = msgspec.json.decode(redact(text(kept)), type=AttemptResult)
+        item.scratch = os.path.basename(scratch)
     if outcome.verdict == "skipped" and loop.pull_requests and outcome.evidence[-1].name != "route":
         item.reason = _GONE
     if outcome.verdict in _ENDINGS:
@@ -320,10 +308,8 @@ def _conclude(
         return
     failed = [finding for finding in outcome.evidence if not finding.passed]
     failure = redact("\n".join(f"{finding.name}: {finding.evidence}" for finding in failed))
-    before, item.fingerprint = (
-        item.fingerprint,
-        sha256(_NOISE.sub("", failure.replace(scratch, "")).encode()).hexdigest(),
-    )
+    before = item.fingerprint
+    item.fingerprint = sha256(_NOISE.sub("", failure.replace(scratch, "")).encode()).hexdigest()
     item.failure = failure + (
         f"\n\nThe change that was tried:\n{redact(clip(outcome.diff))}" if outcome.diff else ""
     )

@@ -247,10 +247,8 @@ class AttemptRun:
     async def _publish_again(self) -> Verdict:
         """The workspace of the attempt that passed has been kept."""
         directory = workspace.WorkArea(self.outcome.tree).directory(self.loop, self.ticket)
-        self._stage, self._view = (
-            "publish",
-            replace(self._view, workspace=directory, output=self.outcome.output),
-        )
+        self._stage = "publish"
+        self._view = replace(self._view, workspace=directory, output=self.outcome.output)
         self._background = await _step("prepare", delegation.background, self.loop, self.ticket, directory)
         return await self._publish(self.loop.route(self.outcome.label).publish)
 
@@ -322,9 +320,10 @@ class AttemptRun:
                 return "it returned True"
             if gate.agent:
                 return await self._judge(gate.agent, gate)
+        assert gate.schema is not None
         value = read_text(Path(view.workspace, gate.file)) if gate.file else view.output
         try:
-            schemas.conform(schemas.parse(value) if isinstance(value, str) else value, gate.schema)
+            schemas.conform(schemas.parse(value) if isinstance(value, str) else value, gate.schema.schema)
         except schemas.Mismatch as error:
             raise WorkFailed(str(error)) from None
         return "it fits the schema"
@@ -344,11 +343,8 @@ class AttemptRun:
     async def _command(self, argv: Argv, seconds: float | None, *, trusted: bool = True) -> str:
         ticket, view = self.ticket, self._view
         item = msgspec.json.encode(ticket.item)
-        output = (
-            view.output.encode(errors="replace")
-            if isinstance(view.output, str)
-            else msgspec.json.encode(view.output)
-        )
+        is_text = isinstance(view.output, str)
+        output = view.output.encode(errors="replace") if is_text else msgspec.json.encode(view.output)
         env = commands.item_variables(ticket.item)
         os.makedirs(ticket.scratch, exist_ok=True)
         files = []

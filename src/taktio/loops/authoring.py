@@ -77,17 +77,11 @@ budget:
 exit: {{on_escalation: true}}
 """,
 }
-_TRIGGER_KINDS = {
-    "scheduled": ("cron", "every"),
-    "event": ("webhook", "queue"),
-    "goal": ("until",),
-    "manual-bootstrap": ("manual",),
-}
-_TRIGGERS = {
-    "scheduled": "cron: 0 6 * * *",
-    "event": "webhook: {port: 8787, secret_env: WEBHOOK_SECRET}",
-    "goal": f"until: {{{_COMMAND}}}",
-    "manual-bootstrap": "manual",
+_TRIGGERS = {  # By a contract's type: the kinds that fulfil it, and one to start from.
+    "scheduled": (("cron", "every"), "cron: 0 6 * * *"),
+    "event": (("webhook", "queue"), "webhook: {port: 8787, secret_env: WEBHOOK_SECRET}"),
+    "goal": (("until",), f"until: {{{_COMMAND}}}"),
+    "manual-bootstrap": (("manual",), "manual"),
 }
 
 
@@ -125,7 +119,7 @@ def _from_contract(contract: Contract, path: str, folder: str) -> str:
     lines = [
         f"contract: {_quoted(os.path.relpath(path, folder))}",
         f"triggers:  # {_quoted(contract.trigger.cadence_or_event)}",
-        f"  - {_TRIGGERS[contract.trigger.type]}",
+        f"  - {_TRIGGERS[contract.trigger.type][1]}",
         f"intake:  # {_quoted(contract.intake.selection_rule)}",
         f"  {_COMMAND}",
         f"# workspace: {{isolation: {isolation}}}  # {_quoted(contract.workspace.isolation)}",
@@ -174,7 +168,7 @@ def _bindings(contract: Contract, loop: Loop) -> dict[str, str]:
         "budget.max_retries": f"{item.attempts} attempts at an item",
         "budget.max_runtime_minutes": f"{item.time / 60:g} minutes for an item",
     }
-    if kinds := [kind for kind in _TRIGGER_KINDS[contract.trigger.type] if loop.having(kind)]:
+    if kinds := [kind for kind in _TRIGGERS[contract.trigger.type][0] if loop.having(kind)]:
         found["trigger.type"] = f"trigger: {', '.join(kinds)}"
     if loop.workspace.isolation != "none":
         found["workspace.isolation"] = f"isolation: {loop.workspace.isolation}"

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import os
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from taktio._project import Node, Place, WorkflowError, convert, read_text
+from taktio._project import Node, Place, WorkflowError, convert, read_json
 from taktio.loops.records import LoopError
 
 Text = Annotated[str, Meta(min_length=1)]
@@ -112,24 +110,8 @@ class Contract(_Terms, frozen=True):
 
 def read_contract(path: str) -> Contract:
     try:
-        data = json.loads(read_text(Path(path)), object_pairs_hook=_without_repeats, parse_float=_number)
-        return convert(Node.of(data, Place(path)), Contract, strict=True)
+        return convert(Node.of(read_json(Path(path)), Place(path)), Contract, strict=True)
     except WorkflowError as error:
         raise LoopError(str(error)) from None
-    except json.JSONDecodeError as error:
-        raise LoopError(f"{path}:{error.lineno}: this is not JSON: {error.msg}") from None
     except RecursionError:
         raise LoopError(f"{path}: values are nested too deeply; a contract has three levels") from None
-    except ValueError as error:
-        raise LoopError(f"{path}: {error}") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for name, count in Counter(name for name, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"the field {name!r:.80} is given {count} times; keep one")
-    return dict(pairs)
-
-
-def _number(text: str) -> float:
-    return int(number) if (number := float(text)).is_integer() else number  # JSON Schema takes 3.0 for 3.

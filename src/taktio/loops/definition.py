@@ -1,4 +1,4 @@
-"""What a loop is. A file and `define` give the same values; docs/loop-format.md explains each field."""
+"""What a loop is. A file and `define` give the same values; docs/reference/loop-format.md has the fields."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from hashlib import sha256
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from inspect import iscoroutinefunction
+from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any, ClassVar, Literal
 from zoneinfo import ZoneInfo
@@ -19,8 +20,9 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim, CronSimError
 from msgspec import Meta, Struct
 
-from taktio._project import SandboxSettings, find_project, strict_shell
+from taktio._project import SandboxSettings, find_project, read_document, strict_shell
 from taktio.agents import Permission
+from taktio.agents.schema import check_schema
 from taktio.durable.run import name_of
 from taktio.loops.contract import Contract
 from taktio.loops.records import in_words
@@ -36,10 +38,6 @@ class Seconds(float):
     """A length of time."""
 
 
-class YesNo(int):
-    """True or false."""
-
-
 class FullPath(str):
     """An absolute path."""
 
@@ -50,10 +48,6 @@ class Zone(str):
 
 class Cron(str):
     """Five fields that have a next time."""
-
-
-class Words(tuple[str, ...]):
-    """A list of text, of which one alone needs no brackets."""
 
 
 class Argv(tuple[str, ...]):
@@ -79,23 +73,32 @@ class PythonCall:
         return name_of(self.call)
 
 
-def read_scalar(folder: str, kind: type, value: Any) -> Any:
-    """msgspec's `dec_hook`, once `folder` is bound. It adds the field's path to a `ValueError`."""
+class GateSchema:
+    """A JSON Schema, or in Python any type."""
+
+    def __init__(self, schema: Any) -> None:
+        check_schema(schema)
+        self.schema = schema
+
+
+def read_scalar(folder: str, sources: list[str], kind: type, value: Any) -> Any:
+    """msgspec's `dec_hook`, once two arguments are bound. The files that it reads are added to `sources`."""
     if kind is PythonCall:
-        return PythonCall(value if callable(value) else _find(_text(value), folder))
+        call = value if callable(value) else _find(_text(value), folder)
+        sources += [call.__code__.co_filename] if hasattr(call, "__code__") else []
+        return PythonCall(call)
+    if kind is GateSchema and isinstance(value, str):
+        sources.append(path := read_scalar(folder, sources, FullPath, value))
+        return GateSchema(read_document(Path(path)).data())
     if kind is FullPath:
         return FullPath(os.path.normpath(os.path.join(folder, os.path.expanduser(_text(value)))))
-    return _READERS[kind](value)
+    return _READERS.get(kind, kind)(value)
 
 
 def _text(value: Any) -> str:
-    if not isinstance(value, (str, os.PathLike)) or "\0" in (text := os.fsdecode(value)) or not text.strip():
+    if not isinstance(value, str) or "\0" in value or not value.strip():
         raise ValueError(f"expected text, found {value!r:.80}")
-    return text
-
-
-def _words(value: Any) -> Words:
-    return Words(map(_text, value if isinstance(value, (list, tuple)) else [value]))
+    return value
 
 
 def _argv(value: Any) -> Argv:
@@ -106,12 +109,6 @@ def _argv(value: Any) -> Argv:
     if not value:
         raise ValueError("the command is empty")
     return Argv(part and _text(part) for part in (value if isinstance(value, (list, tuple)) else [value]))
-
-
-def _flag(value: Any) -> YesNo:
-    if (word := str(value).lower()) not in ("true", "yes", "on", "false", "no", "off"):
-        raise ValueError(f"expected true or false, found {value!r:.80}")
-    return YesNo(word in ("true", "yes", "on"))
 
 
 def _seconds(value: Any) -> Seconds:
@@ -172,27 +169,20 @@ def _script(path: str) -> ModuleType:
     return sys.modules[name]
 
 
-_READERS: dict[type, Callable[[Any], Any]] = {
-    Argv: _argv,
-    Cron: _cron,
-    YesNo: _flag,
-    Seconds: _seconds,
-    Words: _words,
-    Zone: _zone,
-}
-
+_READERS: dict[type, Callable[[Any], Any]] = {Argv: _argv, Cron: _cron, Seconds: _seconds, Zone: _zone}
 
 NAME = r"^[^\W_][\w-]{0,63}\Z"
 Count = Annotated[int, Meta(ge=1, le=2**53)]
 Dollars = Annotated[float, Meta(gt=0, le=1e12)]
 Text = Annotated[str, Meta(min_length=1)]
-
-_SOURCES = ("file", "folder", "command", "http", "python", "pull_requests")
-_DOERS = ("workflow", "agent", "command", "python", "pull_request")
+Words = tuple[Text, ...]
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     main: ClassVar[str | None] = None  # The field that a lone value fills.
+    kinds: ClassVar[tuple[str, ...]] = ()  # The fields of which exactly one is given.
+    # For an option, the kinds that use it. With another it is refused, so that nobody relies on it.
+    only_with: ClassVar[dict[str, str]] = {}
 
     @classmethod
     def shorthand(cls, value: Any) -> dict[str, Any] | None:
@@ -203,29 +193,30 @@ class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             return {value: True}
         return {cls.main: value} if cls.main else None
 
-    def one_of(self, *names: str) -> str:
-        given = [name for name in names if getattr(self, name) is not None]
-        if len(given) != 1:
-            raise ValueError(f"give exactly one of {', '.join(names)}; found {' and '.join(given) or 'none'}")
-        return given[0]
+    def __post_init__(self) -> None:
+        given = [name for name in self.kinds if getattr(self, name) is not None]
+        if self.kinds and len(given) != 1:
+            raise ValueError(
+                f"give exactly one of {', '.join(self.kinds)}; found {' and '.join(given) or 'none'}"
+            )
+        if given and getattr(self, given[0]) is False:
+            raise ValueError(f"`{given[0]}` is false; remove this entry")
+        for option, kinds in self.only_with.items():
+            if getattr(self, option) is not None and self.kind not in kinds.split():
+                raise ValueError(f"`{option}` applies only with {kinds.replace(' ', ' or ')}")
 
-    def only_with(self, kinds: str, *options: str) -> None:
-        """An option that would do nothing is refused, so that nobody relies on it."""
-        if all(getattr(self, kind) is None for kind in kinds.split()):
-            for option in options:
-                if getattr(self, option) is not None:
-                    raise ValueError(f"`{option}` applies only with {' or '.join(kinds.split())}")
+    @property
+    def kind(self) -> str:
+        return next(name for name in self.kinds if getattr(self, name) is not None)
 
 
 class Check(Section, frozen=True, kw_only=True):
     """A question about the world, whose answer is yes or no."""
 
+    kinds = "command", "python"
     command: Argv | None = None
     python: PythonCall | None = None
     timeout: Seconds = Seconds(600)
-
-    def __post_init__(self) -> None:
-        self.one_of("command", "python")
 
 
 class Webhook(Section, frozen=True, kw_only=True):
@@ -241,28 +232,23 @@ class Webhook(Section, frozen=True, kw_only=True):
 
 
 class Trigger(Section, frozen=True, kw_only=True):
+    kinds = "cron", "every", "webhook", "queue", "until", "manual"
+    only_with: ClassVar = {
+        "timezone": "cron",
+        "missed": "cron every",
+        "poll": "queue until",
+        "rounds": "until",
+    }
     cron: Cron | None = None
     every: Seconds | None = None
     webhook: Webhook | None = None
-    queue: YesNo | None = None
+    queue: bool | None = None
     until: Check | None = None
-    manual: YesNo | None = None
+    manual: bool | None = None
     timezone: Zone | None = None
     missed: Literal["once", "skip", "all"] | None = None
     poll: Seconds | None = None
     rounds: Count | None = None
-
-    def __post_init__(self) -> None:
-        if not getattr(self, self.kind):
-            raise ValueError(f"`{self.kind}` is false; remove the trigger")
-        self.only_with("cron", "timezone")
-        self.only_with("cron every", "missed")
-        self.only_with("queue until", "poll")
-        self.only_with("until", "rounds")
-
-    @property
-    def kind(self) -> str:
-        return self.one_of("cron", "every", "webhook", "queue", "until", "manual")
 
 
 class _Switch(Section, frozen=True, kw_only=True):
@@ -276,21 +262,29 @@ class _Switch(Section, frozen=True, kw_only=True):
 
 
 class PullRequestFilter(_Switch, frozen=True, kw_only=True):
-    authors: Words = Words()
-    labels: Words = Words()
-    commenters: Words = Words()
-    forks: YesNo = YesNo(True)
-    drafts: YesNo = YesNo(False)
+    authors: Words = ()
+    labels: Words = ()
+    commenters: Words = ()
+    forks: bool = True
+    drafts: bool = False
     pushes: Count = 3
 
 
 class PullRequestOptions(_Switch, frozen=True, kw_only=True):
     base: Text | None = None
-    draft: YesNo | None = None
+    draft: bool | None = None
 
 
 class Intake(Section, frozen=True, kw_only=True):
     main = "file"
+    kinds = "file", "command", "http", "folder", "python", "pull_requests"
+    only_with: ClassVar = {
+        "format": "file command http",
+        "items": "file command http",
+        "key": "file folder command http python",
+        "pattern": "folder",
+        "token_env": "http",
+    }
     file: FullPath | None = None
     folder: FullPath | None = None
     command: Argv | None = None
@@ -304,32 +298,25 @@ class Intake(Section, frozen=True, kw_only=True):
     token_env: Text | None = None
     timeout: Seconds = Seconds(120)
 
-    def __post_init__(self) -> None:
-        self.one_of(*_SOURCES)
-        self.only_with("file command http", "format", "items")
-        self.only_with("file folder command http python", "key")
-        self.only_with("folder", "pattern")
-        self.only_with("http", "token_env")
-
-    @property
-    def kind(self) -> str:
-        return self.one_of(*_SOURCES)
-
 
 class Classify(Section, frozen=True, kw_only=True):
     main = "field"
+    kinds = "field", "command", "python", "agent"
+    only_with: ClassVar = {"prompt": "agent"}
     field: Text | None = None
     command: Argv | None = None
     python: PythonCall | None = None
     agent: Text | None = None
     prompt: Text | None = None
 
-    def __post_init__(self) -> None:
-        self.one_of("field", "command", "python", "agent")
-        self.only_with("agent", "prompt")
-
 
 class Action(Section, frozen=True, kw_only=True):
+    kinds = "workflow", "agent", "command", "python", "pull_request"
+    only_with: ClassVar = {
+        "prompt": "workflow agent command python",
+        "always": "workflow agent command python",
+        "idempotent": "agent command python",
+    }
     workflow: Text | None = None
     agent: Text | None = None
     command: Argv | None = None
@@ -337,18 +324,12 @@ class Action(Section, frozen=True, kw_only=True):
     pull_request: PullRequestOptions | None = None
     prompt: Text | None = None
     approval: Text | None = None
-    idempotent: YesNo | None = None
-    always: YesNo | None = None
+    idempotent: bool | None = None
+    always: bool | None = None
     timeout: Seconds | None = None
 
-    def __post_init__(self) -> None:
-        self.one_of(*_DOERS)
-        self.only_with("workflow agent command python", "prompt", "always")
-        self.only_with("agent command python", "idempotent")
-
     def __str__(self) -> str:
-        kind = self.one_of(*_DOERS)
-        return kind if self.pull_request else f"{kind} {getattr(self, kind)}"
+        return self.kind if self.pull_request else f"{self.kind} {getattr(self, self.kind)}"
 
     @property
     def is_one_effect(self) -> bool:
@@ -362,40 +343,35 @@ class Action(Section, frozen=True, kw_only=True):
 
 
 class Gate(Section, frozen=True, kw_only=True):
+    kinds = "command", "schema", "python", "agent"
+    only_with: ClassVar = {"file": "schema", "prompt": "agent"}
     command: Argv | None = None
-    schema: Any = None
+    schema: GateSchema | None = None
     python: PythonCall | None = None
     agent: Text | None = None
     name: Text | None = None
     file: Text | None = None
     prompt: Text | None = None
-    clause: Words = Words()
+    clause: Words = ()
     timeout: Seconds = Seconds(900)
 
-    def __post_init__(self) -> None:
-        self.one_of("command", "schema", "python", "agent")
-        self.only_with("schema", "file")
-        self.only_with("agent", "prompt")
-
     def __str__(self) -> str:
-        kind = self.one_of("command", "schema", "python", "agent")
-        return self.name or (kind if kind == "schema" else f"{kind} {getattr(self, kind)}"[:200])
+        return self.name or (
+            self.kind if self.kind == "schema" else f"{self.kind} {getattr(self, self.kind)}"[:200]
+        )
 
 
 class ClassRoute(Section, frozen=True, kw_only=True):
+    kinds = "action", "skip", "escalate"
+    only_with: ClassVar = {"gates": "action", "publish": "action"}
     action: Action | None = None
-    skip: YesNo | None = None
-    escalate: YesNo | None = None
+    skip: bool | None = None
+    escalate: bool | None = None
     gates: tuple[Gate, ...] | None = None
     publish: Action | None = None
 
-    def __post_init__(self) -> None:
-        if not getattr(self, kind := self.one_of("action", "skip", "escalate")):
-            raise ValueError(f"`{kind}` is false; remove the route")
-        self.only_with("action", "gates", "publish")
-
     def __str__(self) -> str:
-        return str(self.action or ("skip" if self.skip else "escalate"))
+        return str(self.action or self.kind)
 
 
 class WorkspaceSettings(Section, frozen=True, kw_only=True):
@@ -403,7 +379,7 @@ class WorkspaceSettings(Section, frozen=True, kw_only=True):
     isolation: Literal["none", "temporary", "worktree"] = "none"
     base: Text | None = None
     base_field: Text | None = None
-    keep: Words = Words()
+    keep: Words = ()
 
     def __post_init__(self) -> None:
         if (self.base or self.base_field or self.keep) and self.isolation != "worktree":
@@ -414,11 +390,11 @@ class Allow(Section, frozen=True, kw_only=True):
     permission: Permission | None = None
     tools: Words | None = None
     paths: Words | None = None
-    never: Words = Words()
-    rewrite: Words = Words()
-    env: Words = Words()
+    never: Words = ()
+    rewrite: Words = ()
+    env: Words = ()
     sandbox: SandboxSettings | None = None
-    clause: Words = Words()
+    clause: Words = ()
 
     @property
     def guards_files(self) -> bool:
@@ -427,11 +403,9 @@ class Allow(Section, frozen=True, kw_only=True):
 
 class Source(Section, frozen=True, kw_only=True):
     main = "file"
+    kinds = "file", "command"
     file: FullPath | None = None
     command: Argv | None = None
-
-    def __post_init__(self) -> None:
-        self.one_of("file", "command")
 
 
 class Role(Section, frozen=True, kw_only=True):
@@ -476,6 +450,8 @@ class Budgets(Section, frozen=True, kw_only=True):
 
 
 class Escalation(Section, frozen=True, kw_only=True):
+    kinds = "command", "webhook", "webhook_env", "python"
+    only_with: ClassVar = {"secret_env": "webhook webhook_env"}
     command: Argv | None = None
     webhook: Annotated[str, Meta(pattern="^https?://")] | None = None
     webhook_env: Text | None = None
@@ -483,15 +459,11 @@ class Escalation(Section, frozen=True, kw_only=True):
     secret_env: Text | None = None
     timeout: Seconds = Seconds(30)
 
-    def __post_init__(self) -> None:
-        self.one_of("command", "webhook", "webhook_env", "python")
-        self.only_with("webhook webhook_env", "secret_env")
-
 
 class Exit(Section, frozen=True, kw_only=True):
     when: Check | None = None
     rounds: Count | None = None
-    on_escalation: YesNo | None = None
+    on_escalation: bool | None = None
 
 
 class Loop(Section, frozen=True, kw_only=True):
@@ -555,7 +527,7 @@ class Loop(Section, frozen=True, kw_only=True):
     def route(self, label: str | None) -> ClassRoute:
         """What becomes of an item of this class, with the gates and the publishing that apply to it."""
         route = self.routes.get(label or "") or ClassRoute(
-            action=self.action, escalate=None if self.action else YesNo(True)
+            action=self.action, escalate=None if self.action else True
         )
         if route.action is None:
             return route
@@ -564,6 +536,9 @@ class Loop(Section, frozen=True, kw_only=True):
 
     def all_routes(self) -> list[ClassRoute]:
         return [self.route(label) for label in (None, *self.routes)]
+
+    def all_actions(self) -> list[Action]:
+        return [each for route in self.all_routes() for each in (route.action, route.publish) if each]
 
     def having(self, kind: str) -> list[Trigger]:
         return [trigger for trigger in self.triggers if trigger.kind == kind]

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from taktio import durable, handle
 from taktio._guard import Sandbox
-from taktio._project import choose_from, read_text, repository_root
+from taktio._project import Place, WorkflowError, choose_from, read_text, repository_root
 from taktio.agents import Agent, Ask, Permission, Provider
 from taktio.agents.permission import MODES
 from taktio.loops.commands import clip, execute, fenced, item_variables
@@ -87,11 +87,8 @@ async def consult(
         provider = ConfiguredProvider(choice, programs)
         if script:
             provider = ScenarioProvider(script[min(turn, len(script)) - 1], directory)
-    duties = (
-        [a.responsibility for a in loop.contract.agents if a.role.lower() == name.lower()]
-        if loop.contract
-        else []
-    )
+    terms = loop.contract.agents if loop.contract else ()
+    duties = [each.responsibility for each in terms if each.role.lower() == name.lower()]
     system = "\n\n".join(filter(None, [*duties, role.prompt])) or None
     agent: Agent[Any] = Agent(
         provider,
@@ -134,11 +131,9 @@ def check_surroundings(loop: Loop) -> None:
         for name, role in loop.agents.items():
             if not isinstance(role.provider, Provider):
                 _choose(loop, name)
-        for route in loop.all_routes():
-            for action in filter(None, (route.action, route.publish)):
-                if action.workflow:
-                    _check_workflow(loop, action.workflow)
-    except formats.WorkflowError as error:
+        for workflow in filter(None, (action.workflow for action in loop.all_actions())):
+            _check_workflow(loop, workflow)
+    except WorkflowError as error:
         raise LoopError(str(error)) from None
 
 
@@ -172,7 +167,7 @@ def _choose(loop: Loop, name: str) -> tuple[formats.AgentChoice, dict[str, str],
     settings = formats.load_settings(loop.project, provider=role.provider, model=role.model)
     choice = formats.choose_assistant(settings, name)
     choice = replace(choice, options=choice.options | role.options)
-    check_choice(choice, formats.Place(f"agents.{name}"), needs_cost=loop.needs_cost)
+    check_choice(choice, Place(f"agents.{name}"), needs_cost=loop.needs_cost)
     if choice.provider != "mock":
         return choice, settings.cli_paths, []
     script = [entry for entry in read_scenario() if entry.persona in (name, None)]

@@ -1,10 +1,11 @@
-"""A loop's memory: one SQLite file in a folder beside the store. docs/loop-format.md has its layout."""
+"""A loop's memory: a SQLite file in a folder of the loop's name. The loop file's reference has its layout."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection
-from contextlib import closing
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing, suppress
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any, TypeVar
@@ -13,10 +14,11 @@ import msgspec
 from msgspec.structs import replace
 
 from taktio import ops
-from taktio._project import HOME
-from taktio.durable.sqlite import Database, Schema, store_path
-from taktio.loops import renames
+from taktio._project import HOME, write_private
+from taktio.durable.sqlite import Database, FileLock, Schema, store_lock, store_path
+from taktio.loops.commands import log
 from taktio.loops.definition import Loop
+from taktio.loops.loading import as_loop, default_name
 from taktio.loops.records import VERSION, AttemptInput, Item, LoopError, LoopState, Round
 
 T = TypeVar("T")
@@ -47,15 +49,27 @@ _SCHEMA = Schema(
 )
 
 
+_SIGNATURE = "state.db.source"
+
+
+class LedgerOwner(msgspec.Struct):
+    """Which loop a ledger is of, so that it is found again when the loop's name has changed."""
+
+    file: str | None  # From the store's folder. None for a loop made in Python.
+    objective: str
+
+
 class LoopLedger:
     """The file is opened, and made, at its first use. Whoever plays the loop's rounds holds `lock`."""
 
-    def __init__(self, loop: Loop, store: StrPath | None) -> None:
-        self.loop = loop
+    def __init__(self, given: Loop | StrPath, store: StrPath | None) -> None:
+        self.loop = loop = as_loop(given)
         self.store = os.path.realpath(os.path.expanduser(store or store_path(loop.folder, loop.state.store)))
-        self.folder = renames.folder_of(self.store, loop.name)
+        self.folder = Path(f"{self.store}-loops", loop.name)
         self.path = self.folder / "state.db"
-        self.lock = renames.lock_of(self.store, loop.name)
+        self.lock = self._lock_of(loop.name)
+        file = loop.file and os.path.join(os.path.realpath(loop.folder), os.path.basename(loop.file))
+        self._owner = LedgerOwner(file and os.path.relpath(file, os.path.dirname(self.store)), loop.objective)
         self._database: Database | None = None
 
     def transact(self, work: Callable[..., T], *args: Any) -> T:
@@ -77,14 +91,14 @@ class LoopLedger:
         )
 
     def exists(self) -> bool:
-        renames.adopt(self.loop, self.store)
+        self._adopt()
         return self.path.exists()
 
     def refuse_repeats(self, keys: Collection[str]) -> None:
         """Raise if a loop that has lost its file took up any of these: it may be this one."""
         # The keys of rounds repeat from loop to loop, so only one that is still open is a sign.
         where = "state = 'done' OR begun" if self.loop.intake else "begun AND state IN ('pending', 'waiting')"
-        for folder, _ in renames.orphans(self.loop, self.store):
+        for folder, _ in self._orphans():
             with closing(Database(folder / "state.db", _SCHEMA, create=False)) as database:
                 done = database.read(lambda db: [*db.execute(f"SELECT key FROM items WHERE {where}")])
             if repeated := [key for (key,) in done if key in keys]:
@@ -92,6 +106,42 @@ class LoopLedger:
                     f"the item {repeated[0]!r} was taken up by the loop {folder.name}, whose file is gone. "
                     f"If this is that loop, add `name: {folder.name}` to it; if not, move {folder} away"
                 )
+
+    def sign(self) -> None:
+        write_private(self.folder / _SIGNATURE, msgspec.json.encode(self._owner))
+
+    def _lock_of(self, name: str) -> FileLock:
+        return store_lock(self.store, f"\0loop {name}")
+
+    def _adopt(self) -> None:
+        """Give a loop with no memory that of its file under another name, or of a lost file's objective."""
+        if self.folder.exists():
+            return
+        found = [(old, owner) for old, owner in self._orphans() if owner]
+        same = [old for old, owner in found if owner.file == self._owner.file]
+        same = same or [old for old, owner in found if owner.objective == self._owner.objective]
+        if len(same) == 1:
+            if not (lock := self._lock_of(same[0].name)).acquire():
+                raise LoopError(f"this loop is running under its old name, {same[0].name}; stop that first")
+            try:
+                with suppress(FileNotFoundError):  # Another process came first.
+                    same[0].rename(self.folder)
+            finally:
+                lock.release()
+            log(self.loop, f"it goes on with the memory that it had as {same[0].name}")
+
+    def _orphans(self) -> Iterator[tuple[Path, LedgerOwner | None]]:
+        """The folders of the other ledgers of this store to which no loop file leads any more."""
+        own, others = self._owner.file, {path.parent for path in self.folder.parent.glob("*/state.db")}
+        for other in sorted(others - {self.folder}) if own else ():
+            try:
+                owner = msgspec.json.decode((other / _SIGNATURE).read_bytes(), type=LedgerOwner)
+            except (FileNotFoundError, msgspec.DecodeError):  # Format 1 did not say.
+                if not any(_could_name(file, other.name) for file in Path(self.loop.folder).glob("*.y*ml")):
+                    yield other, None
+            else:
+                if owner.file and (owner.file == own or not (Path(self.store).parent / owner.file).exists()):
+                    yield other, owner
 
     def _decoding(self, db: Connection, work: Callable[..., T], *args: Any) -> T:
         try:
@@ -101,13 +151,18 @@ class LoopLedger:
 
     def _open(self) -> Database:
         if self._database is None:
-            renames.adopt(self.loop, self.store)
+            self._adopt()
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             home = Path(self.store).parent
             if not (ignore := (home if home.name == HOME else self.folder) / ".gitignore").exists():
                 ignore.write_text("*\n")
             self._database = Database(self.path, _SCHEMA)
         return self._database
+
+
+def _could_name(file: Path, name: str) -> bool:
+    named = rf"""\bname["']?: *["']?{re.escape(name)}\b"""
+    return name == default_name(file) or bool(re.search(named, file.read_text(errors="replace")))
 
 
 def text(value: Any) -> str:
@@ -134,8 +189,12 @@ def rounds(db: Connection, where: str, *values: Any) -> list[Round]:
     return [msgspec.json.decode(body, type=Round) for (body,) in rows]
 
 
+def round_where(db: Connection, where: str, *values: Any) -> Round | None:
+    return next(iter(rounds(db, f"{where} LIMIT 1", *values)), None)
+
+
 def open_round(db: Connection) -> Round | None:
-    return next(iter(rounds(db, "ended IS NULL ORDER BY number LIMIT 1")), None)
+    return round_where(db, "ended IS NULL ORDER BY number")
 
 
 def add_round(db: Connection, trigger: str, due: float, occasion: str | None = None) -> Round:

@@ -11,7 +11,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from taktio._guard import protect
 from taktio._project import (
@@ -21,14 +21,12 @@ from taktio._project import (
     choose_from,
     convert,
     read_document,
-    read_yaml,
     safe_name,
     undo_abandoned,
 )
 from taktio.agents import Provider
-from taktio.agents.schema import check_schema
 from taktio.loops.contract import read_contract
-from taktio.loops.definition import NAME, FullPath, Gate, Loop, PythonCall, Seconds, Section, read_scalar
+from taktio.loops.definition import NAME, FullPath, Loop, Seconds, read_scalar
 from taktio.loops.records import LoopError
 
 VERSION = 1
@@ -86,36 +84,24 @@ def as_loop(loop: Loop | str | os.PathLike[str]) -> Loop:
 
 
 def _build(root: Node, name: str, folder: str) -> Loop:
+    sources: list[str] = []
     fields, contract = {"name": Node(name, root.place), **root.mapping()}, None
     if root["version"] and str(root["version"].value) != str(VERSION):
         raise _error(root, "version", f"this release reads version {VERSION} only; upgrade taktio")
     if named := fields.pop("contract", None):
         try:
-            contract = read_contract(read_scalar(folder, FullPath, named.value))
+            sources.append(path := read_scalar(folder, sources, FullPath, named.value))
+            contract = read_contract(path)
         except ValueError as error:
             raise _error(root, "contract", str(error)) from None
         fields.setdefault("objective", named.holding(contract.objective))
-    loop = convert(root.holding(fields), Loop, dec_hook=partial(read_scalar, folder))
-    files = [named and named.value, *(gate.schema for gate in loop.all_gates()), *_python_files(loop)]
-    paths = (
-        read_scalar(folder, FullPath, each) for each in files if isinstance(each, str | os.PathLike) and each
-    )
-    loop = _with_schemas(replace(loop, contract=contract, folder=folder, sources=tuple(paths)), root)
+    loop = convert(root.holding(fields), Loop, dec_hook=partial(read_scalar, folder, sources))
+    needs_cost = any(root["budget"][scope]["cost"] for scope in ("item", "run", "day"))
+    loop = replace(loop, contract=contract, folder=folder, sources=tuple(sources), needs_cost=needs_cost)
     for path, cause in chain(_of_routes(loop), _of_agents(loop), _of_triggers(loop), _of_rights(loop)):
         raise _error(root, path, cause)
-    loop = replace(loop, needs_cost=any(root["budget"][scope]["cost"] for scope in ("item", "run", "day")))
     protect(*loop.secret_names())
     return _with_caps(loop, root["budget"]["item"].mapping())
-
-
-def _python_files(part: object) -> Iterator[str | None]:
-    if isinstance(part, PythonCall):
-        yield getattr(getattr(part.call, "__code__", None), "co_filename", None)
-    elif isinstance(part, Section | tuple | dict):
-        members = (
-            astuple(part) if isinstance(part, Section) else part.values() if isinstance(part, dict) else part
-        )
-        yield from chain.from_iterable(map(_python_files, members))
 
 
 def _error(node: Node, path: str, cause: str) -> WorkflowError:
@@ -124,25 +110,6 @@ def _error(node: Node, path: str, cause: str) -> WorkflowError:
             node.value[int(part)] if isinstance(node.value, list) and part.isdigit() else node[part]
         ) or node
     return node.error(f"{path}: {cause}", "")
-
-
-def _with_schemas(loop: Loop, root: Node) -> Loop:
-    def read(gates: tuple[Gate, ...], path: str) -> Iterator[Gate]:
-        for index, gate in enumerate(gates):
-            try:
-                if isinstance(gate.schema, (str, Path)):
-                    gate = replace(gate, schema=read_yaml(Path(loop.folder, gate.schema)))
-                if gate.schema is not None:
-                    check_schema(gate.schema)
-            except (ValueError, TypeError) as error:
-                raise _error(root, f"{path}[{index}].schema", str(error)) from None
-            yield gate
-
-    routes = {
-        label: replace(route, gates=route.gates and tuple(read(route.gates, f"routes.{label}.gates")))
-        for label, route in loop.routes.items()
-    }
-    return replace(loop, gates=tuple(read(loop.gates, "gates")), routes=routes)
 
 
 def _with_caps(loop: Loop, written: Mapping[str, Any]) -> Loop:
@@ -224,8 +191,7 @@ def _of_triggers(loop: Loop) -> Iterator[Fault]:
 
 def _of_rights(loop: Loop) -> Iterator[Fault]:
     allow, shared = loop.allow, loop.workspace.isolation == "none"
-    actions = [each for route in loop.all_routes() for each in (route.action, route.publish) if each]
-    if allow.tools is not None and (not loop.agents or any(action.workflow for action in actions)):
+    if allow.tools is not None and (not loop.agents or any(action.workflow for action in loop.all_actions())):
         yield "allow.tools", "this holds the loop's own agents only; a workflow has `allowed_tools`"
     if allow.permission == "readonly" and allow.paths:
         yield "allow.paths", "a read-only loop changes no path; remove one of the two"

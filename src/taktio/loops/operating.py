@@ -16,7 +16,7 @@ import msgspec
 
 from taktio import Event, Op, durable, ops, race
 from taktio.durable.sqlite import notify
-from taktio.loops import accounts, intake, renames
+from taktio.loops import accounts, intake
 from taktio.loops.attempt import AttemptRun
 from taktio.loops.commands import log, secret
 from taktio.loops.definition import Loop
@@ -28,11 +28,10 @@ from taktio.loops.ledger import (
     items,
     open_round,
     request_round,
-    rounds,
+    round_where,
     save,
     state_of,
 )
-from taktio.loops.loading import as_loop
 from taktio.loops.records import (
     VERSION,
     AttemptFormat,
@@ -74,9 +73,7 @@ async def play_once(
 ) -> Round:
     def choose(db: Connection, now: float, is_ours: bool) -> Round:
         if occasion is not None:
-            return next(iter(rounds(db, "occasion = ?", occasion)), None) or add_round(
-                db, "manual", now, occasion
-            )
+            return round_where(db, "occasion = ?", occasion) or add_round(db, "manual", now, occasion)
         if is_ours and (round := open_round(db)):
             round.observed = False
             save(db, round)
@@ -96,7 +93,7 @@ async def play_once(
         await runner.outbox.flush()
         return own
 
-    with closing(LoopLedger(as_loop(loop), store)) as ledger:
+    with closing(LoopLedger(loop, store)) as ledger:
         if dry_run:
             return await _dry_run(ledger)
         if await _claim(ledger):
@@ -140,7 +137,7 @@ async def serve(
             log(runner.loop, "serving")
             await race(*tasks)
 
-    with closing(LoopLedger(as_loop(loop), store)) as ledger:
+    with closing(LoopLedger(loop, store)) as ledger:
         if not ledger.loop.triggers:
             raise LoopError("nothing would wake this loop; add `triggers`, such as `- every: 10m`")
         if not await _claim(ledger):
@@ -161,7 +158,7 @@ async def _with_runner(ledger: LoopLedger, work: Callable[[RoundRunner], Awaitab
     try:
         with durable.Store(ledger.store) as store:
             runner = RoundRunner(ledger, store)
-            await ops.Call(renames.sign, ledger.loop, ledger.store)
+            await ops.Call(ledger.sign)
             await ledger.do(accounts.follow_clock, ledger.loop, await ops.Now())
             await ledger.do(accounts.recover, ledger, await ops.Now())
             await runner.notice_answers()
@@ -214,7 +211,7 @@ def status(loop: Loop | StrPath, *, store: StrPath | None = None) -> Status:
         store: The store's path. By default `$TAKTIO_STORE`, the loop's `state.store`, or `.taktio/runs.db`.
     """
 
-    with closing(LoopLedger(as_loop(loop), store)) as ledger:
+    with closing(LoopLedger(loop, store)) as ledger:
         return ledger.transact(_status, ledger, time.time())
 
 
@@ -236,34 +233,25 @@ def _status(db: Connection, ledger: LoopLedger, now: float) -> Status:
             if item.state == "active" and is_running:
                 active.append(item.key)
             elif item.state == "escalated" or waits:
-                reason, branch = (
-                    accounts.describe_waits(waits) or item.reason,
-                    item.passed.branch if item.passed else None,
-                )
-                concerns.append(
-                    Concern(item.key, item.state, reason, accounts.answers_for(ledger, item, waits), branch)
-                )
-            elif (
-                item.state == "active" or item.reason or not run or run.status != "parked"
-            ):  # It is owed a round.
-                counts.update({item.state: -1, "pending": 1})
-    held, last = (
-        accounts.hold(loop, state, now),
-        next(iter(rounds(db, "1 ORDER BY number DESC LIMIT 1")), None),
-    )
+                reason = accounts.describe_waits(waits) or item.reason
+                answers = accounts.answers_for(ledger, item, waits)
+                branch = item.passed.branch if item.passed else None
+                concerns.append(Concern(item.key, item.state, reason, answers, branch))
+            elif item.state == "active" or item.reason or not run or run.status != "parked":
+                counts.update({item.state: -1, "pending": 1})  # It is owed a round.
+    held, held_until = accounts.hold(loop, state, now) or (None, 0.0)
+    last = round_where(db, "1 ORDER BY number DESC")
     if last and last.ended is None:
-        last.left, last.held = counts["pending"] + counts["active"], held[0] if held else None
+        last.left, last.held = counts["pending"] + counts["active"], held
     ticks = [clock.next_round(state.cursors.get(clock.name), now) for clock in clocks(loop)]
     return Status(
         name=loop.name,
         running=is_running,
-        held=held[0] if held else None,
+        held=held,
         items=dict(+counts),
         concerns=concerns,
         today=state.today,
-        next_round=None
-        if not ticks or (held and held[1] == inf)
-        else max(min(ticks), held[1] if held else 0),
+        next_round=max(min(ticks), held_until) if ticks and held_until != inf else None,
         last_round=last,
         unsent=db.execute("SELECT count(*) FROM notices WHERE sent IS NULL").fetchone()[0],
         active=active,
@@ -283,7 +271,7 @@ def receipts(loop: Loop | StrPath, key: str | None = None, *, store: StrPath | N
         found = db.execute("SELECT body FROM receipts WHERE ?1 IS NULL OR key = ?1 ORDER BY rowid", (key,))
         return [msgspec.json.decode(body, type=Receipt) for (body,) in found]
 
-    with closing(LoopLedger(as_loop(loop), store)) as ledger:
+    with closing(LoopLedger(loop, store)) as ledger:
         return ledger.transact(read)
 
 
@@ -355,11 +343,8 @@ def _answer(db: Connection, ledger: LoopLedger, key: str, note: str | None, afre
 
 
 def _operate(
-    loop: Loop | StrPath,
-    store: StrPath | None,
-    work: Callable[[Connection, LoopLedger], T],
-) -> T:
-    with closing(LoopLedger(as_loop(loop), store)) as ledger:
-        result = ledger.transact(work, ledger)
+    loop: Loop | StrPath, store: StrPath | None, work: Callable[[Connection, LoopLedger], None]
+) -> None:
+    with closing(LoopLedger(loop, store)) as ledger:
+        ledger.transact(work, ledger)
         notify(ledger.lock)
-        return result

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from taktio import _project, ops
-from taktio.loops.definition import Argv, Check, Classify, ClassRoute, Loop
+from taktio.loops.definition import ClassRoute, Loop
 from taktio.loops.delegation import workflow_modes, workflow_path
 from taktio.loops.records import AttemptInput
 from taktio.loops.workspace import is_among
@@ -60,45 +62,29 @@ class AttemptProtection(_project.Protection):
         delegated = [action for action in (route.action, route.publish) if action and action.is_delegated]
         if not delegated:
             return []
-        actions = [action for each in loop.all_routes() for action in (each.action, each.publish) if action]
+        actions = loop.all_actions()
         own = [*filter(None, [loop.file]), *loop.sources, *_project.settings_files(loop.project)]
         own += filter(os.path.isabs, (workflow_path(loop, action.workflow or "") for action in actions))
-        checks: list[Check | Classify | None] = [
-            *(trigger.until for trigger in loop.triggers),
-            loop.exit.when,
-            loop.classify,
-        ]
-        own += self._scripts([each.command for each in checks if each], loop.directory)
-        own += self._scripts([each.command for each in (loop.intake, loop.escalation) if each], loop.folder)
-        inside = (
-            [each.command for each in loop.all_gates()]
-            + [each.command for each in loop.context]
-            + [each.command for each in actions]
-        )
-        own += self._scripts(inside, directory)
+        untils = [trigger.until for trigger in loop.triggers]
+        own += self._scripts(loop.directory, *untils, loop.exit.when, loop.classify)
+        own += self._scripts(loop.folder, loop.intake, loop.escalation)
+        own += self._scripts(directory, *loop.all_gates(), *loop.context, *actions)
         if loop.workspace.isolation == "none":
             return own
         tree = self._tree
         own = [os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)) for path in own]
-        copies = [
-            p if p.startswith(tree) else tree + p.removeprefix(self._repository)
-            for p in own
-            if p.startswith((self._repository, tree))
-        ]
+        inside = [path for path in own if path.startswith((self._repository, tree))]
+        copies = [p if p.startswith(tree) else tree + p.removeprefix(self._repository) for p in inside]
         # Only `full` reaches the originals. Otherwise a change to them is a person's.
-        modes = [
-            mode
-            for each in delegated
-            if each.workflow
-            for mode in workflow_modes(loop, each.workflow).values()
-        ]
-        return copies * (loop.workspace.isolation == "worktree") + own * (
-            "full" in (loop.allow.permission, *modes)
-        )
+        modes = [workflow_modes(loop, each.workflow).values() for each in delegated if each.workflow]
+        roams = "full" in chain([loop.allow.permission], *modes)
+        return copies * (loop.workspace.isolation == "worktree") + own * roams
 
-    def _scripts(self, commands: list[Argv | None], directory: str) -> list[str]:
+    def _scripts(self, directory: str, *parts: Any) -> list[str]:
+        """Those that the `command` of each of these parts of the loop runs."""
         known = {"TAKTIO_LOOP_DIR": self._loop.folder, "PWD": directory}
-        return [path for argv in commands if argv for path in _project.scripts_of(argv, directory, known)]
+        commands = (part.command for part in parts if part and part.command)
+        return [path for argv in commands for path in _project.scripts_of(argv, directory, known)]
 
     def _from_workspace(self, path: str) -> str:
         return os.path.relpath(path.replace(self._tree, self._repository, 1), self._home)

@@ -246,9 +246,8 @@ class PullRequests:
         if not self._is_wanted(pull):
             return "the pull request is no longer among those that the loop takes"
         open_ids = {comment["id"] for comment in (await self._new_comments(pull))[0]}
-        if open_ids.isdisjoint(each["id"] for each in item["comments"]) and not await self._failing_checks(
-            pull
-        ):
+        is_answered = open_ids.isdisjoint(each["id"] for each in item["comments"])
+        if is_answered and not await self._failing_checks(pull):
             return "no check fails any more, and none of its comments is left to answer"
         return None
 
@@ -262,20 +261,16 @@ class PullRequests:
     async def _may_push(self, pull: _Pull) -> bool:
         if pull.head.repo is None or not pull.is_fork or pull.maintainer_can_modify:
             return pull.head.repo is not None
-        path = f"repos/{pull.head.repo.full_name}"
-        return (await gh_json(self._loop.directory, "api", path, type=_Repository)).permissions.get(
-            "push", False
+        fork = await gh_json(
+            self._loop.directory, "api", f"repos/{pull.head.repo.full_name}", type=_Repository
         )
+        return fork.permissions.get("push", False)
 
     async def _remote(self, end: _End) -> str:
         """A remote that the user has for that repository, else its address in the protocol that they use."""
         assert end.repo is not None
-        lines = (await git(self._loop.directory, "remote", "--verbose")).splitlines()
-        remotes = {
-            line.partition("\t")[0]: line.partition("\t")[2][:-8]
-            for line in lines
-            if line.endswith("(fetch)")
-        }
+        listing = await git(self._loop.directory, "remote", "--verbose")
+        remotes = dict(re.findall(r"(?m)^(.*?)\t(.*) \(fetch\)", listing))
         for name, url in remotes.items():
             if re.search(rf"[:/]{re.escape(end.repo.full_name)}(\.git)?/?$", url, re.IGNORECASE):
                 return name

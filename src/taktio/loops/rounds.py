@@ -14,6 +14,8 @@ from math import inf
 from sqlite3 import Connection
 from typing import Any
 
+from msgspec.structs import replace
+
 from taktio import Event, TaskGroup, durable, ops, shield, timeout
 from taktio._guard import redact
 from taktio._project import repair_worktree
@@ -148,9 +150,10 @@ class RoundRunner:
         await self.ledger.do(store, await ops.Now())
 
     async def _work(self, number: int, item: Item, lent: dict[int, Spend]) -> None:
-        ticket, budget = (
-            item.ticket,
-            accounts.budget_of(item, lent[item.serial], needs_price=self.loop.needs_cost),
+        ticket, cap = item.ticket, replace(item.charged)
+        cap.add(lent[item.serial])
+        budget = durable.Budget(
+            seconds=cap.time, tokens=cap.tokens, cost=cap.cost, needs_price=self.loop.needs_cost
         )
         assert ticket is not None
         end: AttemptResult | durable.Parked | None = None
@@ -190,7 +193,7 @@ class RoundRunner:
         """Let a maker that a restart cut short go on. It would run again after a failure just the same."""
         actions = [route.action for route in self.loop.all_routes() if route.action]
         is_once = any(
-            action.idempotent == 0 or (action.python and not action.is_one_effect) for action in actions
+            action.idempotent is False or (action.python and not action.is_one_effect) for action in actions
         )
         if is_once or self.loop.budget.item.attempts == 1 or ticket.passed or not waits:
             return False

@@ -98,17 +98,13 @@ class RoundPlanner:
             await runner.outbox.flush()
             before, now = now, await ops.Now()
             if now < before:
-                self._goal_at, self._queue_at = (
-                    self._goal_at - (before - now),
-                    self._queue_at - (before - now),
-                )
+                self._goal_at -= before - now
+                self._queue_at -= before - now
             self._free_since = min(self._free_since, now)
             plan = await self._ledger.do(self._plan, now)
             if isinstance(plan, Round):
-                log(
-                    self._loop,
-                    f"round {plan.number} ({plan.trigger}, {stamp(plan.due, self._loop.timezone)})",
-                )
+                due = stamp(plan.due, self._loop.timezone)
+                log(self._loop, f"round {plan.number} ({plan.trigger}, {due})")
                 round, held = await runner.play(plan)
                 self._free_since = inf
                 for problem in round.problems:
@@ -168,12 +164,9 @@ class RoundPlanner:
             return None if state.ended else held[1]
         if round := open_round(db):
             return round
-        before, state.cursors = (
-            state.cursors,
-            {c.name: state.cursors[c.name] for c in self._clocks if c.name in state.cursors},
-        )
+        before, state.cursors = state.cursors, {}
         for clock in self._clocks:
-            cursor, is_owed = clock.advance(state.cursors.get(clock.name), now, self._free_since)
+            cursor, is_owed = clock.advance((before | state.cursors).get(clock.name), now, self._free_since)
             state.cursors[clock.name] = cursor
             if is_owed:
                 add_round(db, clock.kind, cursor)

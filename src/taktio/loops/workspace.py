@@ -20,9 +20,9 @@ from taktio._project import (
     GitError,
     add_worktree,
     changes_since,
+    commit_all,
     diff_of,
     git,
-    identity,
     mark_tree,
     matches,
     remove_worktree,
@@ -124,16 +124,13 @@ async def _commit(loop: Loop, root: str, directory: str, base: str, key: str) ->
     """Commit a worktree, and leave nothing else in it: the gates judge just what will be published."""
     if lost := await submodule_problem(root, base):
         return Changes(lost=lost)
-    await git(root, "add", "--all")
-    if await git(root, "diff", "--cached", "--name-only"):
-        commit = *NO_HOOKS, *await identity(root), "commit", "--quiet", "--file=-"
-        await git(root, *commit, text=f"{loop.name}: {key!r}")
+    commit = await commit_all(root, f"{loop.name}: {key!r}", *NO_HOOKS)
     names = (await git(root, "diff", "--name-only", "--no-renames", "-z", base, "HEAD")).split("\0")[:-1]
     diff = await git(root, "diff", "--no-ext-diff", "--no-color", base, "HEAD")
     keep = [*loop.workspace.keep, *(gate.file for gate in loop.all_gates() if gate.file)]
     keep = [os.path.relpath(f"{directory}/{path}", root) for path in keep]
     hidden = await set_aside(root, keep) if loop.publishes_changes else []
-    return Changes(names, diff, await git(root, "rev-parse", "HEAD") if names else None, hidden=hidden[:20])
+    return Changes(names, diff, commit if names else None, hidden=hidden[:20])
 
 
 def _feeds(intake: Intake, path: Path) -> bool:

@@ -1,6 +1,9 @@
 """YAML workflows in the format of takt: the file, not the model, decides what comes next."""
 
-from .format import Workflow, WorkflowError, load
+from taktio._project import WorkflowError
+
+from .format.loader import load
+from .format.model import Workflow
 from .program import run
 from .records import Result
 

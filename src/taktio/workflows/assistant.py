@@ -1,18 +1,18 @@
 """The conversation before a run, in which a request becomes a task."""
 
-import os
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
 from taktio._guard import redact
-from taktio._project import HOME, make_home, read_text
+from taktio._project import HOME, Place, make_home, read_text, write_private
 from taktio.agents import Agent, Message, PermanentError, Provider
 
 from .engine.calls import READING_TOOLS
 from .engine.state import ChatHistory
-from .format import AgentStep, Place, Settings, Workflow, choose_assistant
+from .format.model import AgentStep, Workflow
+from .format.settings import Settings, choose_assistant
 from .providers import ConfiguredProvider, check_choice, options_of
 from .scenario import ASSISTANT, ScenarioProvider, read_scenario, take
 
@@ -75,10 +75,10 @@ class Assistant:
         """Only what was said. What tools have read is not kept."""
         spoken = (each for each in self.history.messages if each.role != "tool" and not each.tool_calls)
         turns: Any = [(each.role, redact(each.content)) for each in spoken]
-        draft = make_home(self._directory) / f"conversation.{os.getpid()}"
-        draft.touch(0o600)
-        draft.write_bytes(msgspec.json.encode(_SavedChat(self._choice.provider, self.history.id, turns)))
-        draft.replace(self._file)
+        make_home(self._directory)
+        write_private(
+            self._file, msgspec.json.encode(_SavedChat(self._choice.provider, self.history.id, turns))
+        )
 
     async def reply(self, message: str) -> str:
         provider: Provider

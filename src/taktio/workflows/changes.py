@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from taktio._project import GitError, attempt, git, repository_root
+from taktio._project import GitError, attempt, git, git_paths, repository_root
 
 _FILES = 300  # In a prompt.
 _SHOWN_CHARS = 20_000
@@ -41,8 +41,7 @@ async def review_diff(directory: str, base: str | None, trunk: str | None, file:
 async def patch(directory: str, base: str, *options: str, new_files: int | None = None) -> bytes:
     """How the working tree differs from `base`, with up to `new_files` that git does not track yet."""
     parts = [(await attempt([*DIFF, *options, base, "--"], directory)).stdout]
-    new = await attempt(["git", "ls-files", "--others", "--exclude-standard", "-z"], directory)
-    names = os.fsdecode(new.stdout).split("\0")[:-1]
+    names = await git_paths(directory, "ls-files", "--others", "--exclude-standard", "-z")
     for name in names[:new_files]:
         parts.append((await attempt([*DIFF, "--no-index", "--", os.devnull, name], directory)).stdout)
     return b"".join(parts + [b"New file: %b\n" % os.fsencode(name) for name in names[len(parts) - 1 :]])

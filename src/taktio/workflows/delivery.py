@@ -14,7 +14,6 @@ from taktio._project import (
     git,
     git_agrees,
     has_branch,
-    identity,
     make_home,
     repository_root,
     safe_name,
@@ -22,7 +21,7 @@ from taktio._project import (
 )
 
 from .folder import digest
-from .format import GitSettings
+from .format.settings import GitSettings
 from .github import MANAGED
 from .records import PullRequest, RunRequest
 
@@ -37,6 +36,7 @@ __all__ = [
     "worktree_path",
 ]
 
+_FETCH = "fetch", "--quiet", "--no-write-fetch-head"
 _MARKER = re.compile(rb"^(<{7}|>{7}) ", re.MULTILINE)
 
 
@@ -52,7 +52,7 @@ def title_of(task: str) -> str:
 async def check_repository(project_dir: str, branch: str) -> None:
     if repository_root(project_dir) is None:
         raise GitError(f"{project_dir} is not in a git repository; run `git init`, and commit")
-    if not await git_agrees(project_dir, "rev-parse", "--verify", "--quiet", "HEAD"):
+    if await head(project_dir) is None:
         raise GitError("the repository has no commit to start a branch from; make one")
     if branch[:1] == "-" or not await git_agrees(project_dir, "check-ref-format", f"refs/heads/{branch}"):
         raise GitError(f"{branch!r} cannot be the name of a branch; use letters, digits, - and /")
@@ -60,14 +60,8 @@ async def check_repository(project_dir: str, branch: str) -> None:
 
 async def fetch(directory: str, branch: str, *, must: bool = False) -> None:
     """Bring `origin/BRANCH` up to date. Unless it `must`, there may be no such branch, or no network."""
-    argv = (
-        "fetch",
-        "--quiet",
-        "--no-write-fetch-head",
-        "origin",
-        f"+refs/heads/{branch}:refs/remotes/origin/{branch}",
-    )
-    await (git if must else git_agrees)(directory, *argv)
+    refs = f"+refs/heads/{branch}:refs/remotes/origin/{branch}"
+    await (git if must else git_agrees)(directory, *_FETCH, "origin", refs)
 
 
 async def base_commit(directory: str, base: str, *, latest: bool = False) -> str:
@@ -95,9 +89,7 @@ async def _start_of(directory: str, branch: str, push: bool, settings: GitSettin
     base = settings.base_branch or await git(directory, "branch", "--show-current")
     start = await start_point(directory, remote := f"refs/remotes/origin/{branch}")
     if start and push:  # A branch that is behind could not be pushed. git moves it only forwards.
-        await git_agrees(
-            directory, "fetch", "--quiet", "--no-write-fetch-head", ".", f"{remote}:refs/heads/{branch}"
-        )
+        await git_agrees(directory, *_FETCH, ".", f"{remote}:refs/heads/{branch}")
     if not start and base:
         start = await base_commit(directory, base, latest=settings.auto_fetch)
     return start or "HEAD", base if base != branch else ""
@@ -135,12 +127,7 @@ async def remove_worktree(project_dir: str, branch: str) -> None:
 
 
 async def head(directory: str) -> str | None:
-    if repository_root(directory) is None:
-        return None
-    try:
-        return await git(directory, "rev-parse", "--verify", "--quiet", "HEAD")
-    except GitError:
-        return None
+    return repository_root(directory) and await start_point(directory, "@")
 
 
 def commit_message(request: RunRequest, settings: GitSettings) -> str:
@@ -166,19 +153,11 @@ async def commit_all(directory: str, branch: str, base: str, message: str, setti
         )
     if problem := await _project.submodule_problem(directory, base):
         raise GitError(problem)
-    options = [] if settings.allow_git_hooks else ["-c", f"core.hooksPath={os.devnull}"]
-    for key in (
-        ()
-        if settings.allow_git_filters
-        else (await git(directory, "config", "--list", "--name-only")).split("\n")
-    ):
-        options += ["-c", f"{key}="] if key.startswith("filter.") else []
-    await git(directory, *options, "add", "--all")
-    if not await git_agrees(directory, "diff", "--cached", "--quiet"):
-        await git(
-            directory, *options, *await identity(directory), "commit", "--quiet", "--file=-", text=message
-        )
-    return await git(directory, "rev-parse", "HEAD")
+    options = [] if settings.allow_git_hooks else [*_project.NO_HOOKS]
+    if not settings.allow_git_filters:
+        for key in (await git(directory, "config", "--list", "--name-only")).split("\n"):
+            options += ["-c", f"{key}="] if key.startswith("filter.") else []
+    return await _project.commit_all(directory, message, *options)
 
 
 async def push_branch(directory: str, branch: str) -> None:
@@ -205,9 +184,7 @@ async def open_pull_request(
 async def begin_merge(directory: str, commit: str) -> list[str]:
     """Merge `commit`. If files conflict, the merge is left open and they are named, from the tree's top."""
     try:
-        await git(
-            directory, *await identity(directory), "merge", "--no-edit", "--ff", "--end-of-options", commit
-        )
+        await git(directory, "merge", "--no-edit", "--ff", "--end-of-options", commit)
     except GitError:
         unmerged = await git(directory, "diff", "--name-only", "--no-relative", "--diff-filter=U", "-z")
         if not unmerged:
@@ -225,4 +202,4 @@ async def finish_merge(directory: str, conflicts: list[str]) -> None:
     if left := [name for name, file in files.items() if file.is_file() and _MARKER.search(file.read_bytes())]:
         raise GitError(f"conflicts are left in {', '.join(left)}")
     await git(root, "--literal-pathspecs", "add", "--all", "--", *conflicts)
-    await git(root, *await identity(root), "commit", "--quiet", "--no-edit")
+    await git(root, "commit", "--quiet", "--no-edit")

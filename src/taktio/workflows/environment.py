@@ -11,12 +11,11 @@ from typing import Any
 
 import msgspec
 
-from taktio import ops
 from taktio._guard import child_environment
-from taktio._project import HOME, quote, refusal
+from taktio._project import HOME, Place, quote, refusal, run_command, write_private
 from taktio.agents import MCPServer
 
-from .format import McpServer, Place
+from .format.model import McpServer
 
 _PRESETS = {
     "node": {"npm_config_cache": "npm"},
@@ -32,26 +31,15 @@ async def prepare_runtime(entries: list[str], directory: str, folder: str) -> st
             for name, cache in {**_PRESETS[entry], "XDG_CACHE_HOME": "cache"}.items():
                 os.makedirs(env.setdefault(name, f"{directory}/{HOME}/runtime/{cache}"), exist_ok=True)
             continue
-        try:
-            done = await ops.Run(
-                ["bash", "--", entry],
-                cwd=directory,
-                env=child_environment(trusted=True) | env,
-                timeout=600,
-                tether=True,
-            )
-        except OSError as error:
-            return f"the prepare script {entry} failed: {error}"
-        if done.returncode:
-            said = done.stderr.decode(errors="replace").strip()[-2000:]
-            return f"the prepare script {entry} ended with {done.returncode}: {said}"
-        for line in done.stdout.decode("utf-8-sig", "replace").splitlines():
+        given = child_environment(trusted=True) | env
+        done = await run_command(["bash", "--", entry], directory, given, timeout=600)
+        if done.failure:
+            return f"the prepare script {entry} failed ({done.failure}): {done.errors.strip()[-2000:]}"
+        for line in done.output.removeprefix("\ufeff").splitlines():
             name, equals, value = line.strip().removeprefix("export ").partition("=")
             if equals and name.isidentifier():
                 env[name] = value
-    path = Path(folder, "environment.json")
-    path.touch(0o600)
-    path.write_bytes(msgspec.json.encode(env))
+    write_private(Path(folder, "environment.json"), msgspec.json.encode(env))
     return None
 
 

@@ -18,9 +18,9 @@ import msgspec
 from msgspec import Struct
 
 from taktio import Lock, Op, durable, ops
-from taktio._project import HOME, make_home, safe_name
+from taktio._project import HOME, make_home, safe_name, write_private
 
-from .format import report_path
+from .format.lookup import report_path
 from .protection import ProtectedFiles, undo
 from .records import VERSION, Abort, Unreadable, check_version
 
@@ -76,7 +76,7 @@ class RunFolder:
         """Have the next flush put these back, and raise `Abort` if it had to. That saves a step's commit."""
         self._batch.check = files
 
-    def describe(self, meta: dict[str, Any]) -> None:
+    def describe(self, **meta: Any) -> None:
         self._batch.meta = meta
 
     async def flush(self) -> None:
@@ -162,9 +162,8 @@ async def write_folder(path: str, nearby: str, ends: list[int], batch: Batch) ->
 def _write(path: str, nearby: str, ends: list[int], events: list[LogEvent], batch: Batch) -> list[int]:
     for subfolder, name in batch.outdated:
         for folder in dict.fromkeys((path, nearby)):
-            if os.path.lexists(
-                file := Path(folder, subfolder, name)
-            ) and file.parent.resolve().is_relative_to(os.path.realpath(folder)):
+            file = Path(folder, subfolder, name)
+            if os.path.lexists(file) and file.parent.resolve().is_relative_to(os.path.realpath(folder)):
                 (kept := Path(path, "outdated", subfolder, name)).parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(file, kept)
     for subfolder, name, text in batch.files:
@@ -173,10 +172,8 @@ def _write(path: str, nearby: str, ends: list[int], events: list[LogEvent], batc
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(text.encode())
     if batch.meta is not None:
-        draft = Path(path, "meta.json.new")
-        meta = {"version": VERSION, **batch.meta}
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(meta)) + b"\n")
-        draft.replace(f"{path}/meta.json")
+        meta = msgspec.json.encode({"version": VERSION, **batch.meta})
+        write_private(Path(path, "meta.json"), msgspec.json.format(meta) + b"\n")
     return [
         _continue(f"{path}/log.jsonl", ends[0], msgspec.json.Encoder().encode_lines(events)),
         _continue(f"{path}/trace.md", ends[1], "".join(batch.transcript).encode()),

@@ -21,11 +21,7 @@ class _Named(Struct):
 class _Comment(Struct):
     body: str
     author: _Named | None = None
-
-
-class _LineComment(Struct):
-    body: str
-    path: str
+    path: str = ""  # Of a comment on a line, as is the next.
     line: int | None = None
 
 
@@ -93,7 +89,7 @@ async def review_as_task(directory: str, pull: GitHubPull, repo: str | None) -> 
     path = f"repos/{repo or '{owner}/{repo}'}/pulls/{pull.number}/comments"
     lines = await output(["gh", "api", "--paginate", "--jq=.[]", path], directory)
     try:
-        on_lines = msgspec.json.Decoder(_LineComment).decode_lines(lines)
+        on_lines = msgspec.json.Decoder(_Comment).decode_lines(lines)
     except msgspec.DecodeError as error:
         raise GitError(f"`gh api` did not print the comments that were asked for: {error}") from None
     said = [f"Review:\n{each.body}" for each in pull.reviews if each.body.strip()]

@@ -8,22 +8,23 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from taktio import Op, ops
-from taktio._project import choose_from, find_project, make_home, quote, refusal
+from taktio._project import (
+    Place,
+    Problem,
+    WorkflowError,
+    choose_from,
+    find_project,
+    make_home,
+    quote,
+    refusal,
+)
 
 from .environment import check_server
 from .folder import copy_readable, new_run_id, read_meta, run_folder
-from .format import (
-    AgentStep,
-    Place,
-    Problem,
-    Settings,
-    SystemStep,
-    Workflow,
-    WorkflowError,
-    every_choice,
-    load,
-    load_settings,
-)
+from .format.config import load_settings
+from .format.loader import load
+from .format.model import AgentStep, SystemStep, Workflow
+from .format.settings import Settings, every_choice
 from .providers import check_choice, check_installed
 from .records import VERSION, Frame, PlanFormat, ResumePoint, RunRequest
 from .scenario import ASSISTANT, ScenarioEntry, read_scenario, take
@@ -42,23 +43,6 @@ class Plan(Struct, frozen=True):
     settings: Settings
     scenario: list[ScenarioEntry]
     start: ResumePoint | None
-
-    def key_variables(self) -> list[str]:
-        """Every `api_key_env`, of the providers that no step uses too."""
-        settings, routes = self.settings, self.settings.routes
-        targets = [settings.default, settings.forced, *settings.rate_limit_chain]
-        for group in routes.personas, routes.tags, routes.steps, routes.internal_agents:
-            targets += group.values()
-        targets += [rung for each in targets for rung in each.ladder]
-        targets += [
-            each for step in agent_steps(self.workflow) for each in (step.target, step.workflow_target)
-        ]
-        return [
-            str(given["api_key_env"])
-            for each in targets
-            for given in each.options.values()
-            if "api_key_env" in given
-        ]
 
 
 def agent_steps(workflow: Workflow) -> list[AgentStep]:

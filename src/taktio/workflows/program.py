@@ -4,14 +4,13 @@ import os
 from collections.abc import Awaitable
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from taktio import durable, handle, ops
-from taktio._guard import protect
-from taktio._project import GitError, ignored_paths, make_home, repair_worktree
+from taktio._project import GitError, Problem, WorkflowError, ignored_paths, make_home, repair_worktree
 from taktio.agents import Provider
 from taktio.core.lowlevel import Stepper, current_host
 from taktio.durable import BaseStore, Budget, NotFound, Store
@@ -29,14 +28,12 @@ from .folder import (
     project_of,
     run_folder,
 )
-from .format import COMPLETE, Problem, WorkflowError
+from .format.model import COMPLETE
 from .plan import LoadPlan, Plan, check_task, make_plan, prepare
 from .queue import recorded_request
 from .records import Abort, Frame, Reason, Result, ResumePoint, RunRequest, rebased
 
-__all__ = ["BUDGET", "start"]
-
-T = TypeVar("T")
+__all__ = ["budget_for", "start"]
 
 # `max_steps` is what bounds a workflow. These only stop one that has run away.
 BUDGET = Budget(steps=200_000, seconds=7 * 86_400.0, tokens=500_000_000, cost=200.0, needs_price=False)
@@ -112,7 +109,7 @@ async def run(
     )
     if not isinstance(current_host(), Stepper):
         return await start(request, store, budget=budget, provider=given)
-    program = _execute(request, given)
+    program = execute(request, given)
     return await outcome(program if budget is None else budget.limit(program))
 
 
@@ -133,14 +130,12 @@ async def start(
     )
 
     async def with_provider(request: RunRequest) -> Result:
-        return await _execute(request, provider)
+        return await execute(request, provider)
 
     opened, recorded, fresh = await ops.Call(_open, request, store, plan)
     token = _PROJECT.set(request.project_dir)
     if fresh and budget is None:
-        budget = (
-            BUDGET if request.max_cost is None else replace(BUDGET, cost=request.max_cost, needs_price=True)
-        )
+        budget = budget_for(request.max_cost) or BUDGET
     try:
         function = execute if provider is None else with_provider
         program = opened.run(request.run_id or "", function, recorded, budget=budget)
@@ -150,6 +145,10 @@ async def start(
         _PROJECT.reset(token)
         if store is None:
             opened.close()
+
+
+def budget_for(max_cost: float | None) -> Budget | None:
+    return None if max_cost is None else replace(BUDGET, cost=max_cost, needs_price=True)
 
 
 def _open(
@@ -191,12 +190,8 @@ async def outcome(program: Awaitable[Result]) -> Result:
         return failed.result
 
 
-async def execute(request: RunRequest) -> Result:
+async def execute(request: RunRequest, provider: Provider | None = None) -> Result:
     """The function that a store records, and that `taktio resume` imports."""
-    return await _execute(request, None)
-
-
-async def _execute(request: RunRequest, provider: Provider | None) -> Result:
     with durable.matched_by("workflow"):
         return await _run_plan(request, provider)
 
@@ -205,7 +200,6 @@ async def _run_plan(request: RunRequest, provider: Provider | None) -> Result:
     plan = await durable.step(prepare, request, idempotent=True)
     if isinstance(plan, Problem):
         raise WorkflowError(plan)
-    protect(*plan.key_variables())
     plan = _relocated(plan, request)
     job = _WorkflowRun(request.with_pull_request(plan.settings.git), plan, provider)
     try:

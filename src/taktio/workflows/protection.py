@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from taktio._project import Protection, scripts_of, settings_files
 
-from .format import CommandGate, Settings, Workflow
+from .format.model import CommandGate, Workflow
+from .format.settings import Settings
 
 
 class ProtectedFiles(Struct, frozen=True):

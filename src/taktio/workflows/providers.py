@@ -15,13 +15,13 @@ from msgspec.structs import replace
 
 from taktio import agents
 from taktio._guard import protect
-from taktio._project import choose_from, quote, refusal
+from taktio._project import Place, choose_from, quote, refusal
 from taktio.agents import Ask, Prices, Provider, Reply
 from taktio.agents.errors import NotInstalled
 from taktio.agents.pricing import prices_of
 from taktio.agents.providers import acp
 
-from .format import AgentChoice, Place
+from .format.settings import AgentChoice
 from .format.targets import family
 
 __all__ = ["ConfiguredProvider", "Options", "check_choice", "check_installed", "options_of"]

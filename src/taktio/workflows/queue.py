@@ -23,7 +23,6 @@ from taktio._project import (
     git,
     git_agrees,
     has_branch,
-    identity,
     make_home,
     quote,
     repair_worktree,
@@ -33,7 +32,7 @@ from taktio.durable import BaseStore, Budget, NotFound, Unrecordable
 
 from . import changes, delivery, takt_queue
 from .folder import new_run_id, project_of, read_meta, run_folder
-from .format import load_settings
+from .format.config import load_settings
 from .plan import Plan, check_task, make_plan
 from .records import VERSION, RunRequest, Unreadable, check_version
 
@@ -280,7 +279,7 @@ async def merge(task: QueuedTask, *, only_stage: bool = False) -> None:
         raise GitError("another merge is in progress; finish it first")
     how = ("--squash", "--ff", branch) if only_stage else ("--no-edit", "--end-of-options", task.branch)
     try:
-        await git(project, *await identity(project), "merge", *how)
+        await git(project, "merge", *how)
     except GitError as error:
         # A squash leaves nothing for --abort to find. One that git refused to begin must not be reset.
         is_begun = only_stage and await git(project, "ls-files", "--unmerged")

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from taktio.durable import StoreError
 
-from .format import GitSettings
+from .format.settings import GitSettings
 
 __all__ = ["PullRequest", "RunRequest", "Unreadable", "check_version"]
 

@@ -53,12 +53,10 @@ async def read_inputs(inputs: tuple[Facts, ...], request: RunRequest, directory:
             case "branch_context":
                 name = await git(directory, "branch", "--show-current")
                 return {"exists": True, "name": name} if name else {"exists": False}
+            case "issue_context" if request.issue:
+                return _issue_facts(await github.read_issue(project, request.issue))
             case "issue_context":
-                return (
-                    _issue_facts(await github.read_issue(project, request.issue))
-                    if request.issue
-                    else {"exists": False}
-                )
+                return {"exists": False}
             case "pr_context":
                 return _pull_of(await git(directory, "branch", "--show-current"), await list_open("pr"))
             case "task_queue_context":
@@ -280,14 +278,8 @@ async def _base_branch(project: str, base: str | Facts | None) -> str | None:
     if creation := base.get("create_if_missing"):
         await delivery.fetch(project, name)
         if await start_point(project, name) is None:
-            await git(
-                project,
-                "branch",
-                "--no-track",
-                "--",
-                name,
-                await delivery.base_commit(project, creation["from"]),
-            )
+            start = await delivery.base_commit(project, creation["from"])
+            await git(project, "branch", "--no-track", "--", name, start)
         if creation.get("push") and await start_point(project, f"refs/remotes/origin/{name}") is None:
             await delivery.push_branch(project, name)
     return name

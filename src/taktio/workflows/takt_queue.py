@@ -9,7 +9,8 @@ from msgspec import Meta, Struct
 from taktio._project import Node, WorkflowError, convert, quote, read_document, read_text, safe_name
 
 from .folder import digest
-from .format import GitSettings, load_settings
+from .format.config import load_settings
+from .format.settings import GitSettings
 from .records import RunRequest
 
 _Number = Annotated[int, Meta(gt=0)]

@@ -4,7 +4,7 @@ from textwrap import dedent
 import pytest
 
 from taktio.workflows import WorkflowError, load
-from taktio.workflows.format import load_settings
+from taktio.workflows.format.config import load_settings
 
 
 class Project:

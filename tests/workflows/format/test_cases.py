@@ -7,13 +7,23 @@ import msgspec
 import pytest
 
 from taktio.workflows import Workflow, load
-from taktio.workflows import format as fmt
+from taktio.workflows.format.conditions import RuleState
+from taktio.workflows.format.config import load_settings
+from taktio.workflows.format.model import AgentStep
+from taktio.workflows.format.routing import (
+    JUDGE_STAGES,
+    candidates,
+    fired_monitor,
+    match_label,
+    match_without_judge,
+    read_verdict,
+)
 
 CASES = sorted(path for path in (Path(__file__).parent.parent / "cases").iterdir() if path.is_dir())
 
 
 def load_case(case, tmp_path):
-    return load("workflow.yaml", settings=fmt.load_settings(case, env={"HOME": str(tmp_path)}))
+    return load("workflow.yaml", settings=load_settings(case, env={"HOME": str(tmp_path)}))
 
 
 def test_all_cases_are_here():
@@ -26,7 +36,7 @@ def test_case_loads_and_survives_a_journal(case, tmp_path):
     expected = json.loads((case / "expected.json").read_text())
     members = [step for below in workflow.tree() for step in below.members()]
     assert set(expected["steps"]) <= {step.name for step in members}
-    callers = {step.caller for step in members if isinstance(step, fmt.AgentStep)}
+    callers = {step.caller for step in members if isinstance(step, AgentStep)}
     assert set(expected["agent_calls"]) <= callers | {"conductor", "default"}
     for codec in (msgspec.json, msgspec.msgpack):
         assert codec.decode(codec.encode(workflow), type=Workflow) == workflow
@@ -49,15 +59,15 @@ class Walk:
         self.structured[step.name] = self.ask(step.caller).get("structured_output")
         for _ in step.reports:
             self.ask(step.caller)
-        state = fmt.RuleState(self.structured)
-        match = fmt.match_without_judge(step.rules, state, interactive=False)
-        options = fmt.candidates(step.rules, interactive=False)
-        for stage in fmt.JUDGE_STAGES:
+        state = RuleState(self.structured)
+        match = match_without_judge(step.rules, state, interactive=False)
+        options = candidates(step.rules, interactive=False)
+        for stage in JUDGE_STAGES:
             if match is None:
                 reply = self.ask("default" if stage == "ai_judge" else "conductor")
                 answer = reply["content"], reply.get("structured_output")
-                if option := fmt.read_verdict(stage, step.name, options, *answer):
-                    match = fmt.match_label(step.rules, state, option.label, stage, interactive=False)
+                if option := read_verdict(stage, step.name, list(options), *answer):
+                    match = match_label(step.rules, state, option, stage, interactive=False)
         if match:
             self.matches.append([step.name, match.index, match.method])
         return match.rule.next if match else "ABORT"
@@ -67,7 +77,7 @@ class Walk:
         while name not in ("COMPLETE", "ABORT") and len(self.matches) < workflow.max_steps:
             history.append(name)
             name = self.visit(workflow.step(name))
-            if fired := fmt.fired_monitor(workflow.loop_monitors, history, name):
+            if fired := fired_monitor(workflow.loop_monitors, history, name):
                 name, history = self.visit(fired[0].judge), []
         return "completed" if name == "COMPLETE" else "failed"
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from taktio.workflows.format import ConditionError, RuleState, holds, parse_condition
+from taktio.workflows.format.conditions import ConditionError, RuleState, holds, parse_condition
 
 GRADE = {
     "score": 8,

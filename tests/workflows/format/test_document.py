@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from taktio.workflows.format import read_yaml
+from taktio._project import read_document
 
 PLAIN = """\
 name: 確認
@@ -64,7 +64,7 @@ def test_anchors_and_merge_keys(project):
 
 def test_plain_data_is_typed_as_in_yaml_1_2(project):
     path = project.write("d.yaml", "[yes, true, 'true', 010, 1.5, ~, 2024-01-02, 12:30]")
-    assert read_yaml(path) == ["yes", True, "true", 10, 1.5, None, "2024-01-02", "12:30"]
+    assert read_document(path).data() == ["yes", True, "true", 10, 1.5, None, "2024-01-02", "12:30"]
 
 
 BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(30))

@@ -1,7 +1,8 @@
 import pytest
 
-from taktio.workflows import format as fmt
-from taktio.workflows.format import RuleState, Values, expand
+from taktio.workflows.format.conditions import ConditionError, RuleState
+from taktio.workflows.format.lookup import report_path
+from taktio.workflows.format.prompts import Values, expand, work_prompt
 
 
 def test_placeholders():
@@ -16,7 +17,7 @@ def test_placeholders():
 
 @pytest.mark.parametrize("template", ["{structured:g.missing}", "{structured:g.n}", "{effect:a.b}"])
 def test_state_must_be_there_and_scalar(template):
-    with pytest.raises(fmt.ConditionError):
+    with pytest.raises(ConditionError):
         expand(template, Values(task="", state=RuleState({"g": {"n": []}})))
 
 
@@ -41,7 +42,7 @@ def test_work_prompt_order(project):
         top, instruction="<do>", policy="<pol>", knowledge="<kn>", quality_gates=["<gate>"]
     )
     values = Values(task="<task>", previous_response="<prev>", user_inputs=("<in>",))
-    prompt = fmt.work_prompt(workflow, workflow.steps[0], values, directory="<dir>")
+    prompt = work_prompt(workflow, workflow.steps[0], values, directory="<dir>")
     marks = ["dir", "top", "kn", "task", "prev", "in", "late", "do", "gate", "pol"]
     assert sorted(marks, key=lambda mark: prompt.index(f"<{mark}>")) == marks
 
@@ -49,7 +50,7 @@ def test_work_prompt_order(project):
 def test_placed_and_withheld_values(project):
     workflow = project.with_step(instruction="Do {task} {previous_response}", pass_previous_response=False)
     values = Values(task="<task>", previous_response="<prev>")
-    prompt = fmt.work_prompt(workflow, workflow.steps[0], values, directory=".")
+    prompt = work_prompt(workflow, workflow.steps[0], values, directory=".")
     assert prompt.count("<task>") == 1 and "{previous_response}" in prompt and "<prev>" not in prompt
 
 
@@ -64,5 +65,5 @@ def test_a_report_cannot_leave_its_folder(project, name):
 def test_a_link_cannot_lead_a_report_out(project):
     folder = project.write("reports/a/r.md", "").parent.parent
     (folder / "out").symlink_to(project.root)
-    assert fmt.report_path(folder, "./a//r.md") == folder / "a/r.md"
-    assert "leaves the report folder" in project.refusal(fmt.report_path, folder, "out/r.md")
+    assert report_path(folder, "./a//r.md") == folder / "a/r.md"
+    assert "leaves the report folder" in project.refusal(report_path, folder, "out/r.md")

@@ -1,15 +1,24 @@
 import pytest
 
-from taktio.workflows import format as fmt
+from taktio._project import Place
+from taktio.workflows.format.conditions import RuleState, parse_condition
+from taktio.workflows.format.model import LoopMonitor, Rule
+from taktio.workflows.format.routing import (
+    candidates,
+    fired_monitor,
+    match_label,
+    match_without_judge,
+    read_verdict,
+)
 
-STATE = fmt.RuleState()
-OPTIONS = (fmt.Candidate("a"), fmt.Candidate("b"))
+STATE = RuleState()
+OPTIONS = ("a", "b")
 
 
 def rules(*texts):
     """A leading ? marks an interactive-only rule."""
-    place = fmt.Place("w.yaml")
-    return [fmt.Rule(fmt.parse_condition(t.lstrip("?")), place, interactive_only=t[0] == "?") for t in texts]
+    place = Place("w.yaml")
+    return [Rule(parse_condition(t.lstrip("?")), place, interactive_only=t[0] == "?") for t in texts]
 
 
 @pytest.mark.parametrize(
@@ -25,30 +34,23 @@ def rules(*texts):
     ],
 )
 def test_selection_without_a_judge(texts, index):
-    match = fmt.match_without_judge(rules(*texts), STATE, interactive=False)
+    match = match_without_judge(rules(*texts), STATE, interactive=False)
     assert (match and match.index) == index
 
 
 def test_candidates_are_distinct_labels():
     mixed = rules("?ask", "b && when(false)", "when(true)", "a", "b")
-    assert [c.label for c in fmt.candidates(mixed, interactive=False)] == ["b", "a"]
-    assert [c.label for c in fmt.candidates(mixed, interactive=True)] == ["ask", "b", "a"]
+    assert list(candidates(mixed, interactive=False)) == ["b", "a"]
+    assert list(candidates(mixed, interactive=True)) == ["ask", "b", "a"]
 
 
 def test_the_method_names_what_decided():
     mixed = rules("a", "any(x)", "when(true)")
     found = [
-        fmt.match_label(
-            mixed, fmt.RuleState(outcomes=(outcome,)), label, "ai_judge", interactive=False
-        ).method
+        match_label(mixed, RuleState(outcomes=(outcome,)), label, "ai_judge", interactive=False).method
         for label, outcome in (("a", "x"), ("b", "x"), ("b", "y"))
     ]
     assert found == ["ai_judge", "aggregate", "auto_select"]
-
-
-def test_a_calls_result_needs_its_own_rule():
-    assert fmt.match_result(rules("COMPLETE", "redo"), "redo", interactive=False).index == 1
-    assert fmt.match_result(rules("COMPLETE"), "ABORT", interactive=False) is None
 
 
 @pytest.mark.parametrize(
@@ -68,8 +70,8 @@ def test_a_calls_result_needs_its_own_rule():
     ],
 )
 def test_verdicts(stage, text, label):
-    verdict = fmt.read_verdict(stage, "c++", OPTIONS, text)
-    assert (verdict and verdict.label) == label
+    verdict = read_verdict(stage, "c++", OPTIONS, text)
+    assert verdict == label
 
 
 @pytest.mark.parametrize(
@@ -77,6 +79,6 @@ def test_verdicts(stage, text, label):
     [("xabab", "a", 2), ("ababab", "a", 3), ("aibiab", "a", 2), ("abab", "b", None), ("abxab", "a", None)],
 )
 def test_loop_monitor(history, destination, count):
-    monitor = fmt.LoopMonitor(("a", "b"), judge=None, threshold=2, ignore_steps=("i",))
-    fired = fmt.fired_monitor([monitor], list(history), destination)
+    monitor = LoopMonitor(("a", "b"), judge=None, threshold=2, ignore_steps=("i",))
+    fired = fired_monitor([monitor], list(history), destination)
     assert (fired and fired[1]) == count

@@ -1,7 +1,8 @@
 import msgspec
 import pytest
 
-from taktio.workflows.format import CommandGate, Settings, choose_agent, choose_assistant
+from taktio.workflows.format.model import CommandGate
+from taktio.workflows.format.settings import Settings, choose_agent, choose_assistant
 
 RUNTIME = """
 version: 1

@@ -4,8 +4,12 @@ import pickle
 import msgspec
 import pytest
 
+from taktio._project import read_document
+from taktio.agents import InvalidOutput
 from taktio.workflows import Workflow, WorkflowError
-from taktio.workflows import format as fmt
+from taktio.workflows.format.loader import load
+from taktio.workflows.format.model import CommandGate, OutputContract
+from taktio.workflows.format.prompts import participants, with_facets
 
 OK = [{"condition": "ok"}]
 ALL_OK = [{"condition": "all(ok)", "next": "COMPLETE"}]
@@ -81,8 +85,8 @@ def test_every_key_reaches_the_model(everything):
         "k",
         "compact",
     )
-    assert work.reports == (fmt.OutputContract("r.md", "One line.", "Write it.", False),)
-    assert work.gates == ("Be brief.", fmt.CommandGate("make", timeout_ms=9))
+    assert work.reports == (OutputContract("r.md", "One line.", "Write it.", False),)
+    assert work.gates == ("Be brief.", CommandGate("make", timeout_ms=9))
     assert (work.schema, work.mcp_servers[0].args) == ({"type": "object"}, ("-p", "1"))
     assert (work.completion_retry.min_retry, work.completion_retry.max_retry) == (1, 4)
     assert panel.routes_errors and panel.selection.cumulative and panel.steps[0].must_not_edit
@@ -95,16 +99,16 @@ def test_every_key_reaches_the_model(everything):
 
 def test_selectors_picks(everything):
     _, work, panel = everything.steps
-    assert [facet.text for facet in fmt.with_facets(work, ["z", "x"]).policies[1:]] == ["rule x", "rule z"]
-    assert [sub.name for sub in fmt.participants(panel, ["q"])] == ["f", "q"]
-    with pytest.raises(ValueError, match="max_selected is 2"):
-        fmt.with_facets(work, ["x", "y", "z"])
-    with pytest.raises(ValueError, match="unknown id 'f'"):
-        fmt.participants(panel, ["f"])
+    assert [facet.text for facet in with_facets(work, ["z", "x"]).policies[1:]] == ["rule x", "rule z"]
+    assert [sub.name for sub in participants(panel, ["q"])] == ["f", "q"]
+    with pytest.raises(InvalidOutput, match="max_selected is 2"):
+        with_facets(work, ["x", "y", "z"])
+    with pytest.raises(InvalidOutput, match="unknown id 'f'"):
+        participants(panel, ["f"])
 
 
 def test_a_value_of_the_wrong_type_anywhere_never_crashes(project, everything):
-    document = fmt.read_yaml(project.root / "w.yaml")
+    document = read_document(project.root / "w.yaml").data()
     settings, refused = project.settings(), 0
 
     def paths(value, path=()):
@@ -119,7 +123,7 @@ def test_a_value_of_the_wrong_type_anywhere_never_crashes(project, everything):
             holder = holder[key]
         holder[last] = [None, [[]], {"a": {}}, "word", ""][number % 5]
         try:
-            fmt.load(project.write("w.yaml", broken), settings=settings)
+            load(project.write("w.yaml", broken), settings=settings)
         except WorkflowError as error:
             assert error.problem.place.line
             refused += 1
@@ -200,9 +204,9 @@ def test_broken_steps_are_refused(project, message):
     ("schema", "message"),
     [
         ('{\n"type": }', "x.json:2: invalid JSON"),
-        ('{"type": "objet"}', "invalid JSON Schema at $.type"),
-        ('{"items": {"$ref": "other.json"}}', "refers outside itself"),
-        pytest.param("[" * 100_000, "nested too deep", id="deep"),
+        ('{"type": "objet"}', "at $.type"),
+        ('{"items": {"$ref": "other.json"}}', "never fetched"),
+        pytest.param("[" * 100_000, "nested over the limit", id="deep"),
     ],
 )
 def test_broken_schemas(project, schema, message):

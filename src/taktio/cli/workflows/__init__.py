@@ -6,29 +6,13 @@ from typing import Any
 
 from taktio.cli.options import add_json, add_store, count
 
-__all__ = ["configure", "last_unfinished", "resume"]
+__all__ = ["configure"]
 
 TASK_ACTIONS = ("diff", "try", "merge", "sync", "instruct", "retry", "delete")
 
 
 def configure(command: str, parser: ArgumentParser) -> None:
     _CONFIGURERS[command](parser)
-
-
-def resume(
-    store: Any, run_id: str, *, as_json: bool = False, budget: Any = None, reopen: bool = False
-) -> int:
-    """For `taktio resume`: continue a workflow's run, or retry it from the step that failed."""
-    from taktio.cli.workflows import running
-
-    return running.resume(store, run_id, Namespace(json=as_json, quiet=False), budget, reopen=reopen)
-
-
-def last_unfinished(store: Any) -> str:
-    """For a bare `taktio resume`: the newest workflow run that can be taken further."""
-    from taktio.cli.workflows import running
-
-    return running.last_unfinished(store)
 
 
 def _serve(parser: ArgumentParser, module: str, function: str) -> None:

@@ -5,14 +5,15 @@ import os
 import re
 import shlex
 from argparse import Namespace
-from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from taktio.cli import exits
 from taktio.cli.exits import CommandError
 from taktio.cli.terminal import complain, print_json, print_table, say
+from taktio.workflows import WorkflowError
 from taktio.workflows import format as fmt
 from taktio.workflows.format import BUNDLED, YAML
 from taktio.workflows.plan import check_agents
@@ -35,25 +36,23 @@ def workflow_doctor(arguments: Namespace) -> int:
     own = sorted(path for suffix in YAML for path in Path(".takt/workflows").glob(f"*{suffix}"))
     if not (names := arguments.workflows or [str(path) for path in own]):
         raise CommandError("there is no workflow in .takt/workflows; name one, or try `taktio workflow init`")
-    findings = {name: _diagnose(name, settings) for name in names}
+    findings = [_diagnose(name, settings) for name in names]
     if arguments.json:
-        print_json(
-            {"workflows": [{"name": name, **msgspec.to_builtins(each)} for name, each in findings.items()]}
-        )
-    for name, each in () if arguments.json else findings.items():
-        for warning in each.warnings:
+        print_json({"workflows": findings})
+    for each in () if arguments.json else findings:
+        for warning in each["warnings"]:
             say(f"warning: {warning}")
-        say(f"error: {each.error}" if each.error else f"{name} can run")
-    return exits.FAILED if any(each.error for each in findings.values()) else exits.OK
+        say(f"error: {each['error']}" if each["error"] else f"{each['name']} can run")
+    return exits.FAILED if any(each["error"] for each in findings) else exits.OK
 
 
-def _diagnose(name: str, settings: fmt.Settings) -> fmt.Diagnosis:
-    found = fmt.diagnose(name, settings=settings)
+def _diagnose(name: str, settings: fmt.Settings) -> dict[str, Any]:
+    found: dict[str, Any] = {"name": name, "error": None, "warnings": []}
     try:
-        if found.error is None:
-            check_agents(fmt.load(name, settings=settings), settings, here=True)
-    except fmt.WorkflowError as error:
-        return fmt.Diagnosis(error.problem, found.warnings)
+        found["warnings"] = fmt.doubts(workflow := fmt.load(name, settings=settings))
+        check_agents(workflow, settings, here=True)
+    except WorkflowError as error:
+        found["error"] = error.problem
     return found
 
 
@@ -110,10 +109,7 @@ def eject(arguments: Namespace) -> None:
         return
     *kind, name = arguments.names
     kind_name = kind[0].replace("output-contract", "report_format") if kind else "workflow"
-    _write(fmt.eject_files(name, fmt.load_settings(), kind=kind_name, user=arguments.user))
-
-
-def _write(files: Mapping[Path, str]) -> None:
+    files = fmt.eject_files(name, fmt.load_settings(), kind=kind_name, user=arguments.user)
     written = fmt.write_new(files)
     for path in files:
         say(f"Wrote {_near(path)}" if path in written else f"Kept {_near(path)}, which exists already")

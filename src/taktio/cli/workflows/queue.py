@@ -15,13 +15,14 @@ from taktio.cli.exits import CommandError
 from taktio.cli.options import has_store, open_store
 from taktio.cli.terminal import complain, print_json, print_table, say, tell
 from taktio.cli.workflows import TASK_ACTIONS, running
-from taktio.cli.workflows.running import Ending, advance, budget_of, report
+from taktio.cli.workflows.running import Ending, advance, report
 from taktio.cli.workflows.view import View, at_terminal, choose, read_line
 from taktio.durable import AlreadyRunning, BaseStore, Diverged
 from taktio.workflows import delivery, queue
 from taktio.workflows.delivery import title_of
 from taktio.workflows.folder import new_run_id
 from taktio.workflows.format import Settings, load_settings
+from taktio.workflows.program import budget_for
 from taktio.workflows.queue import go_on
 from taktio.workflows.records import RunRequest, Unreadable
 
@@ -59,7 +60,7 @@ class _QueueRunner:
         self._store = store
         self._view = view
         self._arguments = arguments
-        self._budget = budget_of(arguments)
+        self._budget = budget_for(arguments.max_cost)
         self._active: set[str] = set()
         self._refused: set[str] = set()  # These could not start, and would be refused again.
         self._reported: set[str] = set()
@@ -203,7 +204,7 @@ def _act(
         elif action == "sync":
             return _sync(task, store, arguments)
         else:
-            budget = budget_of(arguments)
+            budget = budget_for(arguments.max_cost)
             request = (
                 go_on(store, task, reopen=True, budget=budget)
                 if action == "retry"

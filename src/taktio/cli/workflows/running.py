@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from taktio import Exec, observe
 from taktio._project import has_branch
@@ -70,14 +69,6 @@ class Ending:
             "folder": folder,
             "branch": self.request.branch,
         }
-
-
-def budget_of(arguments: Namespace) -> Budget | None:
-    return (
-        None
-        if arguments.max_cost is None
-        else replace(program.BUDGET, cost=arguments.max_cost, needs_price=True)
-    )
 
 
 async def advance(
@@ -176,6 +167,7 @@ def report(view: View, store: BaseStore, ending: Ending, seconds: float, label: 
 
 
 def last_unfinished(store: BaseStore) -> str:
+    """For a bare `taktio resume`: the newest workflow run that can be taken further."""
     for info in store.runs():
         if info.function == f"{program.__name__}:execute" and info.status not in ("done", "running"):
             request = request_of(store, info.id)
@@ -189,8 +181,8 @@ def last_unfinished(store: BaseStore) -> str:
     raise CommandError("no workflow run is unfinished; see `taktio runs`")
 
 
-def resume(
-    store: BaseStore, run_id: str, arguments: Namespace, budget: Budget | None = None, *, reopen: bool
-) -> int:
+def resume(store: BaseStore, run_id: str, *, as_json: bool, budget: Budget | None, reopen: bool) -> int:
+    """For `taktio resume`: continue a workflow's run, or retry it from the step that failed."""
+    arguments = Namespace(json=as_json, quiet=False)
     attempt = latest_attempt(store, request_of(store, run_id))
     return drive(store, go_on(store, attempt, reopen=reopen, budget=budget), arguments, budget)

@@ -19,6 +19,7 @@ from taktio.workflows import delivery, github, queue
 from taktio.workflows.folder import new_run_id
 from taktio.workflows.format import Settings, load, load_settings
 from taktio.workflows.plan import TASK_BYTES, check_task, make_plan
+from taktio.workflows.program import budget_for
 from taktio.workflows.records import RunRequest
 
 
@@ -173,7 +174,7 @@ def _act(action: str, request: RunRequest, arguments: Namespace, settings: Setti
     run_id = new_run_id(request.task)
     branch = request.branch or (settings.git.default_branch_prefix + run_id if request.push else None)
     request = replace(request, run_id=run_id, branch=branch)
-    budget = running.budget_of(arguments)
+    budget = budget_for(arguments.max_cost)
     plan = make_plan(request)  # A broken workflow must not leave a store behind.
     with open_store(arguments, create=True) as store:
         return running.drive(store, request, arguments, budget, plan)

@@ -30,7 +30,9 @@ from taktio.agents import (
 from taktio.durable import OutcomeUnknown
 
 from ..environment import ConfiguredServer, PreparedEnvironment
-from ..format import AgentChoice, AgentStep, choose_agent, json_object_in
+from ..format.model import AgentStep
+from ..format.routing import json_object_in
+from ..format.settings import AgentChoice, choose_agent
 from ..providers import ConfiguredProvider, options_of
 from ..scenario import ScenarioProvider, take
 from .state import ChatHistory, RunState

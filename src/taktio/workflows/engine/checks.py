@@ -3,12 +3,13 @@
 import os
 
 from taktio import _project, durable
-from taktio._guard import Sandbox
+from taktio._guard import Sandbox, child_environment
 from taktio._project import CommandResult, GitError, safe_name
 
 from .. import protection
 from ..environment import PreparedEnvironment
-from ..format import AgentStep, CallStep, CommandGate, ParallelStep, Step, every_choice
+from ..format.model import AgentStep, CallStep, CommandGate, ParallelStep, Step
+from ..format.settings import every_choice
 from ..plan import agent_steps
 from ..providers import HTTP
 from ..records import Abort
@@ -61,12 +62,13 @@ async def _run_gate(run: RunState, gate: CommandGate) -> CommandResult:
 async def run_gate(
     gate: CommandGate, directory: str, environment: str | None, sandbox: Sandbox | None = None
 ) -> CommandResult:
-    where, seconds = os.path.join(directory, gate.cwd), gate.timeout_ms / 1000
-    done = await _project.run_gate(
-        gate.command,
-        where,
-        PreparedEnvironment(environment),
-        timeout=seconds,
+    """Run a gate's script with both streams in `output`, and with no provider's key."""
+    done = await _project.run_command(
+        _project.strict_shell(f"exec 2>&1; {gate.command}"),
+        os.path.join(directory, gate.cwd),
+        {**child_environment(), **PreparedEnvironment(environment)},
+        timeout=gate.timeout_ms / 1000,
+        output_bytes=_project.LOG_BYTES,
         sandbox=sandbox,
         workspace=directory,
     )

@@ -9,21 +9,18 @@ from msgspec import Struct
 from taktio._project import quote
 from taktio.agents import InvalidOutput, ModelError
 
-from ..format import (
+from ..format.conditions import RuleState
+from ..format.model import AgentStep, Selector, Step
+from ..format.prompts import expand
+from ..format.routing import (
     JUDGE_STAGES,
-    AgentStep,
-    Candidate,
     Match,
-    RuleState,
-    Selector,
-    Step,
     candidates,
-    choose_agent,
-    expand,
     match_label,
     match_without_judge,
     read_verdict,
 )
+from ..format.settings import choose_agent
 from ..records import Abort
 from .calls import READING_TOOLS, AgentAnswer, AgentCall, call_agent, call_for
 from .state import RunState, WorkflowScope
@@ -68,7 +65,7 @@ async def choose_rule(
     why = "its conditions are all false" if step.rules else "it has no rules"
     for stage in JUDGE_STAGES if match is None and len(options) > 1 and agent else ():
         assert agent is not None
-        why = f"no judge chose among {', '.join(quote(option.label) for option in options)}"
+        why = f"no judge chose among {', '.join(map(quote, options))}"
         if scope.run.provider is None and choose_agent(settings, agent, role="judge").provider == "mock":
             why += ". The mock's judge says only what the file in TAKT_MOCK_SCENARIO gives it"
         call = _judge_call(agent, step.name, stage, options, evidence)
@@ -78,11 +75,11 @@ async def choose_rule(
             answer = AgentAnswer(error.text)
         except ModelError as error:
             answer, why = AgentAnswer(""), f"the judge failed: {error}"
-        option = read_verdict(stage, step.name, options, answer.text, answer.output)
-        scope.run.folder.log("judge_stage", step=step.name, stage=stage, label=option and option.label)
-        if option:
-            match = match_label(step.rules, state, option.label, stage, interactive=interactive)
-            why = f"none holds for the label {quote(option.label)}"
+        label = read_verdict(stage, step.name, list(options), answer.text, answer.output)
+        scope.run.folder.log("judge_stage", step=step.name, stage=stage, label=label)
+        if label:
+            match = match_label(step.rules, state, label, stage, interactive=interactive)
+            why = f"none holds for the label {quote(label)}"
             break
     if match is None:
         raise Abort("rule_no_match", f"no rule of the step {quote(step.name)} matched: {why}")
@@ -100,11 +97,11 @@ async def _ask_for_tag(run: RunState, call: AgentCall) -> AgentAnswer:
 
 
 def _judge_call(
-    agent: AgentStep, name: str, stage: str, options: tuple[Candidate, ...], evidence: str
+    agent: AgentStep, name: str, stage: str, options: Mapping[str, str | None], evidence: str
 ) -> AgentCall:
     listing = "\n".join(
-        f"{number}. {option.label}" + (f"\n   {option.appendix.strip()}" if option.appendix else "")
-        for number, option in enumerate(options, 1)
+        f"{number}. {label}" + (f"\n   {appendix.strip()}" if appendix else "")
+        for number, (label, appendix) in enumerate(options.items(), 1)
     )
     question = f"## Evidence\n{evidence}\n\n## Outcomes\n{listing}\n\nWhich outcome does the evidence show? "
     call = AgentCall(agent, "conductor", _JUDGE, question, role="judge", tools=())

@@ -1,15 +1,17 @@
 """A parallel step: which sub-steps run, and what their outcomes come to."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from msgspec import Struct, structs
 
 from taktio import Semaphore, gather
 from taktio._project import quote
-from taktio.agents import PermanentError
 
-from ..format import ABORT, AgentStep, CallStep, Condition, Match, ParallelStep, Rule, participants
+from ..format.conditions import Condition
+from ..format.model import ABORT, AgentStep, CallStep, ParallelStep, Rule
+from ..format.prompts import participants
 from ..plan import agent_steps
 from ..records import Abort, SubStepOutcome
 from .checks import check_tree, first_failure, mark_tree
@@ -40,12 +42,10 @@ async def run_parallel(
         reply = "\n\n".join(f"## {sub.name}\n{each.reply}" for sub, each in zip(subs, outcomes, strict=True))
         state = scope.state(tuple(each.label for each in outcomes))
         if feedback:
-            match = await _match_or_none(scope, step, outcomes)
-            return (
-                StepResult(reply, match)
-                if match and match.rule.next == ABORT
-                else GateFailed("\n\n".join(feedback))
-            )
+            with suppress(Abort):  # Only giving up outranks a failed gate.
+                if (match := await choose_rule(scope, step, None, state, "")).rule.next == ABORT:
+                    return StepResult(reply, match)
+            return GateFailed("\n\n".join(feedback))
         return StepResult(reply, await choose_rule(scope, step, _first_agent(step), state, reply))
 
 
@@ -60,7 +60,7 @@ async def _settle_all(
     at_once = step.concurrency != 1 and len(subs) > 1
     readers = [sub for sub in subs if isinstance(sub, AgentStep) and _only_reads(sub)]
     mark = await mark_tree(scope, *readers) if at_once and len(readers) == len(subs) else None
-    if mark or (at_once and any(map(_may_edit, subs))):
+    if mark or (at_once and not all(agent.must_not_edit for agent in _agents(subs))):
         scope = replace(scope, shares_tree=True)
     slots = Semaphore(step.concurrency or len(subs))
     settled = await gather(*(_settle(scope, sub, slots, feedback, run_call) for sub in subs))
@@ -70,31 +70,19 @@ async def _settle_all(
     return list(settled)
 
 
-async def _match_or_none(
-    scope: WorkflowScope, step: ParallelStep, outcomes: list[SubStepOutcome]
-) -> Match | None:
-    try:
-        return await choose_rule(scope, step, None, scope.state(tuple(each.label for each in outcomes)), "")
-    except Abort:
-        return None
-
-
 def _only_reads(sub: AgentStep) -> bool:
     """A command gate may write files. Nor does a callee count: it may wait for a person who does."""
     return sub.must_not_edit and all(isinstance(g, str) for g in sub.gates)
 
 
-def _may_edit(sub: AgentStep | CallStep) -> bool:
-    agents = agent_steps(sub.workflow) if isinstance(sub, CallStep) else [sub]
-    return not all(agent.must_not_edit for agent in agents)
+def _agents(subs: Iterable[AgentStep | CallStep]) -> Iterator[AgentStep]:
+    for sub in subs:
+        yield from agent_steps(sub.workflow) if isinstance(sub, CallStep) else [sub]
 
 
 def _first_agent(step: ParallelStep) -> AgentStep:
     """A group has no agent of its own, so its judge and its selector borrow the first one's provider."""
-    agents = (
-        a for sub in step.steps for a in (agent_steps(sub.workflow) if isinstance(sub, CallStep) else [sub])
-    )
-    agent = next(agents, AgentStep(name="", place=step.place, workflow=""))
+    agent = next(_agents(step.steps), AgentStep(name="", place=step.place, workflow=""))
     return structs.replace(agent, name=step.name)
 
 
@@ -102,20 +90,11 @@ async def _participants(scope: WorkflowScope, step: ParallelStep) -> tuple[Agent
     if not (selection := step.selection):
         return step.steps
     pool = {sub.name: sub.description for sub in step.steps if sub.name in selection.pool}
-    picked = await select(
-        scope,
-        _first_agent(step),
-        "dynamic-parallel-selector",
-        selection.selector,
-        pool,
-        reports=selection.reports,
-    )
+    caller = _first_agent(step), "dynamic-parallel-selector"
+    picked = await select(scope, *caller, selection.selector, pool, reports=selection.reports)
     if selection.cumulative:
         picked = list(dict.fromkeys(scope.frame.picks.get(step.name, []) + picked))
-    try:
-        subs = participants(step, picked)
-    except ValueError as error:
-        raise PermanentError(str(error)) from None
+    subs = participants(step, picked)
     scope.frame.picks[step.name] = picked
     return subs
 

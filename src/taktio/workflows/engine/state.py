@@ -15,8 +15,9 @@ from taktio.durable import Approval
 
 from ..changes import review_diff, review_scope
 from ..folder import RunFolder, digest, read_reports
-from ..format import RuleState, Step, Values, Workflow, placed, placed_reports
-from ..format.prompts import EXCERPT_CHARS
+from ..format.conditions import RuleState
+from ..format.model import Step, Workflow
+from ..format.prompts import EXCERPT_CHARS, Values, placed, placed_reports
 from ..plan import Plan
 from ..protection import ProtectedFiles, files_of
 from ..records import Abort, Frame, RunRequest
@@ -100,16 +101,8 @@ class RunState:
         return self.folder.save(f"context/{kind}", f"{safe_name(name)}-{digest(text)}.md", text)
 
     def describe(self, status: str, **more: Any) -> None:
-        self.folder.describe(
-            {
-                "run_id": self.plan.run_id,
-                "workflow": self.plan.workflow.name,
-                "task": self.request.task[:2000],
-                "status": status,
-                "directory": self.directory,
-                **more,
-            }
-        )
+        about = {"run_id": self.plan.run_id, "workflow": self.plan.workflow.name, "status": status}
+        self.folder.describe(**about | more, task=self.request.task[:2000], directory=self.directory)
 
 
 @dataclass(frozen=True)
@@ -151,13 +144,8 @@ class WorkflowScope:
         run, frame = self.run, self.frame
         changed = None
         if placed(template, "review_scope"):
-            changed = await durable.step(
-                review_scope,
-                run.directory,
-                run.base_commit,
-                run.plan.settings.git.base_branch,
-                idempotent=True,
-            )
+            arguments = run.directory, run.base_commit, run.plan.settings.git.base_branch
+            changed = await durable.step(review_scope, *arguments, idempotent=True)
         return Values(
             task=run.request.task,
             user_inputs=run.user_inputs,

@@ -12,7 +12,9 @@ from taktio.agents import ModelError
 
 from .. import system
 from ..folder import digest
-from ..format import ConditionError, SystemStep, Values, expand, parse_ref, read, work_prompt
+from ..format.conditions import ConditionError, parse_ref, read
+from ..format.model import SystemStep
+from ..format.prompts import Values, expand, work_prompt
 from ..records import Abort
 from ..system import Facts, SystemEffect
 from .calls import call_agent, persona_call

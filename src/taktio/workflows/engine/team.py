@@ -7,7 +7,8 @@ from taktio import Channel, Event, gather, race, timeout
 from taktio.agents import InvalidOutput, ModelError, PermanentError
 from taktio.agents.schema import Mismatch, conform, parse
 
-from ..format import AgentStep, Team, Values, work_prompt
+from ..format.model import AgentStep, Team
+from ..format.prompts import Values, work_prompt
 from .calls import AgentCall, call_agent, call_for, persona_call
 from .judging import as_sections
 from .state import ChatHistory, WorkflowScope

@@ -10,19 +10,9 @@ from taktio._project import quote, safe_name
 from taktio.observe import section
 
 from ..folder import digest
-from ..format import (
-    ABORT,
-    COMPLETE,
-    AgentStep,
-    CallStep,
-    LoopMonitor,
-    Match,
-    ParallelStep,
-    Step,
-    SystemStep,
-    fired_monitor,
-    match_result,
-)
+from ..format.conditions import RuleState
+from ..format.model import ABORT, COMPLETE, AgentStep, CallStep, LoopMonitor, ParallelStep, Step, SystemStep
+from ..format.routing import Match, fired_monitor, match_label
 from ..records import Abort, Frame
 from .checks import check_protected, first_failure, protection_for, save_protected
 from .judging import JudgeFailed
@@ -218,16 +208,16 @@ async def _call(scope: WorkflowScope, step: CallStep) -> StepResult:
     inner = frame.callees.setdefault(step.name, Frame(callee.initial_step, f"reports/subworkflows/{site}"))
     outer = (frame.report_dir, *scope.outer_report_dirs)
     run.folder.log("call_start", step=step.name, workflow=callee.name)
+    failure = None
     try:
-        result, failure = (
-            await walk(WorkflowScope(run, callee, inner, outer, scope.is_protected, scope.shares_tree)),
-            None,
-        )
+        result = await walk(replace(scope, workflow=callee, frame=inner, outer_report_dirs=outer))
         del frame.callees[step.name]  # After a failure it stays, for a retry to go on from.
     except Abort as abort:
         result, failure = ABORT, abort
     run.folder.log("call_complete", step=step.name, result=result, error=failure and failure.message)
-    if (match := match_result(step.rules, result, interactive=scope.interactive)) is None:
+    if not (
+        match := match_label(step.rules, RuleState(), result, "auto_select", interactive=scope.interactive)
+    ):
         raise failure or Abort(
             "rule_no_match", f"no rule of {quote(step.name)} takes the result {quote(result)}"
         )

@@ -8,23 +8,14 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from taktio._project import quote
+from taktio._project import WorkflowError, quote
 from taktio.agents import InvalidOutput, Message, ModelError, PermanentError
 
-from ..format import (
-    AgentStep,
-    CompletionRetry,
-    ConditionError,
-    Match,
-    OutputContract,
-    Values,
-    WorkflowError,
-    choose_agent,
-    expand,
-    templates,
-    with_facets,
-    work_prompt,
-)
+from ..format.conditions import ConditionError
+from ..format.model import AgentStep, CompletionRetry, OutputContract
+from ..format.prompts import Values, expand, templates, with_facets, work_prompt
+from ..format.routing import Match
+from ..format.settings import choose_agent
 from ..records import Abort
 from ..scenario import Blocked
 from .calls import READING_TOOLS, AgentAnswer, AgentCall, call_agent, call_for, persona_call
@@ -82,7 +73,10 @@ async def make_prompt(scope: WorkflowScope, step: AgentStep, *, cycle_count: int
         only_reads = step.must_not_edit or choose_agent(run.plan.settings, step).permission_mode == "readonly"
         changes = await run.changes() if only_reads and not run.is_format_1 else None
         values = replace(values, cycle_count=cycle_count, changes=changes)
-        return StepPrompt(step, values, _prompt(scope, step, values))
+        prompt = work_prompt(scope.workflow, step, values, directory=run.directory)
+        if scope.frame.is_feedback and not step.pass_previous_response:
+            prompt += f"\n\n## Your last attempt\n{scope.frame.reply}"
+        return StepPrompt(step, values, prompt)
 
 
 async def run_agent_step(
@@ -125,17 +119,7 @@ async def with_picked_facets(scope: WorkflowScope, step: AgentStep) -> AgentStep
         picked = await select(
             scope, step, "dynamic-facet-selector", facets.selector, pool, most=facets.max_selected
         )
-        try:
-            return with_facets(step, picked)
-        except ValueError as error:
-            raise PermanentError(str(error)) from None
-
-
-def _prompt(scope: WorkflowScope, step: AgentStep, values: Values) -> str:
-    prompt = work_prompt(scope.workflow, step, values, directory=scope.run.directory)
-    if scope.frame.is_feedback and not step.pass_previous_response:
-        prompt += f"\n\n## Your last attempt\n{scope.frame.reply}"
-    return prompt
+        return with_facets(step, picked)
 
 
 @contextmanager

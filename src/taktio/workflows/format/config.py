@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -15,7 +15,6 @@ from taktio._project import (
     Place,
     Problem,
     SandboxSettings,
-    choose_from,
     convert,
     parse_document,
     undo_abandoned,
@@ -27,7 +26,7 @@ from .fragments import merge
 from .lookup import Lookup, absolute, installed_takt
 from .model import ProviderTarget
 from .settings import GateOverrides, GitSettings, Permissions, Routes, Settings
-from .sources import Sources
+from .sources import Sources, check_chain
 from .syntax import GATES, NAMES, ONE_PROVIDER, PREPARE, PROSE, TARGET, TEXT, count, items, named, shape
 from .targets import combine, family, overlay, read_gates, read_presets, read_target
 
@@ -49,6 +48,7 @@ _QUEUE = {
     "auto_requeue_max_attempts": count(0),
 }
 _SWITCHES = ("enable_builtin_workflows", "ignore_exceed", "minimal_output")
+_AS_WRITTEN = (*_QUEUE, *_SWITCHES, "language", "keep_ignored", "disabled_builtins")
 # takt's settings for its own screen, records and other providers, none of which changes what a run does.
 _TAKTS_OWN = (
     *("logging", "log_level", "analytics", "telemetry", "observability", "interactive_preview_steps"),
@@ -142,25 +142,20 @@ def load_settings(
     from_env = sources.check(_from_environment(inspect.type_info(_CONFIG), "TAKT", env), _CONFIG)
     layers = [layer for layer in (user_config, project_config, from_env) if layer]
     config = reduce(merge, layers, Node(None, Place(str(project))))
-    settings = _plain_settings(config, project, user)
-    takt = installed_takt(project, env.get("PATH", ""))
-    packages = sorted(map(str, (user / "repertoire").glob("@*/*/")))
-    settings = replace(settings, takt_dir=takt and str(takt), package_dirs=tuple(packages))
+    settings = _plain_settings(config, project, user, installed_takt(project, env.get("PATH", "")))
     _refuse_unobeyed(config, env)
     lookup = settings.lookup()
-    default, routes = _providers(user_config, project_config, settings, sources)
-    forced = combine(read_target(from_env, lookup, sources), ProviderTarget(provider, model))
-    chain = tuple(
-        read_target(entry, lookup, sources) for entry in config["rate_limit_fallback"]["switch_chain"]
-    )
+    default, routes = _providers(user_config, project_config, project, lookup)
+    forced = combine(read_target(from_env, lookup), ProviderTarget(provider, model))
+    chain = config["rate_limit_fallback"]["switch_chain"]
     if from_env["provider_routing"]:
-        routes = _routes(config, lookup, sources)
+        routes = _routes(config, lookup)
     return replace(
         settings,
         default=default,
         routes=routes,
         forced=forced,
-        rate_limit_chain=chain,
+        rate_limit_chain=tuple(read_target(entry, lookup) for entry in chain),
         gate_overrides=tuple(_gate_overrides(layer["workflow_overrides"]) for layer in layers),
     )
 
@@ -186,8 +181,8 @@ def _against_branches(config: Node) -> Problem | None:
 
 
 def _read(path: Path, kind: Any, sources: Sources) -> Node:
-    return (
-        sources.check(sources.document(path), kind) if os.path.exists(path) else Node(None, Place(str(path)))
+    return sources.check(
+        sources.document(path) if os.path.exists(path) else Node(None, Place(str(path))), kind
     )
 
 
@@ -217,12 +212,13 @@ def _from_environment(kind: inspect.Type, name: str, env: Mapping[str, str]) -> 
     return Node({key: value for key, value in found.items() if value} or None, place)
 
 
-def _plain_settings(config: Node, project: Path, user: Path) -> Settings:
-    return Settings(
-        project_dir=str(project),
-        user_dir=str(user),
+def _plain_settings(config: Node, project: Path, user: Path, takt: Path | None) -> Settings:
+    """The fields that have a key's name are converted as they are."""
+    plain = config.holding({key: config[key] for key in _AS_WRITTEN})
+    return replace(
+        convert(plain.having(project_dir=project, user_dir=user, takt_dir=takt), Settings),
+        package_dirs=tuple(sorted(map(str, (user / "repertoire").glob("@*/*/")))),
         lookup_dirs=tuple(_lookup_dir(folder, project) for folder in config["lookup_dirs"]),
-        language=config["language"].optional_text() or "en",
         permissions={
             name: _permissions(node) for name, node in config["provider_profiles"].mapping().items()
         },
@@ -230,33 +226,19 @@ def _plain_settings(config: Node, project: Path, user: Path) -> Settings:
             f"{key}.{flag}" for key in _OPT_INS for flag in _OPT_INS[key] if config[key][flag].flag()
         ),
         cli_paths={name: path.text() for name in _PROGRAMS if (path := config[f"{name}_cli_path"])},
-        **_given(config, _QUEUE, Node.integer),
-        **_given(config, _SWITCHES, Node.flag),
         git=_git_settings(config),
         against_branches=_against_branches(config),
         prepare=config["runtime"]["prepare"].texts(),
-        keep_ignored=config["keep_ignored"].texts(),
-        sandbox=(
-            convert(config["sandbox"], SandboxSettings) if config["sandbox"] else SandboxSettings()
-        ).chosen(),
+        sandbox=convert(config["sandbox"] or config.holding({}), SandboxSettings).chosen(),
         assistant_files=config["assistant"]["init_files"].texts(),
         resolver_has_all_tools=config["sync_conflict_resolver"]["auto_approve_tools"].flag(),
-        disabled_builtins=config["disabled_builtins"].texts(),
     )
-
-
-def _given(node: Node, keys: Iterable[str], read: Callable[[Node], Any]) -> dict[str, Any]:
-    return {key: read(node[key]) for key in keys if node[key]}
 
 
 def _git_settings(config: Node) -> GitSettings:
     submodules = config["submodules"].texts() or ("all",) * config["with_submodules"].flag()
-    return GitSettings(
-        submodules=tuple("." if name.lower() == "all" else name for name in submodules),
-        **_given(config, _GIT_FLAGS, Node.flag),
-        **_given(config, ("base_branch", "vcs_provider"), Node.text),
-        **_given(config["pipeline"], _PIPELINE, Node.text),
-    )
+    paths = ["." if name.lower() == "all" else name for name in submodules]
+    return convert(config.having(submodules=paths, **config["pipeline"].mapping()), GitSettings)
 
 
 def _lookup_dir(folder: Node, project: Path) -> str:
@@ -266,34 +248,31 @@ def _lookup_dir(folder: Node, project: Path) -> str:
     return str(path)
 
 
-def _providers(
-    user: Node, project: Node, settings: Settings, sources: Sources
-) -> tuple[ProviderTarget, Routes]:
-    lookup = settings.lookup()
-    folders = (Path(settings.user_dir), Path(settings.project_dir, ".takt"))
-    files = [_read(path / "runtime.yaml", _RUNTIME, sources) for path in folders]
+def _providers(user: Node, project: Node, project_dir: Path, lookup: Lookup) -> tuple[ProviderTarget, Routes]:
+    files = [
+        _read(Path(each.place.file).with_name("runtime.yaml"), _RUNTIME, lookup.sources)
+        for each in (user, project)
+    ]
     for key in "companion", "loop_analysis":
         if (enabled := files[1][key]["enabled"] or files[0][key]["enabled"]).flag():
             raise enabled.error(f"taktio runs no `{key}`", "Set it to false, and add a step that does that.")
     user_runtime, project_runtime = (file["provider"] for file in files)
     if not (user_runtime.value or project_runtime.value):
-        default = combine(read_target(user, lookup, sources), read_target(project, lookup, sources))
-        return default, _routes(merge(user, project) if project else user, lookup, sources)
+        default = combine(read_target(user, lookup), read_target(project, lookup))
+        return default, _routes(merge(user, project) if project else user, lookup)
     for key in _PROVIDER_KEYS:
         if clash := project[key] or user[key]:
             cause = (
                 f"`{key}` is set here, and {(project_runtime or user_runtime).place} chooses providers too"
             )
             raise clash.error(cause, "Move it into a profile in runtime.yaml.")
-    return Profiles(user_runtime, project_runtime, lookup, sources).assign(Path(settings.project_dir))
+    return Profiles(user_runtime, project_runtime, lookup).assign(project_dir)
 
 
-def _routes(config: Node, lookup: Lookup, sources: Sources) -> Routes:
+def _routes(config: Node, lookup: Lookup) -> Routes:
     def targets(group: Node) -> dict[str, ProviderTarget]:
         return {
-            name: ProviderTarget(entry.value)
-            if isinstance(entry.value, str)
-            else read_target(entry, lookup, sources)
+            name: ProviderTarget(entry.value) if isinstance(entry.value, str) else read_target(entry, lookup)
             for name, entry in group.mapping().items()
         }
 
@@ -305,9 +284,8 @@ def _routes(config: Node, lookup: Lookup, sources: Sources) -> Routes:
 
 
 def _permissions(profile: Node) -> Permissions:
-    steps = {name: mode.text() for name, mode in profile["step_permission_overrides"].mapping().items()}
-    default = cast(Permission | None, profile["default_permission_mode"].optional_text())
-    return Permissions(default, cast(dict[str, Permission], steps))
+    fields = {"default": profile["default_permission_mode"], "steps": profile["step_permission_overrides"]}
+    return convert(profile.holding(fields), Permissions)
 
 
 def _gate_overrides(overrides: Node) -> GateOverrides:
@@ -322,14 +300,13 @@ def _gate_overrides(overrides: Node) -> GateOverrides:
 class Profiles:
     """The `provider` sections of the user's and the project's file. A project's entry replaces the user's."""
 
-    def __init__(self, user: Node, project: Node, lookup: Lookup, sources: Sources) -> None:
+    def __init__(self, user: Node, project: Node, lookup: Lookup) -> None:
         named = {
             key: project.holding(user[key].mapping() | project[key].mapping())
             for key in ("profiles", "assignments", "directories")
         }
         self._section = (project or user).holding(user.mapping() | project.mapping() | named)
         self._lookup = lookup
-        self._sources = sources
 
     def assign(self, project_dir: Path) -> tuple[ProviderTarget, Routes]:
         defaults, targets = self._section["defaults"], self._section["targets"]
@@ -355,17 +332,12 @@ class Profiles:
         return replace(first, ladder=tuple(higher))
 
     def _profile(self, name: Node, chain: tuple[str, ...]) -> ProviderTarget:
-        if name.text() in chain or len(chain) > 8:
-            raise name.error("profiles extend each other in a cycle, or over 8 deep", "Remove one `extends`.")
+        check_chain(chain := (*chain, name.text()), 9, name.place, "profiles")
         profile = self._entry("profiles", name)
-        base = (
-            self._profile(profile["extends"], (*chain, name.text()))
-            if profile["extends"]
-            else ProviderTarget()
-        )
+        base = self._profile(profile["extends"], chain) if profile["extends"] else ProviderTarget()
         provider = profile["provider"].optional_text() or base.provider
         options = overlay(
-            read_presets(profile["capabilities"], self._lookup, self._sources),
+            read_presets(profile["capabilities"], self._lookup),
             {family(provider or ""): profile["options"].data() or {}},
         )
         mode = cast(Permission | None, profile["permission_mode"].optional_text())
@@ -373,7 +345,4 @@ class Profiles:
 
     def _entry(self, section: str, name: Node) -> Node:
         entries = self._section[section].mapping()
-        if name.text() not in entries:
-            fix = choose_from(name.text(), entries, otherwise="Define it there.")
-            raise name.error(f"{name.describe()} is not in `provider.{section}`", fix)
-        return entries[name.text()]
+        return entries[name.among(entries, f"`provider.{section}`")]

@@ -1,32 +1,16 @@
-"""`workflow doctor`: whether a workflow can run, and what in it looks like a mistake."""
+"""`workflow doctor`: what looks like a mistake in a workflow that loads."""
 
-import os
 from collections.abc import Iterator
 
-from msgspec import Struct
-
-from taktio._project import Place, Problem, WorkflowError, choose_from, quote
+from taktio._project import Place, Problem, choose_from, quote
 
 from .conditions import Comparison, Condition, Contains, Exists, Ref
-from .loader import load
 from .model import ABORT, COMPLETE, AgentStep, CallStep, ParallelStep, Step, SystemStep, Workflow
 from .prompts import placed, placed_reports
 from .rules import outcomes_of
-from .settings import Settings
 
 
-class Diagnosis(Struct, frozen=True):
-    """The workflow can run exactly when `error` is None."""
-
-    error: Problem | None
-    warnings: tuple[Problem, ...] = ()
-
-
-def diagnose(name_or_path: str | os.PathLike[str], *, settings: Settings | None = None) -> Diagnosis:
-    try:
-        root = load(name_or_path, settings=settings)
-    except WorkflowError as error:
-        return Diagnosis(error.problem)
+def doubts(root: Workflow) -> list[Problem]:
     agents = [step for workflow in root.tree() for step in workflow.members() if isinstance(step, AgentStep)]
     warnings = [*root.warnings, *_unwritten_reports(agents)]
     for workflow in root.tree():
@@ -34,7 +18,7 @@ def diagnose(name_or_path: str | os.PathLike[str], *, settings: Settings | None 
         for step in workflow.members():
             warnings += _unrouted(step)
             warnings += _unknown_state(step, workflow)
-    return Diagnosis(None, tuple(dict.fromkeys(warnings)))
+    return list(dict.fromkeys(warnings))
 
 
 def _dead_ends(workflow: Workflow) -> Iterator[Problem]:

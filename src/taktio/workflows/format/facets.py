@@ -9,7 +9,7 @@ from taktio._project import NESTING, Node, Place, choose_from, did_you_mean, quo
 from .lookup import MARKDOWN, Lookup, absolute, check_report_name, first_file, is_path
 from .model import Facet, Persona
 from .prompts import SEPARATOR, placed_reports
-from .sources import Sources
+from .sources import check_chain
 
 # By `facet_kind`: the folder under facets/, and the workflow's map of aliases.
 KINDS = {
@@ -32,7 +32,6 @@ class Facets:
 
     owner: Node
     lookup: Lookup
-    sources: Sources
 
     def persona(self, ref: Node) -> Persona | None:
         if not ref:
@@ -55,18 +54,18 @@ class Facets:
         if path is None:
             text = meant.text()
         elif kind == "persona":
-            text = self.sources.text(path)
+            text = self.lookup.sources.text(path)
         else:
             text = self._include(self._extend(KINDS[kind][0], (path,)), (path,), ref)
         for name in placed_reports(text):
             check_report_name(name, Place(str(path)) if path else meant.place)
         name = ref.text().strip() if path or meant is not ref else ""
-        return Facet(name, self.sources.charge_text(text.strip(), ref))
+        return Facet(name, self.lookup.sources.charge_text(text.strip(), ref))
 
     def _unalias(self, kind: str, ref: Node) -> Node:
         """An argument may also name an alias of the calling file, where it was written."""
         section, name = KINDS[kind][1], ref.text().strip()
-        writer = self.sources.documents.get(Path(ref.place.file), self.owner)
+        writer = self.lookup.sources.documents.get(Path(ref.place.file), self.owner)
         return self.owner[section][name] or (writer["steps"] and writer[section][name]) or ref
 
     def _find(self, kind: str, ref: Node) -> Path | None:
@@ -89,7 +88,7 @@ class Facets:
             # A persona may well be one word, and so may an order such as "Review".
             if kind != "persona" and (by_path or (kind != "report_format" and not name.istitle())):
                 raise ref.error(cause, fix)
-            self.sources.warn(ref.warning(f"{cause}, so the name itself is its text", fix))
+            self.lookup.sources.warn(ref.warning(f"{cause}, so the name itself is its text", fix))
         return path
 
     def _seems_a_name(self, text: str, folder: str) -> bool:
@@ -102,7 +101,7 @@ class Facets:
 
     def _extend(self, folder: str, chain: tuple[Path, ...]) -> str:
         path = chain[-1]
-        text = self.sources.text(path)
+        text = self.lookup.sources.text(path)
         found = list(_EXTENDS.finditer(text))
         if not found:
             return text
@@ -117,12 +116,12 @@ class Facets:
         """Partials are searched from the facet's own layer, so it can replace one that its base includes."""
 
         def partial(found: re.Match[str]) -> str:
-            if (key := (chain[0], found[0])) not in self.sources.partials:
-                self.sources.partials[key] = read_partial(found).strip()
-            return self.sources.charge_text(self.sources.partials[key], ref)
+            if (key := (chain[0], found[0])) not in self.lookup.sources.partials:
+                self.lookup.sources.partials[key] = read_partial(found).strip()
+            return self.lookup.sources.charge_text(self.lookup.sources.partials[key], ref)
 
         def read_partial(found: re.Match[str]) -> str:
-            own = self.sources.text(chain[-1])
+            own = self.lookup.sources.text(chain[-1])
             place = Place(
                 str(chain[-1]), own.count("\n", 0, own.find(found[0])) + 1 if found[0] in own else 0
             )
@@ -131,7 +130,7 @@ class Facets:
                 cause = f"expected {{{{include:KIND/NAME}}}}, found the kind {quote(folder)}"
                 raise refusal(place, cause, choose_from(folder, _PARTIAL_FOLDERS))
             path = self._next_file(f"facets/partials/{folder}", name, chain, place)
-            return self._include(self.sources.text(path), (*chain, path), ref)
+            return self._include(self.lookup.sources.text(path), (*chain, path), ref)
 
         return _INCLUDE.sub(partial, text)
 
@@ -142,11 +141,5 @@ class Facets:
         if (path := lookup.find(folder, name, MARKDOWN, skip=skip)) is None:
             cause = f"{quote(name)} is in no {folder} folder, in this file's layer or below"
             raise refusal(place, cause, lookup.advice(folder, name, MARKDOWN))
-        if path in chain:
-            cycle = " -> ".join(file.stem for file in (*chain, path))
-            raise refusal(
-                place, f"facets include or extend each other in a cycle: {cycle}", "Remove one link."
-            )
-        if len(chain) >= NESTING:
-            raise refusal(place, f"facets are nested over the limit of {NESTING} deep", "Flatten them.")
+        check_chain((*chain, path), NESTING, place, "facets")
         return path

@@ -7,7 +7,7 @@ from pathlib import Path
 from taktio._project import NESTING, Node, choose_from, quote
 
 from .lookup import YAML, Lookup
-from .sources import Sources
+from .sources import Sources, check_chain
 from .syntax import PARAMS
 
 # What a parameter must be declared as, to stand under each key.
@@ -71,7 +71,7 @@ def substitute(node: Node, bindings: dict[str, Binding], sources: Sources, key: 
         return node
     if node["$param"]:
         value = _bound(node, bindings, key)
-        sources.charge_values(len(list(value)), node)
+        sources.charge(len(list(value)), "values", node)
         return value
     forwards = key in ("args", "with")  # The keys of these are the callee's names, not a step's fields.
     fields = node.value.items()
@@ -109,9 +109,9 @@ def merge(base: Node, over: Node) -> Node:
 class Fragments:
     """Expands the steps of one workflow. `trusted` says which files may add a call or allow a commit."""
 
-    def __init__(self, lookup: Lookup, sources: Sources, trusted: Callable[[Path], bool]) -> None:
+    def __init__(self, lookup: Lookup, trusted: Callable[[Path], bool]) -> None:
         self._lookup = lookup
-        self._sources = sources
+        self._sources = lookup.sources
         self._trusted = trusted
         self._uses = 0
 
@@ -138,21 +138,15 @@ class Fragments:
         path = self._find(uses, chain)
         fragment = self._expand(self._read(path, step), (*chain, path))
         merged = merge(fragment, _without(step, "uses", "with"))
-        name = merged["name"] or uses.holding(uses.text().rpartition("/")[2])
-        return merged.holding(merged.mapping() | {"name": name})
+        return merged.having(name=merged["name"] or uses.holding(uses.text().rpartition("/")[2]))
 
     def _find(self, uses: Node, chain: tuple[Path, ...]) -> Path:
         lookup = self._lookup.downwards_from(chain[-1]) if chain else self._lookup
-        if (path := lookup.find("steps", uses.text(), YAML)) is None:
-            cause = f"the step fragment {uses.describe()} was not found"
-            raise uses.error(cause, lookup.advice("steps", uses.text(), YAML))
-        if path in chain:
-            cycle = " -> ".join(file.stem for file in (*chain, path))
-            raise uses.error(f"fragments use each other in a cycle: {cycle}", "Remove one `uses`.")
+        path = lookup.require("steps", uses, YAML, "step fragment")
+        check_chain((*chain, path), NESTING, uses.place, "fragments")
         self._uses += 1
-        if len(chain) >= NESTING or self._uses > _FRAGMENT_USES:
-            cause = f"fragments are over the limit of {NESTING} deep or {_FRAGMENT_USES} uses"
-            raise uses.error(cause, "Use fewer.")
+        if self._uses > _FRAGMENT_USES:
+            raise uses.error(f"fragments are over the limit of {_FRAGMENT_USES} uses", "Use fewer.")
         return path
 
     def _read(self, path: Path, caller: Node) -> Node:
@@ -182,7 +176,7 @@ def _map_sub_steps(step: Node, change: Callable[[Node], Node]) -> Node:
     if isinstance(parallel.value, dict):
         groups = {key: changed(parallel[key]) for key in ("fixed", "pool") if parallel[key]}
         parallel = parallel.holding(parallel.value | groups)
-    return step.holding(step.mapping() | {"parallel": changed(parallel)})
+    return step.having(parallel=changed(parallel))
 
 
 def _share_out_rules(step: Node) -> Node:
@@ -200,7 +194,6 @@ def _share_out_rules(step: Node) -> Node:
             raise rules.error(
                 f"the sub-step {sub['name'].describe()} has no rules", "Add it under `parallel`."
             )
-        return sub.holding(sub.mapping() | {"rules": own})
+        return sub.having(rules=own)
 
-    step = _map_sub_steps(step, with_rules)
-    return step.holding(step.mapping() | {"rules": rules["self"]})
+    return _map_sub_steps(_without(step, "rules"), with_rules).having(rules=rules["self"])

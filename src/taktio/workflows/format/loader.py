@@ -16,7 +16,7 @@ from .prompts import placed_reports
 from .resources import Resources
 from .rules import known_step
 from .settings import Settings
-from .sources import Sources
+from .sources import check_chain
 from .steps import StepBuilder
 from .syntax import SUBWORKFLOW, WORKFLOW
 from .targets import combine, read_target
@@ -73,7 +73,7 @@ class Loader:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._lookup = settings.lookup()
-        self.sources = Sources()
+        self.sources = self._lookup.sources
 
     def root(self, path: Path) -> Workflow:
         workflow = self._workflow(path, None, _Callers())
@@ -88,13 +88,13 @@ class Loader:
     def _workflow(self, path: Path, call: Node | None, callers: _Callers) -> Workflow:
         lookup = self._lookup.for_workflow(path)
         document = self._expanded(path, call, lookup)
-        resources = Resources(document, lookup, self.sources, self._settings)
+        resources = Resources(document, lookup, self._settings)
         shared_rules = tuple(dict.fromkeys([*callers.shared_rules, *self._shared_rules(document, lookup)]))
-        own_target = read_target(document["workflow_config"], lookup, self.sources)
+        own_target = read_target(document["workflow_config"], lookup)
         target = combine(callers.target, own_target, callers.overrides)
 
         def load_callee(step: Node) -> Workflow:
-            overrides = read_target(step["overrides"] or step, lookup, self.sources)
+            overrides = read_target(step["overrides"] or step, lookup)
             variables = callers.vars | {name: value.text() for name, value in step["vars"].mapping().items()}
             above = _Callers((*callers.files, path), shared_rules, variables, target, overrides)
             return self._workflow(_find_callee(step["call"], lookup, above.files), step, above)
@@ -129,7 +129,7 @@ class Loader:
             fields[key] = substitute(fields[key], bindings, self.sources)
         if isinstance(document["steps"].value, list):
             is_own = self._in_project(path)
-            fragments = Fragments(lookup, self.sources, lambda file: not is_own or self._in_project(file))
+            fragments = Fragments(lookup, lambda file: not is_own or self._in_project(file))
             fields["steps"] = fields["steps"].holding([fragments.expand(step) for step in fields["steps"]])
         return self.sources.check(document.holding(fields), WORKFLOW)
 
@@ -157,9 +157,7 @@ class Loader:
         rules = []
         for entry in document["all_steps"]["rules"]:
             name = entry["ref"] or entry
-            if (path := lookup.find("workflows/rules", name.text(), MARKDOWN)) is None:
-                fix = lookup.advice("workflows/rules", name.text(), MARKDOWN)
-                raise name.error(f"the rule {name.describe()} was not found", fix)
+            path = lookup.require("workflows/rules", name, MARKDOWN, "rule")
             text = self.sources.charge_text(self.sources.text(path).strip(), name)
             for report in placed_reports(text):
                 check_report_name(report, Place(str(path)))
@@ -174,20 +172,14 @@ def _find_callee(call: Node, lookup: Lookup, callers: tuple[Path, ...]) -> Path:
         if (path := first_file(tried)) is None:
             fix = did_you_mean(tried[0].name, (file.name for file in callers[-1].parent.glob("*.y*ml")))
             raise call.error(f"there is no file {tried[0]}", fix or "Give a path from the calling file.")
-    elif (path := lookup.find("workflows", ref, YAML)) is None:
-        raise call.error(
-            f"the workflow {call.describe()} was not found", lookup.advice("workflows", ref, YAML)
-        )
-    chain = " -> ".join(file.stem for file in (*callers, path))
-    if any(path.samefile(caller) for caller in callers):
-        raise call.error(f"workflows call each other in a cycle: {chain}", "Loop with rules instead.")
-    if len(callers) >= _CALL_DEPTH:
-        raise call.error(f"calls are over the limit of {_CALL_DEPTH} deep: {chain}", "Inline one.")
+    else:
+        path = lookup.require("workflows", call, YAML, "workflow")
+    check_chain([file.resolve() for file in (*callers, path)], _CALL_DEPTH, call.place, "calls")
     return path
 
 
 def _prepare(resources: Resources) -> tuple[str, ...]:
-    entries = resources.document["workflow_config"]["runtime"]["prepare"]
+    entries = resources.owner["workflow_config"]["runtime"]["prepare"]
     for entry in entries:
         if entry.text() not in ("node", "gradle"):
             resources.require_opt_in("workflow_runtime_prepare.custom_scripts", "a prepare script", entry)

@@ -4,11 +4,13 @@ import os
 import re
 import shutil
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
-from taktio._project import Place, did_you_mean, quote, refusal
+from taktio._project import Node, Place, did_you_mean, quote, refusal
+
+from .sources import Sources
 
 BUNDLED = Path(__file__).resolve().parent.parent / "bundled"
 YAML = (".yaml", ".yml")
@@ -53,6 +55,7 @@ class Lookup:
     layers: tuple[Path, ...]
     packages: Path
     has_takt: bool = False
+    sources: Sources = field(default_factory=Sources)  # Shared with every lookup that is made from this one.
 
     def find(
         self, folder: str, name: str, suffixes: tuple[str, ...], *, skip: Path | None = None
@@ -64,6 +67,12 @@ class Lookup:
             return None
         paths = (layer / folder / (name + suffix) for layer in layers for suffix in suffixes)
         return first_file(path for path in paths if path != skip)
+
+    def require(self, folder: str, name: Node, suffixes: tuple[str, ...], what: str) -> Path:
+        if (path := self.find(folder, name.text(), suffixes)) is None:
+            fix = self.advice(folder, name.text(), suffixes)
+            raise name.error(f"the {what} {name.describe()} was not found", fix)
+        return path
 
     def files(self, folder: str, suffixes: tuple[str, ...]) -> dict[str, Path]:
         """What each name in `folder` resolves to."""

@@ -11,6 +11,7 @@ from typing import Any, Final, Literal
 
 from msgspec import Struct
 
+from taktio._guard import protect
 from taktio._project import Place, Problem
 from taktio.agents import Permission
 
@@ -49,6 +50,10 @@ class ProviderTarget(Record, frozen=True):
     options: Options = {}
     permission_mode: Permission | None = None
     ladder: "tuple[ProviderTarget, ...]" = ()  # what `promotion` moves up to, in order
+
+    def __post_init__(self) -> None:
+        # Here, so that it holds for a provider that no step uses, and for a run that is read from its store.
+        protect(*(str(given["api_key_env"]) for given in self.options.values() if "api_key_env" in given))
 
 
 class Rule(Record, frozen=True):
@@ -211,7 +216,7 @@ class Team(Record, frozen=True):
 
 
 class CallStep(BaseStep, frozen=True, kw_only=True, tag="call"):
-    """Runs `workflow`, for no unit of budget. `match_result` routes on what it ends with."""
+    """Runs `workflow`, for no unit of budget. Its rules route on what it ends with."""
 
     workflow: "Workflow"
 
@@ -274,13 +279,9 @@ class Workflow(Record, frozen=True, kw_only=True):
     vars: dict[str, str] = {}  # what the callers set, for {var:NAME}
     prepare: tuple[str, ...] = ()  # "node", "gradle", or scripts whose KEY=value output becomes environment
     interactive_mode: str = "assistant"
-    allow_rewrite: tuple[
-        str, ...
-    ] = ()  # globs of the protected files that agents may change; the root's count
+    allow_rewrite: tuple[str, ...] = ()  # globs of protected files that agents may change; the root's count
     keep_ignored: tuple[str, ...] = ()  # globs of the ignored files that gates may see
-    sources: tuple[
-        str, ...
-    ] = ()  # on the root alone: each file that was read, from the project if it is there
+    sources: tuple[str, ...] = ()  # on the root alone: each file read, from the project if it is there
     warnings: tuple[Problem, ...] = ()  # on the root alone, for the whole tree
 
     def step(self, name: str) -> Step:

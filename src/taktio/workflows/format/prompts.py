@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from taktio._project import choose_from, quote
+from taktio.agents import InvalidOutput
 
 from .conditions import ConditionError, RuleState, parse_ref, read
 from .model import AgentStep, CallStep, Facet, ParallelStep, Workflow
@@ -165,12 +166,14 @@ def _position(workflow: Workflow, step: AgentStep, values: Values) -> str:
 
 
 def with_facets(step: AgentStep, selected_ids: Collection[str]) -> AgentStep:
-    """The step with its selector's picks after its own facets. Raises `ValueError` for a bad pick."""
+    """The step with its selector's picks after its own facets. Raises `InvalidOutput` for a bad pick."""
     pool = step.dynamic_facets.pool if step.dynamic_facets else ()
     _check_ids(selected_ids, [entry.id for entry in pool])
     most = step.dynamic_facets and step.dynamic_facets.max_selected
     if most and len(set(selected_ids)) > most:
-        raise ValueError(f"the selector picked {len(set(selected_ids))} facets, and max_selected is {most}")
+        raise InvalidOutput(
+            f"the selector picked {len(set(selected_ids))} facets, and max_selected is {most}"
+        )
     picked = [entry for entry in pool if entry.id in selected_ids]
     policies = (*step.policies, *(facet for entry in picked for facet in entry.policies))
     knowledge = (*step.knowledge, *(facet for entry in picked for facet in entry.knowledge))
@@ -178,12 +181,12 @@ def with_facets(step: AgentStep, selected_ids: Collection[str]) -> AgentStep:
 
 
 def participants(step: ParallelStep, selected_ids: Collection[str] = ()) -> tuple[AgentStep | CallStep, ...]:
-    """The sub-steps to run, in file order. Raises `ValueError` for a bad pick, or if none is left."""
+    """The sub-steps to run, in file order. Raises `InvalidOutput` for a bad pick, or if none is left."""
     pool = step.selection.pool if step.selection else ()
     _check_ids(selected_ids, pool)
     chosen = tuple(sub for sub in step.steps if sub.name not in pool or sub.name in selected_ids)
     if not chosen:
-        raise ValueError(f"the selector picked no sub-step of {quote(step.name)}, which has no fixed one")
+        raise InvalidOutput(f"the selector picked no sub-step of {quote(step.name)}, which has no fixed one")
     return chosen
 
 
@@ -194,6 +197,6 @@ def _distinct(facets: Iterable[Facet]) -> tuple[Facet, ...]:
 def _check_ids(selected_ids: Iterable[str], known: Collection[str]) -> None:
     for picked in selected_ids:
         if picked not in known:
-            raise ValueError(
+            raise InvalidOutput(
                 f"the selector picked the unknown id {quote(picked)}. {choose_from(picked, known)}"
             )

@@ -1,18 +1,18 @@
 """What steps refer to, besides facets: schemas, pools, MCP servers, and system inputs and effects."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, cast
+from typing import Any
 
 import msgspec
 
-from taktio._project import NESTING, Node, Place, choose_from, convert, quote, refusal
+from taktio._project import Node, Place, convert, quote, read_json, refusal
+from taktio.agents.schema import check_schema
 
 from .facets import Facets
-from .lookup import YAML, Lookup
+from .lookup import YAML
 from .model import McpServer, PoolEntry
 from .settings import Settings
-from .sources import Sources
 from .syntax import EFFECT, POOL_FILE, SYSTEM_INPUT
 
 
@@ -27,17 +27,10 @@ def check_unique(names: Iterable[Node], what: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Resources:
-    """Everything that the steps of one workflow, `document`, can name."""
+class Resources(Facets):
+    """Everything that the steps of one workflow, the `owner`, can name."""
 
-    document: Node
-    lookup: Lookup
-    sources: Sources
     settings: Settings
-
-    @property
-    def facets(self) -> Facets:
-        return Facets(self.document, self.lookup, self.sources)
 
     def require_opt_in(self, opt_in: str, what: str, at: Node) -> None:
         if opt_in not in self.settings.opt_ins:
@@ -46,19 +39,14 @@ class Resources:
             raise at.error(f"{what} in a workflow file is off by default", fix)
 
     def pool(self, name: Node) -> tuple[PoolEntry, ...]:
-        pools = self.document["facet_pools"].mapping()
-        if name.text() not in pools:
-            fix = choose_from(name.text(), pools, otherwise="Declare it there.")
-            raise name.error(f"{name.describe()} is not in `facet_pools`", fix)
-        pool, facets = pools[name.text()], self.facets
+        pools = self.owner["facet_pools"].mapping()
+        pool, facets = pools[name.among(pools, "`facet_pools`")], Facets(self.owner, self.lookup)
         if bool(uses := pool["uses"]) == bool(pool["candidates"]):
             raise pool.error("a pool needs either `uses` or `candidates`", "Write one of the two.")
         if uses:
-            if (path := self.lookup.find("facet-pools", uses.text(), YAML)) is None:
-                fix = self.lookup.advice("facet-pools", uses.text(), YAML)
-                raise uses.error(f"the facet pool {uses.describe()} was not found", fix)
-            pool = self.sources.check(self.sources.document(path), POOL_FILE)
-            facets = Facets(pool, self.lookup.for_workflow(path), self.sources)
+            path = self.lookup.require("facet-pools", uses, YAML, "facet pool")
+            pool = self.lookup.sources.check(self.lookup.sources.document(path), POOL_FILE)
+            facets = Facets(pool, self.lookup.for_workflow(path))
         check_unique((entry["id"] for entry in pool["candidates"]), "id")
         return tuple(
             PoolEntry(
@@ -71,20 +59,22 @@ class Resources:
         )
 
     def schema(self, ref: Node) -> dict[str, Any]:
-        name = (self.document["schemas"][ref.text()] or ref).text()
-        if (path := self.lookup.find("schemas", name, (".json",))) is None:
-            raise ref.error(
-                f"the schema {quote(name)} was not found", self.lookup.advice("schemas", name, (".json",))
+        path = self.lookup.require("schemas", self.owner["schemas"][ref.text()] or ref, (".json",), "schema")
+        self.lookup.sources.charge_text(self.lookup.sources.text(path), ref)
+        if not isinstance(schema := read_json(path), dict):
+            raise refusal(
+                Place(str(path), 1), "a schema must be a JSON object", 'Start from {"type": "object"}.'
             )
-        return _parse_schema(self.sources.charge_text(self.sources.text(path), ref), str(path))
+        try:
+            check_schema(schema)
+        except (ValueError, RecursionError) as error:
+            raise refusal(Place(str(path)), str(error), "Correct it.") from None
+        return schema
 
     def mcp_servers(self, step: Node) -> tuple[McpServer, ...]:
-        declared, servers = self.document["mcp_servers"].mapping(), {}
-        for name in step["mcp"]:
-            if name.text() not in declared:
-                fix = choose_from(name.text(), declared, otherwise="Declare it there.")
-                raise name.error(f"{name.describe()} is not in the workflow's `mcp_servers`", fix)
-            servers[name.text()] = declared[name.text()]
+        declared = self.owner["mcp_servers"].mapping()
+        names = (name.among(declared, "the workflow's `mcp_servers`") for name in step["mcp"])
+        servers = {name: declared[name] for name in names}
         servers |= step["mcp_servers"].mapping()
         return tuple(self._mcp_server(name, server) for name, server in servers.items())
 
@@ -93,16 +83,7 @@ class Resources:
         if not server[needed := "command" if transport == "stdio" else "url"]:
             raise server.error(f"the {transport} server {quote(name)} has no `{needed}`", "Add it.")
         self.require_opt_in(f"workflow_mcp_servers.{transport}", f"an MCP server over {transport}", server)
-        env, headers = ({k: v.text() for k, v in server[key].mapping().items()} for key in ("env", "headers"))
-        return McpServer(
-            name,
-            cast(Literal["stdio", "sse", "http"], transport),
-            server["command"].optional_text(),
-            server["args"].texts(),
-            env,
-            server["url"].optional_text(),
-            headers,
-        )
+        return convert(server.having(name=name, transport=transport), McpServer)
 
 
 # By type: the keys that an entry needs, and the others that it may have.
@@ -152,41 +133,3 @@ def _entry(node: Node, shape: Any, needed: tuple[str, ...], optional: tuple[str,
     for key in sorted(given.keys() - {"type", "source", "as", *needed, *optional}):
         raise given[key].error(f"this `{kind}` cannot have `{key}`", "Remove it.")
     return dict(msgspec.to_builtins(convert(node, shape)))
-
-
-def _parse_schema(text: str, file: str) -> dict[str, Any]:
-    import json
-
-    import jsonschema
-
-    try:
-        schema = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise refusal(Place(file, error.lineno), f"invalid JSON: {error.msg}", "Correct it.") from None
-    except (RecursionError, ValueError):
-        raise refusal(
-            Place(file), "the schema is nested too deep, or a number is huge", "Simplify it."
-        ) from None
-    if not isinstance(schema, dict):
-        raise refusal(Place(file, 1), "a schema must be a JSON object", 'Start from {"type": "object"}.')
-    for ref in _references(schema, file, 0):
-        if not ref.startswith("#"):
-            raise refusal(
-                Place(file), f"the schema refers outside itself, to {quote(ref)}", "Copy that part in."
-            )
-    try:
-        jsonschema.validators.validator_for(schema, jsonschema.Draft7Validator).check_schema(schema)
-    except jsonschema.SchemaError as error:
-        cause = f"invalid JSON Schema at {error.json_path}: {error.message}"
-        raise refusal(Place(file), cause, "Correct that keyword.") from None
-    return schema
-
-
-def _references(value: Any, file: str, depth: int) -> Iterator[str]:
-    if depth > NESTING:
-        raise refusal(Place(file), f"the schema is nested over the limit of {NESTING} deep", "Flatten it.")
-    if isinstance(value, dict):
-        yield from (ref for key in ("$ref", "$dynamicRef") if isinstance(ref := value.get(key), str))
-        value = list(value.values())
-    for item in value if isinstance(value, list) else ():
-        yield from _references(item, file, depth + 1)

@@ -5,7 +5,7 @@ After a step's work and reports, an engine does this:
     match = match_without_judge(step.rules, state, interactive=interactive)
     if match is None and len(options := candidates(step.rules, interactive=interactive)) > 1:
         ...  # Ask the judge stages in turn, until `read_verdict` gives one of the options.
-        match = match_label(step.rules, state, option.label, stage, interactive=interactive)
+        match = match_label(step.rules, state, label, stage, interactive=interactive)
 
 No match aborts the run with `rule_no_match`, and a `ConditionError` aborts it too.
 """
@@ -33,21 +33,14 @@ class Match(Struct, frozen=True):
     method: Method
 
 
-class Candidate(Struct, frozen=True):
-    """A label for the judge to choose. Judges number the candidates from 1."""
-
-    label: str
-    appendix: str | None = None
-
-
 def _visible(rules: Sequence[Rule], interactive: bool) -> Iterator[tuple[int, Rule]]:
     return ((index, rule) for index, rule in enumerate(rules) if interactive or not rule.interactive_only)
 
 
-def candidates(rules: Sequence[Rule], *, interactive: bool) -> tuple[Candidate, ...]:
-    """The distinct labels, in order of first appearance."""
-    labels = {rule.condition.label: rule.appendix for _, rule in _visible(rules, interactive)}
-    return tuple(Candidate(label, appendix) for label, appendix in labels.items() if label is not None)
+def candidates(rules: Sequence[Rule], *, interactive: bool) -> dict[str, str | None]:
+    """Each distinct label and its appendix, in order of first appearance. Judges number them from 1."""
+    visible = (rule for _, rule in _visible(rules, interactive))
+    return {rule.condition.label: rule.appendix for rule in visible if rule.condition.label is not None}
 
 
 def match_without_judge(rules: Sequence[Rule], state: RuleState, *, interactive: bool) -> Match | None:
@@ -60,7 +53,7 @@ def match_without_judge(rules: Sequence[Rule], state: RuleState, *, interactive:
     options = candidates(rules, interactive=interactive)
     if len(options) != 1:
         return None
-    return match_label(rules, state, options[0].label, "auto_select", interactive=interactive)
+    return match_label(rules, state, next(iter(options)), "auto_select", interactive=interactive)
 
 
 def match_label(
@@ -73,11 +66,6 @@ def match_label(
     return None
 
 
-def match_result(rules: Sequence[Rule], result: str, *, interactive: bool) -> Match | None:
-    """A call's first rule that names `result`: COMPLETE, ABORT or a label that the callee returned."""
-    return match_label(rules, RuleState(), result, "auto_select", interactive=interactive)
-
-
 def _method(rule: Rule, for_label: Method) -> Method:
     if rule.condition.aggregate:
         return "aggregate"
@@ -85,8 +73,8 @@ def _method(rule: Rule, for_label: Method) -> Method:
 
 
 def read_verdict(
-    stage: JudgeStage, step_name: str, options: Sequence[Candidate], text: str, structured: Any = None
-) -> Candidate | None:
+    stage: JudgeStage, step_name: str, options: Sequence[str], text: str, structured: Any = None
+) -> str | None:
     """The option that a judge's reply names, or None to go on to the next stage.
 
     `structured` is the provider's native structured output, if it gave any.

@@ -45,14 +45,11 @@ def _read_rule(node: Node, steps: Collection[str] | None, returns: Collection[st
         raise result.error("a parallel sub-step cannot `return`", "Return from a rule of its parent.")
     if result and destination:
         raise result.error("this rule has both `next` and `return`", "Keep one.")
-    if result and result.text() not in returns:
-        fix = choose_from(result.text(), returns, otherwise="Declare it there.")
-        raise result.error(f"{result.describe()} is not in `subworkflow.returns`", fix)
     return Rule(
         condition,
         node.place,
         known_step(destination, [*steps, COMPLETE, ABORT]) if destination and steps is not None else None,
-        result.optional_text(),
+        result.among(returns, "`subworkflow.returns`") if result else None,
         node["appendix"].optional_text(),
         node["interactive_only"].flag(),
         node["requires_user_input"].flag(),

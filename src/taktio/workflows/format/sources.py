@@ -1,14 +1,13 @@
 """What one load has read and warned of, and how much of its limits it has used."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from taktio._project import Node, Problem, convert, read_document, read_text
+from taktio._project import Node, Place, Problem, convert, read_document, read_text, refusal
 
-# The most that a load accepts. docs/workflow-format.md states each.
-LOAD_VALUES = 500_000  # in all the files of a load, counted at each use
-LOAD_TEXT = 32 << 20  # characters of facets in a load, counted at each use
-LOAD_STEPS = 2_000
+# The most that a load accepts, counted at each use. The format's reference states each.
+LIMITS = {"values": 500_000, "characters of facets": 32 << 20, "steps": 2_000}
 
 
 class Sources:
@@ -20,7 +19,7 @@ class Sources:
         self.warnings: dict[Problem, None] = {}
         self.partials: dict[tuple[Path, str], str] = {}  # expanded, by facet file and directive
         self._texts: dict[Path, str] = {}
-        self._values = self._characters = self._steps = 0
+        self._used = dict.fromkeys(LIMITS, 0)
 
     def warn(self, problem: Problem) -> None:
         self.warnings[problem] = None
@@ -34,7 +33,7 @@ class Sources:
         if path not in self.documents:
             self.documents[path] = read_document(path)
         document = self.documents[path]
-        self.charge_values(document.weight, document)
+        self.charge(document.weight, "values", document)
         return document
 
     def text(self, path: Path) -> str:
@@ -45,24 +44,22 @@ class Sources:
     def files(self) -> list[Path]:
         return [*self.documents, *self._texts]
 
-    def charge_values(self, count: int, at: Node) -> None:
-        self._values += count
-        _check(self._values, LOAD_VALUES, "values", at)
+    def charge(self, count: int, unit: str, at: Node) -> None:
+        self._used[unit] += count
+        if self._used[unit] > (limit := LIMITS[unit]):
+            cause = f"with all that it calls and includes, the workflow is over the limit of {limit:,} {unit}"
+            raise at.error(cause, "Split it into workflows that run separately.")
 
     def charge_text(self, text: str, at: Node) -> str:
-        self._characters += len(text)
-        _check(self._characters, LOAD_TEXT, "characters of facets", at)
-        self.charge_values(10, at)
+        self.charge(len(text), "characters of facets", at)
+        self.charge(10, "values", at)
         return text
 
-    def charge_step(self, at: Node) -> None:
-        self._steps += 1
-        _check(self._steps, LOAD_STEPS, "steps", at)
 
-
-def _check(used: int, limit: int, unit: str, at: Node) -> None:
-    if used > limit:
-        cause = (
-            f"with all that it calls, uses and includes, the workflow is over the limit of {limit:,} {unit}"
-        )
-        raise at.error(cause, "Split it into workflows that run separately.")
+def check_chain(chain: Sequence[Path | str], limit: int, place: Place, what: str) -> None:
+    """Refuse to follow the last link of `chain` if it closes a cycle, or is one too many."""
+    if chain[-1] in chain[:-1]:
+        cycle = " -> ".join(Path(link).stem for link in chain)
+        raise refusal(place, f"{what} lead to each other in a cycle: {cycle}", "Remove one link.")
+    if len(chain) > limit:
+        raise refusal(place, f"{what} are nested over the limit of {limit} deep", "Flatten them.")

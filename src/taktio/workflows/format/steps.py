@@ -56,9 +56,8 @@ class StepBuilder:
         self, resources: Resources, target: ProviderTarget, load_callee: Callable[[Node], Workflow]
     ) -> None:
         self._resources = resources
-        self._document = document = resources.document
-        self._facets = resources.facets
-        self._warn = resources.sources.warn
+        self._document = document = resources.owner
+        self._warn = resources.lookup.sources.warn
         self._workflow_target = target
         self._load_callee = load_callee
         self.names = check_unique((step["name"] for step in document["steps"]), "step name")
@@ -83,15 +82,14 @@ class StepBuilder:
         if set(cycle) & set(ignored):
             cause = "a step of the cycle is also in `ignore_steps`, so the monitor could never fire"
             raise node["ignore_steps"].error(cause, "Remove it from one of the two.")
-        name = node.holding("_loop_judge_" + "_".join(cycle))
-        judge = self._agent(node["judge"].holding(node["judge"].mapping() | {"name": name}), None)
+        judge = self._agent(node["judge"].having(name="_loop_judge_" + "_".join(cycle)), None)
         if not node["judge"]["instruction"]:
             judge = replace(judge, instruction=_JUDGE_INSTRUCTION.format(", ".join(cycle)))
         judge = replace(judge, session="refresh", edit=False, gates=(), role="loop-judge")
         return LoopMonitor(cycle, judge, node["threshold"].integer(3), ignored)
 
     def _common(self, node: Node, parent: Node | None, configured: tuple[Gate, ...] = ()) -> dict[str, Any]:
-        self._resources.sources.charge_step(node)
+        self._resources.lookup.sources.charge(1, "steps", node)
         if node["kind"] and node["mode"]:
             raise node["mode"].error("a step cannot have both `kind` and `mode`", "Remove `mode`.")
         for gate in node["quality_gates"]:
@@ -122,8 +120,9 @@ class StepBuilder:
         resolves = any(effect["type"] == "resolve_conflicts_with_ai" for effect in effects)
         if not resolves and len({rule.condition.label for rule in step.rules} - {None}) < 2:
             return step
-        keys = {"name": step.name, "instruction": "resolve-conflicts", "edit": "true", "session": "refresh"}
-        agent = self._agent(node.holding(node.mapping() | Node.of(keys, node.place).mapping()), None)
+        agent = self._agent(
+            node.having(instruction="resolve-conflicts", edit="true", session="refresh"), None
+        )
         return replace(step, agent=replace(agent, rules=(), gates=()))
 
     def _single(self, node: Node, parent: Node | None) -> AgentStep | CallStep:
@@ -163,10 +162,7 @@ class StepBuilder:
         if not pool.value:
             return None
         for sub in sub_steps(node):
-            if sub["call"]:
-                raise sub["call"].error(
-                    "a dynamic parallel step cannot hold a call", "Use an agent sub-step."
-                )
+            self._refuse(sub, ("call",), "a sub-step of a dynamic parallel step", "Use an agent sub-step.")
         for sub in pool:
             if not sub["description"].value:
                 raise sub.error(
@@ -181,18 +177,18 @@ class StepBuilder:
 
     def _selector(self, node: Node) -> Selector:
         return Selector(
-            self._facets.persona(node["persona"]), self._facets.text("instruction", node["instruction"])
+            self._resources.persona(node["persona"]), self._resources.text("instruction", node["instruction"])
         )
 
     def _agent(self, node: Node, parent: Node | None) -> AgentStep:
-        facets, resources = self._facets, self._resources
+        resources = self._resources
         group = parent or node
         # A parallel step's `edit: false` binds its sub-steps, and its `edit: true` grants them nothing.
         edit = node["edit"].flag() if node["edit"] else None if group["edit"].flag(True) else False
         floor = node["required_permission_mode"]
         if resources.settings.resolver_has_all_tools and node["instruction"].value == "resolve-conflicts":
             floor = floor.holding("full")
-        persona = facets.persona(node["persona"])
+        persona = resources.persona(node["persona"])
         persona_key = persona.name.removesuffix(".md").rpartition("/")[2] if persona else None
         configured = resources.settings.gates_for(node["name"].text(), persona_key, edit=edit)
         schema = node["structured_output"]["schema_ref"]
@@ -201,9 +197,9 @@ class StepBuilder:
             workflow=self._document["name"].text(),
             persona=persona,
             tags=node["tags"].texts(),
-            instruction=facets.text("instruction", node["instruction"]) or "{task}",
-            policies=facets.many("policy", node["policy"]),
-            knowledge=facets.many("knowledge", node["knowledge"]),
+            instruction=resources.text("instruction", node["instruction"]) or "{task}",
+            policies=resources.many("policy", node["policy"]),
+            knowledge=resources.many("knowledge", node["knowledge"]),
             edit=edit,
             required_permission_mode=cast(Permission | None, floor.optional_text()),
             allow_git_commit=(node["allow_git_commit"] or group["allow_git_commit"]).flag(),
@@ -223,18 +219,18 @@ class StepBuilder:
         return replace(step, team=self._team(node["team_leader"], step)) if node["team_leader"] else step
 
     def _target(self, node: Node, group: Node) -> ProviderTarget:
-        lookup, sources = self._resources.lookup, self._resources.sources
+        lookup = self._resources.lookup
         names = node["capabilities"] or group["capabilities"] or self._document["capabilities"]
-        presets = ProviderTarget(options=read_presets(names, lookup, sources))
-        return combine(presets, read_target(group, lookup, sources), read_target(node, lookup, sources))
+        presets = ProviderTarget(options=read_presets(names, lookup))
+        return combine(presets, read_target(group, lookup), read_target(node, lookup))
 
     def _reports(self, nodes: Node) -> tuple[OutputContract, ...]:
         names = [n["name"].holding(check_report_name(n["name"].text(), n["name"].place)) for n in nodes]
         return tuple(
             OutputContract(
                 name,
-                self._facets.text("report_format", node["format"]),
-                self._facets.text("report_format", node["order"]) or None,
+                self._resources.text("report_format", node["format"]),
+                self._resources.text("report_format", node["order"]) or None,
                 node["use_judge"].flag(True),
             )
             for name, node in zip(check_unique(names, "report"), nodes, strict=True)
@@ -253,7 +249,7 @@ class StepBuilder:
         most = node["max_retry"].integer(max(least, 4))
         if least > most:
             raise node.error(f"`min_retry` is {least} and `max_retry` only {most}", "Lower `min_retry`.")
-        instruction = self._facets.text("instruction", node["retry_instruction"])
+        instruction = self._resources.text("instruction", node["retry_instruction"])
         return CompletionRetry(instruction or _RETRY_INSTRUCTION, least, most)
 
     def _team(self, node: Node, step: AgentStep) -> Team:
@@ -267,7 +263,7 @@ class StepBuilder:
             tools = ("Read", "Glob", "Grep") if inspect.flag(True) else ()
         leader = replace(
             member,
-            persona=self._facets.persona(node["persona"]) or step.persona,
+            persona=self._resources.persona(node["persona"]) or step.persona,
             edit=False,
             required_permission_mode=None,
             allowed_tools=tools,
@@ -275,7 +271,7 @@ class StepBuilder:
         floor = cast(Permission | None, node["part_permission_mode"].optional_text())
         worker = replace(
             member,
-            persona=self._facets.persona(node["part_persona"]) or step.persona,
+            persona=self._resources.persona(node["part_persona"]) or step.persona,
             tags=node["part_tags"].texts() or step.tags,
             instruction="{task}",
             pass_previous_response=False,

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from taktio._project import Node, did_you_mean, quote
+from taktio._project import Node, convert, did_you_mean, quote
 
 from .lookup import YAML, Lookup
 from .model import CommandGate, Gate, Options, ProviderTarget
-from .sources import Sources
+from .sources import check_chain
 from .syntax import OPTIONS
 
 _PROVIDERS = ("claude", "codex", "openai", "anthropic", "command", "opencode", "cursor", "copilot", "gemini")
@@ -42,10 +42,10 @@ def combine(*targets: ProviderTarget) -> ProviderTarget:
     )
 
 
-def read_target(node: Node, lookup: Lookup, sources: Sources) -> ProviderTarget:
+def read_target(node: Node, lookup: Lookup) -> ProviderTarget:
     """The `provider`, `model` and `provider_options` of a mapping. `provider` may be a block."""
     provider, model = node["provider"] or node["type"], node["model"]
-    options = _read_options(node["provider_options"], lookup, sources, ())
+    options = _read_options(node["provider_options"], lookup, ())
     if isinstance(provider.value, dict):
         block = {
             key: value.data() for key, value in provider.mapping().items() if key not in ("type", "model")
@@ -55,36 +55,26 @@ def read_target(node: Node, lookup: Lookup, sources: Sources) -> ProviderTarget:
     return ProviderTarget(provider.optional_text(), model.optional_text(), options)
 
 
-def read_presets(names: Node, lookup: Lookup, sources: Sources, chain: tuple[str, ...] = ()) -> Options:
+def read_presets(names: Node, lookup: Lookup, chain: tuple[str, ...] = ()) -> Options:
     presets = []
     for name in names:
-        if (path := lookup.find("provider-options", name.text(), YAML)) is None:
-            cause = f"the capability preset {name.describe()} was not found"
-            raise name.error(cause, lookup.advice("provider-options", name.text(), YAML))
-        if name.text() in chain or len(chain) > 8:
-            raise name.error("presets extend each other in a cycle, or over 8 deep", "Remove one `extends`.")
-        presets.append(_read_options(sources.document(path), lookup, sources, (*chain, name.text())))
+        path = lookup.require("provider-options", name, YAML, "capability preset")
+        check_chain((*chain, name.text()), 9, name.place, "presets")
+        presets.append(_read_options(lookup.sources.document(path), lookup, (*chain, name.text())))
     return overlay(*presets)
 
 
-def _read_options(node: Node, lookup: Lookup, sources: Sources, chain: tuple[str, ...]) -> Options:
+def _read_options(node: Node, lookup: Lookup, chain: tuple[str, ...]) -> Options:
     own = {}
-    for provider, options in sources.check(node, OPTIONS).mapping().items():
+    for provider, options in lookup.sources.check(node, OPTIONS).mapping().items():
         if provider not in _PROVIDERS and (guess := did_you_mean(provider, _PROVIDERS, cutoff=0.8)):
             raise options.error(f"there is no provider {quote(provider)} to take these options", guess)
         if provider != "extends":
             own[provider] = {key: value.data() for key, value in options.mapping().items()}
             if tools := options["allowed_tools"]:
                 own[provider]["allowed_tools"] = list(tools.texts())
-    return overlay(read_presets(node["extends"], lookup, sources, chain), own)
+    return overlay(read_presets(node["extends"], lookup, chain), own)
 
 
 def read_gates(gates: Node) -> tuple[Gate, ...]:
-    return tuple(gate.value if isinstance(gate.value, str) else _command_gate(gate) for gate in gates)
-
-
-def _command_gate(gate: Node) -> CommandGate:
-    cwd = (gate["cwd"].optional_text() or ".").rstrip("/") or "/"
-    return CommandGate(
-        gate["command"].text(), gate["name"].optional_text(), cwd, gate["timeout_ms"].integer(300_000)
-    )
+    return tuple(each.value if isinstance(each.value, str) else convert(each, CommandGate) for each in gates)
