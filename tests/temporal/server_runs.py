@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -117,10 +118,12 @@ def test_a_result_past_the_limit_fails_the_run(store, run_id):
         Exec(store.run(run_id, programs.returning, 4 << 20))
 
 
-def test_a_run_ends_itself_before_its_history_is_full(store, run_id, folder):
+def test_a_run_ends_itself_before_its_history_is_full(own_store, hire, run_id, folder, monkeypatch):
+    monkeypatch.setattr("taktio.temporal.remote.TASK_AT_MOST", timedelta(seconds=60))
+    hire("only", patience=30)
     with pytest.raises(Unrecordable, match="bytes that a history on Temporal can hold"):
-        Exec(store.run(run_id, programs.many_big, folder, "noise"))
-    assert store.status(run_id).status == "failed"
+        Exec(own_store.run(run_id, programs.many_big, folder, "noise"))
+    assert own_store.status(run_id).status == "failed"
     assert 20 < len(effects(folder)) < 26
 
 
