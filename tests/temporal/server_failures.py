@@ -199,7 +199,7 @@ def test_missing_or_edited_code_holds_a_run_until_it_is_put_back(
         Exec(store.run(run_id, job))
     with monkeypatch.context() as patch, pytest.raises(StoreError, match="a worker that has its code"):
         patch.setattr(
-            "taktio.temporal.remote._CALL_AT_MOST", timedelta(seconds=3)
+            "taktio.temporal.remote.CALL_AT_MOST", timedelta(seconds=3)
         )  # The query gets no answer.
         store.history(run_id)
     worker.kill()

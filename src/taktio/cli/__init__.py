@@ -93,7 +93,9 @@ def explain(error: BaseException) -> str:
         error = error.exceptions[0]
     if isinstance(error, OSError) and error.filename is not None:
         return f"{error.filename}: {error.strerror}"
-    speaks_for_itself = isinstance(error, ValueError | OSError) or type(error).__module__.startswith("taktio")
+    speaks_for_itself = isinstance(error, ValueError | OSError | ImportError) or type(
+        error
+    ).__module__.startswith("taktio")
     if speaks_for_itself and str(error):
         return str(error)
     return f"{type(error).__name__}: {error} (set TAKTIO_DEBUG=1 for the traceback)"

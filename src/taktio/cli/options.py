@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 import shlex
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from taktio.cli.exits import CommandError
 
@@ -49,13 +48,6 @@ def temporal_address(arguments: Namespace) -> str | None:
     return address or (None if file else os.environ.get("TAKTIO_TEMPORAL")) or None
 
 
-def temporal_package() -> Any:
-    try:
-        return import_module("taktio.temporal")
-    except ImportError as error:
-        raise CommandError(str(error)) from error
-
-
 def has_store(arguments: Namespace) -> bool:
     return temporal_address(arguments) is not None or store_path(arguments).exists()
 
@@ -71,8 +63,9 @@ def open_store(arguments: Namespace, *, create: bool = False) -> BaseStore:
     from taktio.durable import Store
 
     if address := temporal_address(arguments):
-        where = {"namespace": arguments.namespace, "task_queue": arguments.task_queue}
-        return temporal_package().TemporalStore(address, **where)  # type: ignore[no-any-return]
+        from taktio.temporal import TemporalStore
+
+        return TemporalStore(address, namespace=arguments.namespace, task_queue=arguments.task_queue)
     if getattr(arguments, "namespace", None) or getattr(arguments, "task_queue", None):
         raise CommandError("--namespace and --task-queue are for Temporal; add --temporal ADDRESS")
     path = store_path(arguments)

@@ -8,10 +8,9 @@ import signal
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
-from typing import Any
 
 from taktio import observe
-from taktio.cli.options import add_temporal, temporal_address, temporal_package
+from taktio.cli.options import add_temporal, temporal_address
 from taktio.cli.terminal import say
 
 
@@ -38,13 +37,14 @@ def configure(command: str, parser: ArgumentParser) -> None:
 
 
 def worker(arguments: Namespace) -> None:
-    temporal = temporal_package()
     sys.path.append(os.getcwd())  # Where users expect their programs to be found.
     observe.dump_on()
-    asyncio.run(_serve(temporal, arguments))
+    asyncio.run(_serve(arguments))
 
 
-async def _serve(temporal: Any, arguments: Namespace) -> None:
+async def _serve(arguments: Namespace) -> None:
+    from taktio import temporal
+
     serving = asyncio.create_task(
         temporal.serve(
             temporal_address(arguments),

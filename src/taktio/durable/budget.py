@@ -90,7 +90,8 @@ class Spending:
         self.budget = budget
         self.steps = self.tokens = 0
         self.cost = 0.0  # Of the calls that had a price.
-        self.lacks_price = False  # Whether a call had none, though the budget needs one.
+        self.is_unpriced = False  # Whether a call had none.
+        self.lacks_price = False  # Whether that was so though the budget needs one.
         self._run_id = run_id
 
     def admit(self, kind: str) -> None:
@@ -109,8 +110,9 @@ class Spending:
         self.tokens += tokens
         if cost is not None:
             self.cost = round(self.cost + cost, 12)  # Ten charges of 0.1 must make 1.
-        elif self.budget.needs_price and self.budget.cost is not None:
-            self.lacks_price = True
+        else:
+            self.is_unpriced = True
+            self.lacks_price |= bool(self.budget.needs_price) and self.budget.cost is not None
 
     async def save(self) -> None:
         pass

@@ -1,7 +1,6 @@
 """What the layers above the hosts may use of this package, beyond the operations themselves."""
 
 from taktio.ops.leftovers import waiting as has_leftovers
-from taktio.ops.primitives import Deliver, Offload
-from taktio.ops.threads import InThread, forget
+from taktio.ops.threads import InThread, OnAsyncio, ThreadPool, forget
 
-__all__ = ["Deliver", "InThread", "Offload", "forget", "has_leftovers"]
+__all__ = ["InThread", "OnAsyncio", "ThreadPool", "forget", "has_leftovers"]

@@ -64,7 +64,7 @@ class Call(Op[T]):
         if running() is None and running_event_loop() is not None:
             return await result  # type: ignore[no-any-return]
         try:
-            return await _OnAsyncio(result, context)  # type: ignore[no-any-return]
+            return await OnAsyncio(result, context, _background_loop.get)  # type: ignore[no-any-return]
         finally:
             discard(result)  # It may have been cancelled before it began.
 
@@ -78,18 +78,23 @@ class InThread(Offload):
     With `abandon`, cancelling does not wait, and `abandon` is given the result if one still comes.
     """
 
-    __slots__ = ("abandon", "args", "function")
+    __slots__ = ("abandon", "args", "function", "pool")
     __match_args__ = ("function",)
 
     def __init__(
-        self, function: Callable[..., Any], *args: Any, abandon: Callable[[Any], object] | None = None
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        abandon: Callable[[Any], object] | None = None,
+        pool: ThreadPool | None = None,
     ) -> None:
         self.function = function
         self.args = args
         self.abandon = abandon
+        self.pool = pool
 
     def launch(self, deliver: Deliver) -> Callable[[], bool]:
-        pool = _file_pool if isinstance(self, FileCall) else _pool
+        pool = self.pool or (_file_pool if isinstance(self, FileCall) else _pool)
         work = _ThreadCall(self, deliver, pool)
         pool.submit(work)
         return work.stop
@@ -118,7 +123,7 @@ def _start_thread(target: Callable[[], object], name: str) -> None:
 
 
 class _ThreadCall:
-    def __init__(self, op: InThread, deliver: Deliver, pool: _ThreadPool) -> None:
+    def __init__(self, op: InThread, deliver: Deliver, pool: ThreadPool) -> None:
         self._pool = pool
         self._op = op
         self._deliver = deliver
@@ -155,13 +160,14 @@ class _ThreadCall:
             self._op.abandon(value)
 
 
-class _ThreadPool:
+class ThreadPool:
     """Wakes one thread at a time, which wakes the next only if work is left when it gets the GIL.
 
     So a burst of quick calls is served by one or two threads, and a burst of slow ones by a thread each.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, most: int = MOST_THREADS) -> None:
+        self._most = most
         self._queue: deque[_ThreadCall] = deque()
         self._wakeup = threading.Lock()  # Released to wake a thread.
         self._wakeup.acquire()
@@ -196,7 +202,7 @@ class _ThreadPool:
         if self._idle:
             self._idle -= 1
             self._wakeup.release()
-        elif self._threads < MOST_THREADS + self._abandoned:
+        elif self._threads < self._most + self._abandoned:
             _start_thread(self._serve, "taktio-worker")
             self._threads += 1
         else:
@@ -234,15 +240,20 @@ class _ThreadPool:
         return work
 
 
-class _OnAsyncio(Offload):
-    __slots__ = ("_awaitable", "_context")
+class OnAsyncio(Offload):
+    """Await something on the event loop that `loop` gives, which another thread runs."""
 
-    def __init__(self, awaitable: Awaitable[Any], context: Context) -> None:
+    __slots__ = ("_awaitable", "_context", "_loop")
+
+    def __init__(
+        self, awaitable: Awaitable[Any], context: Context, loop: Callable[[], asyncio.AbstractEventLoop]
+    ) -> None:
         self._awaitable = awaitable
         self._context = context
+        self._loop = loop
 
     def launch(self, deliver: Deliver) -> Callable[[], bool]:
-        loop = _background_loop.get()
+        loop = self._loop()
         tasks: list[asyncio.Task[Any]] = []
 
         def report(task: asyncio.Task[tuple[Any, BaseException | None]]) -> None:
@@ -288,6 +299,6 @@ class _BackgroundLoop:
 
 _background_loop = _BackgroundLoop()
 os.register_at_fork(after_in_child=_background_loop.__init__)  # type: ignore[misc]
-_pool, _file_pool = _ThreadPool(), _ThreadPool()
+_pool, _file_pool = ThreadPool(), ThreadPool()
 os.register_at_fork(after_in_child=_file_pool.__init__)  # type: ignore[misc]
 os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]

@@ -6,11 +6,16 @@ import asyncio
 import logging
 import os
 import threading
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryReverseRequest
 from temporalio.client import Client, WorkflowHandle
 from temporalio.envconfig import ClientConfig
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
@@ -19,7 +24,10 @@ from temporalio.service import RPCError, RPCStatusCode
 from taktio.durable import StoreError
 from taktio.temporal.messages import Start, unpack
 
+T = TypeVar("T")
+
 CONNECT_SECONDS = 10
+CALL_AT_MOST = timedelta(seconds=10)
 _ASK_AGAIN_SECONDS, _ASKS_MAX = 0.1, 300
 AWAY = (
     RPCStatusCode.UNAVAILABLE,
@@ -113,13 +121,38 @@ class Target:
         return StoreError(f"cannot reach Temporal at {self.address} ({cause}); {advice}")
 
 
-async def ask(handle: WorkflowHandle[Any, Any], query: str, *args: Any, **options: Any) -> bytes:
+async def ask(handle: WorkflowHandle[Any, Any], query: str, kind: type[T], *args: int, **options: Any) -> T:
     """A query's answer. A run gives none while it is on its way to a new execution."""
     for _ in range(_ASKS_MAX):
-        if answer := await handle.query(query, *args, **options):
-            return answer  # type: ignore[no-any-return]
+        if answer := await handle.query(query, args=args, **options):
+            return unpack(answer, kind)
         await asyncio.sleep(_ASK_AGAIN_SECONDS)
     raise RPCError("the run is still on its way to a new execution", RPCStatusCode.DEADLINE_EXCEEDED, b"")
+
+
+async def ask_all(
+    handle: WorkflowHandle[Any, Any], query: str, kind: type[T], first: int, *args: int, **options: Any
+) -> list[T]:
+    """All the pages of an answer, from its item number `first`."""
+    items: list[T] = []
+    while page := await ask(handle, query, list[kind], first + len(items), *args, **options):  # type: ignore[valid-type]
+        items += page
+    return items
+
+
+async def latest_events(client: Client, run_id: str, execution: str) -> AsyncIterator[HistoryEvent]:
+    """A history, from its end. Pages are short, as one event may hold megabytes."""
+    which = WorkflowExecution(workflow_id=run_id, run_id=execution)
+    request = GetWorkflowExecutionHistoryReverseRequest(
+        namespace=client.namespace, execution=which, maximum_page_size=16
+    )
+    while True:
+        page = await client.workflow_service.get_workflow_execution_history_reverse(request, retry=True)
+        for event in page.history.events:
+            yield event
+        if not page.next_page_token:
+            return
+        request.next_page_token = page.next_page_token
 
 
 async def first_input(handle: WorkflowHandle[Any, Any]) -> Start:

@@ -10,17 +10,16 @@ Steps in flight stay so. Their tickets are sent again, and their worker reports 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Iterator
 from datetime import timedelta
 
 from msgspec import Struct
+from msgspec.structs import asdict
 from temporalio import activity, workflow
-from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryReverseRequest
 
 from taktio.durable import Wait
 from taktio.durable.run import AnswerRecord, NestedRecord, StepRecord
 from taktio.temporal import messages
+from taktio.temporal.connection import latest_events
 from taktio.temporal.messages import Child, Continuation, Home, Ticket, Totals, pack, unpack
 
 _PAGE_BYTES = 1 << 20
@@ -41,38 +40,18 @@ class Carried(Struct):
     signals: list[tuple[str, bytes]] = []  # Those that came while the rest was being written.
 
 
-def pages_of(carried: Carried) -> Iterator[bytes]:
-    """Where a page ends depends on the history alone, since another worker may write the next."""
-    page, size = Carried(), 0
-    for name in Carried.__struct_fields__:
-        for item in getattr(carried, name):
-            is_step = isinstance(item, StepRecord)
-            weight = (
-                _RECORD_BYTES + len(item.value or b"") + len(item.detail or b"")
-                if is_step
-                else len(pack(item))
-            )
-            if size and size + weight > _PAGE_BYTES:
-                yield zlib.compress(pack(page), 1)
-                page, size = Carried(), 0
-            getattr(page, name).append(item)
-            size += weight
-    if size:
-        yield zlib.compress(pack(page), 1)
-
-
-def joined(pages: Iterable[bytes]) -> Carried:
-    carried = Carried()
-    for data in pages:
-        page = unpack(zlib.decompress(data), Carried)
-        for name in Carried.__struct_fields__:
-            getattr(carried, name).extend(getattr(page, name))
-    return carried
+def _weight(item: object) -> int:
+    """It depends on the history alone, since another worker may write the next page."""
+    if isinstance(item, StepRecord):
+        return _RECORD_BYTES + len(item.value or b"") + len(item.detail or b"")
+    return len(pack(item))
 
 
 async def write(carried: Carried, first: int) -> int:
     """Workflow code. Gives the number of the next page."""
-    for page in list(pages_of(carried)):
+    parts = [(name, items) for name, items in asdict(carried).items() if items]
+    pages = [{name: page} for name, items in parts for page in messages.pages(items, _PAGE_BYTES, _weight)]
+    for page in [zlib.compress(pack(page), 1) for page in pages]:
         await workflow.execute_activity(
             messages.KEEP_PAGE, page, activity_id=f"page-{first}", start_to_close_timeout=_A_PAGE_AT_MOST
         )
@@ -82,16 +61,14 @@ async def write(carried: Carried, first: int) -> int:
 
 async def read(continuation: Continuation) -> Carried:
     """Workflow code."""
-    return joined(
-        [
-            await workflow.execute_activity(
-                messages.FETCH_PAGE,
-                pack((continuation.previous, index)),
-                start_to_close_timeout=_A_PAGE_AT_MOST,
-            )
-            for index in range(continuation.pages)
-        ]
-    )
+    carried = Carried()
+    for index in range(continuation.pages):
+        data = await workflow.execute_activity(
+            messages.FETCH_PAGE, pack((continuation.previous, index)), start_to_close_timeout=_A_PAGE_AT_MOST
+        )
+        for name, items in asdict(unpack(zlib.decompress(data), Carried)).items():
+            getattr(carried, name).extend(items)
+    return carried
 
 
 @activity.defn(name=messages.KEEP_PAGE)
@@ -101,16 +78,8 @@ async def keep_page(page: bytes) -> None:
 
 @activity.defn(name=messages.FETCH_PAGE)
 async def fetch_page(data: bytes) -> bytes:
-    (previous, index), client = unpack(data, tuple[str, int]), activity.client()
-    execution = WorkflowExecution(workflow_id=activity.info().workflow_id or "", run_id=previous)
-    request = GetWorkflowExecutionHistoryReverseRequest(
-        namespace=client.namespace, execution=execution, maximum_page_size=16
-    )
-    while True:
-        answer = await client.workflow_service.get_workflow_execution_history_reverse(request, retry=True)
-        for event in answer.history.events:
-            if (scheduled := event.activity_task_scheduled_event_attributes).activity_id == f"page-{index}":
-                return bytes(scheduled.input.payloads[0].data)
-        if not answer.next_page_token:
-            raise LookupError(f"the history of execution {previous} has no page {index}")
-        request.next_page_token = answer.next_page_token
+    previous, index = unpack(data, tuple[str, int])
+    async for event in latest_events(activity.client(), activity.info().workflow_id or "", previous):
+        if (scheduled := event.activity_task_scheduled_event_attributes).activity_id == f"page-{index}":
+            return bytes(scheduled.input.payloads[0].data)
+    raise LookupError(f"the history of execution {previous} has no page {index}")

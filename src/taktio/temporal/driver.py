@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Coroutine, Mapping
+from functools import partial
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import astuple
 from temporalio import workflow
 
 from taktio.core.lowlevel import TaskToken
 from taktio.durable import Diverged, Stopped, Wait
 from taktio.durable.run import (
     AnswerRecord,
+    Codec,
     Machine,
     NestedRecord,
     Replay,
@@ -24,24 +26,24 @@ from taktio.durable.run import (
     StepRecord,
     digest,
     diverged,
+    entrypoints,
 )
 from taktio.temporal import messages
 from taktio.temporal.children import Children
 from taktio.temporal.continuation import Carried
-from taktio.temporal.messages import (
-    IN_FLIGHT_MAX,
-    Home,
-    StepProgress,
-    Ticket,
-    Totals,
-    pack,
-    unpack,
-)
+from taktio.temporal.messages import Home, Start, StepProgress, Ticket, Totals, pack, unpack
 from taktio.temporal.placement import Placement, uses_disk
 
 _STARTS_MAX = 10  # A step that kills each worker it lands on is for a person to look at.
 _INSTANT_MAX = 1000  # The clock stands still within a workflow task, so a program that polls it must yield.
 _LONGEST_SECONDS = 100 * 365 * 86_400.0
+
+
+def new_replay(run_id: str, start: Start) -> Replay:
+    function = entrypoints.load(run_id, start.name, start.script)
+    codec = Codec(function.__module__)
+    args = codec.decode(start.arguments)
+    return Replay(run_id, function, (run_id, *args) if start.takes_id else args, codec, format=start.format)
 
 
 async def pause(seconds: float) -> None:
@@ -54,24 +56,13 @@ def mark_of(entry: StepRecord) -> bytes:
 
 
 class TemporalDriver:
-    """`notify` is called when there is something for `advance` to do.
+    """`notify` is called when there is something for `advance` to do."""
 
-    `issued` has the tickets, by era and step, that a run begun in format 1 has sent already.
-    """
+    machine: Machine  # Once it `has_begun`. Until then the program may not even be loadable.
 
-    def __init__(
-        self,
-        new_replay: Callable[[], Replay],
-        spending: Spending,
-        salt: bytes,
-        issued: Mapping[tuple[int, int], Ticket],
-        placement: Placement,
-        notify: Callable[[], None],
-        children: Children,
-    ) -> None:
-        replay = new_replay()
-        self.machine = Machine(replay, spending, self, salt, replay.run_id)
-        self.machine.on_adoption = self._adopted
+    def __init__(self, spending: Spending, placement: Placement, notify: Callable[[], None]) -> None:
+        self.has_begun = False
+        self._spending = spending
         self._spares: list[StepRecord] = []
         self.entries: list[StepRecord] = []  # By number.
         self.turns: list[StepRecord] = []
@@ -83,15 +74,10 @@ class TemporalDriver:
         self.stalled: dict[int, tuple[Wait, ...]] = {}  # Steps in flight that only wait for child runs.
         self._shown: dict[int, set[int]] = {}  # By step, the records inside it that were put to a person.
         self._divergence: Diverged | None = None
-        self._new_replay = new_replay
-        self._issued = issued
-        self._children = children
         self._placement = placement
         self._notify = notify
         self._reported: dict[int, Totals] = {}  # By the latest start of each step in flight.
         self.era = self._instant = self._value_bytes = 0
-        self.is_unpriced = False  # Whether a model call had no known price.
-        replay.on_patch = workflow.patched
 
     @property
     def can_continue(self) -> bool:
@@ -112,9 +98,18 @@ class TemporalDriver:
             list(self.machine.replay.patches.items()),
         )
 
-    def begin(self, carried: Carried) -> None:
-        """Start the program, and bring it to where the last execution, if there was one, left it."""
-        machine, replay = self.machine, self.machine.replay
+    def begin(
+        self, run_id: str, start: Start, carried: Carried, issued: Mapping[tuple[int, int], Ticket]
+    ) -> None:
+        """Start the program, and bring it to where the last execution, if there was one, left it.
+
+        `issued` has the tickets, by era and step, that a run begun in format 1 has sent already.
+        """
+        self._new_replay, self._issued = partial(new_replay, run_id, start), issued
+        self._children = Children(guarded=not start.is_old_history)
+        replay = self._new_replay()
+        machine = self.machine = Machine(replay, self._spending, self, start.salt, run_id)
+        machine.on_adoption, replay.on_patch, self.has_begun = self._adopted, workflow.patched, True
         self.entries, self._spares = carried.entries, carried.spares
         self.turns = sorted((e for e in self.entries if e.turn is not None), key=lambda e: e.turn or 0)
         self._value_bytes = sum(len(entry.value or b"") for entry in self.turns)
@@ -148,10 +143,7 @@ class TemporalDriver:
             self.entries.append(entry)
             ticket = self._issued.get((self.era, number))
             if ticket is not None and replay.matches(replay.open[number], ticket.label, ticket.digest):
-                entry.label, entry.digest = (
-                    ticket.label,
-                    ticket.digest,
-                )  # Its activity's id was made of these.
+                entry.label, entry.digest = ticket.label, ticket.digest  # They made its activity's id.
         if entry.turn is not None:
             self.turns.append(entry)
             self._value_bytes += len(entry.value or b"")
@@ -214,7 +206,7 @@ class TemporalDriver:
 
     def start_queued(self) -> None:
         machine = self.machine
-        while machine.queued and len(self.effects) < IN_FLIGHT_MAX and not machine.doubts:
+        while machine.queued and len(self.effects) < messages.IN_FLIGHT_MAX and not machine.doubts:
             token = next(iter(machine.queued))
             machine.admit(token.job)
             del machine.queued[token]
@@ -354,13 +346,10 @@ class TemporalDriver:
         entry.starts += 1
         entry.outcome = entry.due = None
         self._reported[entry.number] = Totals()
-        start = entry.number, entry.starts, entry.label, entry.digest, str(machine.key(entry))
-        oldest = next(iter(machine.replay.open))
-        ticket = Ticket(*start, machine.spending.budget, Totals.of(machine.spending), oldest, self.era)
-        ticket = replace(
-            ticket, attempt=entry.attempt, origin=entry.origin, has_records=entry.origin in self.nested
-        )
-        ticket = replace(ticket, first_execution=workflow.info().first_execution_run_id)
+        step = entry.number, entry.starts, entry.label, entry.digest, str(machine.key(entry))
+        run = self._spending.budget, Totals.of(self._spending), next(iter(machine.replay.open)), self.era
+        tries = entry.attempt, entry.origin, entry.origin in self.nested
+        ticket = Ticket(*step, *run, *tries, workflow.info().first_execution_run_id)
         await self._await_report(token, home, ticket, is_repeat=False)
 
     async def _await_report(self, token: TaskToken, home: Home, ticket: Ticket, *, is_repeat: bool) -> None:
@@ -394,14 +383,9 @@ class TemporalDriver:
     def _charge(self, entry: StepRecord, total: Totals) -> None:
         """Reports give running totals, and may come twice or out of order."""
         before = self._reported[entry.number]
-        steps, tokens = max(0, total.steps - before.steps), max(0, total.tokens - before.tokens)
-        cost = max(0.0, total.cost - before.cost)
-        self._reported[entry.number] = Totals(
-            before.steps + steps, before.tokens + tokens, before.cost + cost
-        )
-        entry.steps, entry.tokens, entry.cost = entry.steps + steps, entry.tokens + tokens, entry.cost + cost
-        self.machine.spending.steps += steps
-        self.machine.spending.charge(tokens, cost)
-        if total.unpriced:
-            entry.unpriced, self.is_unpriced = 1, True
-            self.machine.spending.charge(0, None)
+        now = self._reported[entry.number] = Totals(*map(max, astuple(before), astuple(total)))
+        for meter in (entry, self._spending):
+            meter.steps += now.steps - before.steps
+            meter.charge(now.tokens - before.tokens, now.cost - before.cost)
+            if now.unpriced:
+                meter.charge(0, None)

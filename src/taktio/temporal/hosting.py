@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Coroutine, Iterable
-from datetime import timedelta
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
@@ -24,26 +23,14 @@ from taktio.durable.run import (
     Replay,
     Spending,
     Status,
-    entrypoints,
+    StepRecord,
     step_info,
 )
 from taktio.temporal import continuation, messages
-from taktio.temporal.children import Children
-from taktio.temporal.connection import sdk_loop
+from taktio.temporal.connection import CALL_AT_MOST, sdk_loop
 from taktio.temporal.continuation import Carried
 from taktio.temporal.driver import TemporalDriver, mark_of, pause
-from taktio.temporal.messages import (
-    Continuation,
-    Start,
-    StepProgress,
-    Summary,
-    Ticket,
-    Totals,
-    Turn,
-    encode,
-    pack,
-    unpack,
-)
+from taktio.temporal.messages import Continuation, Start, StepProgress, Summary, Ticket, Totals, pack, unpack
 from taktio.temporal.placement import Placement
 
 # The programs that this process is stepping, by first execution. Activities find their operations here.
@@ -58,17 +45,9 @@ CLIENTS: dict[tuple[str, str], Client] = {}
 T = TypeVar("T")
 
 _CANCELLED = "stopped by a cancellation in Temporal"
-_READ_AT_MOST = timedelta(seconds=10)
 _WAITS_SHOWN = 100
 _WAIT_CHARACTERS = 16_000  # For all of them: a memo is copied into the index that lists runs.
 _STEPS_PER_MEMO = 25
-
-
-def new_replay(run_id: str, start: Start) -> Replay:
-    function = entrypoints.load(run_id, start.name, start.script)
-    codec = Codec(function.__module__)
-    args = codec.decode(start.arguments)
-    return Replay(run_id, function, (run_id, *args) if start.takes_id else args, codec, format=start.format)
 
 
 @workflow.defn(name=messages.WORKFLOW, sandboxed=False)
@@ -78,12 +57,10 @@ class HostedRun:
         self._id = workflow.info().workflow_id
         self._start = unpack(data, Start)
         self._spending = Spending(self._start.budget, self._id)
-        if (
-            self._start.format == 1 and self._start.continuation is None
-        ):  # Its budget does not say whether the caller wrote its cap.
+        if self._start.is_old_history:  # Its budget does not say whether the caller wrote its cap.
             self._spending.budget = replace(self._start.budget, needs_price=False)
         self._placement = Placement(self._start, self._notify)
-        self._driver: TemporalDriver | None = None
+        self._driver = TemporalDriver(self._spending, self._placement, self._notify)
         self._halt: BaseException | None = None
         self._has_news = False
         self._signals = 0
@@ -95,8 +72,8 @@ class HostedRun:
         self._deferred: list[tuple[str, bytes]] | None = None  # Signals, between one execution and the next.
         if (left := self._start.continuation) is not None:
             self._created, self._seconds, self._deferred = left.created, left.seconds, []
-            self._spending.steps, self._spending.tokens = left.spent.steps, left.spent.tokens
-            self._spending.cost = left.spent.cost
+            self._driver.era = left.era
+            left.spent.bring_up(self._spending)
         self._published: object = self._milestones("running")
 
     @workflow.run
@@ -108,12 +85,12 @@ class HostedRun:
                 self._halt = Stopped(_CANCELLED, self._id)
             except (SystemExit, KeyboardInterrupt) as exit:  # It would end each worker that replayed it.
                 self._halt = RuntimeError(f"the program raised {exit!r}")
-            if self._driver is not None:
+            if self._driver.has_begun:
                 self._driver.machine.halt = self._driver.machine.halt or self._halt
                 await self._driver.wind_down()
             return self._end()
         finally:
-            if self._driver is not None and self._driver.machine.replay not in RETIRED:
+            if self._driver.has_begun and self._driver.machine.replay not in RETIRED:
                 self._driver.machine.replay.abandon()
 
     @workflow.signal(name=messages.ANSWER)
@@ -142,46 +119,41 @@ class HostedRun:
 
     @workflow.query(name=messages.TURNS)
     def turns(self, first: int) -> bytes:
-        turns = self._driver.turns[first:] if self._driver else []
-        return self._page(Turn(e.number, e.outcome, e.value, e.tokens, e.cost, e.unpriced) for e in turns)
+        return self._page(self._driver.turns[first:])
 
     @workflow.query(name=messages.NESTED)
-    def nested(self, data: bytes) -> bytes:
-        origin, first = unpack(data, tuple[int, int])
-        return self._page(
-            islice(self._driver.nested.get(origin, {}).values() if self._driver else (), first, None)
-        )
+    def nested(self, first: int, origin: int) -> bytes:
+        return self._page(islice(self._driver.nested.get(origin, {}).values(), first, None))
 
     @workflow.query(name=messages.PATCHES)
-    def patches(self) -> bytes:
-        patches = self._driver.machine.replay.patches if self._driver else {}
-        return pack(patches) if self._deferred is None else b""
+    def patches(self, first: int) -> bytes:
+        patches = self._driver.machine.replay.patches if self._driver.has_begun else {}
+        return self._page(islice(patches.items(), first, None))
 
     @workflow.query(name=messages.STEPS)
     def steps(self, first: int) -> bytes:
-        if (driver := self._driver) is None:
-            return self._page([])
-        codec = Codec(plain=True)
-        entries = (
-            replace(e, outcome="unknown") if e.outcome == "lost" else e for e in driver.entries[first:]
-        )
-        return self._page(step_info(codec, entry, driver.answers.get(entry.number)) for entry in entries)
+        entries = self._driver.entries[first:]
+        return self._infos(replace(e, outcome="unknown") if e.outcome == "lost" else e for e in entries)
 
     @workflow.query(name=messages.ENDED)
     def ended(self, first: int) -> bytes:
-        turns, answers = (self._driver.turns[first:], self._driver.answers) if self._driver else ([], {})
+        return self._infos(self._driver.turns[first:])
+
+    def _infos(self, entries: Iterable[StepRecord]) -> bytes:
         codec = Codec(plain=True)
-        return self._page(step_info(codec, entry, answers.get(entry.number)) for entry in turns)
+        return self._page(
+            step_info(codec, entry, self._driver.answers.get(entry.number)) for entry in entries
+        )
 
     def _page(self, items: Iterable[object]) -> bytes:
-        return _page(items) if self._deferred is None else b""
+        return pack(next(messages.pages(items))) if self._deferred is None else b""
 
     def _deliver(self, signal: str, data: bytes) -> None:
         if self._deferred is not None:
             self._deferred.append((signal, data))
-        elif self._driver is not None and signal == messages.ANSWER:
+        elif signal == messages.ANSWER:
             self._driver.answer(*unpack(data, tuple[AnswerRecord, bytes]))
-        elif self._driver is not None:
+        else:
             self._driver.progress(unpack(data, StepProgress))
 
     def _stop_deferring(self, earlier: list[tuple[str, bytes]]) -> None:
@@ -201,20 +173,14 @@ class HostedRun:
         if left is not None:
             carried = await self._to_its_end(continuation.read(left))
             self._events_carried = workflow.info().get_current_history_length()
-            self._bytes_carried = workflow.info().get_current_history_size()
+            self._bytes_carried, self._published = workflow.info().get_current_history_size(), None
         elif not await self._find_home():
             return
         elif start.format == 1:
             issued = _issued_tickets()
-        children = Children(guarded=start.format > 1 or left is not None)
-        new = partial(new_replay, self._id, start)
-        driver = TemporalDriver(
-            new, self._spending, start.salt, issued, self._placement, self._notify, children
-        )
-        self._driver, machine = driver, driver.machine
-        if left is not None:
-            driver.era, driver.is_unpriced, self._published = left.era, left.spent.unpriced, None
-        driver.begin(carried)
+        driver = self._driver
+        driver.begin(self._id, start, carried, issued)
+        machine = driver.machine
         self._stop_deferring(carried.signals)
         while self._halt is None:
             driver.advance()
@@ -265,13 +231,14 @@ class HostedRun:
         if fullness < (1.5 if driver.effects else 1) or size > messages.CARRIED_BYTES_MAX:
             return False
         # A history of format 1 may have gone on from here. Each name is answered once, so they must differ.
-        is_free = self._start.format > 1 or self._start.continuation is not None
-        return driver.can_continue and (is_free or workflow.patched(f"taktio.continue.{events // 500}"))
+        return driver.can_continue and (
+            not self._start.is_old_history or workflow.patched(f"taktio.continue.{events // 500}")
+        )
 
     async def _continue_as_new(self, driver: TemporalDriver) -> None:
         """Returns only if the run is stopped meanwhile. What else happens to it happens again afterwards."""
         self._keep_time(is_busy=True)
-        self._deferred, spent, written = [], self._spent(), []
+        self._deferred, spent, written = [], Totals.of(self._spending), []
         workflow.upsert_memo({messages.MEMO: pack(summary := self._summary("running", ""))})
         try:
             pages = await continuation.write(driver.carried(), 0)
@@ -279,10 +246,7 @@ class HostedRun:
                 signals, self._deferred = self._deferred, []
                 written += signals
                 pages = await continuation.write(Carried(signals=signals), pages)
-        except (
-            ActivityError,
-            asyncio.CancelledError,
-        ):  # They are tried until they succeed, or are cancelled.
+        except (ActivityError, asyncio.CancelledError):  # Only a cancellation ends their retries.
             self._halt = self._halt or Stopped(_CANCELLED, self._id)
         if self._halt is not None:
             return self._stop_deferring(written)
@@ -295,11 +259,6 @@ class HostedRun:
         if driver.effects:
             RETIRED.add(driver.machine.replay)
         workflow.continue_as_new(pack(start), memo={messages.MEMO: pack(summary)})
-
-    def _spent(self) -> Totals:
-        return replace(
-            Totals.of(self._spending), unpriced=self._driver is not None and self._driver.is_unpriced
-        )
 
     def _status(self, driver: TemporalDriver) -> Status:
         if driver.machine.doubts or (driver.waits and driver.effects.keys() <= driver.stalled.keys()):
@@ -353,15 +312,10 @@ class HostedRun:
     def _milestones(self, status: Status) -> object:
         """The memo is written when these change. Each writing is an event, so not at every step."""
         driver, spending, placement = self._driver, self._spending, self._placement
-        waits = (
-            [(w.run_id, w.step, w.nested, w.kind) for each in driver.waits.values() for w in each]
-            if driver
-            else []
-        )
-        timers = list(driver.timers) if driver and waits else []
+        waits = [(w.run_id, w.step, w.nested, w.kind) for each in driver.waits.values() for w in each]
+        timers = list(driver.timers) if waits else []
         spent = spending.steps // _STEPS_PER_MEMO, spending.tokens, spending.cost
-        answers = len(driver.answers) if driver else 0
-        return status, placement.obstacle, placement.is_refused, waits, timers, spent, answers
+        return status, placement.obstacle, placement.is_refused, waits, timers, spent, len(driver.answers)
 
     def _publish(self, status: Status, reason: str) -> None:
         workflow.upsert_memo({messages.MEMO: pack(self._summary(status, reason))})
@@ -376,12 +330,12 @@ class HostedRun:
             redact(reason[:2000], Codec().keys),
             workflow.time(),
             self._seconds,
-            self._spent(),
+            Totals.of(spending),
             is_refused=self._placement.is_refused,
             is_continuing=self._deferred is not None and status not in FINAL,
             created=self._created if start.continuation or self._deferred is not None else None,
         )
-        if driver is not None and driver.waits and driver.machine.halt is None:
+        if driver.waits and driver.machine.halt is None:
             waits = [wait for each in driver.waits.values() for wait in each][:_WAITS_SHOWN]
             own = [driver.entries[wait.step - 1] for wait in waits if wait.run_id == self._id]
             dues = [driver.entries[number - 1].due for number in driver.timers if not driver.machine.doubts]
@@ -395,11 +349,11 @@ class HostedRun:
 
     def _end(self) -> bytes:
         self._keep_time(is_busy=False)
-        codec, error = self._driver.machine.replay.codec if self._driver else Codec(), self._halt
+        codec, error = self._driver.machine.replay.codec if self._driver.has_begun else Codec(), self._halt
         status: Status = "failed"
-        if error is None and self._driver is not None:
+        if error is None:
             try:
-                value = self._driver.machine.result(partial(encode, codec))
+                value = self._driver.machine.result(partial(messages.encode, codec))
             except BaseException as failure:  # Not a cancellation of ours: nothing is awaited.
                 error = failure if isinstance(failure, Exception) else RuntimeError(repr(failure))
             else:
@@ -409,7 +363,7 @@ class HostedRun:
             status = "stopped" if isinstance(error, Stopped) else "over_budget"
         reason = redact(str(error) if status != "failed" else f"{type(error).__name__}: {error}", codec.keys)
         try:
-            value = encode(codec, error)
+            value = messages.encode(codec, error)
         except Unrecordable:
             value = codec.encode(RuntimeError(reason[:2000]))
         self._publish(status, reason)
@@ -425,7 +379,7 @@ def _issued_tickets() -> dict[tuple[int, int], Ticket]:
 
     async def read() -> dict[tuple[int, int], Ticket]:
         issued = {}
-        async for event in handle.fetch_history_events(rpc_timeout=_READ_AT_MOST):
+        async for event in handle.fetch_history_events(rpc_timeout=CALL_AT_MOST):
             scheduled = event.activity_task_scheduled_event_attributes
             if scheduled.activity_type.name == messages.PERFORM:
                 ticket = unpack(scheduled.input.payloads[0].data, Ticket)
@@ -439,15 +393,3 @@ def _brief(wait: Wait, most: int) -> Wait:
     text = wait.text if len(wait.text) <= most else f"{wait.text[:most]} [cut short]"
     keys = Codec().keys
     return replace(wait, id=redact(wait.id[:200], keys), text=redact(text, keys))
-
-
-def _page(items: Iterable[object]) -> bytes:
-    """As many as fit in one payload, and one at least."""
-    page: list[object] = []
-    size = 0
-    for item in items:
-        size += len(pack(item))
-        if page and size > messages.PAYLOAD_BYTES_MAX:
-            break
-        page.append(item)
-    return pack(page)

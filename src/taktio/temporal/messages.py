@@ -5,20 +5,14 @@ Each message is one MessagePack payload. A program's values stand inside, as the
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from taktio.durable import Budget, Unrecordable, Wait
-from taktio.durable.run import (
-    FORMAT,
-    Codec,
-    Key,
-    NestedRecord,
-    Spending,
-    Status,
-)
+from taktio.durable.run import FORMAT, Codec, Key, NestedRecord, Spending, Status
 
 T = TypeVar("T")
 
@@ -70,6 +64,11 @@ class Start(Struct, frozen=True):
     def format(self) -> int:
         return FORMAT if self.function.startswith(FORMAT_MARK) else 1
 
+    @property
+    def is_old_history(self) -> bool:
+        """Whether the release of format 1 may have written part of this execution's history."""
+        return self.format == 1 and self.continuation is None
+
 
 class Totals(Struct, frozen=True, array_like=True):
     steps: int = 0
@@ -79,7 +78,14 @@ class Totals(Struct, frozen=True, array_like=True):
 
     @classmethod
     def of(cls, spending: Spending) -> Totals:
-        return cls(spending.steps, spending.tokens, spending.cost)
+        return cls(spending.steps, spending.tokens, spending.cost, spending.is_unpriced)
+
+    def bring_up(self, spending: Spending) -> None:
+        spending.steps, spending.tokens = max(spending.steps, self.steps), max(spending.tokens, self.tokens)
+        spending.cost, spending.is_unpriced = (
+            max(spending.cost, self.cost),
+            spending.is_unpriced or self.unpriced,
+        )
 
 
 class Summary(Struct, frozen=True):
@@ -171,23 +177,29 @@ class StepProgress(Struct, frozen=True, array_like=True):
     nested: tuple[NestedRecord, ...] = ()
 
 
-class Turn(Struct, frozen=True, array_like=True):
-    """An outcome that the program has had."""
-
-    number: int
-    outcome: str | None
-    value: bytes | None
-    tokens: int
-    cost: float
-    unpriced: int = 0
-
-
 def pack(message: object) -> bytes:
     return msgspec.msgpack.encode(message)
 
 
 def unpack(data: bytes, kind: type[T]) -> T:
     return msgspec.msgpack.decode(data, type=kind)
+
+
+def pages(
+    items: Iterable[T],
+    most: int = PAYLOAD_BYTES_MAX,
+    weigh: Callable[[T], int] = lambda item: len(pack(item)),
+) -> Iterator[list[T]]:
+    """As many at a time as weigh `most`, and one at least. No items make one empty page."""
+    page: list[T] = []
+    size = 0
+    for item in items:
+        size += (weight := weigh(item))
+        if page and size > most:
+            yield page
+            page, size = [], weight
+        page.append(item)
+    yield page
 
 
 def encode(codec: Codec, value: object) -> bytes:
@@ -208,12 +220,8 @@ def host_queue(task_queue: str, host: str) -> str:
     return f"{task_queue}@{host}"
 
 
-def key_of(ticket: Ticket) -> Key:
-    return _GivenKey(ticket.key)
-
-
-class _GivenKey(Key):
-    __slots__ = ()
+class GivenKey(Key):
+    """A ticket's key, which has been hashed already."""
 
     def __str__(self) -> str:
         return str(self._parts[0])

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from contextvars import Context
 from datetime import timedelta
 from functools import partial
 from threading import Lock, get_ident
-from typing import Any, NoReturn
+from typing import Any
 
 from msgspec.structs import replace
 from temporalio import activity
 from temporalio.client import Client, WorkflowHandle
 from temporalio.service import RPCError, RPCStatusCode
 
-from taktio import ops
 from taktio.durable import (
     BudgetExceeded,
     Diverged,
@@ -38,6 +37,7 @@ from taktio.durable.run import (
     RunOp,
     Scope,
     Spending,
+    StepRecord,
     describe,
     diverged,
     encode_outcome,
@@ -46,19 +46,19 @@ from taktio.durable.run import (
     metered,
 )
 from taktio.temporal import children, messages
-from taktio.temporal.connection import ask, first_input, sdk_loop
-from taktio.temporal.hosting import RETIRED, STEPPED, new_replay
+from taktio.temporal.connection import ask, ask_all, first_input, sdk_loop
+from taktio.temporal.driver import new_replay
+from taktio.temporal.hosting import RETIRED, STEPPED
 from taktio.temporal.messages import (
     Child,
+    GivenKey,
     Home,
     Report,
     Start,
     StepProgress,
     Ticket,
     Totals,
-    Turn,
     encode,
-    key_of,
     pack,
     unpack,
 )
@@ -68,6 +68,7 @@ from taktio.temporal.store import ADOPT
 _CHILD_POLL_SECONDS = 1.0
 _RETRY_SECONDS = 1.0
 _A_LOOK_AT_MOST = timedelta(seconds=2)
+_MEND = "mend that, and then resume this run"
 _TIMEOUTS_OF_GRACE = 3  # How long a step goes on after Temporal has given up on its activity.
 
 
@@ -136,10 +137,8 @@ class Performer:
 
     def _attempt(self, ticket: Ticket) -> _StepAttempt:
         info = activity.info()
-        run, name = (
-            (ticket.first_execution or info.workflow_run_id or "", ticket.era),
-            (ticket.number, ticket.start),
-        )
+        run = ticket.first_execution or info.workflow_run_id or "", ticket.era
+        name = ticket.number, ticket.start
         if run not in self._runs:
             handle = self._client.get_workflow_handle(info.workflow_id or "")
             self._runs[run] = _ServedRun(handle, run[0], ticket)
@@ -181,10 +180,8 @@ class _ServedRun:
         return not (described.pending_activities or described.HasField("pending_workflow_task"))
 
     def receive(self, ticket: Ticket) -> None:
-        spending, spent = self.spending, ticket.spent
-        spending.budget = ticket.budget
-        spending.steps, spending.tokens = max(spending.steps, spent.steps), max(spending.tokens, spent.tokens)
-        spending.cost = max(spending.cost, spent.cost)
+        self.spending.budget = ticket.budget
+        ticket.spent.bring_up(self.spending)
         for name in [name for name in self.attempts if name[0] < ticket.oldest]:
             self.attempts.pop(name).halt(Report("lost"))
 
@@ -263,8 +260,8 @@ class _StepAttempt:
         return encode(self._codec, value)
 
     async def keep(self, records: list[NestedRecord]) -> None:
-        for page in _pages(records):
-            await _patiently(partial(self._tell, None, page))
+        for page in messages.pages(records):
+            await _patiently(partial(self._tell, None, tuple(page)))
 
     def keep_blocking(self, records: list[NestedRecord]) -> None:
         asyncio.run_coroutine_threadsafe(self.keep(records), sdk_loop()).result()
@@ -297,107 +294,77 @@ class _StepAttempt:
         ticket = self._ticket
         try:
             op = await _patiently(lambda: self._served.follower.operation(ticket))
-        except Exception as error:
-            why = (
-                f"a worker could not follow it to step {ticket.number} ({str(error)[:500]}); "
-                "give every worker the same code, and then run or resume it again"
-            )
-            return Report("refused", why.encode(errors="replace"))
+        except Exception as why:
+            what = f"a worker could not follow it to step {ticket.number} ({str(why)[:500]})"
+            return _refused(f"{what}; give every worker the same code, and then run or resume it again")
         if op is None:
             return Report("lost")
         self.source = self._served.follower.source
         self._codec = self.source.codec if self.source else self._codec
-        KEY.set(key_of(ticket))
+        KEY.set(GivenKey(ticket.key))
         ADOPT.set(lambda child: asyncio.run_coroutine_threadsafe(self._adopt(child), self.task.get_loop()))
-        try:
-            value, failure = await self._outcome(op), None
-        except _Halted as halted:
-            return halted.report
-        except Exception as error:
-            if self._halt is not None and self._halt.outcome != "cancelled":
-                return self._halt  # The failure may be of our making.
-            if isinstance(op, RunOp) and isinstance(error, (*MENDABLE, Unloadable)):
-                why = f"its child cannot go on ({str(error)[:1000]}); mend that, and then resume this run"
-                return Report("refused", why.encode(errors="replace"))
-            value, failure = None, error
-        except (SystemExit, KeyboardInterrupt):  # asyncio would let these end the worker.
-            return Report("lost")
-        if self._halt is not None and self._halt.outcome == "over_budget":
-            return self._halt
-        outcome, data = encode_outcome(self.encode, ticket.number, ticket.label, value, failure)
-        return Report(outcome, data or b"", digest=ticket.digest if is_ask_digest(ticket.digest) else b"")  # type: ignore[arg-type]
-
-    async def _outcome(self, op: Any) -> Any:
         while True:
             try:
-                return await self._start(op)
-            except _ChildrenParked as parked:
-                await self._await_children(parked.args[0])
-                continue
-            except Parked as parked:  # A child run. Its parent shows what it waits for.
-                if not getattr(op, "idempotent", isinstance(op, RunOp)):
-                    raise
-                if parked.waiting != self._waiting:
-                    self._waiting = parked.waiting
-                    await self.save()
-            await ops.Sleep(_CHILD_POLL_SECONDS)
+                value, error = await self._start(op), None
+            except (Exception, asyncio.CancelledError) as failure:
+                value, error = None, failure
+            except (SystemExit, KeyboardInterrupt):  # asyncio would let these end the worker.
+                return Report("lost")
+            if (report := await self._end(op, value, error)) is not None:
+                return report
 
     async def _start(self, op: Any) -> Any:
         """Perform the step once, with the records of what earlier starts did inside it."""
         kind, _, _, idempotent = describe(op)
-        if kind in ("ask", "child"):
-            return await metered(op, self)
-        loaded, records = time.time(), await self._load()
-        self._journal = self._new_journal(records, loaded) if records else None
-        Scope(self, op, idempotent).enter()
-        try:
-            value = await metered(op, self)
-        except (Exception, asyncio.CancelledError) as error:
-            await self._end(None, error)
-            raise
-        await self._end(value, None)
-        return value
+        self._journal, loaded = None, time.time()
+        if kind not in ("ask", "child"):
+            query = self._served.handle, messages.NESTED, NestedRecord, 0, self._ticket.origin
+            if self._has_records and (records := await _patiently(partial(ask_all, *query))):
+                self._journal = self._new_journal(records, loaded)
+            Scope(self, op, idempotent).enter()
+        return await metered(op, self)
 
-    async def _load(self) -> list[NestedRecord]:
-        records: list[NestedRecord] = []
-        while self._has_records:
-            first = pack((self._ticket.origin, len(records)))
-            page = await _patiently(partial(ask, self._served.handle, messages.NESTED, first))
-            if not (more := unpack(page, list[NestedRecord])):
-                break
-            records += more
-        return records
-
-    async def _end(self, value: Any, error: BaseException | None) -> None:
-        journal = self.journal()
+    async def _end(self, op: Any, value: Any, error: BaseException | None) -> Report | None:
+        """What came of one start. None if a child run had parked, and it is time to start again."""
+        journal, ticket, halt = self.journal(), self._ticket, self._halt
         if self._interrupted is journal:
             self.task.uncancel()
-        if (records := journal.end(value, error)) and (
-            self._halt is None or self._halt.outcome == "cancelled"
-        ):
+        is_void = halt is not None and halt.outcome != "cancelled"  # A failure may be of our making.
+        if (records := journal.end(value, error)) and not is_void:
             await self.keep(records)
-        if journal.halt is not None:
-            self._raise(journal)
+        if halt is not None and (journal.halt or halt.outcome == "over_budget" or (is_void and error)):
+            return halt
+        if isinstance(journal.halt, CannotPark):
+            error = journal.halt
+        elif journal.halt is not None and journal.children and not isinstance(journal.halt, Stopped):
+            await self._await_children(journal)
+            return None
+        elif journal.halt is not None:
+            return self._halted(journal.halt)
+        elif isinstance(error, asyncio.CancelledError):
+            raise error
+        elif isinstance(error, Parked) and describe(op)[3]:  # Its parent shows what a child waits for.
+            if error.waiting != self._waiting:
+                self._waiting = error.waiting
+                await self.save()
+            await asyncio.sleep(_CHILD_POLL_SECONDS)
+            return None
+        elif isinstance(op, RunOp) and isinstance(error, (*MENDABLE, Unloadable)):
+            return _refused(f"its child cannot go on ({str(error)[:1000]}); {_MEND}")
+        outcome, data = encode_outcome(self.encode, ticket.number, ticket.label, value, error)
+        return Report(outcome, data or b"", digest=ticket.digest if is_ask_digest(ticket.digest) else b"")  # type: ignore[arg-type]
 
-    def _raise(self, journal: Journal) -> NoReturn:
+    def _halted(self, halt: BaseException) -> Report:
         """What was asked for inside the step has ended it."""
-        halt = journal.halt
-        if self._halt is not None:
-            raise asyncio.CancelledError
-        if isinstance(halt, CannotPark):
-            raise halt
         if isinstance(halt, Stopped):
-            raise _Halted(Report("stopped", str(halt).encode(errors="replace")))
-        if journal.children:
-            raise _ChildrenParked(journal)
+            return Report("stopped", str(halt).encode(errors="replace"))
         if isinstance(halt, Parked):
-            raise _Halted(Report("parked", pack(halt.wake_at)))
+            return Report("parked", pack(halt.wake_at))
         if isinstance(halt, Diverged) and halt.run_id == self._served.handle.id:
-            raise _Halted(Report("refused", str(halt).encode(errors="replace")))
+            return _refused(str(halt))
         if isinstance(halt, (*MENDABLE, Unrecordable)):
-            why = f"its step cannot go on ({str(halt)[:1000]}); mend that, and then resume this run"
-            raise _Halted(Report("refused", why.encode(errors="replace")))
-        raise _Halted(Report("lost"))
+            return _refused(f"its step cannot go on ({str(halt)[:1000]}); {_MEND}")
+        return Report("lost")
 
     async def _await_children(self, journal: Journal) -> None:
         """Show what the child runs inside a step wait for, until one of them has something to do."""
@@ -415,26 +382,8 @@ class _StepAttempt:
         await _patiently(partial(self._tell, None))
 
 
-class _Halted(Exception):
-    def __init__(self, report: Report) -> None:
-        self.report = report
-
-
-class _ChildrenParked(Exception):
-    pass
-
-
-def _pages(records: list[NestedRecord]) -> Iterator[tuple[NestedRecord, ...]]:
-    """As many at a time as fit in one signal."""
-    page: list[NestedRecord] = []
-    size = 0
-    for record in records:
-        if page and size + len(pack(record)) > messages.PAYLOAD_BYTES_MAX:
-            yield tuple(page)
-            page, size = [], 0
-        page.append(record)
-        size += len(pack(record))
-    yield tuple(page)
+def _refused(why: str) -> Report:
+    return Report("refused", why.encode(errors="replace"))
 
 
 async def _patiently(call: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
@@ -464,53 +413,43 @@ class Follower:
 
     async def operation(self, ticket: Ticket) -> Any:
         """None if the program has had that step's outcome already. It passes on the step's context."""
-        for replay in (self._replay, STEPPED.get(self._first_execution)):
-            if replay is not None and (op := _named(replay, ticket)) is not None:
-                replay.pass_context(replay.open[ticket.number])
-                self.source = replay
-                return op
-        async with self._catching_up:
-            replay = self._replay or await self._begin()
-            while (op := _named(replay, ticket)) is None:
-                turns = unpack(await ask(self._handle, messages.TURNS, replay.turn), list[Turn])
-                if not turns:
-                    break
-                await self._learn_patches(replay)
-                for turn in turns:
-                    _follow(replay, turn)
-            if op is None and (token := replay.open.get(ticket.number)) is not None:
-                raise diverged(replay.run_id, ticket.number, ticket.label, f"another {token.job.label}")
-            if op is not None:
-                replay.pass_context(replay.open[ticket.number])
-            self.source = replay
-            return op
+        at_hand = self._replay, STEPPED.get(self._first_execution)
+        replay = next((each for each in at_hand if each and _has(each, ticket)), None)
+        self.source = replay = replay or await self._catch_up(ticket)
+        if (token := replay.open.get(ticket.number)) is None:
+            return None
+        if not _has(replay, ticket):
+            raise diverged(replay.run_id, ticket.number, ticket.label, f"another {token.job.label}")
+        replay.pass_context(token)
+        return token.op
 
     def close(self) -> None:
         if self._replay is not None:
             self._replay.abandon()
 
-    async def _begin(self) -> Replay:
-        replay = new_replay(self._handle.id, await first_input(self._handle))
-        await self._learn_patches(replay)
-        self._replay = replay
-        self._replay.catch_up()
-        return self._replay
+    async def _catch_up(self, ticket: Ticket) -> Replay:
+        async with self._catching_up:
+            replay = self._replay or new_replay(self._handle.id, await first_input(self._handle))
+            if self._replay is None:
+                await self._learn_patches(replay)
+                self._replay = replay
+                replay.catch_up()
+            while not _has(replay, ticket) and (
+                turns := await ask(self._handle, messages.TURNS, list[StepRecord], replay.turn)
+            ):
+                await self._learn_patches(replay)
+                for entry in turns:
+                    if entry.number not in replay.open:
+                        raise diverged(replay.run_id, entry.number, "an outcome", "nothing")
+                    replay.settle(entry)
+                    replay.fresh.clear()
+                    replay.withdrawn.clear()
+            return replay
 
     async def _learn_patches(self, replay: Replay) -> None:
-        replay.patches |= unpack(await ask(self._handle, messages.PATCHES), dict[str, bool])
+        replay.patches.update(await ask_all(self._handle, messages.PATCHES, tuple[str, bool], 0))
 
 
-def _named(replay: Replay, ticket: Ticket) -> Any:
+def _has(replay: Replay, ticket: Ticket) -> bool:
     token = replay.open.get(ticket.number)
-    return token.op if token is not None and replay.matches(token, ticket.label, ticket.digest) else None
-
-
-def _follow(replay: Replay, turn: Turn) -> None:
-    if turn.number not in replay.open:
-        raise diverged(replay.run_id, turn.number, "an outcome", "nothing")
-    entry = replay.open[turn.number].job
-    entry.outcome, entry.value, entry.tokens, entry.cost = turn.outcome, turn.value, turn.tokens, turn.cost
-    entry.unpriced = turn.unpriced
-    replay.settle(entry)
-    replay.fresh.clear()
-    replay.withdrawn.clear()
+    return token is not None and replay.matches(token, ticket.label, ticket.digest)

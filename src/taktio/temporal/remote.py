@@ -8,7 +8,6 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,12 +15,8 @@ from typing import Any
 
 from msgspec.structs import replace
 from temporalio.api.enums.v1 import TaskQueueType, WorkflowTaskFailedCause
-from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import (
-    DescribeTaskQueueRequest,
-    GetWorkflowExecutionHistoryReverseRequest,
-)
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import (
     Client,
     WorkflowExecution,
@@ -34,7 +29,7 @@ from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import ApplicationError, WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from taktio.durable import Diverged, NotFound, RunInfo, StepInfo, StoreError
+from taktio.durable import Budget, Diverged, NotFound, RunInfo, StepInfo, StoreError
 from taktio.durable.run import (
     FINAL,
     LINGER_SECONDS,
@@ -45,10 +40,9 @@ from taktio.durable.run import (
     entrypoints,
 )
 from taktio.temporal import messages
-from taktio.temporal.connection import AWAY, Target, ask, first_input
+from taktio.temporal.connection import AWAY, CALL_AT_MOST, Target, ask_all, first_input, latest_events
 from taktio.temporal.messages import Start, Summary, pack, unpack
 
-_CALL_AT_MOST = timedelta(seconds=10)
 # A worker must replay the longest history within this, or it would begin again for ever.
 TASK_AT_MOST = timedelta(seconds=60)
 _OUTAGE_SECONDS = 120.0  # How long a client that waits for a run sits out a server that is away.
@@ -78,7 +72,7 @@ class Remote:
     async def look(self, run_id: str) -> RunSnapshot:
         absent = NotFound(f"Temporal has no run {run_id!r}; `taktio runs` lists those that it has")
         try:
-            found = await self.handle(run_id).describe(rpc_timeout=_CALL_AT_MOST)
+            found = await self.handle(run_id).describe(rpc_timeout=CALL_AT_MOST)
         except RPCError as error:
             if error.status == RPCStatusCode.NOT_FOUND and not error.message.startswith("Namespace"):
                 raise absent from None
@@ -99,7 +93,7 @@ class Remote:
         query = f"WorkflowType = '{messages.WORKFLOW}' AND ExecutionStatus != 'ContinuedAsNew'"
         if status is not None:
             query += f" AND ExecutionStatus {'!=' if status in FINAL else '='} 'Running'"
-        async for execution in self.client.list_workflows(query, rpc_timeout=_CALL_AT_MOST):
+        async for execution in self.client.list_workflows(query, rpc_timeout=CALL_AT_MOST):
             if len(found) == limit:
                 break
             snapshot = await _snapshot(execution)
@@ -119,24 +113,18 @@ class Remote:
         return await self._steps(run_id, messages.STEPS, 0)
 
     async def _steps(self, run_id: str, query: str, first: int) -> list[StepInfo]:
-        handle = self.handle(run_id)
-        steps: list[StepInfo] = []
         try:
-            while page := unpack(
-                await ask(handle, query, first + len(steps), rpc_timeout=_CALL_AT_MOST), list[StepInfo]
-            ):
-                steps += page
+            return await ask_all(self.handle(run_id), query, StepInfo, first, rpc_timeout=CALL_AT_MOST)
         except (RPCError, WorkflowQueryFailedError) as error:
             raise StoreError(
                 f"the steps of run {run_id!r} come from a worker that has its code, and none gave them "
                 f"({error}); start one with `taktio worker`"
             ) from None
-        return steps
 
     async def signal(self, run_id: str, name: str, argument: bytes | str) -> bool:
         """False if the run has ended."""
         try:
-            await self.handle(run_id).signal(name, argument, rpc_timeout=_CALL_AT_MOST)
+            await self.handle(run_id).signal(name, argument, rpc_timeout=CALL_AT_MOST)
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise
@@ -153,25 +141,22 @@ class Remote:
             await asyncio.sleep(0.05)
         return True
 
-    async def start(self, run_id: str, start: Start) -> bool:
-        """False if the run exists already."""
-        try:
-            await self.client.start_workflow(
-                messages.WORKFLOW,
-                pack(start),
-                id=run_id,
-                task_queue=self._target.task_queue,
-                id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
-                memo=first_memo(start),
-                task_timeout=TASK_AT_MOST,
-                rpc_timeout=_CALL_AT_MOST,
-            )
-        except WorkflowAlreadyStartedError:
-            return False
-        return True
-
-    async def resume(self, op: RunOp[Any], start: Start | None) -> None:
-        run_id, budget = op.run_id, op.budget
+    async def begin(self, op: RunOp[Any], start: Start | None, budget: Budget | None) -> None:
+        """Start a run or, if it exists already, let it go on under `budget`."""
+        run_id = op.run_id
+        with suppress(WorkflowAlreadyStartedError):
+            if start is not None:
+                await self.client.start_workflow(
+                    messages.WORKFLOW,
+                    pack(start),
+                    id=run_id,
+                    task_queue=self._target.task_queue,
+                    id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
+                    memo=first_memo(start),
+                    task_timeout=TASK_AT_MOST,
+                    rpc_timeout=CALL_AT_MOST,
+                )
+                return
         summary = (await self.look(run_id)).summary
         if start is not None and start.digest != summary.digest:
             recorded = await first_input(self.handle(run_id))
@@ -307,7 +292,7 @@ async def _snapshot(execution: WorkflowExecution) -> RunSnapshot:
 
 async def _add_termination(client: Client, snapshot: RunSnapshot) -> None:
     """The server ends a run whose history is overfilled before the run itself can see that."""
-    last = (await _latest_events(client, snapshot, 1))[0]
+    last = await anext(latest_events(client, snapshot.execution.id, snapshot.execution.run_id))
     if why := last.workflow_execution_terminated_event_attributes.reason[:500].rstrip("."):
         advice = "; split the work into child runs, or keep big results in files" * ("exceeds limit" in why)
         snapshot.summary = replace(snapshot.summary, reason=f"terminated in Temporal ({why}){advice}")
@@ -320,7 +305,7 @@ async def _add_unseen(client: Client, snapshot: RunSnapshot, attempt: int) -> No
         return
     if summary.status == "parked":
         summary = replace(summary, status="ready")
-    for event in await _latest_events(client, snapshot):
+    async for event in latest_events(client, snapshot.execution.id, snapshot.execution.run_id):
         if event.HasField("workflow_task_completed_event_attributes"):
             break
         signal = event.workflow_execution_signaled_event_attributes
@@ -335,14 +320,6 @@ async def _add_unseen(client: Client, snapshot: RunSnapshot, attempt: int) -> No
         status: Status = "diverged" if isinstance(snapshot.trouble, Diverged) else "interrupted"
         summary = replace(summary, status=status, reason=str(snapshot.trouble))
     snapshot.summary = summary
-
-
-async def _latest_events(client: Client, snapshot: RunSnapshot, most: int = 0) -> Sequence[HistoryEvent]:
-    request = GetWorkflowExecutionHistoryReverseRequest(
-        namespace=client.namespace, execution=snapshot.execution.raw_info.execution, maximum_page_size=most
-    )
-    page = await client.workflow_service.get_workflow_execution_history_reverse(request, retry=True)
-    return page.history.events
 
 
 def _trouble(run_id: str, failed: Any) -> Exception | None:

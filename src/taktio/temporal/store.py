@@ -7,23 +7,14 @@ import os
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 from temporalio.service import RPCError
 
-from taktio.core.lowlevel import Submission
-from taktio.durable import (
-    BaseStore,
-    Budget,
-    NotFound,
-    RunInfo,
-    StepInfo,
-    Stopped,
-    StoreError,
-    Wait,
-)
+from taktio.core.lowlevel import Submission, discard
+from taktio.durable import BaseStore, Budget, NotFound, RunInfo, StepInfo, Stopped, StoreError, Wait
 from taktio.durable.run import (
     FINAL,
     FRAMES,
@@ -38,7 +29,7 @@ from taktio.durable.run import (
     entrypoints,
     parked,
 )
-from taktio.ops.lowlevel import Deliver, Offload
+from taktio.ops.lowlevel import OnAsyncio
 from taktio.temporal import messages
 from taktio.temporal.connection import Target, first_input, sdk_loop
 from taktio.temporal.messages import Child, Start, check_size, encode, pack
@@ -49,10 +40,8 @@ T = TypeVar("T")
 _NOTE_CHARACTERS_MAX = 20_000  # With a value of the greatest size, a signal still fits in a payload.
 
 
-Adopt = Callable[[Child], Future[None]]
-
 # Set inside a step on a worker: tells that step's run of a child. It may be called from any thread.
-ADOPT: ContextVar[Adopt | None] = ContextVar("taktio.temporal.adopt", default=None)
+ADOPT: ContextVar[Callable[[Child], Future[None]] | None] = ContextVar("taktio.temporal.adopt", default=None)
 
 
 class TemporalStore(BaseStore):
@@ -113,16 +102,9 @@ class TemporalStore(BaseStore):
     def __repr__(self) -> str:
         return f"TemporalStore({self.address!r}, namespace={self.namespace!r})"
 
-    def _new_op(
-        self,
-        run_id: str,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        budget: Budget | None,
-        wait: bool,
-    ) -> RunOp[Any]:
-        op = super()._new_op(run_id, function, args, budget, wait)
-        start_of(function, args, None, None)  # Which raises now for what could not reach a worker.
+    def _new_op(self, *call: Any) -> RunOp[Any]:
+        op = super()._new_op(*call)
+        start_of(op.function, op.args, None, None)  # Which raises now for what could not reach a worker.
         return op
 
     def _check(self, op: RunOp[Any]) -> None:
@@ -134,16 +116,13 @@ class TemporalStore(BaseStore):
         start = start_of(op.function, op.args, op.budget, self._host)
 
         async def begin(remote: Remote) -> RunInfo:
-            if not await remote.start(op.run_id, start):
-                op.budget = None
-                await remote.resume(op, start)
+            await remote.begin(op, start, None)
             return (await remote.look(op.run_id)).info
 
         return self._call(begin)
 
     async def _news(self, run_id: str, after: int) -> RunNews:
-        asking = _Awaited(lambda: self._submit(lambda remote: remote.news(run_id, after)))
-        return await Submission(asking)  # type: ignore[no-any-return]
+        return await self._wait_for(lambda remote: remote.news(run_id, after))
 
     async def _perform(self, op: RunOp[T]) -> T:
         start = None if op.is_resumption else start_of(op.function, op.args, op.budget, self._host)
@@ -152,11 +131,10 @@ class TemporalStore(BaseStore):
         async def follow(remote: Remote) -> tuple[RunInfo, bytes | None]:
             if adopt is not None and start is not None:  # First, or a crash here would leave an orphan.
                 await asyncio.wrap_future(adopt(Child(self.address, self.namespace, op.run_id)))
-            if start is None or not await remote.start(op.run_id, start):
-                await remote.resume(op, start)
+            await remote.begin(op, start, op.budget)
             return await remote.follow(op.run_id, wait=op.wait)
 
-        run, data = await Submission(_Awaited(lambda: self._submit(follow)))
+        run, data = await self._wait_for(follow)
         if run.status == "parked":
             raise parked(run.id, run.waiting, run.wake_at)
         for _, meter in FRAMES.get():
@@ -191,32 +169,29 @@ class TemporalStore(BaseStore):
             wait = choose_wait(run_id, summary.status, summary.waiting, kind, id, now)
             if wait.run_id != run_id:
                 summary = (await remote.look(wait.run_id)).summary
-            signal = pack(
-                (
-                    replace(verdict, number=wait.step, at=now, nested=wait.nested),
-                    summary.marks.get(wait.step, b""),
-                )
-            )
-            if wait.step not in summary.marks or not await remote.signal(
-                wait.run_id, messages.ANSWER, signal
-            ):
+            said = replace(verdict, number=wait.step, at=now, nested=wait.nested)
+            mark = summary.marks.get(wait.step)
+            if mark is None or not await remote.signal(wait.run_id, messages.ANSWER, pack((said, mark))):
                 raise NotFound(f"run {wait.run_id!r} no longer waits for {wait.id!r}")
             return wait
 
         return self._call(answer)
 
-    def _submit(self, call: Callable[[Remote], Awaitable[T]]) -> Future[T]:
-        async def connected() -> T:
-            remote = self._remote = self._remote or Remote(self._target, await self._target.connect())
-            try:
-                return await call(remote)
-            except RPCError as error:
-                raise self._target.refusal(error) from None
-
-        return asyncio.run_coroutine_threadsafe(connected(), sdk_loop())
+    async def _connected(self, call: Callable[[Remote], Awaitable[T]]) -> T:
+        remote = self._remote = self._remote or Remote(self._target, await self._target.connect())
+        try:
+            return await call(remote)
+        except RPCError as error:
+            raise self._target.refusal(error) from None
 
     def _call(self, call: Callable[[Remote], Awaitable[T]]) -> T:
-        return self._submit(call).result()
+        return asyncio.run_coroutine_threadsafe(self._connected(call), sdk_loop()).result()
+
+    async def _wait_for(self, call: Callable[[Remote], Awaitable[T]]) -> T:
+        try:
+            return await Submission(OnAsyncio(work := self._connected(call), Context(), sdk_loop))  # type: ignore[no-any-return]
+        finally:
+            discard(work)  # It may have been cancelled before it began.
 
 
 def start_of(
@@ -235,20 +210,3 @@ def start_of(
         host,
         continue_after=messages.CONTINUE_EVENTS,
     )
-
-
-class _Awaited(Offload):
-    __slots__ = ("_submit",)
-
-    def __init__(self, submit: Callable[[], Future[Any]]) -> None:
-        self._submit = submit
-
-    def launch(self, deliver: Deliver) -> Callable[[], bool]:
-        def report(future: Future[Any]) -> None:
-            if not future.cancelled():
-                error = future.exception()
-                deliver(None if error else future.result(), error)
-
-        future = self._submit()
-        future.add_done_callback(report)
-        return future.cancel

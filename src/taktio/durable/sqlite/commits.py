@@ -18,7 +18,7 @@ from sqlite3 import Connection
 from typing import Any
 
 from taktio import Event, ops, shield
-from taktio.core.lowlevel import Host, Waiters, current_host
+from taktio.core.lowlevel import Host, current_host
 from taktio.durable.errors import StoreError
 from taktio.durable.guest import BackgroundOp, ScheduledCall
 from taktio.durable.sqlite import tables
@@ -40,38 +40,36 @@ class _Commit:
         self.jobs = jobs
         self.since = since  # When it began to wait; minus infinity if it is not to wait for a locked store.
         self.outcome: tuple[Any, BaseException | None] | None = None
-        self.done = Waiters()
-
-    async def wait(self) -> None:
-        while self.outcome is None:
-            await self.done
+        self.done = Event()
 
 
 class Committer:
     def __init__(self, database: Database, lock: FileLock, host: Host) -> None:
         self._database = database
         self._host = host
-        self._runs: dict[int, Callable[[], None]] = {}
+        self._runs: dict[int, dict[FileLock, Callable[[], None]]] = {}  # By byte, which servers share.
         self._waiting: list[_Commit] = []
         self._writing: list[_Commit] = []
         self._loop = host.io_loop()
         self._is_blocking = is_blocking(self._loop)
         self._gathering = ScheduledCall(self._loop, self._gathered)
-        self._listener = Listener(lock)
+        self._listener = database.beside(Listener, lock)
         self._silent = Event()
         self._listening = BackgroundOp(host, ops.Ready(self._listener.fd), self._heard)
 
     @classmethod
     def join(cls, database: Database, lock: FileLock, on_news: Callable[[], None]) -> Committer:
-        """The committer for the run whose lock is held."""
+        """The committer for the run whose lock is held, or for a server."""
         host = current_host()
         key = database, host.io_loop()
         committer = _committers.get(key) or _committers.setdefault(key, cls(database, lock, host))
-        committer._runs[lock.byte] = on_news
+        committer._runs.setdefault(lock.byte, {})[lock] = on_news
         return committer
 
     async def leave(self, lock: FileLock) -> None:
-        del self._runs[lock.byte]
+        del self._runs[lock.byte][lock]
+        if not self._runs[lock.byte]:
+            del self._runs[lock.byte]
         if not self._runs:
             del _committers[self._database, self._loop]
             self._loop.withdraw(self._listening)
@@ -98,12 +96,12 @@ class Committer:
             else:
                 self._write()
         try:
-            await commit.done
+            await commit.done.wait()
         except GeneratorExit:
             raise
         except BaseException:
             commit.since = -inf
-            await shield(commit.wait())
+            await shield(commit.done.wait())
             raise
         result, error = commit.outcome  # type: ignore[misc]
         if error is not None:
@@ -144,7 +142,7 @@ class Committer:
                 commit.outcome = None, refusal
             else:
                 continue
-            commit.done.wake_all()
+            commit.done.set()
         self._waiting[:0] = [commit for commit in batch if commit.outcome is None]
         self._write()
 
@@ -156,7 +154,7 @@ class Committer:
 
     def _pass_on_news(self) -> None:
         for byte in self._listener.read():
-            if on_news := self._runs.get(byte):
+            for on_news in self._runs.get(byte, {}).values():
                 on_news()
 
 

@@ -20,7 +20,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from queue import Empty, SimpleQueue
 from sqlite3 import Connection
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -30,14 +29,13 @@ from taktio._guard import hide_store
 from taktio.core.lowlevel import Submission
 from taktio.durable.errors import StoreError
 from taktio.durable.sqlite.locks import EXCLUSIVE, FREE, SHARED, lock_bytes
-from taktio.ops.lowlevel import Deliver, Offload
+from taktio.ops.lowlevel import InThread, ThreadPool
 
 T = TypeVar("T")
 
 BUSY_SECONDS = 60.0
 PATIENCE_SECONDS = 0.2  # How long one try waits for a lock, and so the most that it delays a cancellation.
 _PAUSES = (0.01, 0.05, 0.25)  # Seconds before each further try at a transaction that the disk failed.
-_IDLE_SECONDS = 2.0
 # A checkpoint lets the log start over, and overwriting it syncs in half the time that growing it does.
 _COMMITS_PER_CHECKPOINT = 100
 _LOG_BYTES = 4 << 20
@@ -98,7 +96,7 @@ class Database:
         self._connection: Connection | None = None
         self._fds: list[int] = []  # Of the file, and then of its `-shm`.
         self._commits = 0
-        self._worker = _Worker()
+        self._thread = ThreadPool(1)
         if not create and not os.path.exists(path):
             raise schema.error(f"there is no {schema.noun} at {path}; check the path, or start a run there")
         _all.add(self)
@@ -122,9 +120,9 @@ class Database:
             if refusal := self.impatience(since):
                 raise refusal
 
-    def offload(self, begin: str | None, work: Callable[..., Any], *args: Any) -> Offload:
+    def offload(self, begin: str | None, work: Callable[..., Any], *args: Any) -> InThread:
         """`attempt` on the database's own thread, where no user's call can hold it up."""
-        return _WorkerCall(self._worker, partial(self.attempt, begin, work, *args))
+        return InThread(self.attempt, begin, work, *args, pool=self._thread)
 
     def attempt(self, begin: str | None, work: Callable[..., T], *args: Any) -> T:
         """One transaction, or `Busy` after a moment. With no `begin`, it is one statement that writes."""
@@ -166,6 +164,13 @@ class Database:
     def refusal(self, why: str) -> Exception:
         """The error that says `why` the file cannot be used."""
         return self._schema.error(f"cannot use the {self._schema.noun} {self.path} {why}")
+
+    def beside(self, function: Callable[..., T], *args: Any) -> T:
+        """Call a function that makes files beside this one."""
+        try:
+            return function(*args)
+        except OSError as error:
+            raise self.refusal(f"({error}): it needs a writable folder on a local disk") from error
 
     def close(self) -> None:
         """Close the connection. The next transaction opens another."""
@@ -314,56 +319,6 @@ def _code(error: Exception) -> int:
     return sqlite3.SQLITE_BUSY if isinstance(error, Busy) else getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
-class _Worker:
-    """A thread that makes calls in order, and lasts only while there are some."""
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._calls: SimpleQueue[tuple[Callable[[], Any], Deliver]] = SimpleQueue()
-        self._lock = threading.Lock()
-        self._is_running = False
-
-    def submit(self, call: Callable[[], Any], deliver: Deliver) -> None:
-        with self._lock:
-            if not self._is_running:
-                threading.Thread(target=self._serve, name="taktio-sqlite", daemon=True).start()
-                self._is_running = True
-            self._calls.put((call, deliver))
-
-    def _serve(self) -> None:
-        while True:
-            try:
-                _report(*self._calls.get(timeout=_IDLE_SECONDS))
-            except Empty:
-                with self._lock:
-                    if self._calls.empty():
-                        self._is_running = False
-                        return
-
-
-def _report(call: Callable[[], Any], deliver: Deliver) -> None:
-    try:
-        value = call()
-    except BaseException as error:
-        deliver(None, error)
-    else:
-        deliver(value, None)
-
-
-class _WorkerCall(Offload):
-    __slots__ = ("_call", "_worker")
-
-    def __init__(self, worker: _Worker, call: Callable[[], Any]) -> None:
-        self._worker = worker
-        self._call = call
-
-    def launch(self, deliver: Deliver) -> Callable[[], bool]:
-        self._worker.submit(self._call, deliver)
-        return lambda: False
-
-
 # Neither our locks nor SQLite's record of its own may cross a fork.
 _all: WeakSet[Database] = WeakSet()
 _held: list[Database] = []
@@ -381,7 +336,7 @@ def _before_fork() -> None:
 def _after_fork(*, in_child: bool = False) -> None:
     while _held:
         if in_child:
-            _held[-1]._worker.reset()
+            _held[-1]._thread = ThreadPool(1)
         _held.pop()._lock.release()
     _forking.release()
 

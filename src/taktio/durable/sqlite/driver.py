@@ -9,6 +9,8 @@ from __future__ import annotations
 
 from asyncio import CancelledError
 from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 from threading import Lock, get_ident
@@ -38,6 +40,17 @@ _UNSAVED_MAX = 256  # Readings of the clock need no commit of their own, but mus
 _opening = Lock()
 
 
+@dataclass
+class Served:
+    """A server's runs, children too. Once it `is_paused`, they start no more effects."""
+
+    drivers: set[SqliteDriver] = field(default_factory=set)
+    is_paused: bool = False
+
+
+SERVED: ContextVar[Served | None] = ContextVar("taktio.durable.served", default=None)
+
+
 class SqliteDriver:
     """With `wait`, a run stays for its approvals. One that `is_served` parks for a long sleep too."""
 
@@ -59,7 +72,8 @@ class SqliteDriver:
         self.database = database
         self._wait = wait
         self._is_served = is_served
-        self.is_paused = False  # Whether it is to start no more effects.
+        self.served = SERVED.get() or Served()
+        self.served.drivers.add(self)
         self._host = current_host()
         self._clock = self._host.io_loop().backend.time
         self._unsaved: dict[int, StepRecord] = {}
@@ -151,7 +165,7 @@ class SqliteDriver:
                 return
             if self._has_news:
                 await self._take_news()
-            elif self.is_paused:
+            elif self.served.is_paused:
                 await (self.commit() if self._unsaved else self.wakeup)
             elif machine.queued:
                 await self._start_queued()
@@ -182,6 +196,7 @@ class SqliteDriver:
             token.job.starts -= 1
             self.changed(token.job)
         self.machine.close()
+        self.served.drivers.remove(self)
 
     async def commit(self, *questions: Job, hurried: bool = False) -> Any:
         """Save what has changed. Gives the last question's answer."""
@@ -250,7 +265,7 @@ class SqliteDriver:
             await self.commit()
         while self._has_news and machine.halt is None:  # It may be a stop.
             await self._take_news()
-        if machine.halt is None and not self.is_paused:
+        if machine.halt is None and not self.served.is_paused:
             queued, machine.queued = machine.queued, {}
             host = guest() if any(map(_is_async_step, queued)) else None
             for token in queued:

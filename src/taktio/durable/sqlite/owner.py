@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from asyncio import CancelledError
-from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -37,15 +36,11 @@ from taktio.durable.sqlite.driver import SqliteDriver
 from taktio.durable.sqlite.locks import store_lock
 from taktio.durable.sqlite.tables import RunCall, RunRow
 
-T = TypeVar("T")
-
 ANSWERED = object()  # The run parked just as it was answered, and is to be taken again.
 _STATUSES = {Parked: "parked", Stopped: "stopped", BudgetExceeded: "over_budget", Diverged: "diverged"}
 
 # The store and the id of the run that a task works for.
 _WITHIN: ContextVar[tuple[str, str] | None] = ContextVar("taktio.durable.within", default=None)
-# Under a server: the owners that it must pause before it stops.
-SERVED: ContextVar[set[Owner] | None] = ContextVar("taktio.durable.served", default=None)
 
 
 def call_of(op: RunOp[Any], codec: Codec) -> RunCall:
@@ -63,46 +58,26 @@ class Owner:
         self._codec = op.codec()
         self._now = current_host().io_loop().backend.time
         self._driver: SqliteDriver | None = None
-        self._has_news = self._is_paused = False
+        self._has_news = False
         self._request = call_of(op, self._codec)
         if (within := _WITHIN.get()) is not None and not op.is_served:
             self._request.parent = within[1] if within[0] == database.path else ""
 
-    @property
-    def is_busy(self) -> bool:
-        return self._driver is not None and self._driver.is_busy
-
-    def pause(self) -> None:
-        """Start no more effects."""
-        self._is_paused = True
-        if self._driver is not None:
-            self._driver.is_paused = True
-
     async def serve(self) -> Any:
         lock = store_lock(self._database.path, self._op.run_id)
-        if not self._trying(lock.acquire):
+        if not self._database.beside(lock.acquire):
             return await self._as_bystander()
-        committer, served = None, SERVED.get()
+        committer = None
         restore = _WITHIN.set((self._database.path, self._op.run_id))
         try:
-            if served is not None:
-                served.add(self)
-            committer = self._trying(partial(Committer.join, self._database, lock, self._notify))
+            committer = Committer.join(self._database, lock, self._notify)
             return await self._as_owner(committer)
         finally:
             lock.release()
-            if served is not None:
-                served.discard(self)
             with suppress(ValueError):  # The garbage collector closes a coroutine in some other context.
                 _WITHIN.reset(restore)
             if committer is not None:
                 await committer.leave(lock)
-
-    def _trying(self, function: Callable[[], T]) -> T:
-        try:
-            return function()
-        except OSError as error:
-            raise self._database.refusal(f"({error}): it needs a writable folder on a local disk") from error
 
     def _notify(self) -> None:
         self._has_news = True
@@ -130,13 +105,12 @@ class Owner:
         codecs = iter([self._codec])  # A copy's classes, if they are made in the function, are its own.
 
         def new_replay() -> Replay:
-            codec: Codec = next(codecs, None) or op.codec()
+            codec = next(codecs, None) or op.codec()
             return Replay(run.id, op.function, op.args, codec, format=run.format, interruptible=True)
 
         driver = self._driver = SqliteDriver(
             run, new_replay, self._database, committer, wait=op.wait, is_served=op.is_served
         )
-        driver.is_paused = self._is_paused
         if self._has_news:
             driver.notify()
         try:

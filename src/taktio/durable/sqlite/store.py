@@ -7,7 +7,6 @@ import time
 from sqlite3 import Connection
 from typing import Any, TypeVar
 
-import msgspec
 from msgspec.structs import replace
 
 from taktio.core.lowlevel import duration
@@ -57,8 +56,8 @@ class Store(BaseStore):
         if type(limit) is not int or limit < 1:
             raise ValueError(f"limit must be a whole number of runs, at least 1, not {limit!r}")
 
-        def load(run_id: str, name: str, script: str | None, data: bytes | None) -> RunOp[Any]:
-            return self._resumption(run_id, name, self._relocated(script), data)
+        def load(run: RunRow, arguments: bytes | None) -> RunOp[Any]:
+            return self._resumption(run.id, run.function, self._relocated(run.script), arguments)
 
         await Server(self._database, load, limit, duration(grace, "grace")).serve()
 
@@ -99,7 +98,7 @@ class Store(BaseStore):
             if run.status == "done":
                 raise NotFound(f"run {run_id!r} is done, and has nothing left to do; use a new id")
             tables.reopen(db, run)
-            caps = msgspec.json.encode(checked_budget(budget) or run.caps).decode()
+            caps = tables.caps_of(checked_budget(budget) or run.caps)
             db.execute("UPDATE runs SET budget = ? WHERE serial = ?", (caps, run.serial))
 
         if not (lock := store_lock(self.path, run_id)).acquire():

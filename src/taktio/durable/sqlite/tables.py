@@ -179,7 +179,7 @@ def find_for(db: Connection, request: RunCall) -> RunRow:
 
 def add(db: Connection, request: RunCall, status: str, now: float) -> RunRow | None:
     """Gives the new run, or None if its id is taken."""
-    call = request.function, request.script, request.digest or b"", _caps(request.budget or Budget())
+    call = request.function, request.script, request.digest or b"", caps_of(request.budget or Budget())
     run = RunRow(0, request.id, os.urandom(16), status, *call, now, now, now, parent=request.parent)
     row = msgspec.structs.astuple(run)[1:]
     added = db.execute(f"INSERT OR IGNORE INTO runs VALUES (NULL{', ?' * len(row)})", row)
@@ -191,7 +191,7 @@ def add(db: Connection, request: RunCall, status: str, now: float) -> RunRow | N
     return run
 
 
-def _caps(budget: Budget) -> str:
+def caps_of(budget: Budget) -> str:
     return msgspec.json.encode(budget).decode()
 
 
@@ -209,7 +209,7 @@ def begin(request: RunCall, now: float, db: Connection) -> tuple[RunRow | None, 
     if run.status not in FINAL and request.digest in (None, run.digest):
         if run.status == "running":  # Its owner died, at some time after its last record.
             run.seconds += max(0.0, last_active(db, run) - run.resumed)
-        run.status, run.budget = "running", _caps(request.budget) if request.budget else run.budget
+        run.status, run.budget = "running", caps_of(request.budget) if request.budget else run.budget
         run.parent = request.parent if run.parent is None else run.parent
         db.execute(
             "UPDATE runs SET status = 'running', reason = '', wake_at = NULL, function = ?, script = ?, "
