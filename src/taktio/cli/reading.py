@@ -11,7 +11,7 @@ from typing import get_args
 from taktio.cli.exits import CommandError
 from taktio.cli.options import add_json, add_store, command_line, count, open_store, temporal_address
 from taktio.cli.terminal import complain, dollars, duration, one_line, print_json, print_table, safe, say
-from taktio.durable import Answer, RunInfo, StepInfo, StoreError, Wait
+from taktio.durable import RunInfo, StepInfo, StoreError, Wait
 from taktio.durable.run import Status
 
 _RUNS_SHOWN = 50
@@ -100,19 +100,13 @@ def clock(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(moment))
 
 
-def verdict(answer: Answer) -> str:
-    if answer.expired:
-        return "nobody answered in time"
-    return f"{'approved' if answer else 'denied'} by {answer.by}{f': {answer.note}' if answer.note else ''}"
-
-
 def result_of(step: StepInfo) -> str:
-    if step.answer is None:
+    if (answer := step.answer) is None:
         return step.result
-    if step.kind == "approval":
-        return verdict(step.answer)
-    note = f": {step.answer.note}" if step.answer.note else ""
-    return f"{step.result} (resolved by {step.answer.by}{note})".lstrip()
+    who = f"by {answer.by}: {answer.note}" if answer.note else f"by {answer.by}"
+    if step.kind != "approval":
+        return f"{step.result} (resolved {who})".lstrip()
+    return "nobody answered in time" if answer.expired else f"{'approved' if answer else 'denied'} {who}"
 
 
 def _show_summary(run: RunInfo) -> None:

@@ -91,9 +91,10 @@ def _prune_arguments(parser: ArgumentParser) -> None:
 
 def answer(arguments: Namespace) -> None:
     with open_store(arguments) as store:
-        reply = store.approve if arguments.command == "approve" else store.deny
+        reply, verb = (
+            (store.approve, "Approved") if arguments.command == "approve" else (store.deny, "Denied")
+        )
         wait = reply(arguments.run_id, arguments.id, value=arguments.value, **_signature(arguments))
-        verb = "Approved" if arguments.command == "approve" else "Denied"
         _acknowledge(arguments, verb, wait, store.status(arguments.run_id))
 
 

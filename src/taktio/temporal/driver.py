@@ -84,7 +84,7 @@ class TemporalDriver:
         """Whether `carried` would be all that there is to know, and not too much."""
         if self._value_bytes > messages.VALUE_BYTES_MAX:
             return False
-        are_sent = all(map(self._placement.is_sent, self.effects))
+        are_sent = self.effects.keys() <= self._placement.sent.keys()
         return are_sent and not (self.machine.doubts or self._children.are_being_stopped)
 
     def carried(self) -> Carried:
@@ -172,7 +172,7 @@ class TemporalDriver:
         return True
 
     def cancel(self, token: TaskToken) -> bool:
-        if self._placement.is_sent(number := token.job.number):
+        if (number := token.job.number) in self._placement.sent:
             self._spawn(self._placement.cancel(number))
             return True
         if unsent := self.effects.pop(number, None):

@@ -83,9 +83,6 @@ class Placement:
         if not self.sent:
             self.known_home = None
 
-    def is_sent(self, number: int) -> bool:
-        return number in self.sent
-
     async def perform(self, home: Home, ticket: Ticket, *, may_have_begun: bool = False) -> Report:
         self.sent[ticket.number] = home, ticket
         try:

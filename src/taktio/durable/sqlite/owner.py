@@ -99,8 +99,7 @@ class Owner:
         run, is_new = await committer.commit([], [partial(tables.begin, self._request, since)])
         if run is None:
             raise NotFound(f"run {op.run_id!r} has been pruned")
-        self._check_arguments(run)
-        if run.status in FINAL:
+        if run.status in FINAL or self._request.digest not in (None, run.digest):
             return self._recorded(run)
         codecs = iter([self._codec])  # A copy's classes, if they are made in the function, are its own.
 
@@ -163,10 +162,6 @@ class Owner:
             raise error
         return self._recorded(left)
 
-    def _check_arguments(self, run: RunRow) -> None:
-        if self._request.digest not in (None, run.digest):
-            raise self._op.other_arguments(run.function)
-
     def _damaged(self, error: Exception) -> Exception:
         advice = "restore a backup, or start again under a new id"
         return self._database.refusal(f"(run {self._op.run_id!r} is damaged: {error}): {advice}")
@@ -195,7 +190,8 @@ class Owner:
             run.value = self._codec.encode(error)
 
     def _recorded(self, run: RunRow) -> Any:
-        self._check_arguments(run)
+        if self._request.digest not in (None, run.digest):
+            raise self._op.other_arguments(run.function)
         if run.status == "stopped":
             raise Stopped(f"run {run.id!r} was {run.reason}", run.id)
         try:

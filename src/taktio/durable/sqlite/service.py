@@ -105,12 +105,9 @@ class Server:
         try:
             await op
         except (Exception, SystemExit) as error:
-            if isinstance(error, AlreadyRunning) and error.run_id == run_id:
-                return None
-            if not (isinstance(error, (Parked, Stopped)) and error.run_id == run_id):
+            if not (isinstance(error, (AlreadyRunning, Parked, Stopped)) and error.run_id == run_id):
                 return await self._note_setback(run_id, error)
         self._setbacks.pop(run_id, None)
-        return None
 
     async def _note_setback(self, run_id: str, error: BaseException) -> None:
         count = self._setbacks.get(run_id, (0, 0.0))[0] + 1

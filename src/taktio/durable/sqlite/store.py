@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from itertools import islice
 from sqlite3 import Connection
 from typing import Any, TypeVar
 
@@ -62,20 +63,12 @@ class Store(BaseStore):
         await Server(self._database, load, limit, duration(grace, "grace")).serve()
 
     def runs(self, *, status: Status | None = None, limit: int | None = None) -> list[RunInfo]:
-        stored = {"ready": ("ready", "parked"), "interrupted": ("interrupted", "running")}.get(
-            status or "", (status,)
-        )
+        also = {"ready": "parked", "interrupted": "running"}.get(status or "")  # As such a run may be stored.
 
         def read(db: Connection) -> list[RunInfo]:
-            found: list[RunInfo] = []
-            for row in db.execute("SELECT * FROM runs ORDER BY serial DESC"):
-                if len(found) == limit:
-                    break
-                if status is None or RunRow(*row).status in stored:
-                    info = _run_info(db, RunRow(*row), self.path)
-                    if status in (None, info.status):
-                        found.append(info)
-            return found
+            query = "SELECT * FROM runs WHERE ?1 IS NULL OR status IN (?1, ?2) ORDER BY serial DESC"
+            infos = (_run_info(db, RunRow(*row), self.path) for row in db.execute(query, (status, also)))
+            return list(islice((info for info in infos if status in (None, info.status)), limit))
 
         return self._database.read(read)
 
