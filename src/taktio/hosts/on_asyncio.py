@@ -123,6 +123,7 @@ class AsyncioTask(HostedTask):
             await asyncio.sleep(0)
         value, error = await self.outcome()
         self._task.remove_done_callback(self._never_started)
+        del self._task  # Its context holds this handle, so only the garbage collector could free either.
         self.finish(value, error)
 
     def _never_started(self, task: object) -> None:

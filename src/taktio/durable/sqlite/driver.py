@@ -21,7 +21,7 @@ from taktio.core.lowlevel import Alarm, TaskToken, Waiters, current_host
 from taktio.durable.budget import Spending, metered_task
 from taktio.durable.describe import PASSIVE
 from taktio.durable.errors import BudgetExceeded, Diverged, Parked, Stopped, StoreError
-from taktio.durable.guest import Guest, guest
+from taktio.durable.guest import guest
 from taktio.durable.operations import KEY, SCOPE, CannotPark
 from taktio.durable.records import AnswerRecord, StepRecord
 from taktio.durable.run.journal import Journal, Scope
@@ -267,16 +267,15 @@ class SqliteDriver:
             await self._take_news()
         if machine.halt is None and not self.served.is_paused:
             queued, machine.queued = machine.queued, {}
-            host = guest() if any(map(_is_async_step, queued)) else None
             for token in queued:
-                self._launch(token, host)
+                self._launch(token)
 
-    def _launch(self, token: TaskToken, host: Guest | None) -> None:
+    def _launch(self, token: TaskToken) -> None:
         op: Any = token.op
         kind, spawn = token.job.kind, self._host.spawn
         if kind == "now":
             return self._conclude(token.job, self.now(), None)
-        if host is not None and _is_async_step(token):
+        if kind == "step" and op.is_async and (host := guest()) is not None:
             spawn = host.start  # Or it would be one task that waits for another.
         elif kind == "child" and self._wait:
             op.wait = True
@@ -403,10 +402,6 @@ class SqliteDriver:
         if stored.status == "stopped":
             self.stop(Stopped(stored.reason, stored.id))
         return answers  # type: ignore[no-any-return]
-
-
-def _is_async_step(token: TaskToken) -> bool:
-    return token.job.kind == "step" and token.op.is_async  # type: ignore[attr-defined,no-any-return]
 
 
 class _StepHost:
