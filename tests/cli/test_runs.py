@@ -13,8 +13,10 @@ from pathlib import Path
 import pytest
 
 from taktio import Exec, gather, observe, ops
+from taktio.agents import Ask
 from taktio.cli import main
 from taktio.durable import Approval, Budget, BudgetExceeded, Parked, Store, step
+from tests.durable.cases import Unpriced
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J[bold red]x[/] \x9b31m\r\u202eend"
 
@@ -224,6 +226,21 @@ def test_prune_deletes_only_old_finished_runs(taktio, store):
 def drawn(path):
     data = json.loads(re.search(r'application/json">(.*)</script>', Path(path).read_text("utf-8"))[1])
     return [tuple(data["texts"][place] for place in row[:5]) for row in data["rows"]]
+
+
+async def ask_unpriced(folder):
+    await Ask(Unpriced(folder), "Work")
+    return await step(abs, -1)
+
+
+def test_an_unknown_cost_is_unknown_everywhere_and_the_advice_gets_past_it(taktio, store, tmp_path):
+    with pytest.raises(BudgetExceeded):
+        Exec(store.run("r", ask_unpriced, str(tmp_path), budget=Budget(cost=7)))
+    assert "unknown" in taktio("runs") and "unknown cost" in taktio("show", "r")
+    taktio("trace", "r")
+    assert re.search(r'"rows":\[\[[\d,]+,null]', Path("r.html").read_text())
+    assert "taktio resume --reopen --budget cost=none r" in taktio("resume", "r", code=1)
+    assert taktio("resume", "r", "--reopen", "--budget", "cost=none") == "r is done: 1\n"
 
 
 def test_trace_draws_a_run(taktio, store):

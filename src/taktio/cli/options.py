@@ -93,3 +93,9 @@ def command_line(arguments: Namespace, command: str, *words: str) -> str:
     store = [f"--{name.replace('_', '-')}={getattr(arguments, name)}" for name in names]
     dashed = any(word.startswith("-") for word in words)
     return shlex.join(["taktio", *command.split(), *([*store, "--", *words] if dashed else [*words, *store])])
+
+
+def budget_option(exceeded: object) -> str:
+    """What lets a run go on past the cap that stopped it. No figure would do for a price that is unknown."""
+    amount = "none" if "whose price is unknown" in str(exceeded) else "N"
+    return f"--budget {getattr(exceeded, 'limit', '') or 'CAP'}={amount}"

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from taktio import Exec, observe
 from taktio.cli import exits
 from taktio.cli.exits import CommandError
-from taktio.cli.options import add_json, add_store, command_line, open_store, temporal_address
+from taktio.cli.options import add_json, add_store, budget_option, command_line, open_store, temporal_address
 from taktio.cli.reading import show_waits
 from taktio.cli.terminal import one_line, print_json, say
 from taktio.durable import BaseStore, Budget, Parked, RunHalted, RunInfo, StoreError, Wait
@@ -224,8 +224,8 @@ def _refusal(arguments: Namespace, run: RunInfo, error: Exception) -> Exception:
         return CommandError(one_line(cause, 500))
     options = "--reopen"
     if run.status == "over_budget":
-        cause = cause.partition("; to allow more")[0]  # That advice is for Python.
-        options += f" --budget {getattr(error, 'limit', '') or 'CAP'}=N"
+        cause = re.split("; to allow more|; give the provider", cause)[0]  # That advice is for Python.
+        options += f" {budget_option(error)}"
     advice = command_line(arguments, f"resume {options}", run.id)
     refusal = CommandError(f"{one_line(cause, 500)}; to go on: {advice}")
     refusal.__cause__ = error

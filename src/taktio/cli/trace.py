@@ -82,7 +82,7 @@ def _span(run: RunInfo, step: StepInfo) -> Span:
         status=_STATUSES.get(step.outcome, "unfinished"),
         attempt=step.attempt,
         tokens=step.tokens,
-        cost=step.cost or 0.0,
+        cost=step.cost,
         detail=result_of(step),
     )
 

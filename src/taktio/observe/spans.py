@@ -30,7 +30,7 @@ class Span(msgspec.Struct, kw_only=True):
         status: "ok", "failed", "cancelled" or "unfinished".
         attempt: Which try it was, from 1.
         tokens: The model tokens that it used.
-        cost: What it cost, in dollars.
+        cost: What it cost, in dollars, or None if that is unknown.
         detail: Further text, shown when it is selected.
     """
 
@@ -42,7 +42,7 @@ class Span(msgspec.Struct, kw_only=True):
     status: Status = "ok"
     attempt: int = 1
     tokens: int = 0
-    cost: float = 0.0
+    cost: float | None = 0.0
     detail: str = ""
 
 
@@ -59,7 +59,7 @@ class _LogLine(msgspec.Struct):
     tokens: int = msgspec.field(name=TOKENS, default=0)
     input_tokens: int = msgspec.field(name="gen_ai.usage.input_tokens", default=0)
     output_tokens: int = msgspec.field(name="gen_ai.usage.output_tokens", default=0)
-    cost: float = msgspec.field(name=COST, default=0.0)
+    cost: float | None = msgspec.field(name=COST, default=None)
     error: str = msgspec.field(name=ERROR, default="")
 
 
@@ -127,7 +127,7 @@ class _LogReader:
             span.end = max(span.start, line.time)
             span.status = "cancelled" if line.event == "cancel" else "failed" if line.error else "ok"
             span.tokens = line.tokens + line.input_tokens + line.output_tokens
-            span.cost = line.cost
+            span.cost = line.cost if span.tokens else line.cost or 0.0
             span.detail = "\n".join(filter(None, [span.detail, _detail(fields.items())]))
 
     def finish(self) -> list[Span]:

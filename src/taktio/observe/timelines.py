@@ -49,7 +49,7 @@ def _packed(spans: list[Span]) -> dict[str, object]:
             round(max(0.0, span.end - span.start) * 1e6),
             span.attempt,
             span.tokens,
-            round(span.cost, 9) or 0,
+            None if span.cost is None else round(span.cost, 9) or 0,
         ]
         for span in spans
     ]

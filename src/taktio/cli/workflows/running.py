@@ -13,7 +13,7 @@ from taktio import Exec, observe
 from taktio._project import has_branch
 from taktio.cli import exits
 from taktio.cli.exits import CommandError
-from taktio.cli.options import options_naming
+from taktio.cli.options import budget_option, options_naming
 from taktio.cli.terminal import complain, duration, print_json, tell
 from taktio.cli.workflows.view import View, at_terminal, read_line, spending
 from taktio.durable import BaseStore, Budget, BudgetExceeded, Parked, Stopped, Wait
@@ -161,7 +161,7 @@ def report(view: View, store: BaseStore, ending: Ending, seconds: float, label: 
         if "--temporal" in options_naming(store):  # Which reopens nothing.
             return
         if isinstance(ending.halt, BudgetExceeded):
-            tell(f"To go on: taktio resume {run} --budget {ending.halt.limit}=N")
+            tell(f"To go on: taktio resume {run} {budget_option(ending.halt)}")
         elif isinstance(ending.halt, Stopped):
             tell(f"To go on: taktio resume {run} --reopen")
 

@@ -139,6 +139,6 @@ function formatOffset(micros, step = 1e3) {
 }
 
 const formatCount = (count) => count.toLocaleString("en-US");
-const formatCost = (cost) => `$${cost.toFixed(cost >= 1 ? 2 : 4)}`;
+const formatCost = (cost) => (cost === null ? "unknown" : `$${cost.toFixed(cost >= 1 ? 2 : 4)}`);
 const formatBranch = (branch) => branch || "main";
 const formatStatus = (span) => span.status + (span.attempt > 1 ? `, retry ${span.attempt - 1}` : "");

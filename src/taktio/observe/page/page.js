@@ -10,7 +10,7 @@ const COLUMNS = [
   { title: "Start", key: "start", text: (span) => formatOffset(span.start) },
   { title: "Duration", key: "duration", text: (span) => formatDuration(span.duration), descending: true },
   { title: "Tokens", key: "tokens", text: (span) => (span.tokens ? formatCount(span.tokens) : ""), descending: true },
-  { title: "Cost", key: "cost", text: (span) => (span.cost ? formatCost(span.cost) : ""), descending: true },
+  { title: "Cost", key: "cost", text: (span) => (span.cost === 0 ? "" : formatCost(span.cost)), descending: true },
   { title: "Outcome", key: "status", text: formatStatus },
 ];
 let order = { key: "start", descending: false };
@@ -28,7 +28,8 @@ const clock = (micros) => new Date(data.origin * 1e3 + micros / 1e3).toLocaleStr
 
 function showHeader() {
   const steps = spans.filter((span) => !isGroup(span));
-  const [tokens, cost] = [sum(spans, (span) => span.tokens), sum(spans, (span) => span.cost)];
+  const tokens = sum(spans, (span) => span.tokens);
+  const cost = spans.some((span) => span.cost === null) ? null : sum(spans, (span) => span.cost);
   const failures = sum(steps, (span) => span.status === "failed");
   const totals = {
     Elapsed: formatDuration(finish),
@@ -37,7 +38,7 @@ function showHeader() {
     Failed: formatCount(failures),
     Retries: formatCount(sum(steps, (span) => span.attempt > 1)),
     ...(tokens ? { Tokens: formatCount(tokens) } : {}),
-    ...(cost ? { Cost: formatCost(cost) } : {}),
+    ...(cost !== 0 ? { Cost: formatCost(cost) } : {}),
   };
   document.title = byId("title").textContent = data.title;
   byId("status").textContent = data.status;
