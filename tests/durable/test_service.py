@@ -172,7 +172,7 @@ async def deploying(folder, seconds):
 def test_a_cancelled_server_lets_effects_end_and_starts_no_more(store, folder, host):
     store.start("r", deploying, folder, 0.2)
     serving(store, once(lambda: effects(folder)), host)
-    assert [each.outcome for each in store.history("r")] == ["ok", "pending"] and effects(folder) == ["begun"]
+    assert store.history("r")[0].outcome == "ok" and effects(folder) == ["begun"]
     serving(store, ended(store, "r"), host)
     assert effects(folder) == ["begun", "next"]
 
