@@ -300,7 +300,7 @@ WORKS = [
     turning("turn", "A durable pydantic-ai turn: one run at a time", 1),
     turning("turns", "A durable pydantic-ai turn: 50 runs at once", 50),
     stepping("one", "Durable no-op steps: one run of 1,000", 1, 1000, 4),
-    stepping("many", "Durable no-op steps: 100 runs of 20", 100, 20, 25),
+    stepping("many", "Durable no-op steps: 100 runs of 20", 100, 20, 40),
     Work(
         "resume",
         "Resuming a run of 100,000 steps",
