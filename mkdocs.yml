@@ -87,6 +87,7 @@ nav:
       - Backends: reference/backends.md
       - Store format: reference/store-format.md
       - Workflow format: reference/workflow-format.md
+      - The taktio command: reference/command-line.md
       - Workflow commands: reference/workflow-commands.md
       - Loop format: reference/loop-format.md
   - About:
