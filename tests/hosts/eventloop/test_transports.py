@@ -393,7 +393,7 @@ async def test_an_unbuffered_transport_never_writes_to_a_file_that_took_its_numb
 async def test_a_socket_that_is_in_use_is_refused_and_left_open(loop):
     async with connection() as (near, far):
         with pytest.raises(RuntimeError, match="is used by transport"):
-            await loop.create_connection(Recorder, sock=near.sock)
+            loop._make_socket_transport(near.sock, Recorder())  # In 3.14 its caller closes the socket.
         gc.collect()
         far.send(b"still here")
         assert await near.has(10) == b"still here"
