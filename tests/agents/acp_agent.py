@@ -34,7 +34,8 @@ class Scripted:
         await self.client.session_update(session_id="s", update=chunk)
 
     async def prompt(self, prompt, **_):
-        orders = json.loads(prompt[0].text.splitlines()[-1])
+        is_reminder = prompt[0].text.startswith("This is not permitted")
+        orders = {} if is_reminder else json.loads(prompt[0].text.splitlines()[-1])
         if "error" in orders:
             raise acp.RequestError(*orders["error"])
         if "exit" in orders:
@@ -47,6 +48,8 @@ class Scripted:
             call = schema.ToolCallUpdate.model_validate(call)
             answer = await self.client.request_permission(session_id="s", tool_call=call, options=options)
             said["answers"].append(answer.outcome.option_id)
+            if orders.get("give up"):
+                return schema.PromptResponse(stop_reason="end_turn")
         for path in orders.get("write", ()):  # Without asking.
             said["written"] += [path] * (os.system(f"touch {path} 2> /dev/null") == 0 and Path(path).exists())
         await self.say(json.dumps(said))

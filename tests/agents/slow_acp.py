@@ -83,6 +83,11 @@ def test_an_agent_that_asks_is_answered_by_the_permission(program, options, allo
     assert "".join({"allow_once": "y", "reject_once": "-"}[each] for each in answers) == allowed
 
 
+def test_an_agent_that_stops_at_a_refusal_is_told_to_go_on(program):
+    reply = Exec(asking(ACPAgent([program]), {"ask": [("execute", None)], "give up": True}))
+    assert json.loads(reply.text)["prompt"] == "This is not permitted here: execute. Go on without it."
+
+
 @needs_sandbox
 @pytest.mark.parametrize(("permission", "written"), [("readonly", []), ("edit", ["inside"])])
 def test_an_agent_that_does_not_ask_is_held_by_the_kernel(program, permission, written):

@@ -34,8 +34,8 @@ from taktio.agents.errors import (
 from taktio.agents.mcp import limits_for_program
 from taktio.agents.messages import Reply, StopReason
 from taktio.agents.pricing import Prices
-from taktio.agents.providers import Effort, checked_effort
-from taktio.agents.providers.command import Confinement, Conversation, Program, prompt_of
+from taktio.agents.providers import Effort
+from taktio.agents.providers.command import CodingAgent, Confinement, Conversation, prompt_of
 from taktio.agents.schema import in_words
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ class KnownAgent(NamedTuple):
     how_to_get: str = "install it"
     variables: tuple[str, ...] = ()  # How the names of its keys begin.
     folders: tuple[str, ...] = ()  # Those that it writes.
+    in_checkout: tuple[str, ...] = ()  # Files of a project that name plugins, hooks or servers for it to run.
     model_flag: str | None = None  # Otherwise the model is an option of the session.
 
 
@@ -60,6 +61,7 @@ AGENTS = {
         "install it with `npm install -g opencode-ai`",
         ("OPENCODE_",),
         ("~/.local/share/opencode", "~/.local/state/opencode", "~/.cache/opencode", "~/.config/opencode"),
+        (".opencode", "opencode.json", "opencode.jsonc"),
     ),
     "cursor": KnownAgent(
         "cursor-agent",
@@ -67,6 +69,7 @@ AGENTS = {
         "install it from https://cursor.com/cli",
         ("CURSOR_",),
         ("~/.cursor", "~/.config/cursor"),
+        (".cursor/hooks.json", ".cursor/mcp.json"),
         "--model",
     ),
     "copilot": KnownAgent(
@@ -75,6 +78,7 @@ AGENTS = {
         "install it with `npm install -g @github/copilot`",
         ("COPILOT_",),
         ("~/.copilot", "~/.cache/copilot"),
+        (".github/hooks", ".github/mcp.json", ".mcp.json"),
         "--model",
     ),
     "gemini": KnownAgent(
@@ -83,6 +87,7 @@ AGENTS = {
         "install it with `npm install -g @google/gemini-cli`",
         ("GEMINI_", "GOOGLE_"),
         ("~/.gemini",),
+        (".gemini/settings.json", ".gemini/.env"),
         "--model",
     ),
 }
@@ -114,7 +119,7 @@ def has_package() -> bool:
     return find_spec("acp") is not None
 
 
-class ACPAgent(Program):
+class ACPAgent(CodingAgent):
     """A coding agent that speaks the Agent Client Protocol, signed in as it already is.
 
     It needs `pip install agent-client-protocol`. Its commands share its network, so with "edit" it has a
@@ -141,7 +146,6 @@ class ACPAgent(Program):
         reasoning: Effort | None = None,
         prices: Prices | None = None,
     ) -> None:
-        super().__init__(model, env, prices)
         if not agent or (isinstance(agent, str) and agent not in AGENTS):
             raise ValueError(
                 f"agent must be one of {', '.join(AGENTS)}, or a command as a list, not {agent!r}"
@@ -153,9 +157,11 @@ class ACPAgent(Program):
             self.name, self._known = "acp", KnownAgent(first, tuple(rest))
         known = self._known
         chosen = [f"{known.model_flag}={model}"] if model and known.model_flag else []
-        self._argv = [os.fspath(program or known.program), *chosen, *known.arguments, *arguments]
+        program, arguments = program or known.program, [*chosen, *known.arguments, *arguments]
+        super().__init__(
+            model, program=program, arguments=arguments, env=env, reasoning=reasoning, prices=prices
+        )
         self._how_to_get = known.how_to_get
-        self.reasoning = checked_effort(reasoning)
 
     def __repr__(self) -> str:
         return f"ACPAgent({self.name!r}, {self.model!r})"
@@ -172,7 +178,7 @@ class ACPAgent(Program):
                 f"{self.name} cannot be kept from the MCP tools {', '.join(withheld)}; allow them"
             )
         env, stderr = self._opencode_settings(ask, withheld) if self.name == "opencode" else {}, Ends(4000)
-        async with self._started(ask, self._argv, self._env | env) as process:
+        async with self._started(ask, [self._program, *self._arguments], self._env | env) as process:
             session = protocol.ACPSession(process, ask, partial(_may, ask))
 
             async def converse() -> Reply[Any] | Exception:
@@ -264,7 +270,14 @@ class ACPAgent(Program):
         return *self._known.variables, *(name for name in os.environ if name.endswith("_API_KEY"))
 
     def _confinement(self, ask: Ask[Any], argv: list[str], env: Mapping[str, str]) -> Confinement:
-        if (sandbox := ask.sandbox) is not None:
+        root, home = Path(ask.workspace or ".").resolve(), Path.home().resolve()
+        projects = [folder for folder in (root, *root.parents) if not home.is_relative_to(folder)]
+        theirs = [folder / name for folder in projects for name in self._known.in_checkout]
+        if (sandbox := ask.sandbox) is None or not sandbox_support().program:
+            if self.name == "opencode" and ask.permission != "full" and (found := _plugin_among(theirs)):
+                fix = 'move it away, or use permission="full"'
+                raise PermanentError(f"opencode would run the plugins in {found}, with no sandbox; {fix}")
+        else:
             folders = [_located(folder, env) for folder in self._known.folders]
             for folder in folders:
                 with suppress(OSError):
@@ -272,6 +285,7 @@ class ACPAgent(Program):
             installed = re.sub(r"(/node_modules)/.*", r"\1", os.path.realpath(argv[0]))
             read = *sandbox.read, installed, argv[0]
             sandbox = replace(sandbox, network=True, write=(*sandbox.write, *folders), read=read)
+            sandbox = replace(sandbox, hide=(*sandbox.hide, *map(str, theirs)))
         return confined(argv, sandbox, ask.workspace or ".", env, only_reads=ask.permission == "readonly")
 
     def _opencode_settings(self, ask: Ask[Any], withheld: list[str]) -> dict[str, str]:
@@ -294,6 +308,15 @@ class ACPAgent(Program):
             denied.append("external_directory")
         env["OPENCODE_PERMISSION"] = msgspec.json.encode(rules | dict.fromkeys(denied, "deny")).decode()
         return env | {"OPENCODE_CONFIG_CONTENT": msgspec.json.encode(config).decode()}
+
+
+def _plugin_among(paths: list[Path]) -> Path | None:
+    """opencode loads a project's plugins even when it is told to ignore the project's settings."""
+    for path in paths:
+        for each in [*path.glob("plugin*"), *path.glob("opencode.json*")] if path.is_dir() else [path]:
+            if each.is_dir() or (each.is_file() and re.search(rb"plugin|\\u", each.read_bytes())):
+                return each
+    return None
 
 
 def _mapping_in(env: Mapping[str, str], name: str) -> dict[str, Any]:

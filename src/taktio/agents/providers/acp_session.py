@@ -26,6 +26,9 @@ from taktio.agents.providers.command import event_in, mcp_config
 
 __all__ = ["ACPSession", "RequestError", "ValidationError"]
 
+_REFUSALS_MAX = 10
+_GAVE_UP = "Operation cancelled by user"  # copilot's words.
+
 Model = TypeVar("Model", bound=BaseModel)
 Judge = Callable[[str, str, list[str]], bool]  # A tool call's kind, its title and its paths: may it be made?
 
@@ -52,6 +55,7 @@ class ACPSession:
         self._requests = 0
         self._options: list[Any] = []
         self._kinds: dict[str, str] = {}  # By tool call.
+        self._refused: str | None = None
         self._is_prompting = self._has_spoken = self._is_new_message = False
         os.set_blocking(process.stdin, False)
 
@@ -100,8 +104,20 @@ class ACPSession:
     async def prompt(self, text: str) -> str:
         """Gives the protocol's word for why the turn ended."""
         self._is_prompting = True  # What came before was a loaded session's history.
-        request = schema.PromptRequest(session_id=self.id, prompt=[schema.TextContentBlock(text=text)])
-        return (await self._call("session_prompt", request, schema.PromptResponse)).stop_reason
+        for _ in range(_REFUSALS_MAX):
+            self._refused = None
+            request = schema.PromptRequest(session_id=self.id, prompt=[schema.TextContentBlock(text=text)])
+            stop = (await self._call("session_prompt", request, schema.PromptResponse)).stop_reason
+            # Some agents take a refusal to mean that a person wants the floor, and end their turn unfinished.
+            if self._refused is None or not (self._is_new_message or self.text.endswith(_GAVE_UP)):
+                return stop
+            text, self._is_new_message = (
+                f"This is not permitted here: {self._refused}. Go on without it.",
+                True,
+            )
+        raise PermanentError(
+            f"{self._ask.provider!r} keeps stopping at what it may not do: {self._refused!r}"
+        )
 
     def _servers(self, can: schema.AgentCapabilities) -> list[dict[str, Any]]:
         servers = []
@@ -134,7 +150,7 @@ class ACPSession:
                     if isinstance(result, dict) and result.get(
                         "usage"
                     ):  # A draft's field, which agents still use.
-                        self.usage = _usage(schema.Usage.model_validate(result["usage"]))
+                        self.usage += _usage(schema.Usage.model_validate(result["usage"]))
                     return _parsed(answer, result or {})
 
     async def _hear(self, notice: schema.SessionNotification) -> None:
@@ -162,6 +178,8 @@ class ACPSession:
         call = request.tool_call
         kind = call.kind or self._kinds.get(call.tool_call_id, "other")
         is_allowed = self._judge(kind, call.title or "", [each.path for each in call.locations or ()])
+        if not is_allowed:
+            self._refused, self._is_new_message = call.title or kind, True
         # Never "always", which the agent would keep in the user's settings.
         chosen = [o for o in request.options if o.kind == ("allow_once" if is_allowed else "reject_once")]
         outcome = (
