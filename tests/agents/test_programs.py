@@ -24,6 +24,7 @@ from taktio.agents import (
     ModelError,
     PermanentError,
     RateLimited,
+    Sandbox,
     TransientError,
     TruncatedStream,
     Usage,
@@ -167,6 +168,18 @@ def test_claude_s_rate_limit_has_its_time_and_its_cost(fake):
     assert (error.tokens, error.cost) == (107, 0.25)
 
 
+@pytest.mark.parametrize(("version", "can_hide"), [("0.150.0", False), ("0.177.3", True), ("1.0.0", True)])
+def test_a_file_is_hidden_from_codex_or_the_call_is_refused(fake, version, can_hide):
+    fake.prints(f"codex-cli {version}", *turn("hi"))
+    ask = Ask(Codex(program=fake.program), "?", workspace=fake.folder, sandbox=Sandbox(hide=["events"]))
+    if can_hide:
+        assert (
+            Exec(ask).text == "hi" and '/events"="deny"' in fake["argv"] and "--sandbox" not in fake["argv"]
+        )
+    else:
+        assert "npm install" in str(failure(ask))
+
+
 def test_codex_is_given_everything_and_heard(fake):
     fake.prints({"type": "error", "message": "Reconnecting... 1/5"}, *turn('{"n": 1}'))
     server = MCPServer("db", url="http://127.0.0.1:1/mcp", headers={"Authorization": "dummy-bearer"})
@@ -178,7 +191,7 @@ def test_codex_is_given_everything_and_heard(fake):
     config = tomllib.loads("\n".join(a.removeprefix("--config=") for a in argv if a.startswith("--config=")))
     variable = config["mcp_servers"]["db"]["env_http_headers"]["Authorization"]
     assert set(fake["env"].split()) == {"OPENAI_API_KEY=dummy-openai", f"{variable}=dummy-bearer"}
-    assert '--config=sandbox_mode="workspace-write"' in argv and "dummy" not in fake["argv"]
+    assert "--sandbox=workspace-write" in argv and "dummy" not in fake["argv"]
 
 
 @pytest.mark.parametrize(

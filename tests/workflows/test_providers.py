@@ -42,7 +42,7 @@ def test_codex_gets_its_options(bench):
     item = {"type": "item.completed", "item": {"type": "agent_message", "text": "fine"}}
     events = [{"type": "thread.started", "thread_id": "t"}, item, {"type": "turn.completed", "usage": {}}]
     lines = "".join(f"echo '{json.dumps(event)}'\n" for event in events)
-    client = stand_in(bench.outside / "codex-stand-in", f'echo "$@" > "$0.log"\n{lines}')
+    client = stand_in(bench.outside / "codex-stand-in", f'echo "$@" > "$0.log"; echo codex-cli 1.0\n{lines}')
     options = {"codex": {"reasoning_effort": "low", "network_access": True}}
     bench.workflow(bench.step("a", "ok>COMPLETE", provider_options=options))
     assert bench.run(provider="codex").reply == "fine"

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import re
 import shlex
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import msgspec
 
-from taktio._guard import Lines
+from taktio._guard import Ends, Lines, Sandbox
 from taktio.agents.ask import Ask
 from taktio.agents.errors import (
     ContextOverflow,
@@ -29,6 +31,8 @@ from taktio.agents.providers.command import CodingAgent, Conversation, Scratch, 
 from taktio.agents.schema import closed, in_words
 
 _SANDBOXES = {"readonly": "read-only", "edit": "workspace-write", "full": "danger-full-access"}
+_FIRST_WITH_PROFILES = 0, 165  # 0.150 has them, but cannot start a command if two files are denied.
+_TOO_OLD = "that is prevented only by codex 0.165 and later; run `npm install -g @openai/codex`"
 _KEYS = "OPENAI_API_KEY", "CODEX_API_KEY", "CODEX_ACCESS_TOKEN", "AZURE_OPENAI_API_KEY"
 
 # `turn.failed` has no code, only one of the program's own fixed sentences. A model's words never come here.
@@ -105,7 +109,7 @@ class Codex(CodingAgent):
                     argv.append(f"--output-schema={scratch.file('schema.json', schema)}")
             servers, env = _mcp_settings(limits, scratch)
             argv += [
-                *_sandbox_flags(ask, scratch),
+                *await self._sandbox_flags(ask, scratch),
                 *servers,
                 *self._arguments,
                 *(["resume", "--", before.session] if before.session else []),
@@ -123,6 +127,20 @@ class Codex(CodingAgent):
         cost = None if prices is None else prices.cost(usage)
         return Reply(events.text, usage=usage, cost=cost, model=self.model, conversation=str(after))
 
+    async def _sandbox_flags(self, ask: Ask[Any], scratch: Scratch) -> list[str]:
+        """It confines its commands by itself. Only a permission profile can keep them from reading a file."""
+        flags = [f"--sandbox={_SANDBOXES[ask.permission]}"]
+        if ask.sandbox is None:
+            return flags
+        await self._run(ask, [self._program, "--version"], "", said := Ends(1000), {})
+        version = re.search(r"codex-cli (\d+)\.(\d+)", str(said))
+        if version and (int(version[1]), int(version[2])) >= _FIRST_WITH_PROFILES:
+            flags, settings = [], _profile(ask.sandbox, ask, scratch)  # The flag would override it.
+        else:
+            settings = _without_profile(ask.sandbox, ask)
+        settings |= {f"shell_environment_policy.set.{name}": "" for name in _KEYS}
+        return flags + [f"--config={key}={_toml(value)}" for key, value in settings.items()]
+
     def _failure(self, ask: Ask[Any], message: str) -> ModelError:
         text = self._quote(ask, f"codex failed: {message}")
         if found := _STATUS.match(message):
@@ -130,24 +148,31 @@ class Codex(CodingAgent):
         return next((kind for start, kind in _OPENINGS if re.match(start, message)), PermanentError)(text)
 
 
-def _sandbox_flags(ask: Ask[Any], scratch: Scratch) -> list[str]:
-    """It confines its commands by itself. Only a permission profile can keep them from reading a file."""
-    mode = _SANDBOXES[ask.permission]
-    if (sandbox := ask.sandbox) is None:
-        return [f"--sandbox={mode}"]
+def _profile(sandbox: Sandbox, ask: Ask[Any], scratch: Scratch) -> dict[str, Any]:
     mounts = sandbox.mounts(ask.workspace or ".", {})
     os.mkdir(temporary := os.path.realpath(f"{scratch.name}/tmp"))
     paths = dict.fromkeys([":root", *mounts.paths("read")], "read")
     paths |= dict.fromkeys([temporary, *mounts.paths("write")] if ask.permission == "edit" else [], "write")
     paths |= dict.fromkeys(mounts.wholly_hidden(), "deny")
-    settings = {
-        "sandbox_mode": mode,  # For versions that have no profiles. `--sandbox` would override the profile.
+    return {
         "default_permissions": "taktio",
         "permissions.taktio": {"filesystem": paths, "network": {"enabled": sandbox.network}},
         "shell_environment_policy.set.TMPDIR": temporary,
-        **{f"shell_environment_policy.set.{name}": "" for name in _KEYS},
     }
-    return [f"--config={key}={_toml(value)}" for key, value in settings.items()]
+
+
+def _without_profile(sandbox: Sandbox, ask: Ask[Any]) -> dict[str, Any]:
+    if sandbox.hide:
+        raise PermanentError(f"codex's commands could read {', '.join(sandbox.hide)}: {_TOO_OLD}")
+    _warn_too_old()
+    folders = sandbox.mounts(ask.workspace or ".", {}).paths("write") if sandbox.write else []
+    table = {"network_access": sandbox.network, "writable_roots": folders}
+    return {f"sandbox_workspace_write.{key}": value for key, value in table.items() if value}
+
+
+@cache
+def _warn_too_old() -> None:
+    logging.getLogger("taktio").warning("codex's commands can read credentials and the store: %s", _TOO_OLD)
 
 
 def _mcp_settings(limits: ToolLimits, scratch: Scratch) -> tuple[list[str], dict[str, str]]:
