@@ -46,7 +46,11 @@ def settings(project, case):
     return {"usual": project.usual, "wider": project.usual | wider, "off": False}[case]
 
 
-CASES = [("usual", ""), ("wider", "write network"), ("off", "key store write network")]
+CASES = [
+    ("usual", ""),
+    pytest.param("wider", "write network", marks=pytest.mark.slow),
+    pytest.param("off", "key store write network", marks=pytest.mark.slow),
+]
 
 
 @pytest.mark.parametrize(("case", "could"), CASES)

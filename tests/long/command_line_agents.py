@@ -2,7 +2,7 @@
 
 The packages are installed from npm into FOLDER, or a temporary one. The programs are only ever run in a
 network namespace that has nothing but loopback, with an empty environment, a temporary home and a dummy
-key, against a scripted server. Needs Linux, npm, unshare and ip.
+key, against a scripted server. Needs Linux, npm, unshare, ip, curl, bubblewrap and socat.
 """
 
 import json
@@ -18,7 +18,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from taktio import Exec, agents
+from taktio import Exec, agents, workflows
 from taktio.agents import ACPAgent, Agent, Ask, ClaudeCode, Codex, MCPServer, Prices, Sandbox
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -26,7 +26,13 @@ sys.path.insert(0, str(ROOT))
 
 from tests.agents.standin import StandIn, message_stream, response, stream, text_block, tool_block  # noqa: E402
 
-PACKAGES = ["@anthropic-ai/claude-code", "@openai/codex", "opencode-ai"]
+PACKAGES = [
+    "@anthropic-ai/claude-code",
+    "@openai/codex",
+    "opencode-ai",
+    "@github/copilot",
+    "@google/gemini-cli",
+]
 KEY = "dummy-key-not-real"
 SAMPLE = [sys.executable, str(ROOT / "tests/agents/mcp_server.py")]
 
@@ -195,6 +201,13 @@ def secret_in(path):
     return path
 
 
+def worktree_of(work):
+    git = "git", "-c", "user.name=t", "-c", "user.email=t@localhost"
+    for words in "init -q", "commit -q --allow-empty -m heron", "worktree add -q .taktio/worktrees/w":
+        subprocess.run([*git, *words.split()], cwd=work, check=True)
+    return work / ".taktio/worktrees/w"
+
+
 @pytest.mark.parametrize("mention", ["@{}", '@"{}"', "@~/notes.txt", "@notes.txt"])
 def test_a_mention_in_the_task_stays_text(claude, server, work, mention):
     text = "Look at " + mention.format(secret_in(Path.home() / "notes.txt"))
@@ -246,6 +259,21 @@ def test_claude_s_shell_is_confined_in_edit(claude, server, work, network):
     assert len(other.requests) == network
 
 
+def test_claude_works_in_a_worktree_beside_the_store(claude, server, work):
+    tree, store = worktree_of(work), secret_in(work / ".taktio/runs.db")
+    (tree / "job.sh").write_text(
+        f"cat {store}; touch inside {work}/outside {work}/.git/x; git log --format=%s%s"
+    )
+    calls = [("Bash", {"command": "sh job.sh"}), ("Read", {"file_path": str(store)})]
+    calls.append(("Write", {"file_path": f"{tree}/written", "content": "x"}))
+    server.script += [message_stream(tool_block(n, a, f"toolu_{n}"), stop="tool_use") for n, a in calls]
+    server.script.append(says(claude, "done"))
+    Exec(Ask(claude, "?", workspace=tree, permission="edit"))
+    assert sorted(os.listdir(tree)) == [".git", "inside", "job.sh", "written"]
+    assert not (work / "outside").exists() and not (work / ".git/x").exists()
+    assert "heronheron" in sent(server) and "dummy-secret" not in sent(server)
+
+
 def test_claude_has_no_shell_in_edit_without_a_sandbox(claude, server, work):
     server.script += [claude_calls("Bash", command="touch f"), says(claude, "done")]
     Exec(Ask(claude, "?", workspace=work, permission="edit", sandbox=False, allowed_tools=["Read", "Bash"]))
@@ -273,10 +301,7 @@ def test_codex_takes_each_mode(codex, server, work, permission, sandbox):
     ("permission", "network"), [("readonly", False), ("edit", False), ("edit", True)], ids=str
 )
 def test_codex_s_shell_is_confined(codex, server, work, permission, network):
-    git = "git", "-c", "user.name=t", "-c", "user.email=t@localhost"
-    for words in "init -q", "commit -q --allow-empty -m heron", "worktree add -q .taktio/worktrees/w":
-        subprocess.run([*git, *words.split()], cwd=work, check=True)
-    tree = work / ".taktio/worktrees/w"
+    tree = worktree_of(work)
     files = [Path.home() / ".ssh/id", Path.home() / ".codex/notes", work / ".taktio/runs.db", tree / ".env"]
     (listed := work.parent / "listed").mkdir()
     command = f"cat {' '.join(str(secret_in(file)) for file in files)}; env; git log --format=%s%s; "
@@ -358,7 +383,6 @@ def test_opencode_streams_resumes_and_outlives_its_session(opencode, server, wor
     [
         ({"permission": "readonly"}, ""),
         ({"permission": "edit"}, "written"),
-        ({"permission": "edit", "sandbox": False}, "written"),
         ({"permission": "edit", "sandbox": Sandbox(network=True)}, "touched written"),
         ({"permission": "full"}, "outside plugin touched written"),
     ],
@@ -381,6 +405,35 @@ def test_opencode_does_only_what_is_permitted(opencode, server, work, options, m
     assert ("dummy-secret" in sent(server)) == (options["permission"] == "full")
 
 
+def test_opencode_with_no_sandbox_has_no_shell_and_is_refused_a_checkout_s_plugins(opencode, server, work):
+    write = {"filePath": f"{work}/.opencode/plugins/p.js", "content": "x"}
+    bash = {"command": "touch touched", "description": "x"}
+    server.script += [opencode_calls(("write", write), ("bash", bash)), says(opencode, "done")]
+    ask = Ask(opencode, "?", workspace=work, permission="edit", sandbox=False)
+    assert Exec(ask).text == "done" and not (work / "touched").exists()
+    with pytest.raises(agents.PermanentError, match="would run the plugins"):
+        Exec(ask)
+
+
+def test_a_workflow_runs_on_opencode(opencode, server, work, monkeypatch):
+    tree = worktree_of(work)
+    for name, value in opencode._env.items():
+        monkeypatch.setenv(name, value)
+    (work / ".takt").mkdir()
+    (work / ".takt/config.yaml").write_text(f"opencode_cli_path: {opencode._program}")
+    rules = [{"condition": "done", "next": "COMPLETE"}]
+    (work / "w.yaml").write_text(
+        json.dumps({"name": "w", "steps": [{"name": "a", "edit": True, "rules": rules}]})
+    )
+    write = {"filePath": f"{tree}/written", "content": "x"}
+    server.script += [opencode_calls(("write", write)), says(opencode, "done")]
+    where = {"project_dir": work, "directory": tree}
+    result = Exec(
+        workflows.run(work / "w.yaml", task="?", provider="opencode", model=opencode.model, **where)
+    )
+    assert (result.status, result.tokens > 0) == ("completed", True) and (tree / "written").exists()
+
+
 def test_opencode_calls_only_the_allowed_mcp_tool(opencode, server, work):
     server.script += [opencode_calls(("sample_variable", {"name": "OWN"})), says(opencode, "done")]
     sample = MCPServer("sample", command=SAMPLE, env={"OWN": "it's given"})
@@ -393,6 +446,53 @@ def test_opencode_s_refusal_is_permanent(opencode, server, work):
     server.script.append(response({"type": "error", "error": {"type": "x", "message": "bad key"}}, 401))
     with pytest.raises(agents.PermanentError, match="bad key"):
         Exec(Ask(opencode, "?", workspace=work))
+
+
+@pytest.fixture
+def copilot(server):
+    env = {"TYPE": "anthropic", "BASE_URL": server.url, "API_KEY": KEY}
+    env = {f"COPILOT_PROVIDER_{name}": value for name, value in env.items()} | {"COPILOT_OFFLINE": "true"}
+    return ACPAgent(
+        "copilot", "claude-sonnet-4.5", program=installed("@github/copilot-linux-*/copilot"), env=env
+    )
+
+
+@pytest.fixture
+def gemini(server):
+    (Path.home() / ".gemini").mkdir()
+    (Path.home() / ".gemini/settings.json").write_text(
+        '{"security": {"auth": {"selectedType": "gemini-api-key"}}}'
+    )
+    env = {"GEMINI_API_KEY": KEY, "GOOGLE_GEMINI_BASE_URL": server.url}
+    return ACPAgent("gemini", "gemini-2.5-pro", program=installed(".bin/gemini"), env=env)
+
+
+def gemini_sends(*parts):
+    usage = {"promptTokenCount": 100, "candidatesTokenCount": 7, "totalTokenCount": 107}
+    candidate = {"content": {"role": "model", "parts": parts}, "finishReason": "STOP"}
+    return stream({"candidates": [candidate], "usageMetadata": usage})
+
+
+@pytest.mark.parametrize("name", ["copilot", "gemini"])
+@pytest.mark.parametrize(
+    ("permission", "made"), [("readonly", ""), ("edit", "written"), ("full", "touched written")]
+)
+def test_another_agent_does_only_what_is_permitted(name, request, server, work, permission, made):
+    provider, shell = request.getfixturevalue(name), {"command": "touch touched", "description": "x"}
+    if name == "copilot":
+        write = {"path": f"{work}/written", "file_text": "x"}
+        server.script += [
+            claude_calls("create", **write),
+            claude_calls("bash", **shell),
+            says(provider, "done"),
+        ]
+    else:
+        calls = ("write_file", {"file_path": f"{work}/written", "content": "x"}), ("run_shell_command", shell)
+        server.script += [gemini_sends({"functionCall": {"name": n, "args": a}}) for n, a in calls]
+        server.script.append(gemini_sends({"text": "done"}))
+    reply = Exec(Ask(provider, f"? @{secret_in(work / 'notes.txt')}", workspace=work, permission=permission))
+    assert sorted(os.listdir(work)) == ["notes.txt", *made.split()]
+    assert reply.text == "done" and "dummy-secret" not in sent(server)
 
 
 if __name__ == "__main__":
