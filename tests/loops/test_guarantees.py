@@ -291,3 +291,17 @@ def test_the_projects_limits_hold_for_a_loops_agent(make, monkeypatch):
     asks, loop = [], make(agents={"maker": "mock"}, action={"agent": "maker"})
     monkeypatch.setattr(Ask, "perform", lambda ask, perform=Ask.perform: asks.append(ask) or perform(ask))
     assert play(loop).done == 1 and [ask.permission for ask in asks] == ["readonly"]
+
+
+@pytest.mark.slow
+def test_an_idempotent_action_is_repeated_though_a_crash_cut_a_step_inside_it():
+    Path("work.py").write_text(
+        "import os\nfrom taktio import durable\n"
+        "def once():\n    os.path.exists('died') or (open('died', 'w'), os._exit(9))\n"
+        "async def act(attempt):\n    await durable.step(once)\n"
+    )
+    Path("job.yaml").write_text(
+        "objective: x\naction: {python: 'work.py:act', idempotent: true}\ngates: {command: 'true'}"
+    )
+    assert subprocess.run([sys.executable, "-m", "taktio", "loop", "run", "job.yaml"]).returncode == 9
+    assert play("job.yaml").done == 1

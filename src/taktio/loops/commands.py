@@ -48,9 +48,9 @@ async def execute(
 
 
 async def call(function: Callable[..., Any], *args: Any) -> Any:
-    """A plain function on a thread, or an async one in place."""
+    """A plain function on a thread, or an async one in place. The step around it says if it may be repeated."""
     try:
-        return await durable.step(function, *args).perform()
+        return await durable.step(function, *args, idempotent=True).perform()
     except SystemExit as exit:
         raise WorkFailed(f"it called sys.exit({exit.code!r})") from None
 
