@@ -57,18 +57,37 @@ def test_the_session_in_the_docs_goes_as_shown(tmp_path):
     assert (tmp_path / ".taktio/runs.db").exists()
 
 
-def test_the_yaml_in_the_docs_loads(bench):  # noqa: F811
-    docs = ROOT / "docs"
-    for loop in blocks(docs / "loops.md", "yaml"):
-        assert loops.load(bench.write("loop.yaml", loop)).objective
-    monitors, callee, runtime = blocks(docs / "workflow-format.md", "yaml")
-    (config,) = blocks(docs / "workflows.md", "yaml")
-    bench.write(".takt/workflows/proofread.yaml", callee)
-    call = bench.step("fix", "COMPLETE>review", "rewrite>review", call="proofread", args={"who": "planner"})
-    bench.workflow(
-        bench.step("review", "ok>COMPLETE", "bad>fix", persona="coder"), call, **yaml.safe_load(monitors)
-    )
-    for name, settings in ("runtime.yaml", runtime), ("config.yaml", config):
-        file = bench.write(f".takt/{name}", settings)
-        assert workflows.load("w").warnings == ()
-        file.unlink()
+def save_files(page, bench):  # noqa: F811
+    """Those that the page says to save under a name."""
+    for name, text in re.findall(rf"[Ss]ave this as `(\S+)`:\n\n```\w+\n{BODY}", page.read_text()):
+        bench.write(name, text)
+
+
+@pytest.mark.parametrize("name", ["workflows.md", "moving-from-takt.md", "loops.md"])
+def test_a_guides_commands_print_what_is_shown(name, bench):  # noqa: F811
+    """They run in one shell, and `...` stands for what differs from run to run."""
+    save_files(page := ROOT / "docs" / name, bench)
+    bench.write("../home/.gitconfig", "[user]\nname = t\nemail = t@localhost")
+    typed = re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", "".join(blocks(page, "console")), re.M)
+    start = f'exec 2>&1; taktio() {{ {shlex.quote(sys.executable)} -m taktio "$@"; }}\n'
+    printed = output(["sh", "-ec", start + "".join(f"{command}\necho ====\n" for command, _ in typed)])
+    for (command, shown), found in zip(typed, printed.split("====\n")[:-1], strict=True):
+        assert re.fullmatch(".*".join(map(re.escape, shown.split("..."))), found, re.S), (command, found)
+
+
+@pytest.mark.parametrize(
+    "name", ["workflows", "loops", "moving-from-takt", "sandbox", "reference/workflow-format"]
+)
+def test_the_yaml_in_the_docs_loads(name, bench):  # noqa: F811
+    save_files(page := ROOT / "docs" / f"{name}.md", bench)
+    assert blocks(page, "yaml")
+    for text in blocks(page, "yaml"):
+        fields = yaml.safe_load(text)
+        if "objective" in fields:
+            assert loops.load(bench.write("loop.yaml", text)).objective
+        elif "steps" in fields:
+            assert workflows.load(bench.write("w.yaml", text)).warnings == ()
+        else:
+            settings = bench.write(".takt/runtime.yaml" if "version" in fields else ".takt/config.yaml", text)
+            assert workflows.load("mini").warnings == ()
+            settings.unlink()

@@ -48,7 +48,7 @@ async def execute(
 
 
 async def call(function: Callable[..., Any], *args: Any) -> Any:
-    """A plain function on a thread, or an async one in place. The step around it says if it may be repeated."""
+    """A plain function on a thread, or an async one in place. The step around it decides on repeats."""
     try:
         return await durable.step(function, *args, idempotent=True).perform()
     except SystemExit as exit:
