@@ -220,7 +220,7 @@ def growing(turns, meter):
         meter.value = path.stat().st_size / turns
 
 
-CONVERSATIONS = 200
+CONVERSATIONS = 100
 
 
 def pydantic_ai_agent(url, tool, **options):

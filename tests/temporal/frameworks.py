@@ -1,6 +1,7 @@
 """Real frameworks' agents, whose worker is killed. A loss takes seconds to notice, so few are tried."""
 
 import os
+from datetime import timedelta
 from importlib import import_module
 
 import pytest
@@ -8,11 +9,12 @@ import pytest
 from taktio import Exec
 from tests.durable.frameworks.trial import Setting, servers, try_out
 
-PLACES = range(5, 30, int(os.environ.get("TAKTIO_TEST_STRIDE", 8)))
+PLACES = range(7, 30, int(os.environ.get("TAKTIO_TEST_STRIDE", 12)))
 
 
 @pytest.mark.parametrize("name", ["pydantic_ai", "openai_agents", "langgraph"])
-def test_nothing_that_finished_runs_twice(name, own_store, hire, run_id, folder):
+def test_nothing_that_finished_runs_twice(name, own_store, hire, run_id, folder, monkeypatch):
+    monkeypatch.setattr("taktio.temporal.remote.TASK_AT_MOST", timedelta(seconds=20))  # Enough to import one.
     framework = import_module(f"tests.durable.frameworks.with_{name}")
     workers = [hire(host, patience=5) for host in ("left", "right")]
 

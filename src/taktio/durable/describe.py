@@ -113,12 +113,15 @@ def holds_own_class(value: Any) -> bool:
     return any(is_own(c) or _defaults(c) or is_text_like(c) or hasattr(c, "model_dump") for c in classes)
 
 
-def digest(identity: Any) -> bytes:
-    """Eight bytes that tell one request from another. What cannot be encoded counts by its type alone."""
+def digest(identity: Any, depth: int = _RECORD_DEPTH) -> bytes:
+    """Eight bytes that tell one request from another. What cannot be encoded counts by its type alone.
+
+    The program's own records are looked for down to `depth`, so 0 is quicker where there can be none.
+    """
     if identity is None:
         return b""
     try:
-        data = _SORTING.encode(_less_defaults(identity, _RECORD_DEPTH))
+        data = _SORTING.encode(_less_defaults(identity, depth))
     except (TypeError, ValueError, OverflowError, RecursionError):
         data = repr(_outline(identity, 8)).encode()
     return blake2b(data, digest_size=8).digest()

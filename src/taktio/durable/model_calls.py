@@ -11,8 +11,8 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-from taktio.core.lowlevel import called, unsuspended
-from taktio.durable.budget import FRAMES
+from taktio.core.lowlevel import HANDLERS, Bound, called, unsuspended
+from taktio.durable.budget import FRAMES, LONE_METERING
 from taktio.durable.model_wire import ModelCall, is_last
 from taktio.durable.run.journal import Scope
 
@@ -40,7 +40,8 @@ async def exchange(parent: Scope, library: ModuleType, request: Any, send: Any, 
         return library.Response(status, headers=headers, stream=stream, request=request)
     scope = await journal.begin(parent, record, None, blocking)
     try:
-        response = await send(request)
+        with _unmetered():
+            response = await send(request)
     finally:
         journal.abandon(scope)
     if response.status_code in _REFUSED_CREDENTIALS or 300 <= response.status_code < 400:
@@ -52,6 +53,12 @@ async def exchange(parent: Scope, library: ModuleType, request: Any, send: Any, 
     return library.Response(
         response.status_code, headers=headers, stream=stream, extensions=response.extensions
     )
+
+
+def _unmetered() -> Bound:
+    """A connection's operations cost nothing, and watching them would take it off its quickest path."""
+    handlers = HANDLERS.get()
+    return Bound(HANDLERS, None if handlers is LONE_METERING else handlers)
 
 
 class _Recording:
@@ -84,7 +91,8 @@ class _Recording:
         unsuspended(self._end(True, is_whole=False))
 
     async def _receive(self, reading: Awaitable[bytes], blocking: bool) -> bytes:
-        chunk = await self._journal.running(self._scope, reading)
+        with _unmetered():
+            chunk = await self._journal.running(self._scope, reading)
         self._received += chunk
         if not chunk or (self._is_stream and is_last(self._received)):
             await self._end(blocking, is_whole=True)

@@ -19,6 +19,7 @@ _ENDPOINT = re.compile(
     r"|/models/([^/:]+):(?:(?:streamG|g)enerateContent|embedContent|batchEmbedContents|(?:streamR|r)awPredict))/?$"
 )
 _INPUTS = "messages", "input", "contents", "content", "requests", "prompt"
+_SYSTEMS = "system", "instructions", "systemInstruction", "system_instruction"
 _FORMS = "stream", "n", "response_format", "text", "output_format", "output_config", "previous_response_id"
 _UNSTABLE = frozenset({"id", "call_id", "cache_control"})  # A framework makes ids up if a server gives none.
 _ROLES = {"developer": "system", "model": "assistant", "function": "tool"}
@@ -37,7 +38,7 @@ class ModelCall:
 
     def __init__(self, url: str, endpoint: str, model: str, content: bytes, body: dict[str, Any]) -> None:
         self.label = f"Model {model}"[:200].rstrip()
-        self.digest = digest([endpoint, content])
+        self.digest = digest([endpoint, content], depth=0)
         self.content = content
         self._url, self._endpoint, self._model, self._body = url, endpoint, model, body
 
@@ -62,14 +63,12 @@ class ModelCall:
             return None
         items = body.get("messages") or body.get("input") or body.get("contents") or []
         items = items if isinstance(items, list) else [{"role": "user", "content": items}]
-        turns = [_turn(item) for item in items if isinstance(item, dict)]
-        system = [
-            _parts(body.get(name))[0]
-            for name in ("system", "instructions", "systemInstruction", "system_instruction")
-            if name in body
-        ] + [text for role, text, _ in turns if role == "system"]
-        shape = [self._endpoint, self._model, [body.get(name) for name in _FORMS]]
-        return wording(shape, "\n".join(system), [turn for turn in turns if turn[0] != "system"])
+        turns = [(_role(item), item) for item in items if isinstance(item, dict)]
+        system = [_parts(body[name])[0] for name in _SYSTEMS if name in body]
+        system += [_content(item)[0] for role, item in turns if role == "system"]
+        turns = [turn for turn in turns if turn[0] != "system"]
+        shape = [self._endpoint, self._model, list(map(body.get, _FORMS))]
+        return wording(shape, "\n".join(system), [role for role, _ in turns], lambda n: _content(turns[n][1]))
 
     def spent(self, reply: bytes, *, is_stream: bool) -> tuple[int, float | None]:
         """Its tokens and dollars. They are guessed if the reply does not say, as a broken one does not."""
@@ -114,8 +113,10 @@ _decode_event = msgspec.json.Decoder(_Event | list[_Event]).decode
 
 def _usage(counts: dict[str, Any]) -> Usage:
     def count(*names: str, within: Any = counts) -> int:
-        numbers = [within.get(name) for name in names] if isinstance(within, dict) else []
-        return next((min(number, 1 << 40) for number in numbers if type(number) is int and number > 0), 0)
+        for name in names if isinstance(within, dict) else ():
+            if type(number := within.get(name)) is int and number > 0:
+                return min(number, 1 << 40)
+        return 0
 
     cache_read, cache_write = count("cache_read_input_tokens"), count("cache_creation_input_tokens")
     read = count("prompt_tokens", "input_tokens", "promptTokenCount") + cache_read + cache_write
@@ -126,16 +127,23 @@ def _usage(counts: dict[str, Any]) -> Usage:
     return Usage(read, max(written, count("total_tokens", "totalTokenCount") - read), cache_read, cache_write)
 
 
-def _turn(item: dict[str, Any]) -> tuple[str, str, Any]:
-    kind = str(item.get("type"))
+def _role(item: dict[str, Any]) -> str:
     if "role" not in item and "type" in item:  # One of the Responses API's calls, or its output.
-        return ("tool", "", None) if kind.endswith("_output") else ("assistant", "", _stable(item))
-    text, others = _parts(item.get("content") or item.get("parts"))
+        return "tool" if str(item["type"]).endswith("_output") else "assistant"
     role = str(item.get("role", "user"))
-    if any(part.get("type") == "tool_result" or not _RESULTS.isdisjoint(part) for part in others):
-        return "tool", "", None
+    if role == "user":
+        others = _parts(item.get("content") or item.get("parts"))[1]
+        if any(part.get("type") == "tool_result" or not _RESULTS.isdisjoint(part) for part in others):
+            return "tool"
+    return _ROLES.get(role, role)
+
+
+def _content(item: dict[str, Any]) -> tuple[str, Any]:
+    if "role" not in item and "type" in item:
+        return "", _stable(item)
+    text, others = _parts(item.get("content") or item.get("parts"))
     calls = item.get("tool_calls")
-    return _ROLES.get(role, role), text, _stable([others, calls]) if others or calls else None
+    return text, _stable([others, calls]) if others or calls else None
 
 
 def _parts(content: Any) -> tuple[str, list[dict[str, Any]]]:

@@ -6,8 +6,9 @@ Nothing here can be read back as text: a record keeps digests, and a sample of i
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import dropwhile, takewhile
 from typing import Any
 from zlib import crc32
 
@@ -64,29 +65,24 @@ class Wording(Struct, frozen=True, array_like=True, gc=False):
         return said, self.system.likeness(other.system)
 
 
-def wording(shape: Any, system: str, turns: Sequence[tuple[str, str, Any]]) -> Wording:
-    """Each turn is its role, its text, and whatever else it holds, such as calls or images."""
-    reply = next((turn for turn in reversed(turns) if turn[0] == "assistant"), None)
-    said: list[tuple[str, str, Any]] = []
-    for turn in reversed(turns):
-        if turn[0] == "user":
-            said.append(turn)
-        elif said:
-            break
-    fixed = digest([shape, len(turns), reply, [turn[2] for turn in said]])
-    return Wording(fixed, _sketch("\n".join([turn[1] for turn in said])), _sketch(system))
+def wording(shape: Any, system: str, roles: Sequence[str], content: Callable[[int], tuple[str, Any]]) -> Wording:
+    """`content(index)` is a turn's text, and whatever else it holds, such as calls or images."""
+    backwards = range(len(roles) - 1, -1, -1)
+    reply = next((content(index) for index in backwards if roles[index] == "assistant"), None)
+    from_user = dropwhile(lambda index: roles[index] != "user", backwards)
+    said = list(map(content, takewhile(lambda index: roles[index] == "user", from_user)))
+    fixed = digest([shape, len(roles), reply, [others for _, others in said]], depth=0)
+    return Wording(fixed, _sketch("\n".join([text for text, _ in said])), _sketch(system))
 
 
 def wording_of_ask(ask: Any, label: str) -> Wording:
-    turns = [
-        (
-            message.role,
-            message.content,
-            [message.tool_calls, [slot for slot in message.layout if not isinstance(slot, (int, str))]],
-        )
-        for message in ask.messages
-    ]
-    return wording([label, ask.identity["schema"]], ask.system or "", turns)
+    def content(index: int) -> tuple[str, Any]:
+        message = ask.messages[index]
+        slots = [slot for slot in message.layout if not isinstance(slot, (int, str))]
+        return message.content, [message.tool_calls, slots]
+
+    roles = [message.role for message in ask.messages]
+    return wording([label, ask.identity["schema"]], ask.system or "", roles, content)
 
 
 @lru_cache(maxsize=16)  # Each turn of a conversation has the same two texts.

@@ -15,9 +15,10 @@ from __future__ import annotations
 import time
 from asyncio import CancelledError
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from copy import copy
 from threading import RLock, get_ident
 from typing import Any, NoReturn, Protocol, TypeVar
+
+from msgspec.structs import replace
 
 from taktio import Op, ops
 from taktio._guard import redact
@@ -510,7 +511,7 @@ class Journal:
         records, self._unsaved = self._unsaved.values(), {}
         for record in records:
             record.version += 1
-        return list(map(copy, records))
+        return list(map(replace, records))
 
     async def _keep(self, scope: Scope, blocking: bool) -> None:
         with self._lock:
