@@ -167,3 +167,12 @@ def test_no_other_request_is_recorded(store, model):
     replayed(store, other_request, model.url)
     assert model.calls == ["other"] * 2
     assert b"not a model" not in stored(store)
+
+
+@pytest.mark.parametrize("call", [chat, chat_stream, blocking_chat_stream_on_a_thread])
+def test_a_long_reply_that_came_compressed_is_replayed(store, model, call, monkeypatch):
+    monkeypatch.setitem(MESSAGES[0], "content", f"Spell {'pear' * 100_000}")
+    model.compresses = True
+    live, again = replayed(store, call, model.url)
+    assert live == again and "pear" * 100_000 in live and len(model.calls) == 1
+    assert store.status("run").tokens == TOKENS and b"pear" * 100 not in stored(store)

@@ -4,6 +4,7 @@ The last user message is a script. Its words of the form `tool:argument` are cal
 It speaks chat completions and Responses with tools, and Messages, Gemini and embeddings without.
 """
 
+import gzip
 import json
 import re
 import threading
@@ -149,19 +150,25 @@ class Handler(BaseHTTPRequestHandler):
         elif body.get("stream") or ":stream" in path:
             kind, pieces = "text/event-stream", stream
         self.send_response(200 if status == "break" else status)
+        pieces = [piece.encode() for piece in pieces]
+        if self.server.compresses:
+            pieces = [gzip.compress(b"".join(pieces))]
+            self.send_header("content-encoding", "gzip")
         self.send_header("content-type", kind)
         self.send_header("content-length", str(sum(map(len, pieces))))
         self.send_header("set-cookie", f"session={KEY}")
         self.end_headers()
         self.close_connection = status == "break"
         for piece in pieces[:1] if status == "break" else pieces:
-            self.wfile.write(piece.encode())
+            self.wfile.write(piece)
 
     def log_message(self, *_):
         pass
 
 
 class Server(ThreadingHTTPServer):
+    compresses = False
+
     def handle_error(self, *_):
         pass  # Its clients are killed.
 

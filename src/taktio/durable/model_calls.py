@@ -20,7 +20,7 @@ _KEPT_HEADERS = "content-type", "x-request-id", "request-id", "x-should-retry"
 _CREDENTIALS = "authorization", "x-api-key", "api-key", "x-goog-api-key"
 _REFUSED_CREDENTIALS = 401, 403, 407  # Never recorded: they may quote the key, and it will have been mended.
 _SAFE_METHODS = "GET", "HEAD", "OPTIONS", "PUT", "DELETE"
-_COMPRESS_BYTES = 1 << 18
+_COMPRESS_BYTES, _COMPRESS_STREAM_BYTES = 1 << 18, 1 << 13  # A stream repeats itself in each event.
 
 
 async def exchange(parent: Scope, library: ModuleType, request: Any, send: Any, blocking: bool) -> Any:
@@ -110,7 +110,7 @@ class _Recording:
             await self._charge(body, blocking)
         if is_whole:
             headers = {name: response.headers[name] for name in _KEPT_HEADERS if name in response.headers}
-            is_large = len(body) > _COMPRESS_BYTES
+            is_large = len(body) > (_COMPRESS_STREAM_BYTES if self._is_stream else _COMPRESS_BYTES)
             value = [response.status_code, headers, zlib.compress(body, 1) if is_large else body, is_large]
             await self._journal.finish(self._scope, "error" if response.is_error else "ok", value, blocking)
 

@@ -32,7 +32,7 @@ from taktio.durable.errors import Diverged, OutcomeUnknown, Parked, diverged, is
 from taktio.durable.operations import KEY, SCOPE, CannotPark, Key
 from taktio.durable.records import AnswerRecord
 from taktio.durable.run.machine import MENDABLE
-from taktio.durable.run.recall import NestedRecord, Recall
+from taktio.durable.run.recall import LARGE_BYTES, STORED, NestedRecord, Recall
 from taktio.durable.wording import Wording, wording_of_ask
 from taktio.ops.lowlevel import InThread
 
@@ -131,6 +131,7 @@ class Journal:
         codec: Codec,
         records: list[NestedRecord],
         loaded: float = 0.0,
+        fetch: Callable[[int], bytes] | None = None,
     ) -> None:
         self.halt: BaseException | None = None
         self.children: list[Any] = []  # The child runs that have parked, each with its `Parked`.
@@ -141,6 +142,7 @@ class Journal:
         self._number = number
         self._attempt = attempt
         self._loaded = loaded  # An answer that was given before this time is among the records.
+        self._fetch: Any = fetch  # Reads a `STORED` value by its record's number, and may block.
         self._recall = Recall([record for record in records if record.kind != "patch"], attempt)
         self._patches = {record.label: bool(record.starts) for record in records if record.kind == "patch"}
         self._records = {record.number: record for record in records}
@@ -257,7 +259,9 @@ class Journal:
                 if record.kind != "ask" or describe(op)[0] != "ask":  # That one is charged for its reply.
                     meter.charge(record.tokens, record.cost)
         try:
-            value = self.codec.decode(record.value or b"")
+            if (data := record.value) == STORED:
+                data = await (called if blocking else InThread)(self._fetch, record.number)
+            value = self.codec.decode(data or b"")
         except Exception as error:
             await self._stop(error, blocking)
         if record.outcome == "error" and isinstance(value, BaseException):
@@ -303,6 +307,8 @@ class Journal:
             self._update(record, outcome=outcome, value=data, ended=self._host.now())
             self._recall.claim_within(record)
         await self.running(scope, self._keep(scope, blocking))
+        if self._fetch is not None and len(data) > LARGE_BYTES:
+            record.value = STORED
 
     def abandon(self, scope: Scope, *, is_cancelled: bool = False) -> None:
         """An effect has ended with no outcome."""

@@ -16,6 +16,8 @@ from msgspec import Struct
 from taktio.durable.records import AnswerRecord, Wait
 from taktio.durable.wording import Wording
 
+LARGE_BYTES = 4096
+STORED = b""  # Stands for a large value that is left in the store. No encoding is empty.
 _CANDIDATES_MAX = 256  # For a reworded call. Comparing each with all would be quadratic.
 
 

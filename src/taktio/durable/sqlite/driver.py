@@ -424,7 +424,9 @@ class _StepHost:
             with _opening:
                 if self.opened is None:
                     names = driver.run.id, entry.number, entry.attempt
-                    journal = Journal(self, *names, driver.machine.replay.codec, self.records, self.loaded)
+                    fetch = partial(driver.database.read, nested.value, driver.run.serial, entry)
+                    codec = driver.machine.replay.codec
+                    journal = Journal(self, *names, codec, self.records, self.loaded, fetch)
                     journal.is_over = driver.inside.get(entry.number) is not self
                     if driver.is_closing:
                         journal.close()

@@ -11,7 +11,7 @@ from sqlite3 import Connection
 from msgspec import msgpack
 
 from taktio.durable.records import AnswerRecord, StepRecord
-from taktio.durable.run.recall import NestedRecord
+from taktio.durable.run.recall import LARGE_BYTES, STORED, NestedRecord
 
 _encode = msgpack.Encoder().encode
 _decode = msgpack.Decoder(NestedRecord).decode
@@ -26,6 +26,8 @@ def save(serial: int, entry: StepRecord, records: list[NestedRecord], db: Connec
     """Also what the step has spent."""
     run = serial << 32
     for each in records:
+        if each.value == STORED:
+            each.value = value(db, serial, entry, each.number)
         row = run + entry.origin, each.number, each.version, each.started, each.waits * entry.number
         db.execute(_SAVE, (*row, _encode(each)))
     db.execute(_SPENT, (entry.steps, entry.tokens, entry.cost, entry.unpriced, run + entry.number))
@@ -34,6 +36,11 @@ def save(serial: int, entry: StepRecord, records: list[NestedRecord], db: Connec
 def load(db: Connection, serial: int, entry: StepRecord) -> list[NestedRecord]:
     query = "SELECT record, answer FROM nested WHERE id = ? ORDER BY number"
     return [_record(*row) for row in db.execute(query, ((serial << 32) + entry.origin,))]
+
+
+def value(db: Connection, serial: int, entry: StepRecord, number: int) -> bytes:
+    query = "SELECT record FROM nested WHERE id = ? AND number = ?"
+    return _decode(db.execute(query, ((serial << 32) + entry.origin, number)).fetchone()[0]).value or b""
 
 
 def waiting(db: Connection, serial: int) -> dict[int, list[NestedRecord]]:
@@ -66,6 +73,8 @@ def add_patch(serial: int, name: str, now: float, db: Connection) -> None:
 
 def _record(data: bytes, answer: bytes | None) -> NestedRecord:
     record = _decode(data)
+    if len(record.value or b"") > LARGE_BYTES:
+        record.value = STORED
     if answer is not None:
         record.answer = msgpack.decode(answer, type=AnswerRecord)
     return record
