@@ -14,7 +14,7 @@ from typing import Any
 from taktio.core.lowlevel import HANDLERS, Bound, called, unsuspended
 from taktio.durable.budget import FRAMES, LONE_METERING
 from taktio.durable.model_wire import ModelCall, is_last
-from taktio.durable.run.journal import Scope
+from taktio.durable.run.journal import StepScope
 
 _KEPT_HEADERS = "content-type", "x-request-id", "request-id", "x-should-retry"
 _CREDENTIALS = "authorization", "x-api-key", "api-key", "x-goog-api-key"
@@ -23,7 +23,7 @@ _SAFE_METHODS = "GET", "HEAD", "OPTIONS", "PUT", "DELETE"
 _COMPRESS_BYTES, _COMPRESS_STREAM_BYTES = 1 << 18, 1 << 13  # A stream repeats itself in each event.
 
 
-async def exchange(parent: Scope, library: ModuleType, request: Any, send: Any, blocking: bool) -> Any:
+async def exchange(parent: StepScope, library: ModuleType, request: Any, send: Any, blocking: bool) -> Any:
     """Answer a request from its record, or send it."""
     call = ModelCall.of(request)
     if call is None or (journal := parent.host.journal()).is_outlived:
@@ -64,7 +64,7 @@ def _unmetered() -> Bound:
 class _Recording:
     """A reply's body on its way to the caller, who is given the end of it only once all of it is kept."""
 
-    def __init__(self, scope: Scope, call: ModelCall, response: Any) -> None:
+    def __init__(self, scope: StepScope, call: ModelCall, response: Any) -> None:
         self._scope, self._call, self._response = scope, call, response
         self._journal = scope.host.journal()
         self._meters = [meter for _, meter in FRAMES.get()]

@@ -20,12 +20,12 @@ from taktio.ops.lowlevel import InThread, forget
 
 if TYPE_CHECKING:
     from taktio.durable.records import Answer
-    from taktio.durable.run.journal import Scope
+    from taktio.durable.run.journal import StepScope
 
 T = TypeVar("T")
 
 # The step that is running, if any. What it asks for is recorded inside it.
-SCOPE: ContextVar[Scope | None] = ContextVar("taktio.durable.scope", default=None)
+SCOPE: ContextVar[StepScope | None] = ContextVar("taktio.durable.scope", default=None)
 STEP_OF = "__taktio_step__"  # On what `as_step` makes: that function, and what makes its `Step`.
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, list, dict, tuple})  # `isawaitable` is slow.

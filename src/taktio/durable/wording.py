@@ -65,7 +65,9 @@ class Wording(Struct, frozen=True, array_like=True, gc=False):
         return said, self.system.likeness(other.system)
 
 
-def wording(shape: Any, system: str, roles: Sequence[str], content: Callable[[int], tuple[str, Any]]) -> Wording:
+def wording(
+    shape: Any, system: str, roles: Sequence[str], content: Callable[[int], tuple[str, Any]]
+) -> Wording:
     """`content(index)` is a turn's text, and whatever else it holds, such as calls or images."""
     backwards = range(len(roles) - 1, -1, -1)
     reply = next((content(index) for index in backwards if roles[index] == "assistant"), None)

@@ -35,9 +35,9 @@ from taktio.durable.run import (
     NestedRecord,
     Replay,
     RunOp,
-    Scope,
     Spending,
     StepRecord,
+    StepScope,
     describe,
     diverged,
     encode_outcome,
@@ -321,7 +321,7 @@ class _StepAttempt:
             query = self._served.handle, messages.NESTED, NestedRecord, 0, self._ticket.origin
             if self._has_records and (records := await _patiently(partial(ask_all, *query))):
                 self._journal = self._new_journal(records, loaded)
-            Scope(self, op, idempotent).enter()
+            StepScope(self, op, idempotent).enter()
         return await metered(op, self)
 
     async def _end(self, op: Any, value: Any, error: BaseException | None) -> Report | None:

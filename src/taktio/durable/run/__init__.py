@@ -7,7 +7,7 @@ from taktio.durable.describe import describe, digest, is_ask_digest, kind_of, na
 from taktio.durable.errors import diverged, parked, related
 from taktio.durable.operations import KEY, CannotPark, Key
 from taktio.durable.records import FINAL, AnswerRecord, Status, StepRecord
-from taktio.durable.run.journal import Journal, Scope
+from taktio.durable.run.journal import Journal, StepScope
 from taktio.durable.run.machine import LINGER_SECONDS, MENDABLE, Machine, encode_outcome
 from taktio.durable.run.recall import NestedRecord
 from taktio.durable.run.replay import Replay
@@ -30,10 +30,10 @@ __all__ = [
     "Replay",
     "RunNews",
     "RunOp",
-    "Scope",
     "Spending",
     "Status",
     "StepRecord",
+    "StepScope",
     "check_portable",
     "choose_wait",
     "describe",

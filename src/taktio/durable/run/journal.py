@@ -68,7 +68,7 @@ class StepHost(Meter, Protocol):
         """Cancel the step, whose journal has a `halt`."""
 
 
-class Scope:
+class StepScope:
     """An operation that is being performed, under which the requests that it makes are recorded."""
 
     __slots__ = ("effect", "host", "idempotent", "is_kept", "op", "parent", "record", "waiters")
@@ -76,7 +76,7 @@ class Scope:
     watcher = LONE_METERING
 
     def __init__(
-        self, host: StepHost, op: Any, idempotent: bool, record: Any = None, parent: Scope | None = None
+        self, host: StepHost, op: Any, idempotent: bool, record: Any = None, parent: StepScope | None = None
     ) -> None:
         self.host = host
         self.op = op
@@ -101,8 +101,8 @@ class Scope:
                 each.record.tokens += tokens
                 each.record.cost += cost or 0.0
 
-    def chain(self) -> Iterator[Scope]:
-        scope: Scope | None = self
+    def chain(self) -> Iterator[StepScope]:
+        scope: StepScope | None = self
         while scope is not None:
             yield scope
             scope = scope.parent
@@ -149,7 +149,7 @@ class Journal:
         self._last = max([max(record.number, record.parent) for record in records], default=0)
         self._lock = RLock()
         self._unsaved: dict[int, NestedRecord] = {}
-        self._running: set[Scope] = set()
+        self._running: set[StepScope] = set()
         self._moves = 0
         self._raised: dict[int, tuple[BaseException, NestedRecord]] = {}
         self._unknowns: list[tuple[OutcomeUnknown, NestedRecord]] = []  # Left to the step's own code.
@@ -182,7 +182,7 @@ class Journal:
                     self._update(record, waits=False)
             return self._take_unsaved()
 
-    async def perform(self, parent: Scope, op: Any, proceed: Proceed, blocking: bool) -> Any:
+    async def perform(self, parent: StepScope, op: Any, proceed: Proceed, blocking: bool) -> Any:
         """Give an operation's recorded outcome, or have `proceed` perform it and record that."""
         if self.is_outlived:
             return await proceed(op)
@@ -221,7 +221,7 @@ class Journal:
             return self._patches[name]
 
     async def claim(
-        self, parent: Scope, description: Description, wording: Wording | None, blocking: bool
+        self, parent: StepScope, description: Description, wording: Wording | None, blocking: bool
     ) -> NestedRecord:
         """The record that a request stands for, or else a new one."""
         kind, label, digest, idempotent = description
@@ -269,11 +269,11 @@ class Journal:
             raise value
         return value
 
-    async def begin(self, parent: Scope, record: NestedRecord, op: Any, blocking: bool) -> Scope:
+    async def begin(self, parent: StepScope, record: NestedRecord, op: Any, blocking: bool) -> StepScope:
         """Count an effect, and keep its intent: at once if it is unsafe, or else with the next record."""
         if self._denials and (denial := ignored(DENIALS.get(), given_to(op))):
             await self._stop(denial.stop(self._run_id, record.label), blocking)
-        scope = Scope(self._host, op, record.idempotent, record, parent)
+        scope = StepScope(self._host, op, record.idempotent, record, parent)
         for top, meter in FRAMES.get():
             if top is not op and not (meter is self._host and record.starts):
                 meter.admit("ask" if record.kind == "model" else record.kind)
@@ -293,7 +293,7 @@ class Journal:
                 raise
         return scope
 
-    async def finish(self, scope: Scope, outcome: str, value: Any, blocking: bool) -> None:
+    async def finish(self, scope: StepScope, outcome: str, value: Any, blocking: bool) -> None:
         record: Any = scope.record
         if self.halt is not None and scope.waiters:  # It has swallowed its cancellation.
             raise CancelledError
@@ -310,7 +310,7 @@ class Journal:
         if self._fetch is not None and len(data) > LARGE_BYTES:
             record.value = STORED
 
-    def abandon(self, scope: Scope, *, is_cancelled: bool = False) -> None:
+    def abandon(self, scope: StepScope, *, is_cancelled: bool = False) -> None:
         """An effect has ended with no outcome."""
         with self._lock:
             self._set_running(scope, False)
@@ -319,7 +319,7 @@ class Journal:
             elif is_cancelled and not self.is_over:
                 self._update(scope.record, outcome="cancelled", ended=self._host.now())
 
-    async def running(self, scope: Scope, work: Awaitable[T]) -> T:
+    async def running(self, scope: StepScope, work: Awaitable[T]) -> T:
         """While an effect is running, its step does not park."""
         self._set_running(scope, True)
         try:
@@ -327,18 +327,18 @@ class Journal:
         finally:
             self._set_running(scope, False)
 
-    def _set_running(self, scope: Scope, is_running: bool) -> None:
+    def _set_running(self, scope: StepScope, is_running: bool) -> None:
         with self._lock:
             self._moves += 1
             (self._running.add if is_running else self._running.discard)(scope)
 
-    async def check_shown(self, parent: Scope, text: Callable[[], str], blocking: bool) -> None:
+    async def check_shown(self, parent: StepScope, text: Callable[[], str], blocking: bool) -> None:
         """Park, rather than let a model be told of an unknown outcome that was raised again."""
         for unknown, record in self._unknowns:
             if f"({unknown.label}) was cut short, and may" in text():
                 await self._ask_person(parent, record, blocking)
 
-    async def _failed(self, scope: Scope, error: Exception, blocking: bool) -> None:
+    async def _failed(self, scope: StepScope, error: Exception, blocking: bool) -> None:
         record: Any = scope.record
         if record.kind == "child" and isinstance(error, Parked):
             self.children.append((scope.op, error))
@@ -353,7 +353,7 @@ class Journal:
         self._raised[id(error)] = error, record
         await self.finish(scope, "error", error, blocking)
 
-    async def _approval(self, parent: Scope, record: NestedRecord, op: Any, blocking: bool) -> Any:
+    async def _approval(self, parent: StepScope, record: NestedRecord, op: Any, blocking: bool) -> Any:
         if record.detail is None:
             record.detail = self.codec.encode([op.id, op.question])
             record.due = None if op.timeout is None else record.started + op.timeout
@@ -369,7 +369,7 @@ class Journal:
             DENIALS.set((*DENIALS.get(), self._denials[-1]))
         return given
 
-    async def _doubt(self, parent: Scope, record: NestedRecord, key: str, blocking: bool) -> None:
+    async def _doubt(self, parent: StepScope, record: NestedRecord, key: str, blocking: bool) -> None:
         """An unsafe effect was cut short. Returns only if a person has said what became of it."""
         if (answer := record.answer) is not None:
             record.waits = False
@@ -380,7 +380,7 @@ class Journal:
         record.detail = self.codec.encode(key)
         if record.outcome == "cancelled" and not record.waits:  # Let the same timeout strike again.
             took = (record.ended or 0) - record.started
-            waiting = Scope(self._host, None, True, record, parent)
+            waiting = StepScope(self._host, None, True, record, parent)
             await self.running(waiting, _sleep(took + _TIMEOUT_MARGIN_SECONDS, blocking))
         if record.waits or not is_expected():
             await self._ask_person(parent, record, blocking)
@@ -391,7 +391,7 @@ class Journal:
         )
         raise unknown
 
-    async def _ask_person(self, parent: Scope, record: NestedRecord, blocking: bool) -> NoReturn:
+    async def _ask_person(self, parent: StepScope, record: NestedRecord, blocking: bool) -> NoReturn:
         self._update(record, waits=True)
         try:
             await self._keep(parent, blocking)
@@ -404,7 +404,7 @@ class Journal:
 
     async def _wait(
         self,
-        scope: Scope,
+        scope: StepScope,
         blocking: bool,
         patience: float,
         halt: Diverged | None,
@@ -432,13 +432,13 @@ class Journal:
                 self._count_waiter(scope, -1)
         await self._stop(None, blocking)
 
-    def _count_waiter(self, scope: Scope, change: int) -> None:
+    def _count_waiter(self, scope: StepScope, change: int) -> None:
         with self._lock:
             self._moves += 1
             for each in scope.chain():
                 each.waiters += change
 
-    def _suspend(self, scope: Scope, halt: Diverged | None) -> None:
+    def _suspend(self, scope: StepScope, halt: Diverged | None) -> None:
         waiting = {*scope.chain(), *[each for each in self._running if each.waiters]}
         self._is_closed = True
         if spoilt := next((each for each in waiting if each.effect and not each.idempotent), None):
@@ -519,7 +519,7 @@ class Journal:
             record.version += 1
         return list(map(replace, records))
 
-    async def _keep(self, scope: Scope, blocking: bool) -> None:
+    async def _keep(self, scope: StepScope, blocking: bool) -> None:
         with self._lock:
             if self.is_over:  # The run may have another owner by now.
                 return

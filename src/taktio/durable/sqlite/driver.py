@@ -24,7 +24,7 @@ from taktio.durable.errors import BudgetExceeded, Diverged, Parked, Stopped, Sto
 from taktio.durable.guest import guest
 from taktio.durable.operations import KEY, SCOPE, CannotPark
 from taktio.durable.records import AnswerRecord, StepRecord
-from taktio.durable.run.journal import Journal, Scope
+from taktio.durable.run.journal import Journal, StepScope
 from taktio.durable.run.machine import LINGER_SECONDS, MENDABLE, Machine, encode_outcome
 from taktio.durable.run.recall import NestedRecord
 from taktio.durable.run.replay import Replay
@@ -294,7 +294,7 @@ class SqliteDriver:
         if entry.kind in ("ask", "child"):
             SCOPE.set(None)
         else:
-            Scope(host, token.op, entry.idempotent).enter()
+            StepScope(host, token.op, entry.idempotent).enter()
             if entry.starts > 1 or entry.attempt > 1:
                 await self._load(host, token)
         return await metered_task(token.op, entry.kind, host)
