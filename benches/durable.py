@@ -6,6 +6,8 @@ each one's intent. The stores go in TMPDIR: on a tmpfs, a sync costs nothing.
 """
 
 import asyncio
+import gc
+import itertools
 import os
 import sqlite3
 import tempfile
@@ -220,9 +222,6 @@ def growing(turns, meter):
         meter.value = path.stat().st_size / turns
 
 
-CONVERSATIONS = 100
-
-
 def pydantic_ai_agent(url, tool, **options):
     os.environ["PYDANTIC_AI_NO_BANNER"] = "1"  # It would ask its makers for the latest version.
     from pydantic_ai import Agent
@@ -242,13 +241,22 @@ def pydantic_ai_agent(url, tool, **options):
 
 
 async def converse(meter, at_once, run):
-    async def lane(name, count):
-        for index in range(count):
-            assert await run(f"{name}-{index}") == str(agents.TURNS - 1)
+    """A machine's speed wanders by more than the difference, so plain turns alternate with these."""
+    plain, ids = pydantic_ai_agent(meter.setting, agents.add), map(str, itertools.count())
 
-    await asyncio.gather(*[lane(f"warm-{number}", 2) for number in range(at_once)])
-    with meter.microseconds(CONVERSATIONS * agents.TURNS):
-        await asyncio.gather(*[lane(number, CONVERSATIONS // at_once) for number in range(at_once)])
+    async def cpu_of(start):
+        began = time.process_time()
+        answers = await asyncio.gather(*[start() for _ in range(at_once)])
+        assert answers == [str(agents.TURNS - 1)] * at_once
+        return time.process_time() - began
+
+    async def both():
+        return await cpu_of(lambda: plain(agents.PROMPT)), await cpu_of(lambda: run(next(ids)))
+
+    await both()
+    gc.freeze()  # Or one side or the other would pay for a walk over all that was imported.
+    plains, others = zip(*[await both() for _ in range(max(4, 40 // at_once))], strict=True)
+    meter.value = 100 * sum(others) / sum(plains)
 
 
 def plain_turns(at_once, meter):
@@ -266,7 +274,7 @@ def taktio_turns(at_once, meter):
 
     with scratch() as path, Store(path) as store:
         asyncio.run(converse(meter, at_once, lambda id: store.run(id, ticket, agents.PROMPT)))
-        assert store.status("0-0").steps == 2 * agents.TURNS  # Its step, and each model call and tool.
+        assert store.status("0").steps == 2 * agents.TURNS  # Its step, and each model call and tool.
 
 
 def dbos_turns(at_once, meter):
@@ -288,9 +296,9 @@ def turning(name, title, at_once):
     return Work(
         name,
         title,
-        "µs of CPU a turn",
+        "% of a plain turn's CPU",
         {label: partial(contender, at_once) for label, contender in contenders.items()},
-        [Ratio("taktio", ["not durable"], 1 / 1.1), Ratio("DBOS", ["not durable"])],
+        [Ratio("taktio", ["not durable"], 0.91), Ratio("DBOS", ["not durable"])],
         lower_is_better=True,
         setup=agents.server,
     )
