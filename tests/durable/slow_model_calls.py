@@ -163,6 +163,18 @@ def test_a_refusal_that_quotes_the_key_is_kept_without_it(store, model, status):
     assert KEY.encode() not in stored(store)
 
 
+def test_so_is_one_that_quotes_a_key_from_the_query(store, model):
+    model.before = lambda name: 400
+
+    async def call(url):
+        body = {"contents": [{"parts": [{"text": QUESTION}]}]}
+        async with http.HttpxClient(params={"key": KEY}) as client:
+            return (await client.post(f"{url}/models/m:generateContent", json=body)).text
+
+    assert [KEY in text for text in replayed(store, call, model.url)] == [True, False]
+    assert KEY.encode() not in stored(store)
+
+
 def test_no_other_request_is_recorded(store, model):
     replayed(store, other_request, model.url)
     assert model.calls == ["other"] * 2

@@ -22,7 +22,7 @@ def text_of(content):
 
 def decide(script, turn, results=(), tools=()):
     """A name for the model call, and its text or its calls."""
-    turns = [calls for part in script.split(";") if (calls := re.findall(r"([a-z_]+):([\w:]+)", part))]
+    turns = [calls for part in script.split(";") if (calls := re.findall(r"\b([a-z_]+):([\w:]+)", part))]
     name = f"{turns[0][0][1] if turns else script.split()[-1]}/{turn}"
     if turn >= len(turns):
         return name, f"done({','.join(sorted(map(text_of, results))) or script.split()[-1]})", []

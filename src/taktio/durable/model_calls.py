@@ -17,7 +17,7 @@ from taktio.durable.model_wire import ModelCall, is_last
 from taktio.durable.run.journal import StepScope
 
 _KEPT_HEADERS = "content-type", "x-request-id", "request-id", "x-should-retry"
-_CREDENTIALS = "authorization", "x-api-key", "api-key", "x-goog-api-key"
+_CREDENTIALS = "authorization", "x-api-key", "api-key", "x-goog-api-key", "key"  # The last in a query.
 _REFUSED_CREDENTIALS = 401, 403, 407  # Never recorded: they may quote the key, and it will have been mended.
 _SAFE_METHODS = "GET", "HEAD", "OPTIONS", "PUT", "DELETE"
 _COMPRESS_BYTES, _COMPRESS_STREAM_BYTES = 1 << 18, 1 << 13  # A stream repeats itself in each event.
@@ -103,8 +103,9 @@ class _Recording:
             return
         self._is_over, response, body = True, self._response, bytes(self._received)
         if response.is_error:
+            sent = {**response.request.url.params, **response.request.headers}
             for name in _CREDENTIALS:
-                if len(key := response.request.headers.get(name, "").rpartition(" ")[2]) > 7:
+                if len(key := sent.get(name, "").rpartition(" ")[2]) > 7:
                     body = body.replace(key.encode(), b"***")
         else:
             await self._charge(body, blocking)
