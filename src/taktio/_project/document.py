@@ -13,12 +13,12 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import yaml
 from msgspec import Struct
+from msgspec.structs import replace
 
 FILE_BYTES = 1 << 20
 FILE_VALUES = 50_000  # Once aliases are expanded.
@@ -94,8 +94,7 @@ def choose_from(word: str, known: Iterable[str], *, otherwise: str = "Remove it.
     return did_you_mean(word, names) or f"Use one of: {listed}."
 
 
-@dataclass(frozen=True, slots=True)
-class Node:
+class Node(Struct, frozen=True):
     """A scalar, list or mapping. A key whose value is null reads as absent."""
 
     value: "str | list[Node] | dict[str, Node] | None"

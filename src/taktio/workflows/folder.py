@@ -154,7 +154,9 @@ async def write_folder(path: str, nearby: str, ends: list[int], batch: Batch) ->
     """Returns where the log and the transcript end, and how many protected files had been changed."""
     now = round(time.time(), 3)
     events = [{"time": now, **event} for event in batch.events]
-    ends = await ops.Call(_write, path, nearby, ends, events, batch)
+    arguments = path, nearby, ends, events, batch
+    is_brief = not (batch.files or batch.check or batch.outdated)  # Two appends cost less than a thread.
+    ends = _write(*arguments) if is_brief else await ops.Call(_write, *arguments)
     await EventsLogged(events)
     return ends
 

@@ -65,8 +65,10 @@ class Lookup:
             layers, name = (self.packages / package[1],), package[2]
         if not all(_NAME.fullmatch(part) for part in name.split("/")):
             return None
-        paths = (layer / folder / (name + suffix) for layer in layers for suffix in suffixes)
-        return first_file(path for path in paths if path != skip)
+        if (key := (layers, folder, name, skip)) not in self.sources.found:
+            paths = (layer / folder / (name + suffix) for layer in layers for suffix in suffixes)
+            self.sources.found[key] = first_file(path for path in paths if path != skip)
+        return self.sources.found[key]
 
     def require(self, folder: str, name: Node, suffixes: tuple[str, ...], what: str) -> Path:
         if (path := self.find(folder, name.text(), suffixes)) is None:
@@ -76,12 +78,10 @@ class Lookup:
 
     def files(self, folder: str, suffixes: tuple[str, ...]) -> dict[str, Path]:
         """What each name in `folder` resolves to."""
-        found: dict[str, Path] = {}
-        for layer in self.layers:
-            for suffix in suffixes:
-                for path in sorted((layer / folder).glob(f"*{suffix}")):
-                    found.setdefault(path.stem, path)
-        return found
+        if (key := (self.layers, folder)) not in self.sources.listed:
+            paths = [p for top in self.layers for end in suffixes for p in (top / folder).glob(f"*{end}")]
+            self.sources.listed[key] = {path.stem: path for path in reversed(paths)}
+        return self.sources.listed[key]
 
     def advice(self, folder: str, name: str, suffixes: tuple[str, ...]) -> str:
         """What to do about a name that `find` did not find."""

@@ -53,7 +53,8 @@ class ProviderTarget(Record, frozen=True):
 
     def __post_init__(self) -> None:
         # Here, so that it holds for a provider that no step uses, and for a run that is read from its store.
-        protect(*(str(given["api_key_env"]) for given in self.options.values() if "api_key_env" in given))
+        for given in self.options.values():
+            protect(str(given.get("api_key_env") or ""))
 
 
 class Rule(Record, frozen=True):

@@ -14,6 +14,7 @@ from .lookup import BUNDLED, Lookup
 from .model import AgentStep, Gate, ProviderTarget, Record
 from .targets import combine, family
 
+_NO_SAY = ProviderTarget()
 _EDITING_TOOLS = frozenset({"bash", "edit", "write", "multiedit", "notebookedit", "patch", "apply_patch"})
 
 
@@ -148,7 +149,7 @@ def choose_agent(
         fallback,
     ]
     rung = sum(visit <= step.visit for visit in step.promotions)
-    targets = filter(None, (settings.default, step.workflow_target, *found))
+    targets = [settings.default, *(t for t in (step.workflow_target, *found) if t and t != _NO_SAY)]
     target = combine(*((each, *each.ladder)[min(rung, len(each.ladder))] for each in targets))
     choice = _choice(settings, target, step.name)
     floor = step.required_permission_mode or ("edit" if step.edit else "readonly")

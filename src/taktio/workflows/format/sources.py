@@ -18,6 +18,8 @@ class Sources:
         self.documents: dict[Path, Node] = {}
         self.warnings: dict[Problem, None] = {}
         self.partials: dict[tuple[Path, str], str] = {}  # expanded, by facet file and directive
+        self.found: dict[object, Path | None] = {}  # what `Lookup` has searched for, as is the next
+        self.listed: dict[object, dict[str, Path]] = {}
         self._texts: dict[Path, str] = {}
         self._used = dict.fromkeys(LIMITS, 0)
 
