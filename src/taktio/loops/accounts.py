@@ -249,7 +249,7 @@ def _data(db: Connection, item: Item) -> Any:
 def answers_for(ledger: LoopLedger, item: Item, waits: tuple[Wait, ...] = ()) -> list[str]:
     """The commands that answer these waits, or with none an escalation."""
     return [
-        shlex.join(["taktio", *verb.split(), "--store", ledger.store, wait.run_id, str(wait.id)])
+        shlex.join(["taktio", *verb.split(), "--store", ledger.store, wait.run_id, wait.id])
         for wait in waits
         for verb in (
             ("approve", "deny") if wait.kind == "approval" else ("resolve --done", "resolve --retry")

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
@@ -277,17 +276,9 @@ class AttemptRun:
         task = [f"# Your task\n\n{action.prompt}"] if action.prompt else []
         prompt = "\n\n".join([self._background, *delegation.history(self.ticket), *task])
         self._view = replace(self._view, prompt=prompt)
-        if action.idempotent:
-            return await _step(name, self._repeat_if_cut, action)
-        if action.is_one_effect:
-            return await _step(name, self._perform, action, idempotent=False)
+        if action.is_one_effect or action.idempotent:
+            return await _step(name, self._perform, action, idempotent=bool(action.idempotent))
         return await self._perform(action)
-
-    async def _repeat_if_cut(self, action: Action) -> Any:
-        """The calls inside a step are recorded too, and one that a crash cut short would park the run."""
-        while True:
-            with suppress(durable.OutcomeUnknown):
-                return await self._perform(action)
 
     async def _perform(self, action: Action) -> Any:
         if action.command:

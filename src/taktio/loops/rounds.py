@@ -38,6 +38,7 @@ from taktio.loops.records import (
 )
 
 _PROBLEMS_KEPT = 100
+_STAGES = "classify", "action", "gate", "publish"  # The steps of an attempt that run the loop's own code.
 _NAP_SECONDS = 300.0  # Timers stand still while a machine sleeps, and schedules do not.
 
 
@@ -167,7 +168,7 @@ class RoundRunner:
             item.was_stopped = False
         except durable.Parked as parked:
             was_stopped, item.was_stopped = item.was_stopped, False
-            if not (was_stopped and await ops.Call(self._ask_again, ticket, parked.waiting)):
+            if not await ops.Call(self._ask_again, ticket, parked.waiting, was_stopped):
                 end = parked
         except CancelledError:
             item.was_stopped = True
@@ -189,23 +190,29 @@ class RoundRunner:
             del lent[item.serial]
             self.wakeup.set()
 
-    def _ask_again(self, ticket: AttemptInput, waits: tuple[durable.Wait, ...]) -> bool:
-        """Let a maker that a restart cut short go on. It would run again after a failure just the same."""
+    def _ask_again(self, ticket: AttemptInput, waits: tuple[durable.Wait, ...], was_stopped: bool) -> bool:
+        """Repeat the calls that were cut short, if the loop allows that for all of them."""
+        if not waits or any(wait.kind != "unknown" or wait.run_id != ticket.run_id for wait in waits):
+            return False
+        steps = {step.number: step for step in self.store.history(ticket.run_id)}
         actions = [route.action for route in self.loop.all_routes() if route.action]
         is_once = any(
-            action.idempotent is False or (action.python and not action.is_one_effect) for action in actions
+            each.idempotent is False or (each.python and not each.is_one_effect) for each in actions
         )
-        if is_once or self.loop.budget.item.attempts == 1 or ticket.passed or not waits:
-            return False
-        steps = self.store.history(ticket.run_id)
-        calls = {(ticket.run_id, step.number) for step in steps if step.kind in ("ask", "tool")}
-        is_past_gates = any(step.label.startswith("gate ") for step in steps)
-        if is_past_gates or any(
-            wait.kind != "unknown" or (wait.run_id, wait.step) not in calls for wait in waits
-        ):
+        is_past_gates = ticket.passed or any(step.label.startswith("gate ") for step in steps.values())
+        # A maker that a restart cut short would run again after a failure just the same.
+        goes_on = was_stopped and not (is_once or is_past_gates or self.loop.budget.item.attempts == 1)
+
+        def may_repeat(wait: durable.Wait) -> bool:
+            step = steps[wait.step]
+            if wait.nested and step.label.partition(" ")[0] in _STAGES:
+                return True  # Only a stage that may run again gets as far as the calls inside it.
+            return goes_on and step.kind in ("ask", "tool")
+
+        if not all(map(may_repeat, waits)):
             return False
         for wait in waits:
-            self.store.resolve(wait.run_id, wait.step, retry=True, by="taktio", note="the loop was restarted")
+            self.store.resolve(wait.run_id, wait.id, retry=True, by="taktio", note="the loop was restarted")
         return True
 
     def _reopen(self, run_id: str, budget: durable.Budget) -> None:
