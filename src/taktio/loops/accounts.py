@@ -55,7 +55,8 @@ def today(db: Connection, loop: Loop, now: float) -> LoopState:
     return state
 
 
-def hold(loop: Loop, state: LoopState, now: float) -> Hold | None:
+def hold(db: Connection, loop: Loop, now: float) -> Hold | None:
+    state = today(db, loop, now)
     if state.paused or state.ended:
         return state.ended or "paused", inf
     if now < state.open_until:
@@ -66,19 +67,15 @@ def hold(loop: Loop, state: LoopState, now: float) -> Hold | None:
 
 
 def reached(caps: Caps | ItemCaps, spent: Spend) -> str | None:
-    return next(
-        (name for name in ("time", "tokens", "cost") if getattr(spent, name) >= (getattr(caps, name) or inf)),
-        None,
-    )
+    names = "time", "tokens", "cost"
+    return next((name for name in names if getattr(spent, name) >= (getattr(caps, name) or inf)), None)
 
 
 def follow_clock(db: Connection, loop: Loop, now: float) -> None:
     """Times that were stored before the clock was set back must not hold work until it gets there again."""
     state, caps = state_of(db), loop.budget
-    limits = (
-        min(state.day_ends, next_midnight(now, loop.timezone)),
-        min(state.open_until, now + caps.breaker.cooldown),
-    )
+    day_ends = min(state.day_ends, next_midnight(now, loop.timezone))
+    limits = day_ends, min(state.open_until, now + caps.breaker.cooldown)
     if limits != (state.day_ends, state.open_until):
         state.day_ends, state.open_until = limits
         save(db, state)
@@ -133,7 +130,7 @@ def take(
     """The next item, and its share of what the round and the day have left beyond the shares `lent`."""
     loop, caps = ledger.loop, ledger.loop.budget
     state, (round,) = today(db, loop, now), rounds(db, "number = ?", number)
-    if held := hold(loop, state, now):
+    if held := hold(db, loop, now):
         return held
     room = {
         name: min(

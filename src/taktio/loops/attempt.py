@@ -26,7 +26,6 @@ from taktio.loops import commands, delegation, workspace
 from taktio.loops.definition import Action, Argv, Classify, ClassRoute, Gate, Loop
 from taktio.loops.delegation import consult, workflow_path
 from taktio.loops.loading import load
-from taktio.loops.protection import AttemptProtection
 from taktio.loops.pull_requests import PullRequests, propose
 from taktio.loops.records import (
     Attempt,
@@ -77,7 +76,7 @@ class AttemptRun:
     def __init__(self, loop: Loop, ticket: AttemptInput) -> None:
         self.loop, self.ticket = loop, ticket
         self.outcome = AttemptResult("failed", [], ticket.label)
-        self.protection = AttemptProtection(loop, ticket)
+        self.protection = workspace.AttemptProtection(loop, ticket)
         self._stage = "classify"
         self._view = Attempt(ticket.key, ticket.item, ticket.number, loop.directory, ticket.last_failure)
         self._background = ""

@@ -83,7 +83,7 @@ async def play_once(
     async def play(runner: RoundRunner) -> Round:
         own = await ledger.do(choose, await ops.Now(), True)
         while round := await ledger.do(open_round):
-            if held := await ledger.do(_hold, runner.loop, await ops.Now()):
+            if held := await ledger.do(accounts.hold, runner.loop, await ops.Now()):
                 own.held = None if own.ended else held[0]
                 break
             round, held = await runner.play(round)
@@ -167,10 +167,6 @@ async def _with_runner(ledger: LoopLedger, work: Callable[[RoundRunner], Awaitab
         ledger.lock.release()
 
 
-def _hold(db: Connection, loop: Loop, now: float) -> accounts.Hold | None:
-    return accounts.hold(loop, accounts.today(db, loop, now), now)
-
-
 async def _dry_run(ledger: LoopLedger) -> Round:
     loop, round = ledger.loop, Round(trigger="dry run")
     query = "SELECT key, state, data FROM items"
@@ -239,7 +235,7 @@ def _status(db: Connection, ledger: LoopLedger, now: float) -> Status:
                 concerns.append(Concern(item.key, item.state, reason, answers, branch))
             elif item.state == "active" or item.reason or not run or run.status != "parked":
                 counts.update({item.state: -1, "pending": 1})  # It is owed a round.
-    held, held_until = accounts.hold(loop, state, now) or (None, 0.0)
+    held, held_until = accounts.hold(db, loop, now) or (None, 0.0)
     last = round_where(db, "1 ORDER BY number DESC")
     if last and last.ended is None:
         last.left, last.held = counts["pending"] + counts["active"], held

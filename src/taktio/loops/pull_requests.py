@@ -270,7 +270,7 @@ class PullRequests:
         """A remote that the user has for that repository, else its address in the protocol that they use."""
         assert end.repo is not None
         listing = await git(self._loop.directory, "remote", "--verbose")
-        remotes = dict(re.findall(r"(?m)^(.*?)\t(.*) \(fetch\)", listing))
+        remotes: dict[str, str] = dict(re.findall(r"(?m)^(.*?)\t(.*) \(fetch\)", listing))
         for name, url in remotes.items():
             if re.search(rf"[:/]{re.escape(end.repo.full_name)}(\.git)?/?$", url, re.IGNORECASE):
                 return name

@@ -157,7 +157,7 @@ class RoundPlanner:
         """The round to play, or when to look again, or None once there will never be another."""
         accounts.follow_clock(db, self._loop, now)
         loop, state = self._loop, accounts.today(db, self._loop, now)
-        if held := accounts.hold(loop, state, now):
+        if held := accounts.hold(db, loop, now):
             self._free_since = inf
             if state.ended:
                 log(loop, f"ended: {state.ended}")

@@ -25,6 +25,10 @@ class FileWrite(Struct, frozen=True):
     path: str
     content: str
 
+    def __post_init__(self) -> None:
+        if os.path.isabs(self.path) or ".." in Path(self.path).parts:
+            raise ValueError(f"{self.path!r} is outside the working directory; use a relative path")
+
 
 class Chunk(Struct, frozen=True):
     text: str
@@ -51,14 +55,9 @@ def read_scenario() -> list[ScenarioEntry]:
     if not (path := os.environ.get("TAKT_MOCK_SCENARIO")):
         return []
     try:
-        entries = msgspec.json.decode(read_text(Path(path)), type=list[ScenarioEntry])
+        return msgspec.json.decode(read_text(Path(path)), type=list[ScenarioEntry])
     except (msgspec.DecodeError, RecursionError) as error:
         raise refusal(Place(path), f"this is not a mock scenario: {error}", _SHAPE) from None
-    for write in (write for entry in entries for write in entry.file_writes):
-        if os.path.isabs(write.path) or ".." in Path(write.path).parts:
-            cause = f"`file_writes` has {write.path!r}, outside the working directory"
-            raise refusal(Place(path), cause, "Use a relative path without `..`.")
-    return entries
 
 
 def take(entries: list[ScenarioEntry], caller: str) -> ScenarioEntry:
@@ -88,7 +87,8 @@ class ScenarioProvider(Provider):
         _log(prompts, {**who, "systemPrompt": ask.system, "prompt": ask.messages[-1].content})
         await self._take_time(ask)
         for write in entry.file_writes:
-            _write(Path(self.directory, write.path), write.content)
+            (path := Path(self.directory, write.path)).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(write.content.encode())
         _log(calls, {"event": "complete", **who, "status": entry.status})
         if entry.status != "done":
             kind = {"blocked": Blocked, "error": PermanentError, "rate_limited": RateLimited}[entry.status]
@@ -111,11 +111,6 @@ class ScenarioProvider(Provider):
             if isinstance(chunk, Chunk):
                 await ops.Sleep(chunk.delay_ms / 1000)
             await ask.emit(chunk.text if isinstance(chunk, Chunk) else chunk)
-
-
-def _write(path: Path, content: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content.encode())
 
 
 def _log(path: str | None, record: dict[str, Any]) -> None:

@@ -67,11 +67,8 @@ def pending_tasks(project_dir: str, taken: set[str], problems: list[str]) -> dic
 
 
 def _request(entry: Node, task: _TaktTask, task_id: str, project_dir: str, git: GitSettings) -> RunRequest:
-    for key in ("resume_point", "restart_point", "exceeded_current_iteration"):
-        if entry[key]:
-            raise entry[key].error(
-                f"`{key}` is a place in a run of takt's, which taktio cannot go on with", _FINISH_THERE
-            )
+    for key in filter(entry.__getitem__, ("resume_point", "restart_point", "exceeded_current_iteration")):
+        raise entry[key].error(f"taktio cannot go on from takt's `{key}`", _FINISH_THERE)
     if sum(map(bool, (task.content, task.content_file, task.task_dir))) != 1:
         raise entry.error("a task needs exactly one of `content`, `content_file` and `task_dir`", "Keep one.")
     folder = Path(project_dir, task.task_dir)

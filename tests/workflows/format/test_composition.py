@@ -2,7 +2,7 @@
 
 import pytest
 
-from taktio.workflows.format import sources
+from taktio.workflows.format import lookup
 
 DONE = [{"condition": "COMPLETE", "next": "COMPLETE"}]
 POLICIES = {"type": "facet_ref[]", "facet_kind": "policy"}
@@ -78,7 +78,7 @@ def test_call_depth_and_cycles(project):
 
 
 def test_calls_cannot_multiply_without_limit(project, monkeypatch):
-    monkeypatch.setitem(sources.LIMITS, "steps", 100)
+    monkeypatch.setitem(lookup.LIMITS, "steps", 100)
     for n in range(3):
         callee(project, f"c{n}", *[{"call": f"c{n + 1}"}] * 20)
     callee(project, "c3", {})

@@ -2,13 +2,10 @@
 
 import json
 import os
-import re
 import shlex
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
-
-import msgspec
 
 from taktio.cli import exits
 from taktio.cli.exits import CommandError
@@ -17,8 +14,6 @@ from taktio.workflows import WorkflowError
 from taktio.workflows import format as fmt
 from taktio.workflows.format import BUNDLED, YAML
 from taktio.workflows.plan import check_agents
-
-_STATE_PLACEHOLDER = re.compile(rb"\{((?:structured|context|effect):[^{}\"]+)\}")
 
 
 def workflow_init(arguments: Namespace) -> None:
@@ -120,34 +115,6 @@ def _near(path: Path) -> str:
 
 
 def prompt(arguments: Namespace) -> None:
-    # Values that only a run can give are shown as <structured:STEP.KEY>.
-    encoded = msgspec.json.encode(_load(arguments.name or arguments.workflow or "default"))
-    root = msgspec.json.decode(_STATE_PLACEHOLDER.sub(rb"<\1>", encoded), type=fmt.Workflow)
-    for workflow in root.tree():
-        for step in workflow.members():
-            if isinstance(step, fmt.AgentStep):
-                _show_step(workflow, step, arguments.task, root.max_steps)
-
-
-def _show_step(workflow: fmt.Workflow, step: fmt.AgentStep, task: str, max_steps: int | None) -> None:
-    reports = fmt.placed_reports(fmt.templates(workflow, step))
-    values = fmt.Values(
-        task=task,
-        previous_response="<the previous reply>",
-        max_steps=max_steps,
-        report_dir="<the report folder>",
-        reports={name: f"<the report {name}>" for name in reports},
-        review_scope="<the changed files>",
-    )
-    parts = {
-        "system prompt": step.persona.text if step.persona else "",
-        "work": fmt.work_prompt(workflow, step, values, directory=os.getcwd()),
-        **{
-            f"report {each.name}": fmt.expand(f"{each.order or ''}\n{each.format}", values)
-            for each in step.reports
-        },
-        "outcomes": "\n".join(f"- {rule.condition.text}" for rule in step.rules),
-    }
-    for title, text in parts.items():
-        if text.strip():
-            say(f"======== {workflow.name} / {step.name}: {title}\n{text.strip()}\n")
+    workflow = _load(arguments.name or arguments.workflow or "default")
+    for title, text in fmt.preview(workflow, arguments.task):
+        say(f"======== {title}\n{text}\n")

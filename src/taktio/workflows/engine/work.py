@@ -35,10 +35,7 @@ class StepResult(Struct, frozen=True):
     match: Match
 
 
-class StepPrompt(Struct, frozen=True):
-    step: AgentStep
-    values: Values
-    prompt: str
+StepPrompt = tuple[AgentStep, Values, str]
 
 
 class Gap(Struct):
@@ -76,13 +73,13 @@ async def make_prompt(scope: WorkflowScope, step: AgentStep, *, cycle_count: int
         prompt = work_prompt(scope.workflow, step, values, directory=run.directory)
         if scope.frame.is_feedback and not step.pass_previous_response:
             prompt += f"\n\n## Your last attempt\n{scope.frame.reply}"
-        return StepPrompt(step, values, prompt)
+        return step, values, prompt
 
 
 async def run_agent_step(
     scope: WorkflowScope, prompted: StepPrompt, *, retries_error: bool = False
 ) -> StepResult:
-    run, step, values, prompt = scope.run, prompted.step, prompted.values, prompted.prompt
+    run, (step, values, prompt) = scope.run, prompted
     with failures_of(step.name), _reports_due(scope, step) as due:
         mark = await mark_tree(scope, step) if step.must_not_edit else None
         with _conversation(run, step) as thread:

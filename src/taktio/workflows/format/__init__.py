@@ -10,14 +10,13 @@ Its names are not public. Those exported here are for the command and for loops.
 Only loading, `report_path` and the authoring functions touch files. The rest is pure, and safe to replay.
 """
 
-from .authoring import eject_files, init_files, list_facets, list_workflows, mermaid, write_new
+from .authoring import eject_files, init_files, list_facets, list_workflows, mermaid, preview, write_new
 from .config import load_settings
 from .doctor import doubts
 from .facets import KINDS
 from .loader import load
 from .lookup import BUNDLED, YAML
-from .model import AgentStep, Workflow
-from .prompts import Values, expand, placed_reports, templates, work_prompt
+from .model import Workflow
 from .settings import AgentChoice, Settings, choose_agent, choose_assistant
 from .syntax import json_schema
 
@@ -26,15 +25,12 @@ __all__ = [
     "KINDS",
     "YAML",
     "AgentChoice",
-    "AgentStep",
     "Settings",
-    "Values",
     "Workflow",
     "choose_agent",
     "choose_assistant",
     "doubts",
     "eject_files",
-    "expand",
     "init_files",
     "json_schema",
     "list_facets",
@@ -42,8 +38,6 @@ __all__ = [
     "load",
     "load_settings",
     "mermaid",
-    "placed_reports",
-    "templates",
-    "work_prompt",
+    "preview",
     "write_new",
 ]

@@ -1,10 +1,12 @@
-"""Listing and drawing workflows, and the files that `workflow init` and `eject` make."""
+"""Listing, previewing and drawing workflows, and the files that `workflow init` and `eject` make."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -13,8 +15,11 @@ from taktio._project import Place, WorkflowError, choose_from, read_document, re
 from .facets import KINDS
 from .loader import Loader, is_disabled
 from .lookup import BUNDLED, MARKDOWN, YAML
-from .model import ABORT, COMPLETE, CallStep, ParallelStep, Rule, Step, Workflow
+from .model import ABORT, COMPLETE, AgentStep, CallStep, ParallelStep, Rule, Step, Workflow
+from .prompts import Values, expand, placed_reports, templates, work_prompt
 from .settings import Settings
+
+_STATE_PLACEHOLDER = re.compile(rb"\{((?:structured|context|effect):[^{}\"]+)\}")
 
 
 class WorkflowListing(Struct, frozen=True):
@@ -107,6 +112,30 @@ def write_new(files: Mapping[Path, str]) -> list[Path]:
 
 def _layer(settings: Settings, user: bool) -> Path:
     return Path(settings.user_dir) if user else Path(settings.project_dir, ".takt")
+
+
+def preview(root: Workflow, task: str) -> Iterator[tuple[str, str]]:
+    """The title and text of all that each step would send. What only a run can give is shown in <>."""
+    encoded = _STATE_PLACEHOLDER.sub(rb"<\1>", msgspec.json.encode(root))
+    for workflow in msgspec.json.decode(encoded, type=Workflow).tree():
+        for step in (step for step in workflow.members() if isinstance(step, AgentStep)):
+            values = Values(
+                task=task,
+                previous_response="<the previous reply>",
+                max_steps=root.max_steps,
+                report_dir="<the report folder>",
+                reports={name: f"<the report {name}>" for name in placed_reports(templates(workflow, step))},
+                review_scope="<the changed files>",
+            )
+            parts = {
+                "system prompt": step.persona.text if step.persona else "",
+                "work": work_prompt(workflow, step, values, directory=os.getcwd()),
+                **{f"report {r.name}": expand(f"{r.order or ''}\n{r.format}", values) for r in step.reports},
+                "outcomes": "\n".join(f"- {rule.condition.text}" for rule in step.rules),
+            }
+            for title, text in parts.items():
+                if text.strip():
+                    yield f"{workflow.name} / {step.name}: {title}", text.strip()
 
 
 def mermaid(workflow: Workflow) -> str:

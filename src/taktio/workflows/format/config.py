@@ -23,10 +23,9 @@ from taktio._project import (
 from taktio.agents import Permission
 
 from .fragments import merge
-from .lookup import Lookup, absolute, installed_takt
+from .lookup import Lookup, Sources, absolute, check_chain, installed_takt
 from .model import ProviderTarget
 from .settings import GateOverrides, GitSettings, Permissions, Routes, Settings
-from .sources import Sources, check_chain
 from .syntax import GATES, NAMES, ONE_PROVIDER, PREPARE, PROSE, TARGET, TEXT, count, items, named, shape
 from .targets import combine, family, overlay, read_gates, read_presets, read_target
 

@@ -6,10 +6,9 @@ from pathlib import Path, PurePath
 
 from taktio._project import NESTING, Node, Place, choose_from, did_you_mean, quote, refusal
 
-from .lookup import MARKDOWN, Lookup, absolute, check_report_name, first_file, is_path
+from .lookup import MARKDOWN, Lookup, absolute, check_chain, check_report_name, first_file, is_path
 from .model import Facet, Persona
 from .prompts import SEPARATOR, placed_reports
-from .sources import check_chain
 
 # By `facet_kind`: the folder under facets/, and the workflow's map of aliases.
 KINDS = {

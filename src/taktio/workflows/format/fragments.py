@@ -6,8 +6,7 @@ from pathlib import Path
 
 from taktio._project import NESTING, Node, choose_from, quote
 
-from .lookup import YAML, Lookup
-from .sources import Sources, check_chain
+from .lookup import YAML, Lookup, Sources, check_chain
 from .syntax import PARAMS
 
 # What a parameter must be declared as, to stand under each key.

@@ -10,13 +10,12 @@ from taktio._project import Node, Place, did_you_mean, quote, refusal
 
 from .config import load_settings
 from .fragments import Fragments, bind, substitute
-from .lookup import MARKDOWN, YAML, Lookup, absolute, check_report_name, first_file, is_path
+from .lookup import MARKDOWN, YAML, Lookup, absolute, check_chain, check_report_name, first_file, is_path
 from .model import ABORT, COMPLETE, ProviderTarget, SharedRule, Workflow
 from .prompts import placed_reports
 from .resources import Resources
 from .rules import known_step
 from .settings import Settings
-from .sources import check_chain
 from .steps import StepBuilder
 from .syntax import SUBWORKFLOW, WORKFLOW
 from .targets import combine, read_target

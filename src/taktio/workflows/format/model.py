@@ -286,10 +286,7 @@ class Workflow(Record, frozen=True, kw_only=True):
     warnings: tuple[Problem, ...] = ()  # on the root alone, for the whole tree
 
     def step(self, name: str) -> Step:
-        for step in self.steps:
-            if step.name == name:
-                return step
-        raise KeyError(name)
+        return next(step for step in self.steps if step.name == name)
 
     def members(self) -> Iterator[Step]:
         """This workflow's steps, sub-steps and loop judges."""

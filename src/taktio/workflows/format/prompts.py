@@ -104,10 +104,6 @@ def templates(workflow: Workflow, step: AgentStep) -> str:
     return "\n".join(texts)
 
 
-def _facet_text(facets: Iterable[Facet], values: Values) -> str:
-    return expand(SEPARATOR.join(facet.text for facet in facets), values)
-
-
 def work_prompt(workflow: Workflow, step: AgentStep, values: Values, *, directory: str) -> str:
     """The message that starts a step's work; its persona is the system prompt.
 
@@ -121,6 +117,9 @@ def work_prompt(workflow: Workflow, step: AgentStep, values: Values, *, director
         absent = placed(step.instruction, name) or getattr(values, name) is None
         return "" if absent else expand(f"{{{name}}}", values)
 
+    def joined(facets: Iterable[Facet]) -> str:
+        return expand(SEPARATOR.join(facet.text for facet in facets), values)
+
     def shared(before_instruction: bool) -> list[str]:
         rules = workflow.shared_rules
         return [expand(rule.text, values) for rule in rules if rule.before_instruction == before_instruction]
@@ -128,7 +127,7 @@ def work_prompt(workflow: Workflow, step: AgentStep, values: Values, *, director
     sections = {
         "Working directory": directory,
         "Standing rules": "\n\n".join([_standing_rules(step), *shared(False)]),
-        "Knowledge": _facet_text(step.knowledge, values),
+        "Knowledge": joined(step.knowledge),
         "Where you are": _position(workflow, step, values),
         "Task": unless_placed("task"),
         "Previous reply": unless_placed("previous_response"),
@@ -137,7 +136,7 @@ def work_prompt(workflow: Workflow, step: AgentStep, values: Values, *, director
         "Rules for every step": "\n\n".join(shared(True)),
         "Instruction": expand(step.instruction, values),
         "Before you finish": "\n".join(f"- {gate}" for gate in step.gates if isinstance(gate, str)),
-        "Policy": _facet_text(step.policies, values),
+        "Policy": joined(step.policies),
     }
     return "\n\n".join(f"## {title}\n{text}" for title, text in sections.items() if text.strip())
 

@@ -5,9 +5,8 @@ from typing import Any
 
 from taktio._project import Node, convert, did_you_mean, quote
 
-from .lookup import YAML, Lookup
+from .lookup import YAML, Lookup, check_chain
 from .model import CommandGate, Gate, Options, ProviderTarget
-from .sources import check_chain
 from .syntax import OPTIONS
 
 _PROVIDERS = ("claude", "codex", "openai", "anthropic", "command", "opencode", "cursor", "copilot", "gemini")
