@@ -19,6 +19,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from itertools import compress
 from signal import set_wakeup_fd
 from threading import get_ident, main_thread
 from types import FrameType
@@ -41,7 +42,6 @@ _SIGNALS = tuple(range(1, _signal.NSIG))
 _main = main_thread().ident
 _guards: set[object] = set()  # Who needs the handlers wrapped.
 _wrapped: set[int] = set()
-_last_found: tuple[list[Any], list[int]] = [], []  # Every handler, and which signals' are callable.
 
 
 class Interrupts:
@@ -143,17 +143,15 @@ def _is_protected(frame: FrameType | None, packages: tuple[str, ...] = _EVENT_LO
 
 def guard_handlers(guard: object) -> None:
     """Wrap the signal handlers until `release_handlers(guard)`. Only the main thread runs them."""
-    global _last_found
     if get_ident() != _main:
         return
     _guards.add(guard)
     if _signal.signal is not _set_guarded:
         _signal.signal, _signal.getsignal = _set_guarded, _get_unguarded
-        if (handlers := [*map(_get_handler, _SIGNALS)]) != _last_found[0]:
-            _last_found = handlers, [number for number in _SIGNALS if callable(handlers[number - 1])]
-        for number in _last_found[1]:
-            _wrapped.add(number)
-            _replace(number, _GuardedHandler(_unguarded(handlers[number - 1])))
+        for number in compress(_SIGNALS, map(_get_handler, _SIGNALS)):  # SIG_DFL is 0.
+            if callable(handler := _get_unguarded(number)):
+                _wrapped.add(number)
+                _replace(number, _GuardedHandler(handler))
 
 
 def release_handlers(guard: object) -> None:
