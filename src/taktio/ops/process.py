@@ -97,7 +97,7 @@ class Process:
         backoff = None
         while (returncode := self._peek()) is None:
             if self._pidfd < 0:  # Not before: a quick tool has exited by the time that anyone waits.
-                self._pidfd = _open_pidfd(self.pid)
+                self._pidfd = open_pidfd(self.pid)
             if self._pidfd >= 0:
                 try:
                     await Ready(self._pidfd)
@@ -195,8 +195,8 @@ def _pipe() -> tuple[int, int]:
     return reader, writer
 
 
-def _open_pidfd(pid: int) -> int:
-    """-1 where there are none, or they are forbidden; `wait` then polls."""
+def open_pidfd(pid: int) -> int:
+    """-1 where there are none, or they are forbidden; the caller then polls."""
     if sys.platform != "linux":
         return -1
     if not hasattr(os, "pidfd_open"):  # Python was built against old headers, as conda's is.

@@ -12,6 +12,8 @@ from asyncio import unix_events
 from asyncio.log import logger
 from typing import Any
 
+from taktio.ops.process import open_pidfd
+
 _SubprocessTransport: Any = unix_events._UnixSubprocessTransport  # type: ignore[attr-defined]
 _UNKNOWN_STATUS = 255
 
@@ -46,13 +48,12 @@ def _watch(loop: Any, transport: Any, child: Any) -> None:
         loop.call_soon(transport._process_exited, child.returncode)  # After what its pipes hold now.
 
     def exited() -> None:
-        loop._remove_reader(pidfd.fileno())
+        loop._remove_reader(number)
         pidfd.close()
         reap()
 
-    try:
-        pidfd = open(os.pidfd_open(child.pid), "rb", buffering=0)  # noqa: SIM115  # So that dropping it closes it.
-    except (OSError, AttributeError):  # No descriptor is left, it was reaped, or Python was built without.
+    if (number := open_pidfd(child.pid)) < 0:
         reap()
     else:
-        loop._add_reader(pidfd.fileno(), exited)
+        pidfd = open(number, "rb", buffering=0)  # noqa: SIM115  # So that dropping it closes it.
+        loop._add_reader(number, exited)
