@@ -305,3 +305,12 @@ def test_an_idempotent_action_is_repeated_though_a_crash_cut_a_step_inside_it():
     )
     assert subprocess.run([sys.executable, "-m", "taktio", "loop", "run", "job.yaml"]).returncode == 9
     assert play("job.yaml").done == 1
+
+
+def test_a_sandbox_that_a_workflow_would_not_keep_to_is_refused(make):
+    loop = make(action={"workflow": "mini"}, allow={"sandbox": {"hide": ".env"}})
+    with pytest.raises(loops.LoopError, match="set these limits there"):
+        play(loop)
+    Path(".takt").mkdir()
+    Path(".takt/config.yaml").write_text("sandbox: {hide: [.env]}")
+    assert play(loop).new == 1

@@ -327,6 +327,9 @@ def test_a_run_is_refused_where_it_would_not_read_the_projects_settings(owner):
     (owner.root / "sub").mkdir()
     with pytest.raises(WorkflowError, match=f"Run taktio in {owner.root}"):
         owner.run("../.takt/workflows/w.yaml", project_dir="sub")
+    with owner.monkeypatch.context() as patch:  # As in a home that is a repository.
+        patch.setenv("TAKT_CONFIG_DIR", str(owner.root / ".takt"))
+        assert owner.run(project_dir="sub").status == "completed"
     (owner.root / "sub/.takt").mkdir()
     assert owner.run("../.takt/workflows/w.yaml", project_dir="sub").status == "completed"
 

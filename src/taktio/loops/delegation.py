@@ -152,11 +152,23 @@ def workflow_modes(loop: Loop, name: str) -> dict[str, Permission]:
 
 
 def _check_workflow(loop: Loop, name: str) -> None:
+    own = loop.allow.sandbox.chosen() if loop.allow.sandbox else None
+    theirs = formats.load_settings(loop.project).sandbox
+    if own and (theirs is None or _allows_more(theirs, own)):
+        raise LoopError(
+            f"allow.sandbox: {name} runs in the sandbox of .takt/config.yaml, which allows more than this; "
+            "set these limits there"
+        )
     for step, mode in workflow_modes(loop, name).items():
         if MODES.index(mode) > MODES.index(loop.allow.permission or "full"):
             raise LoopError(
                 f"allow.permission: the step {step!r} of {name} has `{mode}`; lower it, or allow it"
             )
+
+
+def _allows_more(one: Sandbox, other: Sandbox) -> bool:
+    pairs = (one.write, other.write), (one.read, other.read), (other.hide, one.hide)
+    return one.network > other.network or any(set(paths) - set(others) for paths, others in pairs)
 
 
 def _choose(loop: Loop, name: str) -> tuple[formats.AgentChoice, dict[str, str], list[ScenarioEntry]]:

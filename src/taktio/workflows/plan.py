@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import msgspec
 from msgspec import Struct
@@ -96,9 +97,9 @@ def make_plan(request: RunRequest) -> Plan:
     settings = load_settings(request.project_dir, provider=request.provider, model=request.model)
     if (request.branch or request.worktree) and settings.against_branches:
         raise WorkflowError(settings.against_branches)
-    if (above := find_project(settings.project_dir)) != settings.project_dir and os.path.isdir(
-        f"{above}/.takt"
-    ):
+    above = Path(find_project(settings.project_dir))
+    read = {layer.resolve() for layer in settings.lookup().layers}
+    if (above / ".takt").is_dir() and (above / ".takt").resolve() not in read:
         fix = f"Run taktio in {above}, or make an empty .takt/ here to do without it."
         raise refusal(Place(f"{above}/.takt"), f"a run in {settings.project_dir} would not read this", fix)
     workflow = load(request.workflow, settings=settings)
