@@ -37,12 +37,10 @@ def is_ours(response):
 
 
 def test_the_defaults_are_the_sdks(library, serve):
-    import openai
-
     server = serve(lambda seen: reply(b"", b"Location: /b\r\n", 307) if seen.target == "/" else echo)
     client = CLIENTS[library]()
     assert isinstance(client, library.AsyncClient)
-    assert client.timeout.as_dict() == openai.DEFAULT_TIMEOUT.as_dict()
+    assert client.timeout.as_dict() == {"connect": 5, "read": 600, "write": 600, "pool": 600}
     response = fetch(client, server.url)
     assert response.text == "/b" and is_ours(response)
     assert fetch(CLIENTS[library](follow_redirects=False), server.url).status_code == 307
@@ -63,6 +61,21 @@ def test_verify_and_cert_are_obeyed(library, serve, authority, tmp_path, monkeyp
     assert not is_transient(caught.value) and not is_transient(caught.value.__cause__)
     with pytest.raises(library.ConnectError, match="cannot be trusted"):
         fetch(CLIENTS[library](verify=other, cert=str(file)), server.url)
+
+
+def test_an_auth_flow_runs_whenever_there_is_one(library, serve):
+    class Twice(library.Auth):
+        requires_response_body = True
+
+        def auth_flow(self, request):
+            request.headers["X-First"] = (yield request).text
+            yield request
+
+    server = serve(echo)
+    assert len(fetch(CLIENTS[library](auth=Twice()), f"{server.url}/a").history) == 1
+    fetch(CLIENTS[library](), server.url.replace("://", "://me:pw@"))
+    assert server.requests[1].headers["x-first"] == "/a"
+    assert server.requests[2].headers["authorization"] == "Basic bWU6cHc="
 
 
 def test_limits_are_obeyed(library, serve):

@@ -24,7 +24,7 @@ def parse(pieces):
     parser = EventParser(10_000)
     for piece in pieces:
         parser.feed(piece)
-    return list(parser.events)
+    return [parser.pop() for _ in iter(lambda: parser.oldest, None)]
 
 
 def message(data, id=""):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from taktio import Exec
 from taktio.http.decoding import Decoder
-from taktio.http.parsing import ResponseParser, header_pairs
+from taktio.http.parsing import ResponseParser, header_fields
 from taktio.http.response import headers_of
 from tests.http.servers import ENCODERS, chunk, reply
 
@@ -59,7 +59,7 @@ def test_a_damaged_response_is_read_as_h11_reads_it_or_else_ends_without_raising
         parser.feed(b"")
         assert parser.ended()
         if expected := by_h11(damaged):
-            headers = [(name, value.lower()) for name, value in header_pairs(parser.head)]
+            headers = [(name, value.lower()) for name, _, value in header_fields(parser.head)]
             assert (parser.error, (parser.status, headers, parser.take())) == (None, expected), damaged
 
 

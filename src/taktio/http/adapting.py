@@ -52,6 +52,10 @@ class ResponseReading:
 
     library: ClassVar[Library]
 
+    @property
+    def has_redirect_location(self: Any) -> bool:
+        return self.status_code // 100 == 3 and super().has_redirect_location  # type: ignore[misc,no-any-return]
+
     async def aread(self: Any) -> bytes:
         exchange = plain_exchange(self)
         if exchange is None or not exchange.complete():

@@ -181,7 +181,7 @@ class Exchange:
             return parser.take()
         if self._connection is not None and parser.events.says_done():
             await self.linger()
-        return parser.events.events.popleft()
+        return parser.events.pop()
 
     def _end(self) -> bytes:
         if self._error is not None:

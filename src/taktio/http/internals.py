@@ -2,6 +2,9 @@
 
 - `Response._content`, `._num_bytes_downloaded` and the bound stream's `._stream`. The library puts even a
   plain body through several generators, a decoder and a chunker, which costs as much as the exchange.
+- `Headers._list`, which the parser fills, where the library would check each name and value again.
+- `AsyncClient._send_handling_auth` and `._send_handling_redirects`. Even with no authentication, the first
+  runs a flow for it, in an async generator. If it were renamed, it would only run that again.
 - `AsyncClient._init_transport` and `._init_proxy_transport`. Through them the client routes by its own
   rules for mounts and proxy variables. If they were renamed, it would work on its own transports.
 - The stock transports' `._pool`. Tracers wrap those transports' methods, so a traced request goes
@@ -19,7 +22,8 @@ from typing import Any, Self
 from taktio.http.blocking import finish
 from taktio.http.errors import HttpError
 from taktio.http.exchange import Exchange
-from taktio.http.parsing import header_pairs
+from taktio.http.parsing import header_fields
+from taktio.http.response import headers_of
 
 
 class ExchangeBody:
@@ -32,15 +36,15 @@ class ExchangeBody:
     def response(self, kind: type, request: Any) -> Any:
         """The response that it is the body of."""
         parser = self.exchange.parser
-        headers, extensions = header_pairs(parser.head), self._extensions()
-        response = kind(parser.status, headers=headers, stream=self, request=request, extensions=extensions)
+        response = kind(parser.status, stream=self, request=request, extensions=self._extensions())
+        response.headers._list += header_fields(parser.head)
         if parser.head.isascii():
             response.headers.encoding = "ascii"  # Or it decodes every header to find that out.
         return response
 
     def core_response(self) -> Any:
         """The same, as httpcore would give it."""
-        status, headers = self.exchange.parser.status, header_pairs(self.exchange.parser.head)
+        status, headers = self.exchange.parser.status, headers_of(self.exchange.parser.head).raw()
         return SimpleNamespace(status=status, headers=headers, stream=self, extensions=self._extensions())
 
     def __aiter__(self) -> Self:
@@ -108,9 +112,15 @@ def stock_transport_on(kind: Any, send: Callable[[Any], Any]) -> Any:
 
 
 class ClientHooks:
-    """Has a client ask `_new_transport` for each transport that it would make."""
+    """Has a client ask `_new_transport` for each transport that it would make, and skip empty work."""
 
     _new_transport: Callable[..., Any]
+    _no_auth: type
+
+    def _send_handling_auth(self: Any, request: Any, auth: Any, *more: Any, **options: Any) -> Any:
+        if type(auth) is self._no_auth:
+            return self._send_handling_redirects(request, *more, **options)
+        return super()._send_handling_auth(request, auth, *more, **options)  # type: ignore[misc]
 
     def _init_transport(self, *_: Any, **options: Any) -> Any:
         return options.pop("transport", None) or self._new_transport(**options)

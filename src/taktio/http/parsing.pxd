@@ -1,5 +1,7 @@
 cimport cython
 
+from taktio.core.inline cimport compiled
+
 
 cdef long long _ENDLESS
 cdef dict _names
@@ -7,7 +9,8 @@ cdef int _UNCHUNKED, _SIZE_LINE, _END_OF_CHUNK, _TRAILERS
 
 @cython.final
 cdef class EventParser:
-    cdef readonly object events, retry
+    cdef readonly object oldest, retry
+    cdef object _later
     cdef double _limit
     cdef Py_ssize_t _size
     cdef bytearray _partial
@@ -15,8 +18,10 @@ cdef class EventParser:
     cdef list _data
     cdef str _name, _id
 
-    @cython.locals(start=Py_ssize_t, size=Py_ssize_t, end=Py_ssize_t, line=bytes)
     cpdef feed(self, bytes data)
+    @cython.locals(end=Py_ssize_t, line=bytes)
+    cdef feed_part(self, bytes data, Py_ssize_t start, Py_ssize_t size)
+    cpdef pop(self)
     cdef bytes _with_plain_line_ends(self, data)
     cpdef bint says_done(self) except -1
     cdef _dispatch(self, str text)
@@ -57,11 +62,12 @@ cdef class ResponseParser:
 
 @cython.locals(index=Py_ssize_t, line=bytes)
 cdef bint _is_irregular(bytes head, list lines) except -1
-@cython.locals(at=Py_ssize_t)
+cdef Py_ssize_t _find(bytes data, int byte, Py_ssize_t start, Py_ssize_t end) except -2
+@cython.locals(colon=Py_ssize_t)
 cdef Py_ssize_t _colon_in(bytes line) except -1
 cdef bytes _learn(name)
 cdef _check_start(data)
 @cython.locals(size=cython.longlong, at=Py_ssize_t, byte=int)
 cdef long long _chunk_size(bytes data, Py_ssize_t start, Py_ssize_t end) except -1
 @cython.locals(lines=list, line=bytes, index=Py_ssize_t, colon=Py_ssize_t)
-cpdef list header_pairs(bytes head)
+cpdef list header_fields(bytes head)

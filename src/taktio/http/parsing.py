@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections import deque
 
+from taktio.core.inline import compiled
 from taktio.http.errors import HttpError, ProtocolError, TooLarge, Truncated
 from taktio.http.response import Event
 
@@ -39,7 +40,8 @@ class EventParser:
     """
 
     def __init__(self, limit: int) -> None:
-        self.events: deque[Event] = deque()
+        self.oldest: Event | None = None  # At a model's pace there is seldom another.
+        self._later: deque[Event] | None = None
         self.retry: int | None = None
         self._limit = limit
         self._partial = bytearray()
@@ -53,13 +55,17 @@ class EventParser:
         self._id = ""
 
     def feed(self, data: bytes) -> None:
-        if self._after_cr or 13 in data:
-            data = self._with_plain_line_ends(data)
-        start, size = 0, len(data)
+        self.feed_part(data, 0, len(data))
+
+    def feed_part(self, data: bytes, start: int, size: int) -> None:
+        """Take `data[start:size]`."""
+        if self._after_cr or _find(data, 13, start, size) >= 0:
+            data = self._with_plain_line_ends(data[start:size])
+            start, size = 0, len(data)
         while start < size:
-            end = start if data[start] == 10 else data.find(10, start)
+            end = _find(data, 10, start, size)
             if end < 0:
-                self._partial += data[start:]
+                self._partial += data[start:size]
                 self._whole_line = False
                 self._check(len(self._partial))
                 return
@@ -81,9 +87,13 @@ class EventParser:
                 self._take(data[start:end])
             start = end + 1
 
+    def pop(self) -> Event:
+        event, self.oldest = self.oldest, self._later.popleft() if self._later else None
+        return event  # type: ignore[return-value]
+
     def says_done(self) -> bool:
         """Whether only `[DONE]` is left. Readers stop at it, and a bare `break` cannot linger."""
-        return self._last_was_done and len(self.events) == 1
+        return self._last_was_done and self.oldest is not None and not self._later
 
     def finish(self) -> None:
         """The standard drops an unfinished event in silence. That would pass a cut answer for a whole one."""
@@ -98,7 +108,13 @@ class EventParser:
         return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
     def _dispatch(self, text: str) -> None:
-        self.events.append(Event(self._name or "message", text, self._id))
+        event = Event(self._name or "message", text, self._id)
+        if self.oldest is None:
+            self.oldest, self._later = event, None
+        elif self._later is None:
+            self._later = deque([event])
+        else:
+            self._later.append(event)
         self._name, self._last_was_done = "", len(text) == 6 and text == "[DONE]"
 
     def _take(self, line: bytes) -> None:
@@ -167,7 +183,7 @@ class ResponseParser:
         return self.done or self.error is not None
 
     def has_output(self) -> bool:
-        return len(self.chunks) > 0 if self.events is None else len(self.events.events) > 0
+        return len(self.chunks) > 0 if self.events is None else self.events.oldest is not None
 
     def take(self) -> bytes:
         if len(self.chunks) == 1:
@@ -279,14 +295,12 @@ class ResponseParser:
                 if self.events is None:
                     self.chunks.append(data[start:end])
                 else:
-                    self.events.feed(data[start:end])
+                    self.events.feed_part(data, start, end)
                 self.done = not self._left and self._line == _UNCHUNKED
                 start = end
                 continue
-            end = start
-            while end < size and data[end] != 10:
-                end += 1
-            if end == size:
+            end = _find(data, 10, start, size)
+            if end < 0:
                 self._hold(data[start:], "trailers")
                 return
             self._take_line(data, start, end)
@@ -332,11 +346,20 @@ def _is_irregular(head: bytes, lines: list[bytes]) -> bool:
     return lines[0] != b"HTTP/1.1 200 OK" and _STATUS_LINE.fullmatch(lines[0]) is None
 
 
+def _find(data: bytes, byte: int, start: int, end: int) -> int:
+    """`bytes.find`, which Cython would call through Python."""
+    if not compiled():
+        return data.find(byte, start, end)
+    while start < end and data[start] != byte:
+        start += 1
+    return start if start < end else -1
+
+
 def _colon_in(line: bytes) -> int:
-    for at in range(len(line)):
-        if line[at] == 58:
-            return at
-    raise ProtocolError("the response is not valid HTTP/1.1: a header has no colon")
+    colon = _find(line, 58, 0, len(line))
+    if colon < 0:
+        raise ProtocolError("the response is not valid HTTP/1.1: a header has no colon")
+    return colon
 
 
 def _learn(name: bytes) -> bytes:
@@ -376,12 +399,13 @@ def _chunk_size(data: bytes, start: int, end: int) -> int:
     return min(int(found[1], 16), _ENDLESS)
 
 
-def header_pairs(head: bytes) -> list[tuple[bytes, bytes]]:
-    """The names and values in a head that a parser has accepted."""
-    pairs = []
+def header_fields(head: bytes) -> list[tuple[bytes, bytes, bytes]]:
+    """Each name, the same in lower case, and its value, in a head that a parser has accepted."""
+    fields = []
     lines = head.split(b"\r\n")
     for index in range(1, len(lines) - 2):
         line = lines[index]
         colon = _colon_in(line)
-        pairs.append((line[:colon], line[colon + 1 :].strip()))
-    return pairs
+        name = line[:colon]
+        fields.append((name, name.lower(), line[colon + 1 :].strip()))
+    return fields

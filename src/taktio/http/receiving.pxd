@@ -2,7 +2,7 @@ cimport cython
 
 from taktio.core.loop cimport Proactor
 from taktio.core.op cimport Host, current_host
-from taktio.core.timers cimport Alarm, Sleep
+from taktio.core.timers cimport Sleep
 from taktio.core.token cimport Token
 from taktio.http.parsing cimport ResponseParser
 from taktio.ops.primitives cimport Recv, Send
@@ -40,12 +40,12 @@ cdef class Receiver:
     cdef Host _host
     cdef Proactor _loop
     cdef object _thread, _failure
-    cdef _Transfer _sending, _receiving
+    cdef _Transfer _sending, _receiving, _alarm
     cdef bint _blocks, _hosted, _withdrawn, _repeated, _due
     cdef Py_ssize_t _prompt_reads
     cdef Token _reader
     cdef double _seconds, _deadline, _alarm_at
-    cdef Alarm _alarm
+    cdef Sleep _sleep
 
     @cython.locals(host=Host)
     cdef send_and_wait(self, bytes request, seconds)
@@ -73,3 +73,5 @@ cdef class Receiver:
     cdef _after_reader(self)
     cdef _extend_deadline(self)
     cdef _set_alarm(self, double seconds)
+    @cython.locals(alarm=_Transfer)
+    cdef _drop_alarm(self)

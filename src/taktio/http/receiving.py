@@ -20,7 +20,7 @@ from typing import Any
 
 from taktio.core.loop import Proactor
 from taktio.core.op import HANDLERS, Host, current_host, is_handled
-from taktio.core.timers import Alarm, Sleep
+from taktio.core.timers import Sleep
 from taktio.core.token import Token
 from taktio.http.parsing import ResponseParser
 from taktio.ops.primitives import Nop, Recv, Send
@@ -75,7 +75,7 @@ class TlsLayer:
 
 
 class _Transfer(Token):
-    """A send or a receive that reports to a receiver, and not to a task."""
+    """A send, a receive or a timer that reports to a receiver, and not to a task."""
 
     __slots__ = ("receiver",)
     receiver: Receiver
@@ -118,7 +118,8 @@ class Receiver:
         self._due = False  # Whether the reader's wait is over, once the kernel has let go.
         self._failure: BaseException | None = None
         self._seconds = self._deadline = self._alarm_at = _NEVER
-        self._alarm: Alarm | None = None
+        self._alarm: _Transfer | None = None
+        self._sleep = Sleep(0)  # The last alarm's, since most are for the same time.
 
     def wait(self, seconds: float | None) -> Awaitable[None]:
         """Wait for the parser to have news, or for less. `seconds` limits each silence."""
@@ -285,6 +286,10 @@ class Receiver:
 
     def _completed(self, token: _Transfer) -> None:
         error = token.error
+        if type(token.op) is Sleep:
+            if token is self._alarm:
+                self._alarmed(error)
+            return
         if token is self._sending:
             self._sending = None
             if error is not None:  # The server may have said why, so the receive goes on.
@@ -316,8 +321,7 @@ class Receiver:
                 if self._hosted and not self.parser.ended():
                     self._loop.ready.append(token)  # Right behind the reader.
         if self._alarm is not None and not self.busy():
-            self._alarm.cancel()
-            self._alarm, self._alarm_at = None, _NEVER
+            self._drop_alarm()
 
     def _after_reader(self) -> None:
         if self._reader is None:
@@ -333,12 +337,20 @@ class Receiver:
             self._set_alarm(self._seconds)
 
     def _set_alarm(self, seconds: float) -> None:
-        if self._alarm is not None:
-            self._alarm.cancel()
-        self._alarm, self._alarm_at = Alarm(self._host, Sleep(seconds), self._alarmed), self._deadline
+        self._drop_alarm()
+        if self._sleep.seconds != seconds:
+            self._sleep = Sleep(seconds)
+        self._alarm, self._alarm_at = self._new_transfer(self._sleep), self._deadline
+        self._loop.begin(self._alarm)
+
+    def _drop_alarm(self) -> None:
+        alarm = self._alarm
+        self._alarm, self._alarm_at = None, _NEVER
+        if alarm is not None:
+            self._loop.withdraw(alarm)
 
     def _alarmed(self, failure: BaseException | None) -> None:
-        self._alarm, self._alarm_at = None, _NEVER
+        self._drop_alarm()
         if self._reader is not None and not self._due and self._deadline != _NEVER:
             left = self._deadline - self._loop.backend.monotonic()
             if left > 0 and failure is None:

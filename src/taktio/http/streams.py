@@ -114,8 +114,7 @@ class EventStream(_Stream, EventIterator):
             self._direct = self._exchange
             self._exchange.parse_events(self._parser)
             return await anext(self)
-        events = self._parser.events
-        while not events:
+        while self._parser.oldest is None:
             if self._error is not None:
                 raise self._error
             if not (data := await self._next_piece()):
@@ -128,7 +127,7 @@ class EventStream(_Stream, EventIterator):
                 self.close()
         if self._parser.says_done():
             await self._exchange.linger()
-        return events.popleft()
+        return self._parser.pop()
 
     async def _accept(self) -> None:
         kind = self.headers.get("content-type", "").partition(";")[0].strip().lower()

@@ -236,6 +236,7 @@ class SdkClient(ClientHooks):
         if mounts := options.get("mounts"):
             options["mounts"] = {key: it and _GivenTransport(library, it) for key, it in mounts.items()}
         self._new_transport = partial(self.transport_class, socket_options=_KEEPALIVE)
+        self._no_auth = library.module.Auth
         super().__init__(**defaults | options)
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from functools import lru_cache
+from itertools import starmap
+from operator import itemgetter
 from typing import Any
 from urllib.parse import urljoin
 
@@ -28,6 +30,7 @@ _OF_ORIGIN = re.compile(
 )
 _OF_BODY = re.compile(rb"(?i)^content-|^transfer-encoding$")
 _FILE_PIECE_BYTES = 1 << 18
+_LINE, _FRAMING = itemgetter(0), itemgetter(1)  # Of what `_checked_line` gives.
 
 
 class RequestHead(msgspec.Struct, gc=False):
@@ -57,14 +60,10 @@ def make_head(
     origin: Origin, method: str, target: bytes, headers: Iterable[tuple[Text, Text]]
 ) -> RequestHead:
     verb = _checked_start(method, target)
-    head = RequestHead(origin, verb, target, b"", verb in _IDEMPOTENT)
-    lines = []
-    for name, value in headers:
-        line, key = _checked_line(name, value)
-        lines.append(line)
-        if key is not None:
-            _note_framing(head, key, line.partition(b":")[2].strip().lower())
-    head.lines = b"".join(lines)
+    checked = list(starmap(_checked_line, headers))
+    head = RequestHead(origin, verb, target, b"".join(map(_LINE, checked)), verb in _IDEMPOTENT)
+    for name, value in filter(None, map(_FRAMING, checked)):
+        _note_framing(head, name, value)
     return head
 
 
@@ -101,8 +100,8 @@ def _checked_start(method: str, target: bytes) -> bytes:
 
 
 @lru_cache(1024)
-def _checked_line(name: Text, value: Text) -> tuple[bytes, bytes | None]:
-    """The line, and the header's name in lower case if it bears on framing."""
+def _checked_line(name: Text, value: Text) -> tuple[bytes, tuple[bytes, bytes] | None]:
+    """The line, and its name and value in lower case if it bears on framing."""
     if not isinstance(name, Text) or not isinstance(value, Text):
         found = f"{type(name).__name__} and {type(value).__name__}"
         raise TypeError(f"a header's name and value must be str or bytes, not {found}")
@@ -122,7 +121,7 @@ def _checked_line(name: Text, value: Text) -> tuple[bytes, bytes | None]:
         )
     key = name.lower()
     frames = key in (b"content-length", b"transfer-encoding", b"connection") and value != b"keep-alive"
-    return b"%b: %b\r\n" % (name, value), key if frames else None
+    return b"%b: %b\r\n" % (name, value), (key, value.strip().lower()) if frames else None
 
 
 def _note_framing(head: RequestHead, name: bytes, value: bytes) -> None:
