@@ -65,6 +65,11 @@ def test_openai_raises_its_own_errors(serve, script, seconds, kind):
         asyncio.run(main())
 
 
+@pytest.mark.parametrize("sdk", [openai, anthropic])
+def test_the_clients_timeouts_are_the_sdks(sdk):
+    assert Httpx2Client().timeout == sdk.DEFAULT_TIMEOUT
+
+
 def test_anthropic(serve):
     usage = {"input_tokens": 1, "output_tokens": 1}
     message = {"id": "1", "type": "message", "role": "assistant", "model": "m", "content": [], "usage": usage}
@@ -94,7 +99,6 @@ def test_anthropic(serve):
     assert server.connections == 1
 
 
-@pytest.mark.slow
 def test_pydantic_ai_calls_a_tool(serve):
     from pydantic_ai import Agent
     from pydantic_ai.models.openai import OpenAIChatModel
@@ -118,7 +122,6 @@ def test_pydantic_ai_calls_a_tool(serve):
     assert asyncio.run(main()).output == "42"
 
 
-@pytest.mark.slow
 def test_mcp_over_streamable_http():
     import uvicorn
     from mcp import ClientSession
