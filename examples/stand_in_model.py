@@ -10,6 +10,16 @@ import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+HELLO = "Hello from the stand-in model."
+GREETING = {
+    "id": "reply_1",
+    "type": "message",
+    "role": "assistant",
+    "content": [{"type": "text", "text": HELLO}],
+    "stop_reason": "end_turn",
+    "usage": {"input_tokens": 1, "output_tokens": 5},
+}
+
 
 def decide(request):
     """Give the reply's text, or the (tool, arguments) pairs to call.
@@ -25,7 +35,7 @@ def decide(request):
         prompt = next(message["content"] for message in request["messages"] if message["role"] == "user")
         word = re.findall(r"[\w-]+", prompt)[-1]
         return [(tool["name"], dict.fromkeys(tool["parameters"].get("required", []), word))]
-    return " ".join(results) or "Hello from the stand-in model."
+    return " ".join(results) or HELLO
 
 
 def add_up_order(results):
@@ -57,6 +67,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         request = json.loads(body)
+        if self.path.endswith("/messages"):  # Anthropic's API, in which it only says hello.
+            return self.send("application/json", [json.dumps(GREETING | {"model": request["model"]})])
         decision, turn = decide(request), len(request["messages"])
         self.server.on_reply(decision)
         pieces = deltas(decision, turn)

@@ -51,7 +51,7 @@ CALLS_AT_ONCE_MAX = 32
 class AgentResult(msgspec.Struct, Generic[T], frozen=True):
     """How a run ended.
 
-    Args:
+    Attributes:
         text: The last reply's.
         output: The checked value, if the agent has a schema.
         messages: The whole transcript.

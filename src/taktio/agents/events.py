@@ -19,7 +19,7 @@ Send = Callable[[Any], Awaitable[None]]
 class TextDelta(Struct, frozen=True):
     """More of a reply's text.
 
-    Args:
+    Attributes:
         text: The new piece.
     """
 
@@ -29,7 +29,7 @@ class TextDelta(Struct, frozen=True):
 class ReasoningDelta(Struct, frozen=True):
     """More of a model's thinking.
 
-    Args:
+    Attributes:
         text: The new piece.
     """
 
@@ -39,7 +39,7 @@ class ReasoningDelta(Struct, frozen=True):
 class ToolFinished(Struct, frozen=True):
     """A tool call has its result.
 
-    Args:
+    Attributes:
         call: What the model asked for.
         result: What it will be told.
     """

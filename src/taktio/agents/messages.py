@@ -28,7 +28,7 @@ THINKING = "messages"  # The origin of a block in `thinking`: any server of the 
 class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
     """Tokens.
 
-    Args:
+    Attributes:
         input_tokens: All of the input, with what was read from or written to a cache.
         output_tokens: All of the output, with the model's reasoning.
         cache_read_tokens: The input that was read from a cache.
@@ -52,7 +52,7 @@ class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
 class ToolCall(Struct, frozen=True, gc=False):
     """A model's request for a tool.
 
-    Args:
+    Attributes:
         id: What the answer refers to.
         name: The tool's name.
         arguments: The JSON text that the model wrote, valid or not.
@@ -66,7 +66,7 @@ class ToolCall(Struct, frozen=True, gc=False):
 class Media(Struct, frozen=True, omit_defaults=True, tag="media"):
     """An image or a PDF, for a prompt or a tool's result.
 
-    Args:
+    Attributes:
         data: Its bytes.
         media_type: Such as "image/png" or "application/pdf". By default it follows from `name` or `url`.
         name: A file name, which the model may be shown.
@@ -108,7 +108,7 @@ class Media(Struct, frozen=True, omit_defaults=True, tag="media"):
 class Reasoning(Struct, frozen=True, omit_defaults=True, tag="reasoning"):
     """A model's thinking.
 
-    Args:
+    Attributes:
         text: What may be read of it, which is often a summary or nothing.
         data: What the provider wants back, with any signature or encrypted content.
         origin: The API, host and model that it came from. `data` is sent to no other.
@@ -122,7 +122,7 @@ class Reasoning(Struct, frozen=True, omit_defaults=True, tag="reasoning"):
 class Native(Struct, frozen=True, omit_defaults=True, tag="native"):
     """Something that only its provider understands and wants back, such as a search that it ran itself.
 
-    Args:
+    Attributes:
         data: The block or item, as it came.
         origin: The API, host and model that it came from. It is sent to no other.
         annotates: `data` is more fields of the text or call that follows, such as a thought signature.
@@ -142,7 +142,7 @@ Blocks = tuple[dict[str, Any], ...]
 class ToolResult(Struct, frozen=True, omit_defaults=True):
     """What a tool gave.
 
-    Args:
+    Attributes:
         text: What the model is told.
         is_error: Whether the call failed.
         media: Images and PDFs for the model to see.
@@ -222,7 +222,7 @@ class Message(Struct, frozen=True, omit_defaults=True):
 class Reply(Struct, Generic[T], frozen=True, omit_defaults=True):
     """A model's answer.
 
-    Args:
+    Attributes:
         text: All of its text.
         output: The checked value, if a schema was given and no tool is called.
         tool_calls: The calls that it asks for.

@@ -25,7 +25,7 @@ _FRESH_SECONDS = 900  # Some prices depend on the time of day.
 class Prices(Struct, frozen=True, kw_only=True):
     """Dollars per million tokens.
 
-    Args:
+    Attributes:
         input: For input.
         output: For output, reasoning included.
         cache_read: For input read from a cache. By default it costs as other input does.

@@ -25,7 +25,7 @@ _MOST_REDIRECTS = 20
 class Timeout(msgspec.Struct, frozen=True, kw_only=True):
     """A request's time limits, each in seconds or None for no limit.
 
-    Args:
+    Attributes:
         connect: For the name's look-up, TCP, the proxy's tunnel and TLS together.
         read: For each wait for more of the response.
         write: For each wait to send more of the request.
