@@ -94,7 +94,6 @@ async def streams(meter, pairs=128, size=SMALL, total=64_000, tls=False):
         await asyncio.gather(*[ask(*client) for client in clients])
     for _, writer in clients:
         writer.close()
-    await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
     server.close()
 
 
