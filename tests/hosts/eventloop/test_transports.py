@@ -322,9 +322,10 @@ async def test_tls_bytes_before_an_abrupt_end_all_reach_a_small_buffer(loop, con
 
     serving = loop.run_in_executor(None, serve)
     options = {"sock": near, "ssl": contexts[1], "server_hostname": "127.0.0.1"}
-    _, recorder = await loop.create_connection(BufferedRecorder, **options)
+    address = near.getpeername()
+    transport, recorder = await loop.create_connection(BufferedRecorder, **options)
     await asyncio.gather(serving, recorder.lost)
-    assert recorder.data == sent
+    assert recorder.data == sent and transport.get_extra_info("peername") == address
 
 
 @pytest.mark.parametrize("upgrade", [False, True])

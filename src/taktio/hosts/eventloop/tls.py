@@ -18,6 +18,7 @@ from taktio.hosts.eventloop.streams import call_in
 
 _SSLProtocol: Any = SSLProtocol  # Its stubs leave out what is overridden here.
 _RECORD_BYTES = 16 << 10
+_ADDRESSES = ("sockname", "peername")
 
 
 def is_buffered(protocol: object) -> bool:
@@ -89,6 +90,8 @@ class TlsProtocol(_SSLProtocol):  # type: ignore[misc]
         self._start_delivering()
         if self._app_transport is not None:
             self._app_transport.__dict__.pop("write", None)  # The shortcut's, which keeps all this alive.
+        if self._transport is not None:  # The end may come before whoever connected has asked for these.
+            self._extra.update({name: self._transport.get_extra_info(name) for name in _ADDRESSES})
         super().connection_lost(error)
 
     def _do_read(self) -> None:
