@@ -17,6 +17,7 @@ from taktio.durable.model_wire import ModelCall, is_last
 from taktio.durable.run.journal import StepScope
 
 _KEPT_HEADERS = "content-type", "x-request-id", "request-id", "x-should-retry"
+_OF_THE_ENCODING = "content-encoding", "content-length"
 _CREDENTIALS = "authorization", "x-api-key", "api-key", "x-goog-api-key", "key"  # The last in a query.
 _REFUSED_CREDENTIALS = 401, 403, 407  # Never recorded: they may quote the key, and it will have been mended.
 _SAFE_METHODS = "GET", "HEAD", "OPTIONS", "PUT", "DELETE"
@@ -46,9 +47,9 @@ async def exchange(parent: StepScope, library: ModuleType, request: Any, send: A
         journal.abandon(scope)
     if response.status_code in _REFUSED_CREDENTIALS or 300 <= response.status_code < 400:
         return response
-    response.request, headers = request, response.headers.copy()
-    if headers.pop("content-encoding", None):  # The recording passes the body on decoded.
-        headers.pop("content-length", None)
+    response.request, headers = request, response.headers
+    if "content-encoding" in headers:  # The recording passes the body on decoded.
+        headers = [pair for pair in headers.multi_items() if pair[0] not in _OF_THE_ENCODING]
     stream = _recording_class(library)(scope, call, response)
     return library.Response(
         response.status_code, headers=headers, stream=stream, extensions=response.extensions

@@ -142,7 +142,10 @@ def try_out(store, run_id, framework, setting, drive):
             attend(store, run_id, framework, folder, parked.waiting)
     seen = effects(folder)
     assert answer == ANSWER, seen
-    before = seen[: seen.index("killed")] if "killed" in seen else []
+    before = []
+    if "killed" in seen:  # The server may note a request only after its sender has died.
+        at = seen.index("killed")
+        before = seen[: at + 2 if seen[at + 1] in MODEL_CALLS else at]
     reached = max([n for n, names in enumerate(STAGES) if set(names) & set(before)], default=None)
     counts = Counter(seen)
     for number, names in enumerate(STAGES):
