@@ -269,7 +269,8 @@ def test_claude_works_in_a_worktree_beside_the_store(claude, server, work):
     server.script += [message_stream(tool_block(n, a, f"toolu_{n}"), stop="tool_use") for n, a in calls]
     server.script.append(says(claude, "done"))
     Exec(Ask(claude, "?", workspace=tree, permission="edit"))
-    assert sorted(os.listdir(tree)) == [".git", "inside", "job.sh", "written"]
+    status = subprocess.check_output(["git", "status", "--short"], cwd=tree, text=True)
+    assert status.split()[1::2] == ["inside", "job.sh", "written"]
     assert not (work / "outside").exists() and not (work / ".git/x").exists()
     assert "heronheron" in sent(server) and "dummy-secret" not in sent(server)
 

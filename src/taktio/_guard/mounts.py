@@ -63,6 +63,7 @@ class Mounts:
         only_reads: bool = False,
     ) -> None:
         self._workspace = root = os.path.realpath(workspace)
+        self.git_folders: list[str] = []  # Those of the workspace's repository, wherever they are.
         self._rules: dict[str, Access] = {"/": "read"}
         writable, readable = (
             [os.path.abspath(os.path.join(root, os.path.expanduser(path))) for path in paths]
@@ -172,6 +173,7 @@ class Mounts:
         self._show(os.path.dirname(common) if common.endswith("/.git") else common)
         self._restrict("hidden", f"{os.path.dirname(common)}/{_HOME}")
         self._freeze(common)
+        self.git_folders = [os.path.realpath(own), common]
         for named in re.findall(_PATH_SETTING, _text(f"{common}/config") + _text(f"{own}/config.worktree")):
             for base in top, common:  # Hooks are found from the first, and included files from the second.
                 self._freeze(os.path.join(base, os.path.expanduser(named).removesuffix("/_")))  # husky's

@@ -230,6 +230,9 @@ def _settings(ask: Ask[Any]) -> dict[str, Any]:
     denied += [f"Read(/{path}{'/**' * os.path.isdir(path)})" for path in mounts.wholly_hidden()]
     if _has_shell(ask):
         names = ask.allowed_tools
+        frozen = [path for path in readable if mounts.access(os.path.dirname(path)) == "write"]
+        # From a worktree, it would let a command write in the main checkout's .git.
+        frozen += [path for path in mounts.git_folders if not mounts.can_write(path)]
         settings["sandbox"] = {
             "enabled": True,
             "failIfUnavailable": True,
@@ -239,7 +242,7 @@ def _settings(ask: Ask[Any]) -> dict[str, Any]:
                 "denyRead": hidden,
                 "allowRead": [path for path in readable + writable if path.startswith((*hidden,))],
                 "allowWrite": writable,
-                "denyWrite": [path for path in readable if mounts.access(os.path.dirname(path)) == "write"],
+                "denyWrite": frozen,
             },
             "network": {"allowedDomains": ["*"] if ask.sandbox.network else []},
             "credentials": {"envVars": [{"name": name, "mode": "deny"} for name in _KEYS]},
