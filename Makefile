@@ -33,7 +33,7 @@ docs: $(VENV)/docs
 	$(BIN)/python docs/stage.py
 	$(BIN)/python -m zensical build --strict --clean
 
-# SUITES="core http agents durable workflows" runs them all; "core:echo" runs one work.
+# SUITES="core eventloop http agents durable workflows sandbox temporal" runs them all; "core:echo" runs one work.
 bench: $(VENV)/test $(VENV)/bench $(VENV)/compiled
 	$(BIN)/python -m benches $(SUITES)
 

@@ -16,6 +16,7 @@ SUITES = {
     "agents": "Agents",
     "durable": "Durable runs",
     "workflows": "Workflows",
+    "sandbox": "The sandbox",
     "temporal": "Temporal",
 }
 # The chart's bars: a work, our contender in it, and a label. Each is drawn against its best peer.
