@@ -74,7 +74,7 @@ class Sandbox(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     The rule for the longest path that holds a file decides. A command has no capabilities, so under root it
     cannot change another user's files, even in the workspace.
 
-    Args:
+    Attributes:
         network: Whether it may use the network. Without, it has only a loopback of its own.
         write: More files and folders that it may change, and Unix sockets that it may connect to.
         read: Paths that it may read although they are hidden by default, as credentials and /tmp are.

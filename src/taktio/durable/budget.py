@@ -32,7 +32,7 @@ _USUAL_COST = float("50")  # Known by its identity from a cap that the caller wr
 class Budget(Struct, frozen=True, kw_only=True):
     """The most that a run and its children may spend. None lifts a cap.
 
-    Args:
+    Attributes:
         steps: Effects; and, inside one, its model calls, tool calls and steps.
         seconds: Time with an owner. Time parked does not count.
         tokens: What model calls report, even those that fail.
