@@ -16,6 +16,8 @@ theme:
     - { media: "(prefers-color-scheme: light)", scheme: default, primary: blue grey }
     - { media: "(prefers-color-scheme: dark)", scheme: slate, primary: blue grey }
 
+extra_css: [site.css]
+
 markdown_extensions:
   - tables
   - pymdownx.highlight
