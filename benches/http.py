@@ -65,7 +65,7 @@ def bare(name, title, scale, targets=(None, None, None), unit="a request", **how
         "aiohttp": contender(clients.aiohttp_client, 4 * scale, **how),
         "pyreqwest": contender(clients.pyreqwest_client, 8 * scale, **how),
         "aiosonic": contender(clients.aiosonic_client, 4 * scale, **how),
-        "httpx2 on taktio": contender(httpx2("taktio"), 4 * scale, **how),
+        "Httpx2Client": contender(httpx2("taktio"), 4 * scale, **how),
         "httpx2 on aiohttp": contender(httpx2("aiohttp"), 2 * scale, **how),
         "httpx2 on pyqwest": contender(httpx2("pyqwest"), 2 * scale, **how),
         "httpx2": contender(httpx2("stock"), scale, **how),
@@ -74,8 +74,8 @@ def bare(name, title, scale, targets=(None, None, None), unit="a request", **how
     ratios = [
         Ratio("Request", NATIVE_PEERS, targets[0]),
         Ratio("Request, our loop", NATIVE_PEERS, targets[1]),
-        Ratio("httpx2 on taktio", HTTPX2_PEERS, targets[2]),
-        Ratio("httpx2 on taktio", ["httpx2"]),
+        Ratio("Httpx2Client", HTTPX2_PEERS, targets[2]),
+        Ratio("Httpx2Client", ["httpx2"]),
     ]
     return work(name, title, contenders, ratios, unit)
 

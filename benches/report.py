@@ -23,7 +23,7 @@ SUITES = {
 HEADLINES = [
     ("eventloop:protocols", "taktio", "TCP echo on the event loop"),
     ("eventloop:fastapi", "taktio", "FastAPI on the event loop"),
-    ("http:100", "httpx2 on taktio", "An httpx2 request"),
+    ("http:100", "Httpx2Client", "An httpx2 request"),
     ("http:openai", "on taktio, our loop", "An openai SDK request"),
     ("http:pydantic-ai", "on taktio, our loop", "A pydantic-ai turn"),
     ("http:100", "Request", "A native HTTP request"),

@@ -1,0 +1,16 @@
+"""Keeps out of the reference the attributes that only repeat an argument of their class."""
+
+import griffe
+
+
+class HideRepeatedArguments(griffe.Extension):
+    def on_class_members(self, *, cls, **_):
+        for name, attribute in list(cls.members.items()):
+            if (
+                not attribute.is_alias
+                and attribute.labels == {"instance-attribute"}
+                and not attribute.docstring
+            ):
+                init = cls.members.get("__init__")
+                if init is not None and name in init.parameters:
+                    del cls.members[name]
