@@ -5,7 +5,7 @@ import json
 import pytest
 
 from taktio import Exec
-from taktio.durable import Stopped
+from taktio.durable import Budget, Stopped
 from tests.durable.cases import effects
 from tests.durable.support import park
 from tests.temporal import programs
@@ -54,6 +54,12 @@ def test_so_does_one_long_step_with_steps_inside(server, store, run_id, folder):
     assert Exec(store.resume(run_id)) == "go"
     assert effects(folder) == [str(number) for number in range(60)]
     until(lambda: continuations(server, run_id) >= 1)
+
+
+def test_a_step_that_never_stops_signalling_does_not_hold_its_run_back(server, store, run_id, folder):
+    Exec(store.run(run_id, programs.chatty, folder, 400, budget=Budget(cost=None)))
+    assert len(effects(folder)) == 400 and store.status(run_id).tokens == 40_000
+    until(lambda: continuations(server, run_id) >= 2, 10)
 
 
 def test_a_run_that_keeps_continuing_can_be_stopped(server, store, run_id, folder):

@@ -141,7 +141,7 @@ async def ask_all(
 
 
 async def latest_events(client: Client, run_id: str, execution: str) -> AsyncIterator[HistoryEvent]:
-    """A history, from its end. Pages are short, as one event may hold megabytes."""
+    """A history, from its end. Pages are short at first, as one event may hold megabytes."""
     which = WorkflowExecution(workflow_id=run_id, run_id=execution)
     request = GetWorkflowExecutionHistoryReverseRequest(
         namespace=client.namespace, execution=which, maximum_page_size=16
@@ -153,6 +153,7 @@ async def latest_events(client: Client, run_id: str, execution: str) -> AsyncIte
         if not page.next_page_token:
             return
         request.next_page_token = page.next_page_token
+        request.maximum_page_size = min(2 * request.maximum_page_size, 1000)
 
 
 async def first_input(handle: WorkflowHandle[Any, Any]) -> Start:

@@ -71,7 +71,7 @@ class HostedRun:
         self._events_carried = self._bytes_carried = 0
         self._deferred: list[tuple[str, bytes]] | None = None  # Signals, between one execution and the next.
         if (left := self._start.continuation) is not None:
-            self._created, self._seconds, self._deferred = left.created, left.seconds, []
+            self._created, self._seconds, self._deferred = left.created, left.seconds, list(left.signals)
             self._driver.era = left.era
             left.spent.bring_up(self._spending)
         self._published: object = self._milestones("running")
@@ -242,7 +242,8 @@ class HostedRun:
         workflow.upsert_memo({messages.MEMO: pack(summary := self._summary("running", ""))})
         try:
             pages = await continuation.write(driver.carried(), 0)
-            while self._deferred:
+            # A busy step signals faster than pages are written, so there may never be none left.
+            while len(pack(self._deferred)) > messages.LAST_SIGNAL_BYTES_MAX:
                 signals, self._deferred = self._deferred, []
                 written += signals
                 pages = await continuation.write(Carried(signals=signals), pages)
@@ -253,6 +254,7 @@ class HostedRun:
         self._keep_time(is_busy=False)
         home, previous = self._placement.known_home, workflow.info().run_id
         left = Continuation(previous, pages, self._created, self._seconds, spent, driver.era, home)
+        left = replace(left, signals=tuple(self._deferred))
         start = replace(
             self._start, budget=self._spending.budget, host=self._placement.host, continuation=left
         )

@@ -38,6 +38,7 @@ OPEN_STEPS_MAX = 10_000  # 4 MiB for all the commands of one workflow task.
 CONTINUE_EVENTS = 10_000
 CONTINUE_BYTES = 4 << 20
 CONTINUE_SIGNALS = 3_000
+LAST_SIGNAL_BYTES_MAX = 64_000  # They share a payload with the run's arguments.
 CARRIED_BYTES_MAX = 20 << 20  # A history larger than this has no room for a copy of its records.
 VALUE_BYTES_MAX = 100 << 20  # A worker holds all of a run's results, however well they compress.
 
@@ -126,6 +127,7 @@ class Continuation(Struct, frozen=True):
     spent: Totals
     era: int
     home: Home | None
+    signals: tuple[tuple[str, bytes], ...] = ()  # Those that came after the last page.
 
 
 class Ticket(Struct, frozen=True, array_like=True):
