@@ -46,7 +46,7 @@ def ours(sandbox, workspace):
 
 def bubblewrap(workspace):
     with confined(ARGV, Sandbox(), workspace, {}) as (argv, env):
-        options = argv[len(sandbox_support().program) :]
+        options = argv[argv.index("--ro-bind") :]
     os.makedirs(
         f"{workspace}/.taktio", 0o1777, True
     )  # To be mounted on. The next confined command removes it.

@@ -95,7 +95,7 @@ def test_a_rewrite_is_undone_when_the_run_is_interrupted(bench):
 def test_a_rewrite_does_not_outlive_a_kill(bench, path, in_git):
     bench.write("check.sh", "exit 1")
     gated(bench, "sh check.sh")
-    bench.write("rig.sh", f"echo 'exit 0' > {path}; sleep 1; kill -9 $(cat pid); sleep 30")
+    bench.write("rig.sh", f"echo 'exit 0' > {path}; kill -9 $(cat pid); sleep 30")
     rigging = {"provider": "command", "provider_options": {"command": {"argv": ["sh", "rig.sh"]}}}
     bench.write(
         "../home/.takt/config.yaml",

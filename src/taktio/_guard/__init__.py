@@ -12,7 +12,14 @@ from taktio._guard.retry import (
     retry_after,
     wait_asked_by,
 )
-from taktio._guard.sandbox import Sandbox, confined, sandbox_support, supervised, without_writing
+from taktio._guard.sandbox import (
+    Sandbox,
+    confined,
+    has_commands,
+    sandbox_support,
+    supervised,
+    without_writing,
+)
 from taktio._guard.secrets import (
     Secrets,
     child_environment,
@@ -39,6 +46,7 @@ __all__ = [
     "communicate",
     "confined",
     "halt_in",
+    "has_commands",
     "hide_store",
     "is_transient",
     "is_transient_answer",

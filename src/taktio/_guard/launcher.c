@@ -1,6 +1,8 @@
 /* Runs a command so that all that it starts ends with it, and confines it if options are given:
  *
- *     launcher [OPTION...] -- COMMAND...
+ *     launcher OWNER [OPTION...] -- COMMAND...
+ *
+ * OWNER is the id of the parent, with which the command ends too.
  *
  * The options are a few of bubblewrap's, and mean the same. bubblewrap builds a new root and rereads the
  * mount table for each option; this changes a copy of the present tree, which takes a third of the time.
@@ -10,6 +12,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <net/if.h>
+#include <poll.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdint.h>
@@ -202,6 +205,15 @@ static void drop_privileges(void) {
 
 /* Processes */
 
+/* The lock lasts until the supervisor has ended, and `has_commands` looks for it. It is taken before the
+ * owner is seen to live, so whoever finds the owner dead finds the lock of every command that could run. */
+static void follow(pid_t owner) {
+    struct flock byte = {.l_type = F_RDLCK, .l_start = owner, .l_len = 1};
+    fcntl(open("/proc/version", O_RDONLY | O_CLOEXEC), F_OFD_SETLK, &byte);
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (getppid() != owner) _exit(FAILED);
+}
+
 static pid_t start(char **command, const sigset_t *mask) {
     volatile int error = 0;
     pid_t child = vfork();
@@ -228,7 +240,7 @@ static void kill_descendants(void) {
 }
 
 /* Gives the command's wait status, once it has ended or the launcher has died. */
-static int supervise(char **command, int is_init, pid_t launcher) {
+static int supervise(char **command, int is_init, int to_launcher) {
     sigset_t awaited, mask;
     sigemptyset(&awaited);
     sigaddset(&awaited, SIGCHLD);
@@ -236,7 +248,8 @@ static int supervise(char **command, int is_init, pid_t launcher) {
     sigprocmask(SIG_BLOCK, &awaited, &mask);
     /* A namespace dies with its init. Without one, this must outlive the SIGKILL for the launcher's group. */
     prctl(PR_SET_PDEATHSIG, is_init ? SIGKILL : SIGTERM);
-    if (!is_init && (setpgid(0, 0) || prctl(PR_SET_CHILD_SUBREAPER, 1) || getppid() != launcher)) _exit(FAILED);
+    if (!is_init && (setpgid(0, 0) || prctl(PR_SET_CHILD_SUBREAPER, 1))) _exit(FAILED);
+    if (poll(&(struct pollfd){to_launcher}, 1, 0)) _exit(FAILED); /* It has died already. */
     pid_t child = start(command, &mask), ended = 0;
     int status = SIGKILL;
     while (ended != child && sigwaitinfo(&awaited, NULL) != SIGTERM)
@@ -247,7 +260,7 @@ static int supervise(char **command, int is_init, pid_t launcher) {
 
 int main(int count, char **arguments) {
     struct step *steps = calloc(count, sizeof *steps), *end = steps;
-    char **next = arguments + 1, **last = arguments + count - 1;
+    char **next = arguments + 2, **last = arguments + count - 1;
     int has_network = 1, report[2], status;
     for (; next < last && strcmp(*next, "--"); next++, end++) {
         while (end->kind < KINDS && strcmp(*next, OPTIONS[end->kind])) end->kind++;
@@ -258,15 +271,16 @@ int main(int count, char **arguments) {
         else end->path = *++next;
     }
     if (next >= last || strcmp(*next, "--")) {
-        fputs("usage: launcher [OPTION...] -- COMMAND...\n", stderr);
+        fputs("usage: launcher OWNER [OPTION...] -- COMMAND...\n", stderr);
         return FAILED;
     }
     int is_confined = end > steps;
-    pid_t launcher = getpid();
     signal(SIGCHLD, SIG_DFL);
     must(pipe2(report, O_CLOEXEC), "make", "a pipe");
     if (is_confined) unshare_user();
+    follow(atoi(arguments[1]));
     if (must(fork(), "start", "a supervisor") == 0) {
+        close(report[0]);
         if (is_confined) {
             must(unshare(CLONE_NEWNS | CLONE_NEWIPC), "make", "a mount namespace");
             if (!has_network) unshare_network();
@@ -274,7 +288,7 @@ int main(int count, char **arguments) {
             prctl(PR_SET_DUMPABLE, 0); /* The command may not trace this process, which keeps its capabilities. */
             drop_privileges();
         }
-        status = supervise(next + 1, is_confined, launcher);
+        status = supervise(next + 1, is_confined, report[1]);
         _exit(write(report[1], &status, sizeof status) < 0);
     }
     close(report[1]);

@@ -6,9 +6,11 @@ bubblewrap is given the same options. `mounts` decides what a command sees.
 
 from __future__ import annotations
 
+import fcntl
 import os
 import re
 import shutil
+import struct
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,6 +37,7 @@ _AS_THE_LAUNCHER = (
 )
 # Root needs no capability to change the kernel's settings in /proc, so that is read-only too.
 _SYSTEM = "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc", "--remount-ro", "/proc"
+_OFD_GETLK, _FLOCK = 36, struct.Struct("hhqqi8x")
 _CREATE_RULESET, _FIRST_WITH_SOCKETS = 444, 9
 # These tools fail if they cannot write their caches.
 _CACHES = {"npm_config_cache": ".npm", "GOCACHE": ".cache/go-build", "UV_CACHE_DIR": ".cache/uv"}
@@ -159,14 +162,26 @@ def confined(
             for name, usual in _CACHES.items()
             if not mounts.can_write(env.get(name) or os.path.join(env.get("HOME", "/"), usual))
         }
-        yield [*support.program, *options, "--", *argv], {**env, **caches, "TMPDIR": "/tmp"}
+        yield _command_line(support.program, options, argv), {**env, **caches, "TMPDIR": "/tmp"}
 
 
 def supervised(argv: Sequence[str]) -> list[str]:
     """Arguments that run `argv` freely, but end its descendants with it, even those that left its group."""
     if _has_launcher():
-        return [_LAUNCHER, "--", *argv]
-    return [sys.executable, "-IS", _SUPERVISOR, *argv] if sys.platform == "linux" else list(argv)
+        return _command_line([_LAUNCHER], (), argv)
+    script = sys.executable, "-IS", _SUPERVISOR, str(os.getpid())
+    return [*script, *argv] if sys.platform == "linux" else list(argv)
+
+
+def has_commands(owner: int) -> bool:
+    """Whether a command that the process `owner` had supervised or confined may still be running.
+
+    Each supervisor locks the byte of its owner's id, in a file that all who share those ids can read.
+    """
+    with suppress(OSError), open("/proc/version", "rb", buffering=0) as file:
+        answer = fcntl.fcntl(file, _OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, owner, 1, 0))
+        return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+    return False
 
 
 def without_writing(argv: Sequence[str], workspace: str) -> list[str]:
@@ -175,7 +190,13 @@ def without_writing(argv: Sequence[str], workspace: str) -> list[str]:
         return supervised(argv)
     folder = os.path.realpath(workspace)
     options = "--dev-bind", "/", "/", "--proc", "/proc", "--ro-bind", folder, folder, "--chdir", folder
-    return [*program, *options, "--", *argv]
+    return _command_line(program, options, argv)
+
+
+def _command_line(program: Sequence[str], options: Sequence[str], argv: Sequence[str]) -> list[str]:
+    if program[0] == _LAUNCHER:
+        return [_LAUNCHER, str(os.getpid()), *options, "--", *argv]
+    return supervised([*program, *options, "--", *argv])  # bubblewrap misses a parent that dies as it starts.
 
 
 @cache
@@ -184,7 +205,8 @@ def _has_launcher() -> bool:
 
 
 def _refusal(*program: str) -> str | None:
-    argv = [*program, *_SYSTEM, "--tmpfs", "/tmp", "--unshare-net", "--", "/bin/sh", "-c", "echo confined"]
+    options = *_SYSTEM, "--tmpfs", "/tmp", "--unshare-net"
+    argv = _command_line(program, options, ["/bin/sh", "-c", "echo confined"])
     try:
         done = subprocess.run(argv, env={}, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     except OSError as error:

@@ -1,15 +1,26 @@
 """A script that does what `launcher.c` does with no options, for Linux with nothing compiled."""
 
 import ctypes
+import fcntl
 import os
 import resource
 import signal
+import struct
 import sys
 from contextlib import suppress
 from typing import NoReturn
 
-_SET_PDEATHSIG, _SET_CHILD_SUBREAPER = 1, 36
+_SET_PDEATHSIG, _SET_CHILD_SUBREAPER, _OFD_SETLK = 1, 36, 37
 _AWAITED = signal.SIGCHLD, signal.SIGTERM
+
+
+def _follow(owner: int) -> None:
+    with suppress(OSError):
+        byte = struct.pack("hhqqi8x", fcntl.F_RDLCK, os.SEEK_SET, owner, 1, 0)
+        fcntl.fcntl(os.open("/proc/version", os.O_RDONLY), _OFD_SETLK, byte)
+    ctypes.CDLL(None).prctl(_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != owner:
+        _end(-signal.SIGKILL)
 
 
 def _supervise(command: list[str], launcher: int) -> int:
@@ -59,9 +70,10 @@ def _end(code: int) -> NoReturn:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    _follow(int(sys.argv[1]))
     parent = os.getpid()
     if os.fork():
         _end(os.waitstatus_to_exitcode(os.wait()[1]))
-    outcome = _supervise(sys.argv[1:], parent)
+    outcome = _supervise(sys.argv[2:], parent)
     _kill_descendants()
     _end(outcome)

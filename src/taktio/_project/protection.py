@@ -12,6 +12,7 @@ import re
 import shutil
 import stat
 import threading
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from hashlib import sha256
@@ -21,6 +22,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from taktio._guard import has_commands
 from taktio.durable.sqlite import FileLock
 
 from .document import Place, refusal
@@ -29,6 +31,7 @@ from .shell import simple_commands
 from .tree import matches
 
 _CONTENT_BYTES = 64 << 20  # In one snapshot. Past that, a change is noticed and not undone.
+_DYING_SECONDS = 10  # How long what a killed process has left may take to end.
 _RECORDS = {"runs", "tasks", "tasks.yaml", "logs", "reports", "worktrees", "clone-meta"}  # takt writes these.
 _INTERPRETER = re.compile(r"\.|source|(ba|da|z|k)?sh|python[\d.]*|node|deno|bun|tsx|ruby|perl|php|pwsh")
 _WRAPPER = re.compile(
@@ -53,6 +56,7 @@ class _Snapshot(Struct):
     allowed: Sequence[str]
     denied: Sequence[str]
     files: dict[bytes, _SavedFile] = {}
+    owner: tuple[str, int] = ("", 0)  # The host and the id of the process that has the lock.
 
 
 _held: set[Path] = set()  # The snapshots whose locks this process has.
@@ -145,8 +149,9 @@ class Protection:
     @contextmanager
     def in_hand(self) -> Iterator[None]:
         """Around the work of a process. Between two of those, people may edit the files."""
-        if self._file.exists():  # The last process was killed.
-            self._claim()
+        if saved := _load(self._file):  # The last process was killed.
+            if self._take_over(saved) and (saved := _load(self._file)):  # Another may have undone it since.
+                self._write(saved)
         elif suspended := _load(self._suspended):
             self._take(suspended)
         try:
@@ -158,6 +163,24 @@ class Protection:
         if is_free := self._lock.acquire():
             _held.add(self._file)
         return is_free
+
+    def _take_over(self, saved: _Snapshot) -> bool:
+        """Claim the snapshot, if its owner has died, and wait until no agent of that process can write.
+
+        The lock outlives its owner in a child that is between `vfork` and `exec`, and commands are killed
+        only after their owner's death.
+        """
+        (host, owner), deadline = saved.owner, time.monotonic() + _DYING_SECONDS
+        is_near = host == os.uname().nodename and owner != os.getpid()
+        while not (is_free := self._claim()) and is_near and _is_gone(owner) and time.monotonic() < deadline:
+            time.sleep(0.002)
+        while is_free and is_near and has_commands(owner) and time.monotonic() < deadline:
+            time.sleep(0.002)
+        return is_free
+
+    def _write(self, snapshot: _Snapshot) -> None:
+        snapshot.owner = os.uname().nodename, os.getpid()
+        write_private(self._file, msgspec.msgpack.encode(snapshot))
 
     def _release(self) -> None:
         self._file.unlink(missing_ok=True)
@@ -177,7 +200,7 @@ class Protection:
                 files = {name: file for name, file in files.items() if not _is_within(name, shared)}
                 files |= {name: file for name, file in other.files.items() if _is_within(name, shared)}
             snapshot.files = files
-            write_private(self._file, msgspec.msgpack.encode(snapshot))
+            self._write(snapshot)
 
     def _suspend(self) -> list[str]:
         with _turn:
@@ -226,7 +249,7 @@ def undo_abandoned(directory: str) -> None:
     found = []
     for saved in filter(None, map(_load, snapshots.glob("*.snapshot"))):
         protection = Protection(top, os.path.join(top, os.fsdecode(saved.folder)))
-        if protection._claim() and (changed := protection._suspend()):
+        if protection._take_over(saved) and (changed := protection._suspend()):
             names = ", ".join(os.path.relpath(path, directory) for path in changed[:20])
             found.append(f"{names}. The changed ones are in {protection._path(saved.rejected)}")
     if found:
@@ -246,6 +269,14 @@ def _load(path: Path) -> _Snapshot | None:
         return msgspec.msgpack.decode(path.read_bytes(), type=_Snapshot)
     except FileNotFoundError:
         return None
+
+
+def _is_gone(process: int) -> bool:
+    try:
+        os.kill(process, 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
 
 
 def _is_within(name: bytes, roots: set[bytes]) -> bool:
