@@ -13,16 +13,20 @@ import re
 import sys
 import tempfile
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.modified import newer_group
 
 COMPILE = os.environ.get("TAKTIO_COMPILE", "")
 SOURCE = Path("src")
 LINUX_ONLY = {"native", "glibc_spawn", "eventloop"}  # Modules, and packages of them.
+LIBRARY = Extension("taktio._compiled", ["src/taktio/_compiled.c"])  # Every hot module is linked into it.
 # A program, not a module. Under a module's name it is built, installed and cleaned with them.
 LAUNCHER = Extension("taktio._guard.launcher", ["src/taktio/_guard/launcher.c"])
+EXTENSIONS = [LIBRARY, LAUNCHER] if sys.platform == "linux" else [LIBRARY]
 
 # An extension type cannot have a subscripted base, and needs none: `class Read(Primitive[bytes])`.
 GENERIC_BASE = re.compile(r"^(class \w+)\((?:Generic\[.*\]|(\w+)\[.*\])\):$", re.MULTILINE)
@@ -48,29 +52,22 @@ MACROS = [("CYTHON_COMPRESS_STRINGS", "0"), ("CYTHON_VECTORCALL_TPNEW", "0")]
 COMPILER_FLAGS = ["-g0", "-fno-plt", "-Wno-unused-function"]
 # These spend their time in the interpreter or the kernel, and -O1 builds them in half the time.
 LIGHTLY_OPTIMISED = re.compile(r"core\.backend|timers|calls|selectors|\.ring|watcher|glibc_spawn")
-# Two mappings a module in place of four, which a first `Exec` pays for fifteen times.
-LINKER_FLAGS = ["-Wl,-z,noseparate-code"] if sys.platform == "linux" else []
 
 
-def hot_modules() -> list[Extension]:
+def hot_modules() -> dict[str, Path]:
+    """The source of each, by its name."""
     stems = {path.with_suffix("") for pattern in ("*.pxd", "*.pyx") for path in SOURCE.rglob(pattern)}
-    modules = []
+    modules = {}
     for stem in sorted(stems - {SOURCE / "taktio/core/inline"}):
         source = next((s for s in (stem.with_suffix(".pyx"), stem.with_suffix(".py")) if s.exists()), None)
         if source is not None and (LINUX_ONLY.isdisjoint(stem.parts) or sys.platform == "linux"):
-            name = ".".join(stem.relative_to(SOURCE).parts)
-            modules.append(
-                Extension(
-                    name,
-                    [],
-                    include_dirs=[str(stem.parent)],
-                    define_macros=MACROS,
-                    extra_compile_args=["-O1" if LIGHTLY_OPTIMISED.search(name) else "-O2", *COMPILER_FLAGS],
-                    extra_link_args=LINKER_FLAGS,
-                )
-            )
-            modules[-1].origin = source
-    return [*modules, LAUNCHER] if sys.platform == "linux" else modules
+            modules[".".join(stem.relative_to(SOURCE).parts)] = source
+    return modules
+
+
+def init_function(name: str) -> str:
+    """Python would name it after the last part alone, which two modules may share."""
+    return f"PyInit_{name.replace('.', '_')}"
 
 
 def with_signatures(text: str, declarations: str) -> str:
@@ -105,7 +102,7 @@ def stage(folder: Path) -> None:
 
 
 class BuildHotModules(build_ext):
-    """All or nothing: the compiled modules share their classes' layouts."""
+    """All or nothing: a failure leaves no compiled file."""
 
     def run(self) -> None:
         try:
@@ -126,17 +123,35 @@ class BuildHotModules(build_ext):
             self.compiler.compile([str(Path(scratch, "probe.c"))], output_dir=scratch)
         folder = Path(self.build_temp, "staged")
         stage(folder)
-        modules = [each for each in self.extensions if each.name != LAUNCHER.name]
-        sources = [Extension(each.name, [str(each.origin.relative_to(SOURCE))]) for each in modules]
+        modules = hot_modules()
+        sources = [Extension(name, [str(path.relative_to(SOURCE))]) for name, path in modules.items()]
         # A worker that is not forked would run this script again.
         workers = os.cpu_count() if multiprocessing.get_start_method() == "fork" else 0
         with contextlib.chdir(folder):  # Tracebacks then name files that Python can find and quote.
             translated = cythonize(sources, compiler_directives=DIRECTIVES, nthreads=workers, quiet=True)
-        files = {each.name: str(folder / each.sources[0]) for each in translated}
-        for module in modules:
-            module.sources = [files[module.name]]
-        self.parallel = os.cpu_count()
+        files = {each.name: folder / each.sources[0] for each in translated}
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(self.compile_module, files, files.values()))
+        (library,) = [each for each in self.extensions if each.name == LIBRARY.name]
+        listed = " ".join(f"MODULE({name}, {init_function(name)})" for name in modules)
+        library.define_macros = [("MODULES", listed)]
+        library.extra_objects = library.depends = objects
         super().build_extensions()
+
+    def compile_module(self, name: str, file: Path) -> str:
+        """Gives its object file, which is kept if it is up to date."""
+        package, _, last = name.rpartition(".")
+        headers = SOURCE.joinpath(*package.split("."))
+        (built,) = self.compiler.object_filenames([str(file)], output_dir=self.build_temp)
+        if self.force or newer_group([file, __file__, *headers.glob("*.h")], built):
+            self.compiler.compile(
+                [str(file)],
+                output_dir=self.build_temp,
+                macros=[*MACROS, (f"PyInit_{last}", init_function(name))],
+                include_dirs=[str(headers)],
+                extra_postargs=["-O1" if LIGHTLY_OPTIMISED.search(name) else "-O2", *COMPILER_FLAGS],
+            )
+        return built
 
     def build_extension(self, ext: Extension) -> None:
         if ext.name != LAUNCHER.name:
@@ -156,6 +171,6 @@ def dependencies() -> list[str]:
 
 setup(
     install_requires=dependencies(),
-    ext_modules=[] if COMPILE == "never" else hot_modules(),
+    ext_modules=[] if COMPILE == "never" else EXTENSIONS,
     cmdclass={"build_ext": BuildHotModules},
 )

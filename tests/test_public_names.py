@@ -188,7 +188,8 @@ def test_any_public_module_can_be_the_first_imported(module):
 def test_any_public_name_can_be_the_first_used():
     code = """if True:
         import os, sys, taktio
-        assert [name for name in sys.modules if name.startswith(("taktio.", "asyncio"))] == ["taktio.core"]
+        loaded = {name for name in sys.modules if name.startswith(("taktio.", "asyncio"))}
+        assert loaded - {"taktio._compiled"} == {"taktio.core"}
         import asyncio
         for name in taktio.__all__:
             if not os.fork():

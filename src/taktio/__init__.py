@@ -3,6 +3,7 @@
 Each name is loaded when it is first used, so a program pays only for the parts that it asks for.
 """
 
+import sys as _sys
 from importlib import import_module as _import_module
 
 from taktio.core import host_finders as _host_finders
@@ -33,6 +34,11 @@ _NAMES = {
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 
 __all__ = sorted([*_HOMES, *_MODULES])
+
+try:  # noqa: SIM105  # `contextlib` is slow to load.
+    _sys.meta_path.insert(0, _import_module("taktio._compiled"))
+except ModuleNotFoundError:  # Nothing was compiled, and the modules run as plain Python.
+    pass
 
 # An asyncio or trio task may await an operation before anything has loaded a host.
 _host_finders.append(lambda: _import_module("taktio.hosts.on_asyncio").find_host())
