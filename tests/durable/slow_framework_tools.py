@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from enum import Enum
 from uuid import uuid4
 
@@ -119,3 +120,34 @@ def test_a_reworded_agent_goes_on_from_a_denial(store, framework):
     assert "not today" in answer and "paid,paid,refused" in answer
     assert sorted(effects) == ["A", "B", "fail"]
     assert model.calls == ["a/0", "a/1", "a/2", "a/3"]
+
+
+def test_parallel_agents_keep_the_results_of_a_tool_that_only_their_context_tells_apart(store):
+    closed, first_closed = [], asyncio.Event()
+
+    @as_step
+    async def close(context: pydantic_ai.RunContext[str], reason: str) -> str:
+        closed.append(context.deps)
+        first_closed.set()
+        return context.deps
+
+    async def serve(agent, customer):
+        if customer == "ada" and not closed:
+            await first_closed.wait()
+        return (await agent.run("close:asked", deps=customer, instructions=customer)).output
+
+    async def work():
+        provider = OpenAIProvider(model.url, KEY, http_client=http.Httpx2Client())
+        agent = pydantic_ai.Agent(OpenAIChatModel("gpt-4o", provider=provider), deps_type=str, tools=[close])
+        answers = await asyncio.gather(serve(agent, "ada"), serve(agent, "bob"))
+        return await Approval("Go on?") and answers
+
+    async def ticket():
+        return await step(work, idempotent=True)
+
+    with model_server() as model:
+        park(store.run("r", ticket))
+        store.approve("r")
+        assert Exec(store.run("r", ticket)) == ["done(ada)", "done(bob)"]
+    assert closed == ["bob", "ada"]
+    assert len(model.calls) == 4

@@ -171,7 +171,7 @@ def test_so_is_one_that_quotes_a_key_from_the_query(store, model):
         async with http.HttpxClient(params={"key": KEY}) as client:
             return (await client.post(f"{url}/models/m:generateContent", json=body)).text
 
-    assert [KEY in text for text in replayed(store, call, model.url)] == [True, False]
+    assert [KEY in text for text in replayed(store, call, model.url)] == [False, False]
     assert KEY.encode() not in stored(store)
 
 

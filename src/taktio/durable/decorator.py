@@ -11,7 +11,6 @@ from typing import Any, TypeVar, overload
 from taktio.core.lowlevel import Stepper, called, running, unsuspended
 from taktio.durable.describe import name_of
 from taktio.durable.operations import SCOPE, STEP_OF, Step
-from taktio.durable.threads import carry_steps_into_threads
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -49,7 +48,6 @@ def as_step(
         raise TypeError(f"as_step needs a function, got {type(function).__name__}; put it next to the def")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError(f"a step has one result, but {name_of(function)} yields; return a list")
-    carry_steps_into_threads()
     make = _maker(function, idempotent, name)
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any
+from weakref import ref
 
 from taktio.core.lowlevel import TaskToken
 from taktio.durable.describe import parts_of
@@ -19,22 +20,26 @@ from taktio.durable.records import Answer
 class Denial:
     """An answer of no to the approval called `label`."""
 
-    __slots__ = ("answer", "label")
+    __slots__ = ("_answer", "_how", "_looks")
 
     def __init__(self, label: str, answer: Answer) -> None:
-        self.label = label
-        self.answer = answer
-        vars(answer).clear()
+        self._how = f"{label} expired" if answer.expired else f"{label} was denied by {answer.by}"
+        self._answer = ref(answer)
+        self._looks = vars(answer)
+        self._looks.clear()
 
     @property
     def is_ignored(self) -> bool:
-        return not vars(self.answer)
+        return not self._looks
+
+    @property
+    def is_dropped(self) -> bool:
+        """Whether no code holds the answer any more, so that no branch could still look at it."""
+        return self._answer() is None
 
     def stop(self, run_id: str, effect: str) -> Stopped:
-        how = "expired" if self.answer.expired else f"was denied by {self.answer.by}"
-        vars(self.answer).clear()
         return Stopped(
-            f"stopped before {effect}: {self.label} {how}, and the program never looked at the answer; "
+            f"stopped before {effect}: {self._how}, and the program never looked at the answer; "
             "test it, as in `if not await Approval(...): return`",
             run_id,
         )

@@ -19,7 +19,7 @@ from taktio.durable.run.journal import StepScope
 _KEPT_HEADERS = "content-type", "x-request-id", "request-id", "x-should-retry"
 _OF_THE_ENCODING = "content-encoding", "content-length"
 _CREDENTIALS = "authorization", "x-api-key", "api-key", "x-goog-api-key", "key"  # The last in a query.
-_REFUSED_CREDENTIALS = 401, 403, 407  # Never recorded: they may quote the key, and it will have been mended.
+_REFUSED_CREDENTIALS = 401, 403, 407  # Never recorded: the key will have been mended.
 _SAFE_METHODS = "GET", "HEAD", "OPTIONS", "PUT", "DELETE"
 _COMPRESS_BYTES, _COMPRESS_STREAM_BYTES = 1 << 18, 1 << 13  # A stream repeats itself in each event.
 
@@ -36,6 +36,7 @@ async def exchange(parent: StepScope, library: ModuleType, request: Any, send: A
     if record.is_finished:
         status, headers, body, is_compressed = await journal.recalled(record, blocking)
         if status >= 400:
+            journal.note_failure(request, record)
             headers["retry-after-ms"] = "1"  # The wait before the next try has been had.
         stream = library.ByteStream(zlib.decompress(body) if is_compressed else body)
         return library.Response(status, headers=headers, stream=stream, request=request)
@@ -43,17 +44,48 @@ async def exchange(parent: StepScope, library: ModuleType, request: Any, send: A
     try:
         with _unmetered():
             response = await send(request)
+            response.request = request
+            refusal = await _refusal(response, blocking) if response.is_error else None
+    except Exception:
+        journal.note_failure(request, record)
+        raise
     finally:
         journal.abandon(scope)
-    if response.status_code in _REFUSED_CREDENTIALS or 300 <= response.status_code < 400:
+    if 300 <= response.status_code < 400:
         return response
-    response.request, headers = request, response.headers
-    if "content-encoding" in headers:  # The recording passes the body on decoded.
+    headers = response.headers
+    if "content-encoding" in headers or refusal is not None:  # The body is passed on decoded.
         headers = [pair for pair in headers.multi_items() if pair[0] not in _OF_THE_ENCODING]
-    stream = _recording_class(library)(scope, call, response)
+    if refusal is None:
+        stream = _recording_class(library)(scope, call, response)
+    else:
+        stream = library.ByteStream(refusal)
+        journal.note_failure(request, record)
+        if response.status_code not in _REFUSED_CREDENTIALS:
+            await journal.finish(scope, "error", _reply(response, refusal, _COMPRESS_BYTES), blocking)
     return library.Response(
         response.status_code, headers=headers, stream=stream, extensions=response.extensions
     )
+
+
+async def _refusal(response: Any, blocking: bool) -> bytes:
+    """An error's body, less the key if it quotes that. An SDK puts it in an exception, which is recorded."""
+    try:
+        body: bytes = response.read() if blocking else await response.aread()
+    finally:
+        response.close() if blocking else await response.aclose()
+    sent = {**response.request.url.params, **response.request.headers}
+    for name in _CREDENTIALS:
+        if len(key := sent.get(name, "").rpartition(" ")[2]) > 7:
+            body = body.replace(key.encode(), b"***")
+    return body
+
+
+def _reply(response: Any, body: bytes, plain_bytes_max: int) -> list[Any]:
+    """As it is recorded."""
+    headers = {name: response.headers[name] for name in _KEPT_HEADERS if name in response.headers}
+    is_large = len(body) > plain_bytes_max
+    return [response.status_code, headers, zlib.compress(body, 1) if is_large else body, is_large]
 
 
 def _unmetered() -> Bound:
@@ -92,8 +124,12 @@ class _Recording:
         unsuspended(self._end(True, is_whole=False))
 
     async def _receive(self, reading: Awaitable[bytes], blocking: bool) -> bytes:
-        with _unmetered():
-            chunk = await self._journal.running(self._scope, reading)
+        try:
+            with _unmetered():
+                chunk = await self._journal.running(self._scope, reading)
+        except Exception:
+            self._journal.note_failure(self._response.request, self._scope.record)
+            raise
         self._received += chunk
         if not chunk or (self._is_stream and is_last(self._received)):
             await self._end(blocking, is_whole=True)
@@ -102,19 +138,11 @@ class _Recording:
     async def _end(self, blocking: bool, *, is_whole: bool) -> None:
         if self._is_over:
             return
-        self._is_over, response, body = True, self._response, bytes(self._received)
-        if response.is_error:
-            sent = {**response.request.url.params, **response.request.headers}
-            for name in _CREDENTIALS:
-                if len(key := sent.get(name, "").rpartition(" ")[2]) > 7:
-                    body = body.replace(key.encode(), b"***")
-        else:
-            await self._charge(body, blocking)
+        self._is_over, body = True, bytes(self._received)
+        await self._charge(body, blocking)
         if is_whole:
-            headers = {name: response.headers[name] for name in _KEPT_HEADERS if name in response.headers}
-            is_large = len(body) > (_COMPRESS_STREAM_BYTES if self._is_stream else _COMPRESS_BYTES)
-            value = [response.status_code, headers, zlib.compress(body, 1) if is_large else body, is_large]
-            await self._journal.finish(self._scope, "error" if response.is_error else "ok", value, blocking)
+            limit = _COMPRESS_STREAM_BYTES if self._is_stream else _COMPRESS_BYTES
+            await self._journal.finish(self._scope, "ok", _reply(self._response, body, limit), blocking)
 
     async def _charge(self, body: bytes, blocking: bool) -> None:
         tokens, cost = self._call.spent(body, is_stream=self._is_stream)

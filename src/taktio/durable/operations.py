@@ -166,16 +166,14 @@ class Random(Op[float]):
 class Key:
     """Hashed only when asked for, as most effects never ask."""
 
-    __slots__ = ("_parts", "_seen")
+    __slots__ = ("_parts",)
 
     def __init__(self, *parts: object) -> None:
         self._parts = parts
-        self._seen: dict[tuple[str, bytes], int] = {}
 
-    def within(self, label: str, digest: bytes) -> Key:
+    def within(self, label: str, digest: bytes, ordinal: int) -> Key:
         """The key of an effect nested in this one. Were it the same, a service would drop the second."""
-        count = self._seen[label, digest] = self._seen.get((label, digest), 0) + 1
-        return Key(*self._parts, label, digest, count)
+        return Key(*self._parts, label, digest, ordinal)
 
     def __str__(self) -> str:
         return str(UUID(bytes=blake2b(ascii(self._parts).encode(), digest_size=16).digest(), version=4))

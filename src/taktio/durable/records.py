@@ -20,7 +20,7 @@ Status = Literal[
 FINAL = ("done", "failed", "stopped", "over_budget")
 
 
-class Answer(Struct, frozen=True, dict=True):
+class Answer(Struct, frozen=True, dict=True, weakref=True):
     """Who answered what. It is true only if the answer was yes.
 
     A no that the program neither tests, reads nor passes to a step stops the run before its next effect.

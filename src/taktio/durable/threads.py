@@ -2,11 +2,12 @@
 
 `asyncio.to_thread` and anyio copy the context, but `run_in_executor`, `ThreadPoolExecutor` and `Thread` do
 not. A tool called there would not know that it is in a run, and would be repeated without a word. So the
-first `as_step` wraps those two classes' methods. Outside a step, they do just what they did.
+first step wraps those two classes' methods. Outside a step, they do just what they did.
 """
 
 from __future__ import annotations
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from contextvars import ContextVar
@@ -40,8 +41,16 @@ def carry_steps_into_threads() -> None:
                 self.run = _carried(self.run)
         start(self)
 
+    os.register_at_fork(after_in_child=_leave_step)
     ThreadPoolExecutor.submit = submit_in_step  # type: ignore[method-assign]
     Thread.start = start_in_step  # type: ignore[method-assign]
+
+
+def _leave_step() -> None:
+    """A forked process would give its records the same numbers as its parent does, and write over those."""
+    if SCOPE.get() is not None:
+        SCOPE.set(None)
+        FRAMES.set(())
 
 
 def _carried(function: Any) -> Any:

@@ -14,9 +14,11 @@ from __future__ import annotations
 
 import time
 from asyncio import CancelledError
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from threading import RLock, get_ident
 from typing import Any, NoReturn, Protocol, TypeVar
+from uuid import uuid4
 
 from msgspec.structs import replace
 
@@ -25,20 +27,24 @@ from taktio._guard import redact
 from taktio._interception import INTERCEPTOR
 from taktio.core.lowlevel import Bound, called
 from taktio.durable.budget import FRAMES, LONE_METERING, Meter
+from taktio.durable.callers import Callers
 from taktio.durable.codec import Codec
 from taktio.durable.denials import DENIALS, Denial, given_to, ignored
 from taktio.durable.describe import Description, describe, spent_by
 from taktio.durable.errors import Diverged, OutcomeUnknown, Parked, diverged, is_expected, related
 from taktio.durable.operations import KEY, SCOPE, CannotPark, Key
 from taktio.durable.records import AnswerRecord
+from taktio.durable.retry import SERIES, Series
 from taktio.durable.run.machine import MENDABLE
 from taktio.durable.run.recall import LARGE_BYTES, STORED, NestedRecord, Recall
+from taktio.durable.threads import carry_steps_into_threads
 from taktio.durable.wording import Wording, wording_of_ask
 from taktio.ops.lowlevel import InThread
 
 # How long nothing may move inside a step before it is taken that no other request is on its way.
 PARK_SECONDS = 0.1
 REWORD_SECONDS = 0.05
+CALLER_SECONDS = 1.0
 STRAY_SECONDS = 3.0
 _TICK_SECONDS = 0.025
 _TIMEOUT_MARGIN_SECONDS = 1.0
@@ -92,6 +98,7 @@ class StepScope:
 
     def enter(self) -> None:
         """Put a run's own step in force, for the rest of its task."""
+        carry_steps_into_threads()
         SCOPE.set(self)
         INTERCEPTOR.set(_intercept)
 
@@ -147,13 +154,15 @@ class Journal:
         self._patches = {record.label: bool(record.starts) for record in records if record.kind == "patch"}
         self._records = {record.number: record for record in records}
         self._last = max([max(record.number, record.parent) for record in records], default=0)
+        self._equals = Counter([(record.parent, record.label, record.digest) for record in records])
+        self._callers = Callers()
         self._lock = RLock()
         self._unsaved: dict[int, NestedRecord] = {}
         self._running: set[StepScope] = set()
         self._moves = 0
-        self._raised: dict[int, tuple[BaseException, NestedRecord]] = {}
+        self._failures: dict[int, tuple[object, NestedRecord]] = {}  # By an error, or an HTTP request.
         self._unknowns: list[tuple[OutcomeUnknown, NestedRecord]] = []  # Left to the step's own code.
-        self._denials: list[Denial] = []
+        self._denials: dict[Denial, StepScope] = {}
         self._is_closed = False
 
     @property
@@ -174,7 +183,8 @@ class Journal:
                     self._update(escaped, waits=True)
                     self.halt = self._parked()
                 else:
-                    self._blame(error)
+                    for record in self._blamed(error, list(self._records.values())):
+                        self._update(record, failed_attempt=self._attempt)
             elif not (self.halt or error) and (denial := ignored(self._denials, value)):
                 self.halt = denial.stop(self._run_id, f"what follows step {self._number}")
             for record in self._recall.unclaimed.values():
@@ -185,25 +195,42 @@ class Journal:
     async def perform(self, parent: StepScope, op: Any, proceed: Proceed, blocking: bool) -> Any:
         """Give an operation's recorded outcome, or have `proceed` perform it and record that."""
         if self.is_outlived:
-            return await proceed(op)
+            with Bound(SCOPE, None), Bound(KEY, Key(uuid4())):
+                return await proceed(op)
         kind, label, digest, _ = description = describe(op)
         if kind == "ask":
             await self.check_shown(parent, lambda: "".join([m.content for m in op.messages]), blocking)
-        key = (KEY.get() or Key()).within(label, digest)
         wording = wording_of_ask(op, label) if kind == "ask" else None
-        record = await self.claim(parent, description, wording, blocking)
+        series = SERIES.get()
+        if series is None or series.op is not op or kind not in ("step", "tool"):
+            series = Series(None)
+        if series.origin is None:
+            caller = self._callers.of(op) if kind == "step" else b""
+            series.origin = (await self.claim(parent, description, wording, blocking, caller)).number
+        record = self._records[series.origin]
+        if record.outcome == "error" and record.tries < series.attempt:
+            with self._lock:
+                record.forget()
+                self._recall.offer(
+                    [r for r in self._inside(record) if r.number not in self._recall.unclaimed]
+                )
+        key = (KEY.get() or Key()).within(label, digest, record.ordinal)
         if kind == "approval":
             return await self._approval(parent, record, op, blocking)
         if record.is_unsafe and not record.is_finished:
             await self._doubt(parent, record, str(key), blocking)
         if record.is_finished:
             return await self.recalled(record, blocking)
+        record.tries = series.attempt
         scope = await self.begin(parent, record, op, blocking)
         try:
             with Bound(SCOPE, None if kind == "ask" else scope), Bound(KEY, key):
                 value = await proceed(op)
+            if self._denials:  # Once its outcome is kept, no rerun would come to them.
+                inside = [each for each, asker in self._denials.copy().items() if scope in asker.chain()]
+                await self._check_denials(inside, value, f"what follows {record.label}", blocking)
         except Exception as error:
-            await self._failed(scope, error, blocking)
+            await self._failed(scope, error, blocking, may_be_retried=series.op is op)
             raise
         except BaseException as error:
             self.abandon(scope, is_cancelled=isinstance(error, CancelledError))
@@ -221,12 +248,18 @@ class Journal:
             return self._patches[name]
 
     async def claim(
-        self, parent: StepScope, description: Description, wording: Wording | None, blocking: bool
+        self,
+        parent: StepScope,
+        description: Description,
+        wording: Wording | None,
+        blocking: bool,
+        caller: bytes = b"",
     ) -> NestedRecord:
         """The record that a request stands for, or else a new one."""
         kind, label, digest, idempotent = description
         within, label = parent.record.number if parent.record else 0, redact(label, self.codec.keys)
         asked = NestedRecord(0, within, kind, label, digest, bool(idempotent), self._host.now(), wording)
+        asked.caller = caller
         recall, has_paused = self._recall, False
         while True:
             with self._lock:
@@ -234,19 +267,28 @@ class Journal:
                 self._moves += 1
                 if (record := recall.take(asked, has_paused)) is not None:
                     return record
-                is_displaced = (asked.parent, asked.digest) in recall.displaced
-                alike = None if is_displaced else recall.reworded(asked)
+                is_displaced = recall.is_displaced(asked)
+                alike = None if is_displaced else recall.equal(asked) or recall.reworded(asked)
                 if not (alike or is_displaced or recall.strays(asked)):
                     return self._add(asked)
-            if alike is not None:  # A call with the very words of that record may be on its way.
-                await _sleep(REWORD_SECONDS, blocking)
-                has_paused = True
+            if alike is not None:
+                has_paused = await self._yield_to_owner(alike, blocking)
             elif is_displaced:
-                halt = self._diverged("a reply that another call was given", asked.label)
+                halt = self._diverged("an outcome that another call was given", asked.label)
                 await self._wait(parent, blocking, 0, halt)
             else:  # It has strayed, unless a parallel branch is about to ask for the recorded one.
                 halt = self._diverged(*recall.difference(asked))
                 await self._wait(parent, blocking, STRAY_SECONDS, halt, lambda: recall.strays(asked))
+
+    async def _yield_to_owner(self, record: NestedRecord, blocking: bool) -> bool:
+        """The very request that made a record may be on its way. True if it has not come."""
+        patience = REWORD_SECONDS if record.wording else CALLER_SECONDS
+        calm, unclaimed = 0.0, self._recall.unclaimed
+        while calm < patience and record.number in unclaimed:
+            before = len(unclaimed)
+            await _sleep(_TICK_SECONDS, blocking)
+            calm = calm + _TICK_SECONDS if len(unclaimed) == before else 0.0
+        return calm >= patience
 
     async def recalled(self, record: NestedRecord, blocking: bool) -> Any:
         """Give a finished record's value, or raise its error."""
@@ -265,14 +307,18 @@ class Journal:
         except Exception as error:
             await self._stop(error, blocking)
         if record.outcome == "error" and isinstance(value, BaseException):
-            self._raised[id(value)] = value, record
+            self.note_failure(value, record)
             raise value
         return value
 
     async def begin(self, parent: StepScope, record: NestedRecord, op: Any, blocking: bool) -> StepScope:
         """Count an effect, and keep its intent: at once if it is unsafe, or else with the next record."""
-        if self._denials and (denial := ignored(DENIALS.get(), given_to(op))):
-            await self._stop(denial.stop(self._run_id, record.label), blocking)
+        if any(each.is_ignored for each in self._denials.copy()):
+            await _sleep(
+                _TICK_SECONDS, blocking
+            )  # A thread that is done with an answer may hold it a moment.
+            owed = [*DENIALS.get(), *[each for each in self._denials.copy() if each.is_dropped]]
+            await self._check_denials(owed, given_to(op), record.label, blocking)
         scope = StepScope(self._host, op, record.idempotent, record, parent)
         for top, meter in FRAMES.get():
             if top is not op and not (meter is self._host and record.starts):
@@ -292,6 +338,14 @@ class Journal:
                 self._set_running(scope, False)
                 raise
         return scope
+
+    async def _check_denials(self, owed: list[Denial], passed_on: Any, effect: str, blocking: bool) -> None:
+        if denial := ignored(owed, passed_on):
+            await self._stop(denial.stop(self._run_id, effect), blocking)
+
+    def note_failure(self, sign: object, record: Any) -> None:
+        """If the step ends with this error, or one about this HTTP request, then that record is to blame."""
+        self._failures[id(sign)] = sign, record
 
     async def finish(self, scope: StepScope, outcome: str, value: Any, blocking: bool) -> None:
         record: Any = scope.record
@@ -338,7 +392,7 @@ class Journal:
             if f"({unknown.label}) was cut short, and may" in text():
                 await self._ask_person(parent, record, blocking)
 
-    async def _failed(self, scope: StepScope, error: Exception, blocking: bool) -> None:
+    async def _failed(self, scope: StepScope, error: Exception, blocking: bool, may_be_retried: bool) -> None:
         record: Any = scope.record
         if record.kind == "child" and isinstance(error, Parked):
             self.children.append((scope.op, error))
@@ -350,7 +404,11 @@ class Journal:
             await self._stop(error, blocking)
         if (escaped := self._escaped(error)) is not None:
             await self._ask_person(scope, escaped, blocking)
-        self._raised[id(error)] = error, record
+        with self._lock:
+            for blamed in self._blamed(error, self._inside(record)) if may_be_retried else ():
+                blamed.forget()
+                self._update(blamed)
+        self.note_failure(error, record)
         await self.finish(scope, "error", error, blocking)
 
     async def _approval(self, parent: StepScope, record: NestedRecord, op: Any, blocking: bool) -> Any:
@@ -365,8 +423,8 @@ class Journal:
             self._update(record, outcome="ok", ended=answer.at, waits=False)
             await self._keep(parent, blocking)
         if not (given := answer.answer(self.codec.decode(answer.value))):
-            self._denials.append(Denial(record.label, given))
-            DENIALS.set((*DENIALS.get(), self._denials[-1]))
+            self._denials[denial := Denial(record.label, given)] = parent
+            DENIALS.set((*DENIALS.get(), denial))
         return given
 
     async def _doubt(self, parent: StepScope, record: NestedRecord, key: str, blocking: bool) -> None:
@@ -474,20 +532,36 @@ class Journal:
         if self._is_closed or self.is_over:
             if not self.is_over:
                 self.halt = self.halt or CancelledError()
-            raise CancelledError
+            raise CancelledError(
+                f"step {self._number} of run {self._run_id!r}, which this is part of, has halted"
+            )
 
     def _escaped(self, error: Exception) -> NestedRecord | None:
         errors = related(error, causes=False) if self._unknowns else []
         return next((record for unknown, record in self._unknowns if unknown in errors), None)
 
-    def _blame(self, error: Exception) -> None:
-        """Choose what another attempt at the step performs again: the requests whose failure ended this one.
+    def _inside(self, outer: NestedRecord) -> list[NestedRecord]:
+        found = {outer.number: outer}
+        for record in self._records.values():  # A parent comes before its children.
+            if record.parent in found:
+                found[record.number] = record
+        return list(found.values())[1:]
+
+    def _blamed(self, error: Exception, records: list[NestedRecord]) -> list[NestedRecord]:
+        """Those of a step's records that another try at it performs again: the ones whose failure ended it.
 
         If none failed, the step did not like an outcome, so that is all that came after its last effect.
         """
-        records = sorted(self._records.values(), key=lambda record: -record.number)
+        records = sorted(records, key=lambda record: -record.number)
         records = [record for record in records if record.kind != "patch"]
-        blamed = [self._raised[id(e)][1] for e in related(error, causes=True) if id(e) in self._raised]
+        errors = related(error, causes=True)
+        signs = [*errors, *[held for each in errors for held in vars(each).values()]]
+        failed = {self._failures[id(sign)][1].number for sign in signs if id(sign) in self._failures}
+        blamed = [record for record in records if record.number in failed]
+        refused = {
+            record.digest for record in blamed if record.kind == "model"
+        }  # An SDK tries several times.
+        blamed += [record for record in records if record.digest in refused and record.outcome == "error"]
         for record in records:
             if record.outcome == "ok":
                 break
@@ -497,12 +571,13 @@ class Journal:
             if record.is_unsafe or record.kind == "approval":
                 break
             blamed.append(record)
-        for record in blamed:
-            self._update(record, failed_attempt=self._attempt)
+        return blamed
 
     def _add(self, record: NestedRecord) -> NestedRecord:
         record.number = self._last = self._last + 1
         self._records[record.number] = record
+        self._equals[request := (record.parent, record.label, record.digest)] += 1
+        record.ordinal = self._equals[request]
         return record
 
     def _update(self, record: NestedRecord | None, **fields: Any) -> None:

@@ -44,6 +44,9 @@ class NestedRecord(Struct, array_like=True, gc=False):
     detail: bytes | None = None  # An approval's id and question, or the key of an unknown outcome.
     answer: AnswerRecord | None = None
     failed_attempt: int = 0  # A later attempt at the outer step than this one performs it again.
+    caller: bytes = b""  # Tells it from equal steps: see `callers`.
+    ordinal: int = 0  # Among equal requests. It goes into the idempotency key.
+    tries: int = 1  # Those of a `Retry` inside the step share a record.
 
     @property
     def is_finished(self) -> bool:
@@ -53,6 +56,11 @@ class NestedRecord(Struct, array_like=True, gc=False):
     def is_unsafe(self) -> bool:
         """Whether it has started, and must not start again unasked."""
         return bool(self.starts and not self.idempotent and self.outcome != "parked")
+
+    def forget(self) -> None:
+        """Have it performed again."""
+        self.outcome = self.value = self.answer = None
+        self.starts = self.failed_attempt = 0
 
     def wait(self, run_id: str, step: int, decode: Callable[[bytes], Any]) -> Wait:
         """What a person is shown while it `waits`."""
@@ -68,7 +76,7 @@ class Recall:
 
     def __init__(self, records: Iterable[NestedRecord], attempt: int) -> None:
         self.unclaimed: dict[int, NestedRecord] = {}
-        self.displaced: set[tuple[int, bytes]] = set()  # Calls whose records went to other wordings.
+        self._displaced: set[Hashable] = set()  # Requests whose records went to others.
         self._indexes: dict[Hashable, OrderedDict[int, NestedRecord]] = defaultdict(OrderedDict)
         self._children: dict[int, list[NestedRecord]] = defaultdict(list)
         self._unsafe: Counter[str | bytes] = Counter()  # By name, and by arguments.
@@ -76,11 +84,15 @@ class Recall:
         self._latest: dict[bytes, float] = {}  # When each conversation last moved, and b"" for all else.
         self._rewordings: set[Hashable] = set()
         self._has_guessed = False
+        self._by_count: set[str] = set()  # Steps whose callers differ from one start to the next.
         records = list(records)
         for record in records:
             if record.failed_attempt not in (0, attempt):
-                record.outcome = record.value = record.answer = None
-                record.starts = record.failed_attempt = 0
+                record.forget()
+        self.offer(records)
+
+    def offer(self, records: list[NestedRecord]) -> None:
+        """Let these be claimed."""
         # A try that came to nothing must not stand before the one that took its place.
         for record in sorted(
             records, key=lambda r: (r.idempotent and not (r.is_finished or r.answer), r.number)
@@ -94,21 +106,39 @@ class Recall:
                 self._indexes[key][record.number] = record
 
     def take(self, asked: Any, may_guess: bool) -> NestedRecord | None:
-        """Claim the record of a request. One in other words will do if it `may_guess`, or did before."""
-        record: Any = next(iter(self._indexes.get(_keys(asked)[0], {}).values()), None)
-        if record is None:
-            if (asked.parent, asked.digest) in self.displaced or (record := self.reworded(asked)) is None:
+        """Claim the record of a request. One that is only alike will do if it `may_guess`, or did before."""
+        record: Any = self._first(_keys(asked)[0])
+        if record is None and self.is_displaced(asked):
+            return None
+        if record is None and (record := self.equal(asked)) is not None:
+            if not (may_guess or asked.label in self._by_count):
+                return None
+            self._by_count.add(asked.label)
+            self._displaced.add(_keys(record)[0])
+        elif record is None:
+            if (record := self.reworded(asked)) is None:
                 return None
             texts = asked.wording.said, record.wording.said, asked.wording.system, record.wording.system
             if not (may_guess or texts in self._rewordings):
                 return None
             self._rewordings.add(texts)
-            self.displaced.add((record.parent, record.digest))
+            self._displaced.add(_keys(record)[0])
             self._has_guessed |= texts[0].whole != texts[1].whole
         self._claim(record)
         if not record.is_finished:
-            record.digest, record.wording = asked.digest, asked.wording
+            record.digest, record.wording, record.caller = asked.digest, asked.wording, asked.caller
         return record  # type: ignore[no-any-return]
+
+    def is_displaced(self, asked: NestedRecord) -> bool:
+        """Whether its record went to another request, by a guess that has now proved wrong."""
+        return _keys(asked)[0] in self._displaced
+
+    def equal(self, asked: NestedRecord) -> NestedRecord | None:
+        """The next record of a step with that name and those arguments, whoever its caller was."""
+        return self._first(_keys(asked)[1]) if asked.kind == "step" else None
+
+    def _first(self, key: Hashable) -> NestedRecord | None:
+        return next(iter(self._indexes.get(key, {}).values()), None)
 
     def reworded(self, asked: NestedRecord) -> Any:
         """The recorded model call that `asked` clearly stands for, or None."""
@@ -171,8 +201,10 @@ class Recall:
 
 def _keys(record: NestedRecord) -> list[Hashable]:
     """Where a record is indexed, from the closest match to the loosest."""
-    keys: list[Hashable] = [(record.parent, record.kind, record.label, record.digest)]
-    if (wording := record.wording) is not None:
+    keys: list[Hashable] = [(record.parent, record.kind, record.label, record.digest, record.caller)]
+    if record.kind == "step":
+        keys.append((record.parent, record.label, record.digest))
+    elif (wording := record.wording) is not None:
         shape, said = (record.parent, wording.shape), wording.said
         keys += [(shape, said.whole, wording.system.whole), (shape, "whole", said.whole)]
         keys += [(shape, "figures", said.figures)]

@@ -1,0 +1,297 @@
+"""Requests inside a step that look alike, fail side by side, or come from what the step leaves behind."""
+
+import asyncio
+import multiprocessing
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Event, Thread
+from uuid import uuid4
+
+import pytest
+
+from taktio import Exec, http
+from taktio.durable import Approval, Diverged, Retry, Stopped, as_step, idempotency_key, step
+from tests.durable.cases import die_once, effects, note
+from tests.durable.nested_cases import act, act_plainly, chat, is_rerun
+from tests.durable.stand_in import KEY, model_server
+from tests.durable.support import crash, park
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return str(tmp_path)
+
+
+@pytest.fixture
+def run(store, monkeypatch):
+    monkeypatch.setattr("taktio.durable.run.journal.CALLER_SECONDS", 0.2)
+
+    async def program(function):
+        return await step(function, idempotent=True)
+
+    return lambda function: store.run("r", program, function)
+
+
+@dataclass
+class RunContext:
+    __module__ = "pydantic_ai"
+    deps: str
+    tool_call_id: str
+
+
+class Account:
+    def __init__(self, name):
+        self.name = name
+
+    @as_step
+    async def close(self):
+        return self.name
+
+
+@as_step
+async def close(context):
+    return context.deps
+
+
+CALLERS = {
+    "call id": lambda name: close(RunContext(name, f"call_{name}")),
+    "dependencies": lambda name: close(RunContext(name, f"pyd_ai_{uuid4().hex}")),
+    "object": lambda name: Account(name).close(),
+    "closure": lambda name: step(lambda: name),
+}
+
+
+@pytest.mark.parametrize("before", ["ba", "b"])
+@pytest.mark.parametrize("caller", CALLERS)
+def test_equal_calls_keep_their_own_results_in_another_order(run, store, caller, before):
+    order = before
+
+    async def call(name):
+        return await CALLERS[caller](name)
+
+    async def work():
+        results = await asyncio.gather(*map(call, order))
+        return await Approval("Go on?") and results
+
+    park(run(work))
+    store.approve("r")
+    order = "ab"
+    assert Exec(run(work)) == ["a", "b"]
+
+
+def test_a_caller_that_differs_on_each_start_is_matched_by_count(run, store):
+    names = iter("abcd")
+
+    async def work():
+        results = [await Account(next(names)).close() for _ in range(2)]
+        return await Approval("Go on?") and results
+
+    park(run(work))
+    store.approve("r")
+    assert Exec(run(work)) == ["a", "b"]
+
+
+def test_a_caller_whose_record_another_took_has_diverged(run, store):
+    order = "b"
+
+    async def work():
+        results = [await Account(name).close() for name in order]
+        return await Approval("Go on?") and results
+
+    park(run(work))
+    store.approve("r")
+    order = "ab"
+    with pytest.raises(Diverged):
+        Exec(run(work))
+
+
+def test_an_object_that_its_steps_change_keeps_its_order(run, store):
+    class Door:
+        def __init__(self):
+            self.state, self.pushes = "shut", []
+
+        @as_step
+        async def push(self):
+            self.state = "open" if self.state == "shut" else "shut"
+            self.pushes.append(None)
+            return len(self.pushes)
+
+    async def work():
+        door = Door()
+        results = [await door.push() for _ in range(3)]
+        return await Approval("Go on?") and results
+
+    park(run(work))
+    store.approve("r")
+    assert Exec(run(work)) == [1, 2, 3]
+
+
+def test_of_two_equal_calls_the_one_cut_short_keeps_its_key(run, folder):
+    @as_step(idempotent=True)
+    async def pay():
+        note(folder, idempotency_key())
+        if len(effects(folder)) == 1:
+            await asyncio.Event().wait()
+
+    async def work():
+        for paid in asyncio.as_completed([pay(), pay()]):
+            await paid
+            die_once(folder)
+
+    crash(run(work))
+    Exec(run(work))
+    first, second, again = effects(folder)
+    assert again == first != second
+
+
+@pytest.mark.parametrize("failure", [429, "break"])
+def test_a_retry_repeats_the_model_call_that_failed_and_not_its_neighbours(store, folder, failure):
+    failures = [failure]
+
+    async def work():
+        async with http.Httpx2Client() as client:
+
+            async def failing():
+                body = {"model": "m", "messages": [{"role": "user", "content": "apples"}], "stream": True}
+                (await client.post(f"{model.url}/chat/completions", json=body)).raise_for_status()
+
+            (error,) = await asyncio.gather(failing(), return_exceptions=True)
+            await act(folder, "acted")
+            await chat(client, model.url, "", "pears")
+        if error:
+            raise ConnectionError from error
+
+    async def program():
+        await Retry(attempts=2, base=0).run(step(work))
+
+    with model_server() as model:
+        model.before = lambda name: failures and failures.pop()
+        Exec(store.run("r", program))
+    assert model.calls == ["pears/0", "apples/0"]
+    assert effects(folder) == ["acted"]
+
+
+@pytest.mark.parametrize("attempts", [2, 3])
+def test_the_tries_of_a_retry_inside_a_step_share_their_key_and_their_effects(run, store, folder, attempts):
+    keys = []
+
+    @as_step
+    async def pay():
+        keys.append(idempotency_key())
+        if len(keys) < 3:
+            raise ConnectionError
+        return "paid"
+
+    async def order():
+        await act(folder, "reserved")
+        return await pay()
+
+    async def work():
+        try:
+            outcome = await Retry(attempts=attempts, base=0).run(step(order))
+        except ConnectionError:
+            outcome = "failed"
+        return await Approval("Go on?") and outcome
+
+    park(run(work))
+    store.approve("r")
+    assert Exec(run(work)) == {2: "failed", 3: "paid"}[attempts]
+    assert keys == keys[:1] * attempts
+    assert effects(folder) == ["reserved"]
+
+
+@pytest.mark.parametrize("status", [400, 401])
+def test_a_key_that_a_refusal_quotes_does_not_reach_the_store_in_an_error(run, store, status):
+    async def work():
+        async with http.Httpx2Client() as client:
+            raise RuntimeError(await chat(client, model.url, "", "apples"))
+
+    with model_server() as model, pytest.raises(RuntimeError, match="no, "):
+        model.before = lambda name: status
+        Exec(run(work))
+    files = [file for file in Path(store.path).parent.iterdir() if file.is_file()]
+    assert files and not any(KEY.encode() in file.read_bytes() for file in files)
+
+
+@pytest.mark.parametrize("where", ["task", "step", "thread"])
+def test_a_denial_that_a_tool_ignores_stops_the_next_effect_anywhere(run, store, folder, where):
+    async def tool():
+        await Approval("Go on?")
+
+    def plain_tool():
+        Exec(Approval("Go on?"))
+
+    async def work():
+        tools = {"task": tool, "step": as_step(tool), "thread": lambda: asyncio.to_thread(plain_tool)}
+        await asyncio.create_task(tools[where]())
+        await act(folder, "acted")
+
+    park(run(work))
+    store.deny("r")
+    with pytest.raises(Stopped, match="never looked"):
+        Exec(run(work))
+    assert effects(folder) == []
+
+
+def test_a_thread_that_outlives_its_step_makes_plain_calls_with_keys_of_their_own(run):
+    ended, keys = Event(), []
+
+    @as_step
+    async def send():
+        keys.append(idempotency_key())
+
+    def later():
+        ended.wait()
+        for _ in range(2):
+            asyncio.run(send())
+
+    thread = Thread(target=later)
+    Exec(run(lambda: thread.start()))
+    ended.set()
+    thread.join()
+    assert len(set(keys)) == 2
+
+
+def test_a_forked_worker_does_not_write_over_its_steps_records(run, folder):
+    def work():
+        act_plainly(folder, "before")
+        worker = multiprocessing.get_context("fork").Process(target=act_plainly, args=(folder, "worker"))
+        if not is_rerun(folder):
+            worker.start()
+            worker.join()
+        act_plainly(folder, "after")
+        die_once(folder)
+
+    crash(run(work))
+    Exec(run(work))
+    assert effects(folder) == ["before", "worker", "after"]
+
+
+def test_a_pool_serves_others_as_before_once_its_step_has_parked(run, folder):
+    def work():
+        pool.submit(act_plainly, folder, "inside").result()
+        return Exec(Approval("Go on?"))
+
+    with ThreadPoolExecutor(1) as pool:
+        park(run(work))
+        assert pool.submit(act_plainly, folder, "outside").result() == "outside"
+
+
+@pytest.mark.slow
+def test_a_step_reaches_its_threads_in_a_program_with_no_as_step(tmp_path):
+    script = """
+from concurrent.futures import ThreadPoolExecutor
+from taktio import Exec, durable
+
+def work():
+    return ThreadPoolExecutor().submit(durable.idempotency_key).result() == durable.idempotency_key()
+
+async def program():
+    return await durable.step(work)
+
+assert Exec(durable.Store("runs.db").run("r", program))
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
