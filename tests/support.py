@@ -2,10 +2,12 @@
 
 import os
 import select
+import signal
 import socket
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -98,6 +100,17 @@ def yield_often():
 async def until(condition):
     while not condition():
         await ops.Sleep(0.002)
+
+
+async def signal_between_steps(number):
+    """Have the main thread's handler run while its loop waits in the backend, and no program is running."""
+
+    def send():
+        eventually(lambda: sys._current_frames()[main].f_code.co_name in ("drive", "select", "enter", "wait"))
+        signal.pthread_kill(main, number)
+
+    main = threading.main_thread().ident
+    await ops.Call(send)
 
 
 async def turns(count):

@@ -16,7 +16,7 @@ import uvloop
 import taktio
 from taktio import ops
 from tests.hosts.eventloop.support import Recorder, connection, make_busy, readable, tcp_pair, ticks
-from tests.support import descriptors, eventually, socket_pair
+from tests.support import descriptors, eventually, is_dead, signal_between_steps, socket_pair, turns, until
 
 DEBUG = pytest.mark.parametrize("debug", [False, True])
 
@@ -50,6 +50,7 @@ async def test_callbacks_run_in_order_with_their_arguments_and_context(loop, deb
 
     (other := copy_context()).run(name.set, "other")
     loop.call_at(loop.time() + 0.002, note, "second timer")
+    loop.call_later(0.002, (rung := asyncio.Event()).set)
     loop.call_at(when=loop.time() - 1, callback=note, context=other)
     loop.call_later(0, note, "never").cancel()
     loop.call_soon(note)
@@ -57,7 +58,7 @@ async def test_callbacks_run_in_order_with_their_arguments_and_context(loop, deb
     loop.call_soon(note, (1, 2), context=other)
     loop.call_soon_threadsafe(note, 1, 2)
     (cancelled := loop.call_soon(note, "never")).cancel()
-    await asyncio.sleep(0.003)
+    await rung.wait()
     assert cancelled.cancelled() and "cancelled" in repr(cancelled)
     assert seen == [
         ("default",),
@@ -67,6 +68,13 @@ async def test_callbacks_run_in_order_with_their_arguments_and_context(loop, deb
         ("other",),
         ("default", "second timer"),
     ]
+
+
+async def test_a_timer_takes_its_arguments_by_name_and_compares_by_its_time(loop):
+    rung = asyncio.Event()
+    early, late = loop.call_later(delay=0, callback=rung.set), loop.call_later(100, callback=print)
+    assert early < late and early <= late and late >= early and not early > late
+    await rung.wait()
 
 
 async def test_timers_are_never_early_and_cancelled_ones_are_let_go(loop):
@@ -150,7 +158,7 @@ def test_an_operation_outlasts_a_stop_and_a_close_takes_none_of_its_bytes(loop):
         task = loop.create_task(receive(near))
         loop.run_until_complete(ticks(2))
         far.send(b"one")
-        taktio.Exec(ops.Sleep(0.001))
+        taktio.Exec(until(lambda: not readable(near)))
         assert loop.run_until_complete(task) == b"one"
 
         other = taktio.aio.new_event_loop()
@@ -175,6 +183,41 @@ def test_a_task_made_ready_as_the_loop_stops_waits_for_its_next_run(loop):
     assert not task.done()
     loop.run_until_complete(asyncio.wait([task]))
     assert task.cancelled()
+
+
+def test_closing_another_loop_from_a_task_leaves_this_ones_tasks_alone(loop):
+    async def main():
+        busy = [loop.create_task(turns(5)) for _ in range(2)]
+        await ticks(2)
+        other.close()
+        await asyncio.gather(*busy)
+
+    other = taktio.aio.new_event_loop()
+    other.set_exception_handler(lambda *_: None)  # The task is destroyed while pending.
+    abandoned = asyncio.ensure_future(ops.Sleep(100), loop=other)
+    other.run_until_complete(ticks(2))
+    loop.run_until_complete(main())
+    assert not abandoned.done()
+
+
+def test_it_runs_in_a_signals_handler_without_running_the_programs_of_exec(loop):
+    order = []
+
+    def handler(*_):
+        event.set()
+        taktio.aio.run(turns(3))
+        order.append("handler")
+
+    async def program():
+        await taktio.gather(event.wait(), signal_between_steps(signal.SIGUSR1))
+        order.append("program")
+
+    event, previous = taktio.Event(), signal.signal(signal.SIGUSR1, handler)
+    try:
+        taktio.Exec(program())
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert order == ["handler", "program"]
 
 
 def test_it_runs_inside_a_program_that_blocks_exec(loop):
@@ -208,8 +251,9 @@ def test_a_closed_loop_leaves_no_descriptor_thread_or_reference(loop):
     del other
     gc.collect()
     assert gone() is None and descriptors() <= before
-    while set(os.listdir("/proc/self/task")) - threads:  # A joined thread is listed a moment longer.
-        time.sleep(0.001)
+    eventually(
+        lambda: set(os.listdir("/proc/self/task")) <= threads
+    )  # A joined thread is listed a moment longer.
 
 
 async def test_operations_share_the_ring_that_the_loop_waits_in(loop):
@@ -289,6 +333,32 @@ async def test_a_forked_child_does_not_repeat_held_writes(loop):
         os.waitpid(pid, 0)
         await ticks(2)
         assert far.recv(99) == b"once" and not readable(far)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_that_goes_on_gets_an_error_and_its_tasks_unwind(loop):
+    async def main():
+        sleeper = asyncio.ensure_future(ops.Sleep(100))
+        await ticks(2)
+        forks.append(os.fork())
+        await ticks(2)
+        sleeper.cancel()
+
+    forks = []
+    try:
+        taktio.aio.run(main())
+    except taktio.BackendError:
+        if forks == [0]:
+            os._exit(0)
+        raise
+    finally:
+        if forks == [0]:
+            os._exit(1)
+    try:
+        eventually(lambda: is_dead(forks[0]))
+    finally:
+        os.kill(forks[0], signal.SIGKILL)
+    assert os.waitpid(forks[0], 0)[1] == 0
 
 
 def test_ctrl_c_cancels_the_main_task(loop):

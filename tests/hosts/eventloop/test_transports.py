@@ -250,6 +250,12 @@ async def test_a_duplicate_gets_all_that_follows_a_pause(loop):
             assert await loop.sock_recv(duplicate, 9) == b"yours"
 
 
+async def test_a_duplicate_is_a_plain_socket(loop):
+    async with connection() as (near, _):
+        with near.transport.get_extra_info("socket").dup() as duplicate:
+            assert type(duplicate) is socket.socket
+
+
 async def test_a_transport_starts_with_what_a_cancelled_operation_put_back(loop):
     near, far = tcp_pair()
     with far:
@@ -417,7 +423,7 @@ async def test_an_ending_in_a_signals_handler_waits_for_sends_that_the_kernel_ha
         await make_busy()
         loop.call_soon(near.transport.write, b"last")
         loop.call_soon(_thread.interrupt_main, signal.SIGUSR1)  # Its handler waits for the loop to look.
-        await asyncio.sleep(0.002)
+        await ticks(3)
         signal.signal(signal.SIGUSR1, previous)
         assert await asyncio.to_thread(read_all, far) == bytes(sent) + b"last"
 

@@ -28,6 +28,7 @@ from taktio.backends.choice import new_backend
 from taktio.core.backend import BackendError
 from taktio.core.fiber import running
 from taktio.core.loop import Proactor
+from taktio.core.programs import running_event_loop
 from taktio.hosts.eventloop.children import start_child
 from taktio.hosts.eventloop.choice import is_native
 from taktio.hosts.eventloop.datagrams import DatagramTransport
@@ -84,14 +85,17 @@ class EventLoop(Ticker, _AsyncioCalls):
         self._streams.forget()
         host, self._host = self._host, None
         if host in thread.asyncio_hosts:
+            running_loop = running_event_loop()  # If it is one of ours, it is in the middle of a tick.
             for proactor in forget_closed_event_loops():
-                if not proactor.tasks:
+                if not proactor.tasks and getattr(running_loop, "_taktio_proactor", None) is not proactor:
                     proactor.tick(0)
 
     @contextmanager
     def _on_the_ring(self) -> Iterator[None]:
-        nested = running() is not None  # A program under `Exec` is blocking its loop to run this one.
-        proactor = Proactor(new_backend("auto")) if nested else loop_for("auto", watched=False)
+        proactor = loop_for("auto", watched=False)
+        # A program under `Exec`, or a signal's handler there, may be blocking its loop to run this one.
+        if nested := running() is not None or proactor.tasks > 0:
+            proactor = Proactor(new_backend("auto"))
         backend: Any = proactor.backend
         if not is_native(backend):
             raise BackendError(
@@ -114,9 +118,10 @@ class EventLoop(Ticker, _AsyncioCalls):
         finally:
             try:
                 if not backend.closed:
-                    self._leave_the_ring(host)
+                    self._leave_the_ring()
             finally:
                 _running.discard(self)
+                self._leave_the_proactor(host)
                 self._detach()
                 self._streams.leave()
                 if nested:
@@ -124,7 +129,7 @@ class EventLoop(Ticker, _AsyncioCalls):
                     backend.close()
                 release_handlers(self)
 
-    def _leave_the_ring(self, host: RingHost) -> None:
+    def _leave_the_ring(self) -> None:
         streams = [each._stream for each in self._transports.values() if isinstance(each, SocketTransport)]
         self._streams.start_leaving()
         interruption = None
@@ -142,6 +147,11 @@ class EventLoop(Ticker, _AsyncioCalls):
                 interruption = error
         for stream in streams:
             stream.update()  # The next run arms them again.
+        if interruption is not None:
+            raise interruption
+
+    def _leave_the_proactor(self, host: RingHost) -> None:
+        """Tasks that it has woken become callbacks, since it may have failed and never tick again."""
         ready = host.loop.ready
         for token in [each for each in ready if isinstance(each, FutureToken) and each._host is host]:
             ready.remove(token)
@@ -149,8 +159,6 @@ class EventLoop(Ticker, _AsyncioCalls):
         thread.asyncio_host = None
         if host.loop.stalled() and host in thread.asyncio_hosts:
             thread.asyncio_hosts.remove(host)
-        if interruption is not None:
-            raise interruption
 
     # Debug mode.
 

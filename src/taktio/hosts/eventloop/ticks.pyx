@@ -101,6 +101,8 @@ cdef class TimedCallback(Callback):
     cdef Ticker ticker
     cdef Token timer
 
+    _source_traceback = None  # asyncio's `call_later`, which takes the unusual calls, looks at it.
+
     cpdef cancel(self):
         self.ticker._drop_timer(self.timer)
         Callback.cancel(self)
@@ -110,6 +112,9 @@ cdef class TimedCallback(Callback):
 
     def __lt__(self, TimedCallback other not None):
         return self.deadline < other.deadline
+
+    def __le__(self, TimedCallback other not None):
+        return self.deadline <= other.deadline
 
     def __hash__(self):
         return id(self) >> 4

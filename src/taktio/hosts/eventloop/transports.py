@@ -48,6 +48,12 @@ def watched_socket_class(transports: Mapping[int, Any]) -> type[socket.socket]:
 
         return tell_and_call
 
+    def dup(sock: socket.socket) -> socket.socket:
+        """A plain socket, which is the only kind that `multiprocessing` can hand to another process."""
+        duplicate = socket.socket.dup(sock)
+        duplicate.__class__ = socket.socket
+        return duplicate
+
     news = {
         "fileno": SocketTransport._share_socket,
         **dict.fromkeys(["close", "detach"], SocketTransport._lose_socket),
@@ -55,7 +61,7 @@ def watched_socket_class(transports: Mapping[int, Any]) -> type[socket.socket]:
         **dict.fromkeys(["send", "sendall", "sendmsg", "shutdown", "setsockopt"], SocketTransport._flush),
     }
     methods = {name: telling(name, news[name]) for name in news}
-    return type("WatchedSocket", (socket.socket,), {"__slots__": (), **methods})
+    return type("WatchedSocket", (socket.socket,), {"__slots__": (), "dup": dup, **methods})
 
 
 class SocketTransport(_FlowControlled):  # type: ignore[misc]
