@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from taktio import Exec, Loop, gather, ops, race
+from taktio import BackendError, Exec, Loop, gather, ops, race
 from taktio.hosts.interrupts import _get_handler as _signal_handler
 from tests.conftest import HOSTS
-from tests.support import output_of, python, turns
+from tests.support import output_of, python, signal_between_steps, turns
 
 SCRIPT = """
 import signal, sys, threading, time
@@ -84,6 +84,53 @@ def test_a_child_forked_inside_exec_has_its_signals_back():
 
     before = signal.getsignal(signal.SIGINT)
     assert Exec(program()) == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_by_a_handler_in_mid_wait_gets_an_error(backend):
+    async def program():
+        await signal_between_steps(signal.SIGUSR1)
+        await ops.Nop()
+
+    forks = []
+    previous = signal.signal(signal.SIGUSR1, lambda *_: forks.append(os.fork()))
+    try:
+        Exec(program())
+    except BackendError:
+        if forks == [0]:
+            os._exit(0)
+        raise
+    finally:
+        if forks == [0]:
+            os._exit(1)
+        signal.signal(signal.SIGUSR1, previous)
+    assert os.waitpid(forks[0], 0)[1] == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_inside_exec_exits_with_its_own_status(backend):
+    async def fork():
+        await ops.Nop()
+        if (pid := os.fork()) == 0:
+            sys.exit(7)
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+    parent = os.getpid()
+    try:
+        assert Exec(race(fork(), turns(10**9))) == 7
+    except BaseException as error:
+        if os.getpid() != parent:
+            os._exit(getattr(error, "code", 1))
+        raise
+
+
+def test_exec_in_a_handler_is_refused_and_does_not_wait_for_the_outer_program(backend):
+    previous = signal.signal(signal.SIGUSR1, lambda *_: Exec(ops.Nop()))
+    try:
+        with pytest.raises(RuntimeError, match="by a signal's handler"):
+            Exec(gather(ops.Sleep(100), signal_between_steps(signal.SIGUSR1)))
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
 
 
 class Shutdown(Exception):

@@ -199,7 +199,7 @@ class SystemBackend(Backend):
             self.wakeups = None
 
     def _raised_itself(self, error: Exception) -> bool:
-        return isinstance(error, BackendError)
+        return self.closed or isinstance(error, BackendError)  # A fork can close it in mid-wait.
 
     def finish(self, job: Job, value: Any, error: BaseException | None) -> None:
         if type(value) is bytes and job.streamed:

@@ -39,13 +39,19 @@ def Exec(
         backend: "auto", "uring", "selectors", or a `Backend`, which stays yours to close.
 
     Raises:
-        RuntimeError: An event loop is running on this thread, or every program waits for another.
+        RuntimeError: An event loop or another `Exec` is running on this thread, or every program waits
+            for another.
         BackendError: The backend cannot be had, or broke its contract.
     """
     check_program(program)
     try:
         _check_nothing_is_running()
         loop = loop_for(backend, watched=False)
+        if loop.tasks:
+            raise RuntimeError(
+                "Exec was called by a signal's handler or a finaliser, inside another Exec; "
+                "raise from the handler, as sys.exit does, and clean up in the program's `finally` block"
+            )
         context = _context_for(dispatcher)
     except Exception:
         discard(program)
@@ -142,6 +148,8 @@ def drive(
     if stop is not None:
         for root in roots:
             if root.done() and not root.cancelled() and root.exception() is not stop:
+                if stop is loop.failed and isinstance(root.exception(), SystemExit):
+                    return  # A forked child is exiting, and its status matters more than its parent's ring.
                 stop.__context__ = root.exception() or stop.__context__
         raise stop
 

@@ -323,3 +323,6 @@ cdef class NativeRing(Ring):
         self.queues = self.pool = NULL
         self.sqes = NULL
         self.fd = -1
+        # A fork in a signal's handler closes the child's ring in mid-wait, so leave it empty queues.
+        self.queued_tail = self.reaped_tail = 0
+        self.sq_head = self.sq_tail = self.sq_flags = self.cq_head = self.cq_tail = &self.queued_tail
