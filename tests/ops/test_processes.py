@@ -183,3 +183,15 @@ def test_a_fork_keeps_a_file_that_took_the_number_of_a_closed_pipe():
         os.waitpid(worker, 0)
         os.set_blocking(reading, False)
         assert os.read(reading, 9) == b"kept"
+
+
+def test_a_loop_that_waits_for_a_finished_child_can_be_timed_out(run):
+    async def program():
+        async with await ops.Spawn(["true"]) as child:
+            await child.wait()
+            with pytest.raises(TimeoutError):
+                async with timeout(0.001):
+                    for _ in range(10**6):
+                        await child.wait()
+
+    run(program())

@@ -195,7 +195,7 @@ async def race(*programs: Awaitable[T]) -> T:
 
 
 async def shield(program: Awaitable[T]) -> T:
-    """Run `program` to its end. A cancellation that comes meanwhile is raised at the next await."""
+    """Run `program` to its end. A cancellation meanwhile is raised at the next unshielded await."""
     group = _Shielded()
     child = group.start(program)
     await group

@@ -17,7 +17,7 @@ from typing import Self
 
 from taktio.core.dispatch import Backoff
 from taktio.core.groups import shield
-from taktio.core.op import Op
+from taktio.core.op import Op, must_yield, next_tick
 from taktio.ops.launch import launch
 from taktio.ops.leftovers import by_descriptor as leftovers
 from taktio.ops.leftovers import identify
@@ -94,6 +94,8 @@ class Process:
 
     async def wait(self) -> int:
         """Wait for the child to exit. Gives its status, or minus the signal that ended it."""
+        if self.returncode is not None and must_yield():
+            await next_tick()
         backoff = None
         while (returncode := self._peek()) is None:
             if self._pidfd < 0:  # Not before: a quick tool has exited by the time that anyone waits.
