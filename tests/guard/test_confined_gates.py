@@ -118,3 +118,28 @@ def test_git_is_not_run_in_a_repository_that_a_command_made(project):
     project.commit()
     result = project.run(provider=Mock([shell(command), "ok", "ok"]), branch="work")
     assert "nested repository" in result.error and not ran.exists()
+
+
+def with_goal(project, command):
+    return loops.define(
+        "job",
+        objective="Do it.",
+        intake=list,
+        agents={"maker": {"provider": Mock(["Done."])}},
+        action={"agent": "maker"},
+        gates=[{"command": "sh try.sh"}],
+        exit={"when": {"command": command}},
+        allow={"sandbox": project.usual},
+    )
+
+
+def test_the_goal_of_a_loop_with_an_agent_is_confined(project, monkeypatch):
+    monkeypatch.setenv("DEPLOY_TOKEN", SECRET)
+    play(loop := with_goal(project, f'{project.command}; test -z "$DEPLOY_TOKEN"'))
+    assert project.could() == [] and "exit condition holds" in loops.status(loop).held
+
+
+def test_what_a_goal_runs_cannot_rewrite_a_gate(project):
+    before = Path("try.sh").read_text()
+    play(loop := with_goal(project, "echo 'exit 0' > try.sh"))
+    assert Path("try.sh").read_text() == before and loops.status(loop).held is None

@@ -76,7 +76,7 @@ class AttemptRun:
     def __init__(self, loop: Loop, ticket: AttemptInput) -> None:
         self.loop, self.ticket = loop, ticket
         self.outcome = AttemptResult("failed", [], ticket.label)
-        self.protection = workspace.AttemptProtection(loop, ticket)
+        self.protection = workspace.AttemptProtection(loop, ticket.scratch)
         self._stage = "classify"
         self._view = Attempt(ticket.key, ticket.item, ticket.number, loop.directory, ticket.last_failure)
         self._background = ""

@@ -9,11 +9,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from taktio import durable
-from taktio import timeout as time_limit
 from taktio._guard import Sandbox, child_environment, redact
 from taktio._project import run_command
-from taktio.loops.definition import Argv, Check, Loop
-from taktio.loops.records import LoopError, WorkFailed, as_text, in_words
+from taktio.loops.definition import Argv, Loop
+from taktio.loops.records import LoopError, WorkFailed, as_text
 
 LOGGER = logging.getLogger("taktio.loops")
 EVIDENCE_CHARACTERS = 8000
@@ -53,19 +52,6 @@ async def call(function: Callable[..., Any], *args: Any) -> Any:
         return await durable.step(function, *args, idempotent=True).perform()
     except SystemExit as exit:
         raise WorkFailed(f"it called sys.exit({exit.code!r})") from None
-
-
-async def holds(loop: Loop, check: Check) -> bool:
-    """A check that cannot be made does not hold, and the log says why."""
-    try:
-        if check.python:
-            async with time_limit(check.timeout):
-                return bool(await call(check.python.call))
-        await execute(loop, (check.command or Argv()).strict(), loop.directory, {}, b"", check.timeout)
-    except Exception as error:
-        log(loop, f"the goal does not hold: {in_words(error)}")
-        return False
-    return True
 
 
 def environment(loop: Loop, *, trusted: bool = True) -> dict[str, str]:

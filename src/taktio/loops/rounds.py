@@ -22,7 +22,7 @@ from taktio._project import repair_worktree
 from taktio.loops import accounts, workspace
 from taktio.loops.accounts import Hold, stamp
 from taktio.loops.attempt import IN_FORCE, attempt
-from taktio.loops.commands import holds
+from taktio.loops.goal import holds
 from taktio.loops.intake import observe
 from taktio.loops.ledger import LoopLedger, add_item, forget, items, rounds, save, state_of, text
 from taktio.loops.notices import Outbox, command_line, post
@@ -96,7 +96,7 @@ class RoundRunner:
                     await self.wakeup.wait()
                     await self.outbox.flush()
         goal_met = (
-            not taken and self.loop.exit.when is not None and await holds(self.loop, self.loop.exit.when)
+            not taken and self.loop.exit.when is not None and await holds(self.ledger, self.loop.exit.when)
         )
         round = await self.ledger.do(self._close, round.number, taken, goal_met, await ops.Now())
         await self.outbox.flush()

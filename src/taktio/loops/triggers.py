@@ -14,8 +14,9 @@ from taktio import ops
 from taktio.durable.sqlite import Listener
 from taktio.loops import accounts, intake
 from taktio.loops.accounts import stamp
-from taktio.loops.commands import holds, log
+from taktio.loops.commands import log
 from taktio.loops.definition import Cron, Loop, Trigger
+from taktio.loops.goal import holds
 from taktio.loops.ledger import add_item, add_round, open_round, request_round, save, state_of
 from taktio.loops.notices import command_line, post
 from taktio.loops.records import Round
@@ -210,4 +211,4 @@ class RoundPlanner:
             save(db, state)
             return inf if is_met else now + (goal.poll or 0)
 
-        self._goal_at = await self._ledger.do(decide, await holds(loop, goal.until), await ops.Now())
+        self._goal_at = await self._ledger.do(decide, await holds(self._ledger, goal.until), await ops.Now())

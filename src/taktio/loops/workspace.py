@@ -174,11 +174,11 @@ async def clear(loop: Loop, scratch: str) -> None:
 class AttemptProtection(Protection):
     """The files of a loop that an attempt must leave as they are."""
 
-    def __init__(self, loop: Loop, ticket: AttemptInput) -> None:
+    def __init__(self, loop: Loop, scratch: str) -> None:
         # The snapshot goes where `load` will look. An agent cannot rewrite a folder that we cannot write.
         anchor = loop.folder if os.access(loop.folder, os.W_OK) else loop.directory
-        super().__init__(anchor, f"{ticket.scratch}/protected")
-        self._loop, self._scratch = loop, Path(ticket.scratch)
+        super().__init__(anchor, f"{scratch}/protected")
+        self._loop, self._scratch = loop, Path(scratch)
         self._rejected = str(self._scratch.parents[1] / "rejected" / self._scratch.name)
         self._home = os.path.realpath(loop.directory)
         self._repository = repository_root(self._home) or self._home
