@@ -6,7 +6,7 @@ from msgspec import Meta, Struct, field
 from taktio._project import WorkflowError, convert, parse_document
 
 
-class Step(Struct):
+class Step(Struct, forbid_unknown_fields=True):
     refused: ClassVar = {"old": "Rename it."}
     name: str
     edit: bool = False
@@ -20,10 +20,8 @@ class File(Struct, forbid_unknown_fields=True):
     groups: dict[str, dict[str, int]] = {}
 
 
-def read(text, warnings=None):
-    return convert(
-        parse_document(text.encode(), "f"), File, warn=([] if warnings is None else warnings).append
-    )
+def read(text):
+    return convert(parse_document(text.encode(), "f"), File)
 
 
 def test_the_type_says_what_a_scalar_is():
@@ -34,10 +32,9 @@ def test_the_type_says_what_a_scalar_is():
     assert file.steps == [Step("no", False, 3, ["4.10"], [4.1]), Step("a", limit="infinite")]
 
 
-def test_an_unknown_key_is_warned_of_and_a_misspelt_one_refused():
-    read("steps:\n- name: a\n  colour: 1\n  x-mine: 1\nx-mine: 1", warnings := [])
-    assert list(map(str, warnings)) == ["f:3: the unknown key 'colour' is ignored. Remove it."]
-    with pytest.raises(WorkflowError, match=r"f:3: there is no key 'edti'\. Did you mean 'edit'"):
+def test_an_unknown_key_is_refused_unless_it_is_the_user_s():
+    read("steps:\n- name: a\n  x-mine: 1\nx-mine: 1")
+    with pytest.raises(WorkflowError, match=r"f:3: .*edti: there is no such field\. Did you mean 'edit'"):
         read("steps:\n- name: a\n  edti: 1")
 
 

@@ -350,14 +350,14 @@ def test_blocked_and_a_step_for_people_abort_an_unattended_run(bench):
 
 
 def test_the_run_folder_can_be_read(bench):
-    bench.workflow(bench.step("a", "ok>COMPLETE", colour="red"))
+    bench.workflow(bench.step("a", "ok>COMPLETE"))
     bench.script(("a", "All done."))
     result = bench.run(run_id="../odd id")
     folder = Path(result.folder)
     assert folder.parent == bench.root / ".taktio/runs"
     assert json.loads((folder / "meta.json").read_text())["status"] == "completed"
     assert "## 1. a\n\n### Reply of a\n\nAll done." in (folder / "trace.md").read_text()
-    assert "colour" in bench.events(result, "workflow_start")[0]["warnings"][0]
+    assert "the persona 'a'" in bench.events(result, "workflow_start")[0]["warnings"][0]
 
 
 @pytest.mark.parametrize(

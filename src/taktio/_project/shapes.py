@@ -6,7 +6,6 @@ A Struct says more about its keys in class variables, all optional:
 - `shorthand`: a function that gives the mapping for which a lone value stands, or None.
 
 Keys that start with `x-` are the user's. Any other unknown key is an error under `forbid_unknown_fields`.
-Elsewhere, given `warn`, it is an error if it is nearly a known key and a warning if not.
 A `tuple[X, ...]` takes one item without brackets, and a `list[X]` does not.
 """
 
@@ -19,10 +18,9 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
-from .document import FLAGS, INTEGER, Node, Problem, WorkflowError, choose_from, did_you_mean, quote
+from .document import FLAGS, INTEGER, Node, WorkflowError, choose_from
 
 T = TypeVar("T")
-Warn = Callable[[Problem], None] | None
 
 _COMPLAINT = re.compile(r"(.*?)(?: - at `(?:key` in `)?\$(.*)`)?\Z", re.DOTALL)
 _STEP = re.compile(r"\[(\d+|\.\.\.)\]|\.([^.\[]+)")
@@ -43,7 +41,6 @@ def convert(
     node: Node,
     kind: type[T],
     *,
-    warn: Warn = None,
     dec_hook: Callable[[type, Any], Any] | None = None,
     strict: bool = False,
 ) -> T:
@@ -53,7 +50,7 @@ def convert(
     values are taken as they are. `dec_hook` is msgspec's, and its `ValueError` says the cause and the fix.
     """
     info = _type_info(kind)
-    data = node.data() if strict else _typed(node, info, warn)
+    data = node.data() if strict else _typed(node, info)
 
     def complaint() -> tuple[T | None, str]:
         try:
@@ -84,19 +81,19 @@ def _choose(info: Any, value: Any) -> Any:
     return next((option for option in options if not isinstance(option, _MAPPINGS + _LISTS)), options[0])
 
 
-def _typed(node: Node, info: Any, warn: Warn) -> Any:
+def _typed(node: Node, info: Any) -> Any:
     value, chosen = node.value, _choose(info, node.value)
     if isinstance(chosen, inspect.AnyType):
         return node.data()
     if isinstance(chosen, inspect.VarTupleType) or (isinstance(chosen, _LISTS) and isinstance(value, list)):
-        return [_typed(item, chosen.item_type, warn) for item in node]
+        return [_typed(item, chosen.item_type) for item in node]
     if isinstance(chosen, inspect.DictType) and isinstance(value, dict):
-        return {key: _typed(child, chosen.value_type, warn) for key, child in node.mapping().items()}
+        return {key: _typed(child, chosen.value_type) for key, child in node.mapping().items()}
     if isinstance(chosen, inspect.StructType):
         if not isinstance(value, dict | list) and node and hasattr(chosen.cls, "shorthand"):
             node = Node.of(chosen.cls.shorthand(value) or value, node.place)
         if isinstance(node.value, dict):
-            return _fields(node, chosen, warn)
+            return _fields(node, chosen)
     if isinstance(value, dict | list):
         return [item.value for item in value] if isinstance(value, list) else node.data()
     if isinstance(value, str):
@@ -108,22 +105,16 @@ def _typed(node: Node, info: Any, warn: Warn) -> Any:
     return value
 
 
-def _fields(node: Node, info: inspect.StructType, warn: Warn) -> dict[str, Any]:
+def _fields(node: Node, info: inspect.StructType) -> dict[str, Any]:
     known, found = {field.encode_name: field.type for field in info.fields}, {}
     refused = getattr(info.cls, "refused", {})
     for key, child in node.mapping().items():
         if key in refused:
             raise child.error(f"`{key}` is not supported here", refused[key])
         if key in known:
-            found[key] = _typed(child, known[key], warn)
-        elif key.startswith("x-"):
-            continue
-        elif info.forbid_unknown_fields:
+            found[key] = _typed(child, known[key])
+        elif info.forbid_unknown_fields and not key.startswith("x-"):
             found[key] = None
-        elif warn:
-            if guess := did_you_mean(key, known):
-                raise child.error(f"there is no key {quote(key)}", guess)
-            warn(child.warning(f"the unknown key {quote(key)} is ignored", "Remove it."))
     return found
 
 

@@ -1,5 +1,7 @@
 import pytest
 
+from taktio.workflows import WorkflowError
+
 PACKAGE = "~/repertoire/@acme/flows"
 ONE_STEP = {
     "name": "w",
@@ -44,10 +46,27 @@ def test_aliases_paths_and_text(project):
 
 
 @pytest.mark.parametrize("name", ["codr", "CODER", "coder.", "\uff43\uff4f\uff44\uff45\uff52"])
-def test_a_mistyped_name_loads_with_a_suggestion(project, name):
-    workflow = project.with_step(persona=name, instruction="確認してください")
-    assert workflow.steps[0].persona.text == name
-    assert [warning.fix.partition("?")[0] for warning in workflow.warnings] == ["Did you mean 'coder'"]
+def test_a_mistyped_name_is_refused_with_a_suggestion(project, name):
+    with pytest.raises(WorkflowError, match="Did you mean 'coder'"):
+        project.with_step(persona=name)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"persona": "./personas/gone.md"},
+        {"persona": "@owner/package/gone"},
+        {"output_contracts": {"report": [{"name": "r.md", "format": "audit-findings"}]}},
+    ],
+)
+def test_a_name_that_cannot_be_meant_as_text_is_refused(project, keys):
+    with pytest.raises(WorkflowError, match="was not found"):
+        project.with_step(**keys)
+
+
+def test_a_persona_may_be_only_a_label(project):
+    workflow = project.with_step(persona="poet", instruction="確認してください")
+    assert workflow.steps[0].persona.text == "poet" and len(workflow.warnings) == 1
 
 
 def test_extends_then_includes_from_the_files_layer_down(project):

@@ -214,8 +214,20 @@ def test_broken_schemas(project, schema, message):
     assert message in project.refusal(project.step, structured_output={"schema_ref": "x"})
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"gates": ["make test"]},
+        {"rules": [{"condition": "ok", "next": "COMPLETE", "gates": 1}]},
+        {"parallel": [SUB | {"gates": 1}]},
+    ],
+)
+def test_a_key_that_would_be_dropped_is_refused(project, keys):
+    with pytest.raises(WorkflowError, match="gates: there is no such field"):
+        project.with_step(**keys)
+
+
 DOUBTFUL = {
-    "'colour' is ignored": {"colour": "red"},
     "has no rules": {"rules": None},
     "leads nowhere": {"rules": OK},
     "never holds": {"parallel": [SUB], "rules": [{"condition": "all(ok, ok)", "next": "s"}]},

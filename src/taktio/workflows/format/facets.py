@@ -84,11 +84,18 @@ class Facets:
                 f"the {kind} {quote(name)} was not found",
                 fix or self.lookup.advice(folder, name, MARKDOWN),
             )
-            # A persona may well be one word, and so may an order such as "Review".
-            if kind != "persona" and (by_path or (kind != "report_format" and not name.istitle())):
+            if by_path or not self._could_be_text(kind, name, folder):
                 raise ref.error(cause, fix)
             self.lookup.sources.warn(ref.warning(f"{cause}, so the name itself is its text", fix))
         return path
+
+    def _could_be_text(self, kind: str, name: str, folder: str) -> bool:
+        """A persona may well be only a label, a format "markdown", and an order "Review"."""
+        if kind not in ("persona", "report_format"):
+            return name.istitle()
+        known = [*self.lookup.files(folder, MARKDOWN), *self.owner[KINDS[kind][1]].mapping().keys() - {name}]
+        is_label = name.isalpha() if kind == "report_format" else not name.startswith("@")
+        return is_label and not did_you_mean(name, known, cutoff=0.85)
 
     def _seems_a_name(self, text: str, folder: str) -> bool:
         """A word with a full stop, or in a script without spaces, is prose unless it is nearly a name."""

@@ -77,7 +77,7 @@ class Sources:
 
     def check(self, node: Node, shape: Any) -> Node:
         if node:
-            convert(node, shape, warn=self.warn)
+            convert(node, shape)
         return node
 
     def document(self, path: Path) -> Node:

@@ -39,18 +39,15 @@ _HELP = {
 }
 
 
-def shape(title: str, keys: Mapping[str, Any], *required: str, strict: bool = True, **notes: Any) -> Any:
-    """The type of a mapping with these keys. `notes` are the class variables that `convert` reads.
-
-    It is `strict` about other keys, but where takt drops them in silence: in steps and their rules.
-    """
+def shape(title: str, keys: Mapping[str, Any], *required: str, **notes: Any) -> Any:
+    """The type of a mapping with these keys. `notes` are the class variables that `convert` reads."""
     names = {f"key{number}": key for number, key in enumerate(keys)}  # Some keys are not identifiers.
     fields = [
         (name, keys[key]) if key in required else (name, keys[key], msgspec.UNSET)
         for name, key in names.items()
     ]
     return msgspec.defstruct(
-        title, fields, rename=names, kw_only=True, forbid_unknown_fields=strict, namespace=notes
+        title, fields, rename=names, kw_only=True, forbid_unknown_fields=True, namespace=notes
     )
 
 
@@ -97,7 +94,7 @@ SUBWORKFLOW = shape(
 )
 
 _ROUTE = {"condition": TEXT, "when": TEXT, "next": TEXT, "return": TEXT, "appendix": PROSE}
-_RULE = shape("Rule", _ROUTE | {"interactive_only": bool, "requires_user_input": bool}, strict=False)
+_RULE = shape("Rule", _ROUTE | {"interactive_only": bool, "requires_user_input": bool})
 _SELECTOR = shape("Selector", {"persona": _REF, "instruction": _REF}, "instruction")
 _REPORT = shape("Report", {"name": TEXT, "format": _REF, "order": _REF, "use_judge": bool}, "name")
 _RETRY = shape("Retry", {"retry_instruction": _REF, "min_retry": count(0), "max_retry": count(0)})
@@ -178,7 +175,7 @@ _TOP_ONLY = (
 
 _NOT_BELOW = dict.fromkeys(_TOP_ONLY, "A parallel sub-step cannot have it: make this a step of its own.")
 
-_SUB_STEPS = items(shape("SubStep", _AGENT, "name", strict=False, refused=_REFUSED | _NOT_BELOW))
+_SUB_STEPS = items(shape("SubStep", _AGENT, "name", refused=_REFUSED | _NOT_BELOW))
 _SELECTION = shape(
     "Selection", {"mode": Literal["replace", "cumulative"], "reports": NAMES, "selector": _SELECTOR}
 )
@@ -260,7 +257,7 @@ WORKFLOW = shape(
     {
         "name": TEXT,
         "description": PROSE,
-        "steps": items(shape("Step", _STEP, "name", strict=False, refused=_REFUSED), 1),
+        "steps": items(shape("Step", _STEP, "name", refused=_REFUSED), 1),
         "initial_step": TEXT,
         "max_steps": count() | Literal["infinite"],
         **dict.fromkeys(_ALIASES, named(TEXT)),
@@ -280,7 +277,7 @@ WORKFLOW = shape(
 
 
 def json_schema() -> dict[str, Any]:
-    """The JSON Schema of a workflow file, for editors. It also flags the keys that a load warns of."""
+    """The JSON Schema of a workflow file, for editors."""
 
     def retyped(schema: dict[str, Any]) -> dict[str, Any]:  # msgspec would overwrite a `type` of ours.
         if "types" in schema:
