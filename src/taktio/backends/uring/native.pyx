@@ -150,7 +150,9 @@ cdef class NativeRing(Ring):
             result = abi.ring_enter(self.fd, count, wait, flags | abi.ENTER_EXT_ARG, &argument)
         return result
 
-    cdef int checked_call(self, unsigned wait, abi.Timespec *limit, unsigned flags=abi.ENTER_GETEVENTS) except -1:
+    cdef int checked_call(
+        self, unsigned wait, abi.Timespec *limit, unsigned flags=abi.ENTER_GETEVENTS
+    ) except -1:
         if self.call(wait, limit, flags) < 0 and errno not in (EINTR, ETIME, EBUSY, EAGAIN):
             raise BackendError(f"io_uring_enter failed: {last_error()}")
         return 0
