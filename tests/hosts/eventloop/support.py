@@ -4,6 +4,7 @@ import asyncio
 import select
 import socket
 from contextlib import asynccontextmanager
+from itertools import cycle
 
 
 class Recorder(asyncio.Protocol):
@@ -40,8 +41,12 @@ class Recorder(asyncio.Protocol):
 
 
 class BufferedRecorder(Recorder, asyncio.BufferedProtocol):
+    def __init__(self):
+        super().__init__()
+        self.sizes = cycle([1000, 1000, 16 << 10])  # After a large one, the loop reads ahead.
+
     def get_buffer(self, hint):
-        self.room = bytearray(1000)
+        self.room = bytearray(next(self.sizes))
         return self.room
 
     def buffer_updated(self, count):

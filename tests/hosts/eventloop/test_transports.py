@@ -250,6 +250,26 @@ async def test_a_duplicate_gets_all_that_follows_a_pause(loop):
             assert await loop.sock_recv(duplicate, 9) == b"yours"
 
 
+async def test_what_a_small_buffer_has_no_room_for_stays_in_the_socket(loop):
+    class Header(BufferedRecorder):
+        def get_buffer(self, hint):
+            self.room = bytearray(4 - len(self.data))
+            return self.room
+
+        def buffer_updated(self, count):
+            super().buffer_updated(count)
+            if len(self.data) == 4:
+                self.transport.pause_reading()
+
+    async with connection(protocol=Header) as (near, far):
+        far.send(b"he")
+        await near.has(2)
+        far.send(b"adbody")
+        assert await near.has(4) == b"head"
+        with near.transport.get_extra_info("socket").dup() as duplicate:
+            assert duplicate.recv(9) == b"body"
+
+
 async def test_a_duplicate_is_a_plain_socket(loop):
     async with connection() as (near, _):
         with near.transport.get_extra_info("socket").dup() as duplicate:

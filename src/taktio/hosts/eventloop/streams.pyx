@@ -217,6 +217,7 @@ cdef class Stream(Requester):
     cdef public int most_held  # The most bytes that may wait in the outbox.
     cdef int parcel, error, unread_bytes, last_read_bytes, large_reads
     cdef public bint buffered  # Whether the receiver is a BufferedProtocol.
+    cdef bint roomy  # Whether its last buffer was large. A small one may be meant to leave the rest unread.
     cdef public bint reading, writing  # What the transport waits for.
     cdef public bint diverted  # Whether writes go to the transport: it has a backlog, or refuses them.
     cdef public bint must_poll, must_check
@@ -266,6 +267,8 @@ cdef class Stream(Requester):
     # The ring's side.
 
     cdef inline bint may_read_ahead(self) noexcept:
+        if self.buffered and not self.roomy:
+            return False
         return self.streams.ring.multishot_recv_bytes and not (self.must_poll or self.large_reads)
 
     cdef disarm(self):
@@ -437,6 +440,9 @@ cdef class Stream(Requester):
         except BaseException as error:
             self.transport._protocol_failed(error, "get_buffer")
             return
+        if self.roomy != (view.len >= LARGE_BYTES):
+            self.roomy = not self.roomy
+            self.update()
         if source == NULL:
             count = recv(self.fd, view.buf, view.len, MSG_DONTWAIT)
             code = errno

@@ -182,6 +182,8 @@ class SocketTransport(_FlowControlled):  # type: ignore[misc]
                 tls._app_transport.write = stream.receiver.write
         else:
             stream.receiver, stream.buffered = protocol, is_buffered(protocol)
+            if stream.buffered:
+                stream.update()  # It may have been reading ahead for the last protocol.
 
     # Reading.
 
