@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from taktio import Exec, gather, http, ops, race, timeout
+from taktio import Event, Exec, gather, http, ops, race, timeout
 from taktio.agents import Agent, Ask, Mock, ToolCall, tool
 from taktio.durable import (
     Approval,
@@ -30,6 +30,7 @@ from taktio.durable import (
 )
 from tests.durable.cases import die_once, effects, note
 from tests.durable.stand_in import KEY, model_server
+from tests.durable.support import until
 
 
 def deployed(folder):
@@ -306,6 +307,30 @@ async def in_no_fixed_order(folder, url, saves=False):
     return replies
 
 
+async def refunding(folder):
+    await act(folder, "refund")
+    await ops.Sleep(0 if deployed(folder) else 600)
+
+
+async def raising_again(folder):
+    doubted = Event()
+
+    async def doubting():
+        try:
+            await act_and_die(folder)
+        except OutcomeUnknown:
+            doubted.set()
+            await step(until, lambda: "refund" in effects(folder), idempotent=True)
+            raise
+        doubted.set()
+
+    async def acting():
+        await doubted.wait()
+        await step(refunding, folder, idempotent=True)
+
+    await gather(doubting(), acting())
+
+
 class NestedCases:
     @pytest.fixture
     def folder(self, tmp_path):
@@ -349,6 +374,13 @@ class NestedCases:
     def test_code_that_names_an_unknown_outcome_is_given_it(self, runs, folder):
         assert runs.survive(outer, "reconciling", folder) == "found"
         assert len(effects(folder)) == 1
+
+    def test_going_back_to_an_unknown_outcome_keeps_the_effects_inside_another_branch(self, runs, folder):
+        self.parked(runs.survive, raising_again, folder)
+        deploy(folder)
+        runs.resolve(value=None)
+        runs.run(raising_again, folder)
+        assert effects(folder)[1:] == ["refund"]
 
     def test_an_unsafe_effect_under_new_arguments_has_diverged(self, runs, folder):
         self.parked(runs.run, unsafe_outer, "straying", folder)

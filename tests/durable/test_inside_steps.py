@@ -12,12 +12,13 @@ from uuid import uuid4
 
 import pytest
 
-from taktio import Exec, http
+import taktio
+from taktio import Exec, gather, http
 from taktio.durable import Approval, Diverged, Retry, Stopped, as_step, idempotency_key, step
 from tests.durable.cases import die_once, effects, note
-from tests.durable.nested_cases import act, act_plainly, chat, is_rerun
+from tests.durable.nested_cases import act, act_plainly, chat, deploy, deployed, is_rerun, refunding
 from tests.durable.stand_in import KEY, model_server
-from tests.durable.support import crash, park
+from tests.durable.support import crash, park, until
 
 
 @pytest.fixture
@@ -201,6 +202,36 @@ def test_the_tries_of_a_retry_inside_a_step_share_their_key_and_their_effects(ru
     assert Exec(run(work)) == {2: "failed", 3: "paid"}[attempts]
     assert keys == keys[:1] * attempts
     assert effects(folder) == ["reserved"]
+
+
+def test_reopening_a_run_keeps_the_effects_inside_another_branchs_step(store, folder):
+    def check():
+        if not deployed(folder):
+            raise LookupError
+
+    async def program():
+        checked = taktio.Event()
+
+        async def checking():
+            try:
+                await step(check)
+            finally:
+                checked.set()
+                await step(until, lambda: effects(folder), idempotent=True)
+
+        async def acting():
+            await checked.wait()
+            await step(refunding, folder, idempotent=True)
+
+        await gather(checking(), acting())
+
+    for _ in range(2):
+        with pytest.raises(LookupError):
+            Exec(store.run("r", program))
+        store.reopen("r")
+    deploy(folder)
+    Exec(store.run("r", program))
+    assert effects(folder) == ["refund"]
 
 
 @pytest.mark.parametrize("status", [400, 401])

@@ -177,6 +177,18 @@ def test_a_cancelled_server_lets_effects_end_and_starts_no_more(store, folder, h
     assert effects(folder) == ["begun", "next"]
 
 
+async def deploying_an_agent(folder):
+    await step(deploying, folder, 0.2, idempotent=True)
+
+
+def test_nor_does_it_start_effects_inside_a_step_that_can_start_again(store, folder):
+    store.start("r", deploying_an_agent, folder)
+    serving(store, once(lambda: effects(folder)), grace=600)
+    assert effects(folder) == ["begun"] and store.status("r").status == "interrupted"
+    serving(store, ended(store, "r"))
+    assert effects(folder) == ["begun", "next"]
+
+
 def test_the_grace_has_an_end(store, folder):
     store.start("r", deploying, folder, 600)
     serving(store, once(lambda: effects(folder)), grace=0)

@@ -18,6 +18,7 @@ Status = Literal[
     "running", "interrupted", "parked", "ready", "diverged", "done", "failed", "stopped", "over_budget"
 ]
 FINAL = ("done", "failed", "stopped", "over_budget")
+SPARE_ORIGINS = 1 << 31  # From here up, an origin is no step's number.
 
 
 class Answer(Struct, frozen=True, dict=True, weakref=True):
@@ -194,6 +195,14 @@ class StepRecord(Struct, gc=False):
     def is_spare(self, retaken: StepRecord) -> bool:
         """When a run goes back to the step `retaken`, whether this later one must not be performed again."""
         return self.branch != retaken.branch and (self.outcome == "ok" or self.is_unsafe)
+
+    def leaves_records(self, retaken: StepRecord) -> bool:
+        """Whether it is to start again after going back to `retaken`, and so needs the records inside it.
+
+        They move to one of the `SPARE_ORIGINS`, since its number may go to another step.
+        """
+        is_later = self.origin == self.number or self.origin >= SPARE_ORIGINS
+        return self.branch != retaken.branch and is_later and not self.is_spare(retaken)
 
 
 class AnswerRecord(Struct):

@@ -11,12 +11,13 @@ from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
 from typing import Any
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 from temporalio import workflow
 
 from taktio.core.lowlevel import TaskToken
 from taktio.durable import Diverged, Stopped, Wait
 from taktio.durable.run import (
+    SPARE_ORIGINS,
     AnswerRecord,
     Codec,
     Machine,
@@ -295,9 +296,13 @@ class TemporalDriver:
 
     def _rewind(self, doubted: StepRecord) -> None:
         turn = doubted.turn or 0
-        self.machine.keep_spares(
-            spares := [e for e in self.entries if e.after > turn and e.is_spare(doubted)]
-        )
+        spares = [e for e in self.entries if e.after > turn and e.is_spare(doubted)]
+        for entry in self.entries:
+            if entry.after > turn and entry.leaves_records(doubted) and entry.origin in self.nested:
+                origin = max(SPARE_ORIGINS, max(self.nested) + 1)
+                self.nested[origin] = self.nested.pop(entry.origin)
+                spares.append(replace(entry, origin=origin, idempotent=1, outcome=None, value=None))
+        self.machine.keep_spares(spares)
         self._spares += spares
         self.entries = [entry for entry in self.entries if entry.after <= turn]
         undone = [entry for entry in self.turns[turn + 1 :] if entry.after <= turn]
@@ -305,7 +310,9 @@ class TemporalDriver:
         for entry in (doubted, *undone):
             entry.turn = None
         self.answers = {step: said for step, said in self.answers.items() if step <= len(self.entries)}
-        self.nested = {step: kept for step, kept in self.nested.items() if step <= len(self.entries)}
+        self.nested = {
+            step: kept for step, kept in self.nested.items() if not len(self.entries) < step < SPARE_ORIGINS
+        }
         self._shown.clear()
         self.era += 1
         self.machine.rewind(doubted, undone)

@@ -189,6 +189,8 @@ class _ServedRun:
 class _StepAttempt:
     """One start of a step, and its meter. It outlives any one activity."""
 
+    is_paused = False
+
     def __init__(self, served: _ServedRun, ticket: Ticket) -> None:
         self.watchers = 0
         self.source: Replay | None = None  # The program whose operation it performs.

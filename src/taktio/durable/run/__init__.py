@@ -6,7 +6,7 @@ from taktio.durable.codec import FORMAT, Codec
 from taktio.durable.describe import describe, digest, is_ask_digest, kind_of, name_of
 from taktio.durable.errors import diverged, parked, related
 from taktio.durable.operations import KEY, CannotPark, Key
-from taktio.durable.records import FINAL, AnswerRecord, Status, StepRecord
+from taktio.durable.records import FINAL, SPARE_ORIGINS, AnswerRecord, Status, StepRecord
 from taktio.durable.run.journal import Journal, StepScope
 from taktio.durable.run.machine import LINGER_SECONDS, MENDABLE, Machine, encode_outcome
 from taktio.durable.run.recall import NestedRecord
@@ -20,6 +20,7 @@ __all__ = [
     "KEY",
     "LINGER_SECONDS",
     "MENDABLE",
+    "SPARE_ORIGINS",
     "AnswerRecord",
     "CannotPark",
     "Codec",

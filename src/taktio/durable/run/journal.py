@@ -58,6 +58,10 @@ class StepHost(Meter, Protocol):
 
     thread: int  # The one that runs the step.
 
+    @property
+    def is_paused(self) -> bool:
+        """Whether its server is stopping, and so would cut short an effect that began now."""
+
     def journal(self) -> Journal:
         """Made when first asked for, as most steps have nothing inside."""
 
@@ -154,7 +158,7 @@ class Journal:
         self._patches = {record.label: bool(record.starts) for record in records if record.kind == "patch"}
         self._records = {record.number: record for record in records}
         self._last = max([max(record.number, record.parent) for record in records], default=0)
-        self._equals = Counter([(record.parent, record.label, record.digest) for record in records])
+        self._equals = Counter({(each.parent, each.label, each.digest): each.ordinal for each in records})
         self._callers = Callers()
         self._lock = RLock()
         self._unsaved: dict[int, NestedRecord] = {}
@@ -313,6 +317,8 @@ class Journal:
 
     async def begin(self, parent: StepScope, record: NestedRecord, op: Any, blocking: bool) -> StepScope:
         """Count an effect, and keep its intent: at once if it is unsafe, or else with the next record."""
+        if self._host.is_paused and all(each.idempotent for each in parent.chain()):
+            await self._wait(parent, blocking, PARK_SECONDS, CancelledError())
         if any(each.is_ignored for each in self._denials.copy()):
             await _sleep(
                 _TICK_SECONDS, blocking
@@ -465,7 +471,7 @@ class Journal:
         scope: StepScope,
         blocking: bool,
         patience: float,
-        halt: Diverged | None,
+        halt: BaseException | None,
         must_wait: Callable[[], bool] = lambda: True,
     ) -> None:
         """Suspend the step, with `halt` or to park, once all that runs has waited for `patience` seconds."""
@@ -496,7 +502,7 @@ class Journal:
             for each in scope.chain():
                 each.waiters += change
 
-    def _suspend(self, scope: StepScope, halt: Diverged | None) -> None:
+    def _suspend(self, scope: StepScope, halt: BaseException | None) -> None:
         waiting = {*scope.chain(), *[each for each in self._running if each.waiters]}
         self._is_closed = True
         if spoilt := next((each for each in waiting if each.effect and not each.idempotent), None):

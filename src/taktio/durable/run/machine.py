@@ -230,6 +230,8 @@ class Machine:
             if spare.label == entry.label and self.replay.matches(token, spare.label, spare.digest):
                 self.on_adoption(entry, spares.pop(index))
                 entry.starts, entry.origin, entry.digest = spare.starts, spare.origin, spare.digest
+                if spare.outcome is None and not spare.is_unsafe:
+                    return False  # It starts again, with the records inside it.
                 self.conclude(
                     entry, spare.outcome if spare.outcome in ("ok", "error") else "lost", spare.value
                 )

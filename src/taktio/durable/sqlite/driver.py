@@ -418,6 +418,10 @@ class _StepHost:
         self.is_cancelled = False
         self.opened: Journal | None = None
 
+    @property
+    def is_paused(self) -> bool:
+        return self._driver.served.is_paused
+
     def journal(self) -> Journal:
         driver, entry = self._driver, self._entry
         if self.opened is None:

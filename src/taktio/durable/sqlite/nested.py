@@ -10,7 +10,7 @@ from sqlite3 import Connection
 
 from msgspec import msgpack
 
-from taktio.durable.records import AnswerRecord, StepRecord
+from taktio.durable.records import SPARE_ORIGINS, AnswerRecord, StepRecord
 from taktio.durable.run.recall import LARGE_BYTES, STORED, NestedRecord
 
 _encode = msgpack.Encoder().encode
@@ -41,6 +41,15 @@ def load(db: Connection, serial: int, entry: StepRecord) -> list[NestedRecord]:
 def value(db: Connection, serial: int, entry: StepRecord, number: int) -> bytes:
     query = "SELECT record FROM nested WHERE id = ? AND number = ?"
     return _decode(db.execute(query, ((serial << 32) + entry.origin, number)).fetchone()[0]).value or b""
+
+
+def set_aside(db: Connection, serial: int, entry: StepRecord) -> int:
+    """Move a step's records to an unused origin, and give that. 0 if it has none."""
+    run = serial << 32
+    (last,) = db.execute("SELECT max(id) FROM nested WHERE id < ?", (run + (1 << 32),)).fetchone()
+    origin = max(SPARE_ORIGINS, (last or 0) - run + 1)
+    moved = db.execute("UPDATE nested SET id = ? WHERE id = ?", (run + origin, run + entry.origin))
+    return origin if moved.rowcount else 0
 
 
 def waiting(db: Connection, serial: int) -> dict[int, list[NestedRecord]]:

@@ -421,7 +421,11 @@ def rewind(db: Connection, serial: int, number: int) -> StepRecord:
     used = f"SELECT max(turn) + 1 FROM steps WHERE {IN_RUN}"
     db.execute(f"UPDATE runs SET turns = max(turns, coalesce(({used}), 0)) WHERE serial = ?1", (serial,))
     for entry in history(db, serial, f"after > {turn}"):
-        db.execute(f"{shelve} WHERE id = ?", (entry.is_spare(retaken), (serial << 32) + entry.number))
+        row = (serial << 32) + entry.number
+        if origin := entry.leaves_records(retaken) and nested.set_aside(db, serial, entry):
+            again = "UPDATE steps SET origin = ?, idempotent = 1, outcome = NULL, value = NULL WHERE id = ?"
+            db.execute(again, (origin, row))
+        db.execute(f"{shelve} WHERE id = ?", (bool(origin) or entry.is_spare(retaken), row))
     db.execute(f"DELETE FROM answers WHERE id IN (SELECT id {later})", (serial, turn))
     db.execute(f"DELETE FROM nested WHERE id IN (SELECT id {later})", (serial, turn))
     db.execute(f"DELETE {later}", (serial, turn))
