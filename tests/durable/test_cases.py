@@ -35,4 +35,5 @@ class TestInsideStepsOnSQLite(NestedCases):
     @pytest.fixture(params=["exec", pytest.param("asyncio", marks=pytest.mark.slow)])
     def runs(self, request, store, monkeypatch):
         monkeypatch.setattr("taktio.durable.run.journal.STRAY_SECONDS", 1.0)
+        monkeypatch.setattr("taktio.durable.run.journal.GUESS_SECONDS", 0.1)
         return Embedded(store, HOSTS[request.param])

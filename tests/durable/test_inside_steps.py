@@ -28,7 +28,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def run(store, monkeypatch):
-    monkeypatch.setattr("taktio.durable.run.journal.CALLER_SECONDS", 0.2)
+    monkeypatch.setattr("taktio.durable.run.journal.GUESS_SECONDS", 0.3)
 
     async def program(function):
         return await step(function, idempotent=True)
@@ -81,6 +81,25 @@ def test_equal_calls_keep_their_own_results_in_another_order(run, store, caller,
     store.approve("r")
     order = "ab"
     assert Exec(run(work)) == ["a", "b"]
+
+
+def test_a_slow_branch_keeps_its_reply_from_one_with_another_system_prompt(run, store):
+    delays = {"French": 0}
+
+    async def translate(client, language):
+        await asyncio.sleep(delays[language])
+        return await chat(client, model.url, f"Put it in {language}", "apples")
+
+    async def work():
+        async with http.Httpx2Client() as client:
+            replies = await asyncio.gather(*[translate(client, language) for language in delays])
+        return await Approval("Go on?") and replies
+
+    with model_server() as model:
+        park(run(work))
+        store.approve("r")
+        delays = {"French": 0.15, "German": 0}
+        assert len(set(Exec(run(work)))) == len(model.calls) == 2
 
 
 def test_a_caller_that_differs_on_each_start_is_matched_by_count(run, store):

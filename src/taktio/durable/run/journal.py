@@ -43,8 +43,8 @@ from taktio.ops.lowlevel import InThread
 
 # How long nothing may move inside a step before it is taken that no other request is on its way.
 PARK_SECONDS = 0.1
-REWORD_SECONDS = 0.05
-CALLER_SECONDS = 1.0
+GUESS_SECONDS = 1.0
+REWORD_SECONDS = 0.05  # Once one guess has shown that the prompts have changed.
 STRAY_SECONDS = 3.0
 _TICK_SECONDS = 0.025
 _TIMEOUT_MARGIN_SECONDS = 1.0
@@ -286,13 +286,19 @@ class Journal:
 
     async def _yield_to_owner(self, record: NestedRecord, blocking: bool) -> bool:
         """The very request that made a record may be on its way. True if it has not come."""
-        patience = REWORD_SECONDS if record.wording else CALLER_SECONDS
+        if self._stalls(blocking):
+            return True
+        patience = REWORD_SECONDS if record.wording and self._recall.rewordings else GUESS_SECONDS
         calm, unclaimed = 0.0, self._recall.unclaimed
         while calm < patience and record.number in unclaimed:
             before = len(unclaimed)
             await _sleep(_TICK_SECONDS, blocking)
             calm = calm + _TICK_SECONDS if len(unclaimed) == before else 0.0
         return calm >= patience
+
+    def _stalls(self, blocking: bool) -> bool:
+        """Whether nothing else in the step can move while this request waits."""
+        return blocking and get_ident() == self._host.thread
 
     async def recalled(self, record: NestedRecord, blocking: bool) -> Any:
         """Give a finished record's value, or raise its error."""
@@ -475,7 +481,7 @@ class Journal:
         must_wait: Callable[[], bool] = lambda: True,
     ) -> None:
         """Suspend the step, with `halt` or to park, once all that runs has waited for `patience` seconds."""
-        is_stalling = blocking and get_ident() == self._host.thread  # Nothing else can move meanwhile.
+        is_stalling = self._stalls(blocking)
         self._count_waiter(scope, 1)
         calm, moves = 0.0, self._moves
         try:

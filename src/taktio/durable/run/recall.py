@@ -82,7 +82,7 @@ class Recall:
         self._unsafe: Counter[str | bytes] = Counter()  # By name, and by arguments.
         self._steps: Counter[str] = Counter()  # Steps and tool calls, by name.
         self._latest: dict[bytes, float] = {}  # When each conversation last moved, and b"" for all else.
-        self._rewordings: set[Hashable] = set()
+        self.rewordings: set[Hashable] = set()
         self._has_guessed = False
         self._by_count: set[str] = set()  # Steps whose callers differ from one start to the next.
         records = list(records)
@@ -119,9 +119,9 @@ class Recall:
             if (record := self.reworded(asked)) is None:
                 return None
             texts = asked.wording.said, record.wording.said, asked.wording.system, record.wording.system
-            if not (may_guess or texts in self._rewordings):
+            if not (may_guess or texts in self.rewordings):
                 return None
-            self._rewordings.add(texts)
+            self.rewordings.add(texts)
             self._displaced.add(_keys(record)[0])
             self._has_guessed |= texts[0].whole != texts[1].whole
         self._claim(record)
