@@ -319,6 +319,7 @@ def test_doctor(taktio, store, monkeypatch):
     assert "uses uvloop's event loop" in findings["asyncio"]["detail"]
     assert (findings["io"]["status"], findings["programs"]["status"]) == ("ok", "warning")
     assert findings["store"]["detail"].endswith("1 done")
+    assert "opentelemetry-api" in findings["extras"]["detail"]  # What pip calls it, not the extra's name.
 
     monkeypatch.setenv("TAKTIO_BACKEND", "epoll")
     Path("notes.txt").write_text("my notes\n" * 200)

@@ -28,13 +28,7 @@ from taktio.hosts.eventloop import choose_event_loop
 Finding = tuple[Literal["ok", "warning", "error"], str]
 
 _DESCRIPTORS_WANTED = 4096
-_EXTRAS = {
-    "acp": "agent-client-protocol",
-    "mcp": "mcp",
-    "otel": "opentelemetry-api",
-    "temporal": "temporalio",
-    "uvloop": "uvloop",
-}
+_EXTRAS = ("agent-client-protocol", "mcp", "opentelemetry-api", "temporalio", "uvloop")
 _PROGRAMS = ("git", "gh", "claude", "codex", "opencode", "cursor-agent", "copilot", "gemini")
 
 
@@ -149,7 +143,7 @@ def _store(arguments: Namespace) -> Finding:
 
 
 def _extras() -> Finding:
-    return "ok", _inventory({extra: _is_installed(package) for extra, package in _EXTRAS.items()})
+    return "ok", _inventory({package: _is_installed(package) for package in _EXTRAS})
 
 
 def _programs() -> Finding:
