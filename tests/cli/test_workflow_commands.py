@@ -396,6 +396,11 @@ def test_a_mock_with_no_scenario_says_where_verdicts_come_from(user):
     assert user.type(*MOCK, "-w", "mini", "-t", "x") == 1 and "TAKT_MOCK_SCENARIO" in user.err
 
 
+def test_a_missing_scenario_names_its_variable(user):
+    user.monkeypatch.setenv("TAKT_MOCK_SCENARIO", "replies.json")
+    assert user.type(*MOCK, "-w", "mini", "-t", "x") == 1 and "TAKT_MOCK_SCENARIO, or unset" in user.err
+
+
 def test_the_example_scenario_takes_mini_to_its_end(user):
     user.monkeypatch.setenv("TAKT_MOCK_SCENARIO", str(ROOT / "examples/scenario.json"))
     assert user.type(*MOCK, "-w", "mini", "-t", "Say hello") == 0

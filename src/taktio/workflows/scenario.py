@@ -54,6 +54,8 @@ class Blocked(PermanentError):
 def read_scenario() -> list[ScenarioEntry]:
     if not (path := os.environ.get("TAKT_MOCK_SCENARIO")):
         return []
+    if not os.path.exists(path):
+        raise refusal(Place(path), "there is no such file", "Correct TAKT_MOCK_SCENARIO, or unset it.")
     try:
         return msgspec.json.decode(read_text(Path(path)), type=list[ScenarioEntry])
     except (msgspec.DecodeError, RecursionError) as error:
