@@ -413,7 +413,7 @@ def choose_wait(
         return wait
     what = "open approval" if kind == "approval" else "unknown outcome"
     if not waits:
-        state = f"it is {status}" if status in FINAL else "someone may have answered already"
+        state = f"it is {status}" if status in FINAL else "it has not asked yet, or has had its answer"
         raise NotFound(f"run {run_id!r} has no {what}: {state}")
     found = f"more than one {what}" if chosen else f"no {what} {id!r}"
     choices = ", ".join(
