@@ -69,6 +69,9 @@ class Handler(BaseHTTPRequestHandler):
         request = json.loads(body)
         if self.path.endswith("/messages"):  # Anthropic's API, in which it only says hello.
             return self.send("application/json", [json.dumps(GREETING | {"model": request["model"]})])
+        if not self.path.endswith("/chat/completions"):
+            error = {"message": f"the stand-in model serves chat completions, not {self.path}"}
+            return self.send("application/json", [json.dumps({"error": error})], status=404)
         decision, turn = decide(request), len(request["messages"])
         self.server.on_reply(decision)
         pieces = deltas(decision, turn)
@@ -93,8 +96,8 @@ class Handler(BaseHTTPRequestHandler):
             reply |= {"object": "chat.completion", "choices": [choice], "usage": usage}
             self.send("application/json", [json.dumps(reply)])
 
-    def send(self, content_type, pieces):
-        self.send_response(200)
+    def send(self, content_type, pieces, status=200):
+        self.send_response(status)
         self.send_header("Content-Type", content_type)
         self.end_headers()
         for piece in pieces:

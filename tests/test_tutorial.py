@@ -7,6 +7,8 @@ import sys
 import pytest
 
 from examples import stand_in_model
+from taktio import Exec
+from taktio.agents import Agent, OpenAI, PermanentError
 from tests.test_docs import blocks
 from tests.test_examples import ROOT, output, scrubbed
 
@@ -39,3 +41,8 @@ def test_the_customer_is_paid_once(tmp_path):
     assert len(calls) == 3
     for line in blocks(PAGE, "sh")[-1].splitlines():
         assert "ticket-1" in output([sys.executable, "-m", *shlex.split(line, comments=True)], **here)
+
+
+def test_the_stand_in_names_an_api_that_it_lacks():
+    with stand_in_model.serving() as url, pytest.raises(PermanentError, match="serves chat completions"):
+        Exec(Agent(OpenAI("stand-in", api="responses", base_url=url, api_key="dummy")).run("Hi"))
