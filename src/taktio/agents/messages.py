@@ -134,6 +134,7 @@ class Native(Struct, frozen=True, omit_defaults=True, tag="native"):
 
 
 Part = str | Media | Reasoning | ToolCall | Native
+"""One piece of a `Message`."""
 # A number stands for that many characters of the text, and a word for the next call or thinking block.
 Layout = tuple[int | Literal["call", "thinking"] | Media | Reasoning | Native, ...]
 Blocks = tuple[dict[str, Any], ...]

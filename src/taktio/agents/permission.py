@@ -8,6 +8,7 @@ from taktio._guard import Sandbox
 __all__ = ["MODES", "Permission"]
 
 Permission = Literal["readonly", "edit", "full"]
+"""Whether an agent only reads its workspace, also edits it and runs confined commands, or has no limits."""
 MODES: tuple[Permission, ...] = get_args(Permission)
 _USUAL = Sandbox()
 

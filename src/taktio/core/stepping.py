@@ -190,7 +190,7 @@ class _Sequencer(Generic[T]):
 
 
 def step(program: Awaitable[T]) -> Suspension[T] | Done[T]:
-    """Run a program or an Expr up to its first effect, without performing it."""
+    """Run a program or an Expr up to its first operation, without performing it."""
     return _Sequencer(program).next()
 
 

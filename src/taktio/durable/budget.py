@@ -33,10 +33,10 @@ class Budget(Struct, frozen=True, kw_only=True):
     """The most that a run and its children may spend. None lifts a cap.
 
     Attributes:
-        steps: Effects; and, inside one, its model calls, tool calls and steps.
-        seconds: Time with an owner. Time parked does not count.
+        steps: Steps, with those inside them. Sleeps, clock readings and approvals do not count.
+        seconds: Time in which a process drives the run. Time parked does not count.
         tokens: What model calls report, even those that fail.
-        cost: Dollars.
+        cost: Dollars, 50 by default.
         needs_price: Whether a model call whose price is unknown stops the run, as `cost` cannot then be
             held. By default it does if you gave `cost`.
     """

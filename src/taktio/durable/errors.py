@@ -28,7 +28,7 @@ class Parked(RunHalted, Halt):
 
 
 class Stopped(RunHalted):
-    """The run was stopped from outside."""
+    """The run was stopped from outside, or because its program ignored a denial."""
 
 
 class BudgetExceeded(RunHalted):
@@ -87,7 +87,7 @@ def is_expected() -> bool:
 
 
 class Unrecordable(TypeError):
-    """An operation or a value cannot go into a journal, or come back out of one."""
+    """An operation or a value cannot be recorded in a store, or read back from one."""
 
 
 class StoreError(Exception):

@@ -80,28 +80,55 @@ class Wait(Struct, frozen=True):
 class StepInfo(Struct, frozen=True):
     """One step of a history: which branch asked for what, when, how it ended, and what it spent.
 
-    `cost` is None if it made a model call whose price is unknown.
+    Attributes:
+        number: Its place in the history, from 1.
+        branch: Which child of each enclosing `gather`, `race` or `TaskGroup` asked for it.
+        kind: One of step, ask, tool, http, run, call, op, child, approval, sleep, now and random.
+        label: What it is called in `taktio show`.
+        attempt: Which try it was, from 1. `Retry` raises it, and so does each start after a crash.
+        started: When it began, in seconds since the Unix epoch.
+        ended: When it ended, or None if it has not.
+        outcome: How it ended, or "pending".
+        result: The start of its value or its error, as text that nobody has vetted.
+        tokens: The tokens of its model calls.
+        cost: The same in dollars, or None if a price is unknown.
+        due: The end of a sleep, or an approval's deadline.
+        answer: A person's answer to it, if there is one.
     """
 
     number: int
     branch: tuple[int, ...]
-    kind: str  # step, ask, tool, http, run, call, op, child, approval, sleep, now or random
+    kind: str
     label: str
-    attempt: int  # Raised by `Retry`, and by each start after a crash.
+    attempt: int
     started: float
     ended: float | None
     outcome: Literal["pending", "ok", "error", "cancelled", "unknown"]
-    result: str  # The start of the value or the error, as text that nobody has vetted.
+    result: str
     tokens: int
     cost: float | None
-    due: float | None  # The end of a sleep, or an approval's deadline.
+    due: float | None
     answer: Answer | None
 
 
 class RunInfo(Struct, frozen=True):
     """A run as it now stands: its status, what it has spent of its budget, and what it waits for.
 
-    `cost` is None once it has made a model call whose price is unknown. `known_cost` is that of the others.
+    Attributes:
+        id: The run's name in its store.
+        status: One of the statuses that the guide to durable runs lists.
+        function: The name of the function that it runs.
+        created: When it was first recorded, in seconds since the Unix epoch.
+        updated: When it last changed.
+        steps: The steps that count against its budget.
+        seconds: The time that counts against its budget.
+        tokens: The tokens of its model calls.
+        cost: The same in dollars, or None once it has made a model call whose price is unknown.
+        budget: Its caps.
+        reason: Why it failed, stopped, diverged or went over budget.
+        waiting: What a person has to settle.
+        wake_at: When a parked run has something to do even if nobody answers.
+        known_cost: The dollars of the calls whose price is known.
     """
 
     id: str
@@ -114,9 +141,9 @@ class RunInfo(Struct, frozen=True):
     tokens: int
     cost: float | None
     budget: Budget
-    reason: str  # Why it failed, stopped, diverged or went over budget.
+    reason: str
     waiting: tuple[Wait, ...]
-    wake_at: float | None  # When a parked run has something to do even if nobody answers.
+    wake_at: float | None
     known_cost: float = 0.0
 
 

@@ -64,21 +64,24 @@ class Loop:
         return handle
 
     def subscribe(self, op: Op[Any], *, limit: int = 16) -> Subscription:
-        """Repeat an operation. Its events collect on the route that this gives, as the loop is polled.
+        """Repeat an operation. As the loop is polled, its `Completion`s collect in a subscription.
+
+        The subscription's `take()` removes and gives those so far, and `cancel()` asks for its end. `done()`
+        says whether the last has come, which is the one whose `more` is false.
 
         Args:
             op: An operation that the backend performs.
-            limit: How many untaken events pause the operation.
+            limit: How many untaken results pause the operation.
         """
         check_subscription(op, limit)
         if not goes_to_backend(op):
-            raise TypeError(f"a route needs an operation that the backend performs, and {op!r} is not one")
+            raise TypeError(f"subscribe needs an operation that the backend performs, and {op!r} is not one")
         self._check_open()
         self._routes.append(Subscription(self._loop, op, limit))
         return self._routes[-1]
 
     def poll(self, timeout: float | None = 0) -> list[Handle[Any]]:
-        """Make one tick, waiting at most `timeout` for work. Gives the programs that have finished."""
+        """Turn the loop once, waiting at most `timeout` for work. Gives the programs that have finished."""
         self._check_idle()
         if not self._finished:
             self._check_open()
@@ -91,7 +94,7 @@ class Loop:
         return self._take_finished()
 
     def run(self) -> list[Handle[Any]]:
-        """Tick until every program has finished. Gives them in the order that they did."""
+        """Poll until every program has finished. Gives them in the order that they did."""
         self._check_idle()
         self._check_open()
         self._drive()

@@ -79,7 +79,7 @@ async def run(
         run_id: Call again with the same id and arguments to resume the run, or to get its result.
         retry_of: The id of a failed run, to go on from the step that failed.
         store: By default `$TAKTIO_STORE`, or `.taktio/runs.db` in the project.
-        budget: By default $200, 500 million tokens, 7 days and 200,000 journal steps.
+        budget: By default $200, 500 million tokens, 7 days and 200,000 recorded steps.
 
     Raises:
         WorkflowError: Before any agent runs, if a file or a setting cannot be used.

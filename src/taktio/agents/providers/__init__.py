@@ -16,13 +16,14 @@ if TYPE_CHECKING:
     from taktio.agents.ask import Ask
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+"""How hard a model thinks, as `reasoning=` takes it."""
 Line = str | ToolCall | Reply[Any] | Exception
 
 
 class Provider(ABC):
     """A way to reach a model. Subclass it, and write `reply`, to add one.
 
-    `name` and `model` are for traces and journals, and `prices` for a reply that comes with no cost.
+    `name` and `model` are for traces and histories, and `prices` for a reply that comes with no cost.
     `runs_tools` says that it is a whole agent, which acts on the workspace by itself.
     """
 
