@@ -34,12 +34,10 @@ plugins:
             allow_inspection: false
             extensions: [docs/griffe_extension.py]
             heading_level: 2
-            inherited_members: true
             line_length: 88
             merge_init_into_class: true
             separate_signature: true
             show_if_no_docstring: true
-            show_labels: false
             show_root_full_path: false
             show_root_heading: true
             show_signature_annotations: true

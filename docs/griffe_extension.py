@@ -1,4 +1,4 @@
-"""Keeps out of the reference the attributes that only repeat an argument of their class."""
+"""Leaves out of the reference the attributes that repeat an argument, and the code that sets the rest."""
 
 import griffe
 
@@ -14,3 +14,5 @@ class HideRepeatedArguments(griffe.Extension):
                 init = cls.members.get("__init__")
                 if init is not None and name in init.parameters:
                     del cls.members[name]
+                else:
+                    attribute.value = None

@@ -48,8 +48,9 @@ def reference(module):
     sections = dict(re.findall(r"^## (\S+)\n\n((?:- .*\n)+)", PUBLIC_NAMES.read_text(), re.M))
     for name, rest in re.findall(r"^- `(\w+)(.*)", sections[module], re.M):
         if f"{module}.{name}" not in sections:
-            members = re.findall(r"`\.(\w+)", rest)
-            yield f"::: {module}.{name}\n    options:\n      members: {members or 'false'}\n"
+            members = re.findall(r"`\.(\w+)", rest) or "false"
+            yield f"::: {module}.{name}\n    options:\n      members: {members}\n"
+            yield f"      inherited_members: {members}\n"
             yield f"      merge_init_into_class: {rest.startswith('(')}\n\n"
 
 
