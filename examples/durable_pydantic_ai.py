@@ -1,4 +1,4 @@
-"""A pydantic-ai agent that survives `kill -9`. It needs `pip install pydantic-ai`.
+"""A pydantic-ai agent that survives `kill -9`. It needs `pip install openai pydantic-ai-slim`.
 
 Start `python examples/stand_in_model.py`. Then run this with `--crash`, and again without:
 the refund is made once, and no model call is repeated. OPENAI_BASE_URL and OPENAI_API_KEY name another model.
