@@ -1,12 +1,16 @@
+import asyncio
 import os
 import signal
 import sys
+from contextlib import closing
+from functools import partial
 
 import pytest
 
 from taktio import BackendError, Exec, Loop, gather, ops, race
 from taktio.hosts.interrupts import _get_handler as _signal_handler
 from tests.conftest import HOSTS
+from tests.hosts.eventloop.support import ticks
 from tests.support import output_of, python, signal_between_steps, turns
 
 SCRIPT = """
@@ -122,6 +126,36 @@ def test_a_child_forked_inside_exec_exits_with_its_own_status(backend):
         if os.getpid() != parent:
             os._exit(getattr(error, "code", 1))
         raise
+
+
+@pytest.mark.parametrize("when", ["before", "during"])
+def test_a_stopped_event_loop_keeps_its_signals_through_an_exec(when):
+    async def program():
+        await turns(2)  # Exec takes the descriptor at its second tick.
+        if when == "during":
+            listen()
+        signal.raise_signal(signal.SIGUSR1)
+
+    with closing(asyncio.new_event_loop()) as event_loop:
+        heard = asyncio.Queue()
+        listen = partial(event_loop.add_signal_handler, signal.SIGUSR1, heard.put_nowait, None)
+        if when == "before":
+            listen()
+        Exec(program())
+        signal.raise_signal(signal.SIGUSR1)
+        event_loop.run_until_complete(ticks(3))
+        assert heard.qsize() == 2
+
+
+def test_exec_does_not_restore_the_wakeup_descriptor_of_an_event_loop_that_was_closed():
+    async def program():
+        await turns(2)
+        event_loop.close()
+
+    event_loop = asyncio.new_event_loop()
+    event_loop.add_signal_handler(signal.SIGUSR1, print)
+    Exec(program())
+    assert signal.set_wakeup_fd(-1) == -1
 
 
 def test_exec_in_a_handler_is_refused_and_does_not_wait_for_the_outer_program(backend):

@@ -73,14 +73,31 @@ class Interrupts:
 
     def __exit__(self, kind: object = None, *_: object) -> None:
         if self in _active:
-            if self._outer_fd is not None:
-                set_wakeup_fd(self._outer_fd)
             try:
+                if self._outer_fd is not None:
+                    self._hand_wakeups_to(self._outer_fd)
                 release_handlers(self)
             finally:
                 _active.remove(self)
         if self.held and kind is None:
             raise self.held[0]
+
+    def _hand_wakeups_to(self, fd: int) -> bool:
+        """Unless the program has chosen a descriptor of its own meanwhile, and may have closed `fd`."""
+        try:
+            found = set_wakeup_fd(fd)
+        except (OSError, ValueError):
+            found = set_wakeup_fd(-1)
+        if found != self._wakeup_fd:
+            set_wakeup_fd(found)
+        return found == self._wakeup_fd
+
+    def forward(self, number: int) -> None:
+        """A stopped event loop learns of its signals from the descriptor that ours has displaced."""
+        if self._outer_fd is not None and self._outer_fd >= 0 and self._hand_wakeups_to(self._outer_fd):
+            with suppress(OSError):
+                os.write(self._outer_fd, bytes([number]))
+            self.prepare_to_wait()
 
     def hold(self, error: BaseException, frame: FrameType | None) -> bool:
         if running() is None and (running_event_loop() is None or asyncio.current_task() is None):
@@ -112,6 +129,8 @@ class _GuardedHandler:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         try:
+            if _active:
+                _active[-1].forward(number)
             self.handler(number, frame)
         except BaseException as error:
             if not (_active[-1].hold(error, frame) if _active else _hold_for_host(error, frame)):
