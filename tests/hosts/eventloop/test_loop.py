@@ -209,12 +209,12 @@ def test_it_runs_in_a_signals_handler_without_running_the_programs_of_exec(loop)
         order.append("handler")
 
     async def program():
-        await taktio.gather(event.wait(), signal_between_steps(signal.SIGUSR1))
+        await event.wait()
         order.append("program")
 
     event, previous = taktio.Event(), signal.signal(signal.SIGUSR1, handler)
     try:
-        taktio.Exec(program())
+        taktio.Exec(taktio.gather(program(), signal_between_steps(signal.SIGUSR1)))
     finally:
         signal.signal(signal.SIGUSR1, previous)
     assert order == ["handler", "program"]
