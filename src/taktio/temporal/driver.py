@@ -145,6 +145,7 @@ class TemporalDriver:
             ticket = self._issued.get((self.era, number))
             if ticket is not None and replay.matches(replay.open[number], ticket.label, ticket.digest):
                 entry.label, entry.digest = ticket.label, ticket.digest  # They made its activity's id.
+                replay.barred.pop(number, None)  # It was sent, though after an ignored denial.
         if entry.turn is not None:
             self.turns.append(entry)
             self._value_bytes += len(entry.value or b"")
