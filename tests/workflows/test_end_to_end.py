@@ -4,6 +4,7 @@ The model is a script on loopback. The tools, git, the journal, the processes an
 """
 
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -12,7 +13,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-CHECK = f'"{sys.executable}" -BS -m unittest -q'
+# Not by way of the virtual environment, which a gate would not see if it were under /tmp.
+CHECK = f'"{os.path.realpath(sys.executable)}" -BS -m unittest -q'
 TEST = """\
 import unittest
 
