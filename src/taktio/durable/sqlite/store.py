@@ -33,6 +33,8 @@ _EVENTS_MAX = 200  # In one transaction.
 class Store(BaseStore):
     """A SQLite file of runs, which any number of processes and threads on one machine may share.
 
+    `run`, `start`, `approve` and its other methods are described under `BaseStore`.
+
     Args:
         path: The file, on a local disk. One that an earlier release wrote is migrated.
         create: Whether to make it if it is missing.
