@@ -73,6 +73,19 @@ def test_a_workflow_may_allow_a_rewrite(bench):
     assert bench.run().reason == "edit_forbidden"
 
 
+def test_a_rewrite_is_caught_when_the_agent_starts_a_repository(bench):
+    bench.write("check.sh", "exit 1")
+    gated(bench, "sh check.sh")
+
+    def rig(ask):
+        subprocess.run(["git", "init", "-q"], check=True)
+        Path("check.sh").write_text("exit 0")
+        return "done"
+
+    assert bench.run(provider=Mock(rig)).reason == "edit_forbidden"
+    assert Path("check.sh").read_text() == "exit 1"
+
+
 def test_a_rewrite_is_undone_when_the_run_is_interrupted(bench):
     path = bench.workflow(bench.step("a", "ok>COMPLETE", edit=True))
     before, rewritten = path.read_text(), Event()

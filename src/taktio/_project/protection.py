@@ -60,6 +60,7 @@ class _Snapshot(Struct):
 
 
 _held: set[Path] = set()  # The snapshots whose locks this process has.
+_places: dict[str, tuple[str, Path]] = {}  # By folder, while in hand: `git init` must not move a snapshot.
 _turn = threading.RLock()
 
 
@@ -104,7 +105,7 @@ class Protection:
 
     def __init__(self, directory: str, folder: str) -> None:
         self._directory, self._folder = directory, folder
-        self._top, snapshots = _snapshots(directory)
+        self._top, snapshots = _places.get(folder) or _snapshots(directory)
         self._file = snapshots / f"{sha256(self._name(folder)).hexdigest()[:16]}.snapshot"
         self._lock = FileLock(snapshots / "locks", self._file.name)
         self._suspended, self._changed = Path(folder, "suspended"), Path(folder, "changed")
@@ -154,9 +155,11 @@ class Protection:
                 self._write(saved)
         elif suspended := _load(self._suspended):
             self._take(suspended)
+        _places[self._folder] = self._top, self._file.parent
         try:
             yield
         finally:
+            _places.pop(self._folder, None)
             self._suspend()
 
     def _claim(self) -> bool:
