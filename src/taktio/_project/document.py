@@ -13,6 +13,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -79,8 +80,13 @@ def quote(text: str) -> str:
 
 def did_you_mean(word: str, known: Iterable[str], *, cutoff: float = 0.7) -> str:
     """A question naming the nearest of `known`, or nothing when none is near."""
+    return _suggestion(word[:200], tuple(known), cutoff)
+
+
+@lru_cache(64)  # Each step that has a mere label for its persona asks again.
+def _suggestion(word: str, known: tuple[str, ...], cutoff: float) -> str:
     by_folded = {name.casefold(): name for name in known}
-    folded = unicodedata.normalize("NFKC", word[:200]).casefold()
+    folded = unicodedata.normalize("NFKC", word).casefold()
     near = difflib.get_close_matches(folded, by_folded, n=1, cutoff=cutoff)
     return f"Did you mean {quote(by_folded[near[0]])}?" if near else ""
 

@@ -31,6 +31,7 @@ from .shell import simple_commands
 from .tree import matches
 
 _CONTENT_BYTES = 64 << 20  # In one snapshot. Past that, a change is noticed and not undone.
+_SMALL_BYTES = 128 << 10
 _DYING_SECONDS = 10  # How long what a killed process has left may take to end.
 _RECORDS = {"runs", "tasks", "tasks.yaml", "logs", "reports", "worktrees", "clone-meta"}  # takt writes these.
 _INTERPRETER = re.compile(r"\.|source|(ba|da|z|k)?sh|python[\d.]*|node|deno|bun|tsx|ruby|perl|php|pwsh")
@@ -141,6 +142,12 @@ class Protection:
                     self._reject(saved, changed)
         names = self._changed.read_bytes().split(b"\0")[:-1] if self._changed.exists() else []
         return [self._path(name) for name in sorted(set(names))]
+
+    def is_small(self) -> bool:
+        """Whether checking the files takes less time than handing that to a thread."""
+        with suppress(FileNotFoundError):
+            return self._file.stat().st_size < _SMALL_BYTES
+        return True
 
     def end(self) -> None:
         """Forget the saved files. What `undo` has found is remembered."""
@@ -269,9 +276,14 @@ def _snapshots(directory: str) -> tuple[str, Path]:
 
 def _load(path: Path) -> _Snapshot | None:
     try:
-        return msgspec.msgpack.decode(path.read_bytes(), type=_Snapshot)
+        return msgspec.msgpack.decode(_content(path), type=_Snapshot)
     except FileNotFoundError:
         return None
+
+
+def _content(path: Path | bytes) -> bytes:
+    with open(path, "rb", buffering=0) as file:  # A buffer would cost three more system calls.
+        return file.readall()
 
 
 def _is_gone(process: int) -> bool:
@@ -300,7 +312,7 @@ def _read(project: str, roots: set[bytes], like: Mapping[bytes, _SavedFile] = {}
             elif stat.S_ISREG(mode) and (
                 like[name].is_whole and size <= _CONTENT_BYTES if name in like else size <= room
             ):
-                files[name], room = _SavedFile(mode, Path(os.fsdecode(path)).read_bytes()), room - size
+                files[name], room = _SavedFile(mode, _content(path)), room - size
             else:
                 files[name] = _SavedFile(mode, b"%d %d" % (size, status.st_mtime_ns), False)
     return files

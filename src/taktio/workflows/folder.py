@@ -18,10 +18,10 @@ import msgspec
 from msgspec import Struct
 
 from taktio import Lock, Op, durable, ops
-from taktio._project import HOME, make_home, safe_name, write_private
+from taktio._project import HOME, Protection, make_home, safe_name, write_private
 
 from .format.lookup import report_path
-from .protection import ProtectedFiles, undo
+from .protection import ProtectedFiles, protection_of
 from .records import VERSION, Abort, Unreadable, check_version
 
 __all__ = ["EventsLogged", "LogEvent", "new_run_id", "read_log", "run_folder"]
@@ -154,14 +154,23 @@ async def write_folder(path: str, nearby: str, ends: list[int], batch: Batch) ->
     """Returns where the log and the transcript end, and how many protected files had been changed."""
     now = round(time.time(), 3)
     events = [{"time": now, **event} for event in batch.events]
-    arguments = path, nearby, ends, events, batch
-    is_brief = not (batch.files or batch.check or batch.outdated)  # Two appends cost less than a thread.
+    protection = protection_of(batch.check.project, batch.check.run_folder) if batch.check else None
+    arguments = path, nearby, ends, events, batch, protection
+    # Two appends and a few small reads cost less than a thread.
+    is_brief = not (batch.files or batch.outdated) and (protection is None or protection.is_small())
     ends = _write(*arguments) if is_brief else await ops.Call(_write, *arguments)
     await EventsLogged(events)
     return ends
 
 
-def _write(path: str, nearby: str, ends: list[int], events: list[LogEvent], batch: Batch) -> list[int]:
+def _write(
+    path: str,
+    nearby: str,
+    ends: list[int],
+    events: list[LogEvent],
+    batch: Batch,
+    protection: Protection | None,
+) -> list[int]:
     for subfolder, name in batch.outdated:
         for folder in dict.fromkeys((path, nearby)):
             file = Path(folder, subfolder, name)
@@ -179,7 +188,7 @@ def _write(path: str, nearby: str, ends: list[int], events: list[LogEvent], batc
     return [
         _continue(f"{path}/log.jsonl", ends[0], msgspec.json.Encoder().encode_lines(events)),
         _continue(f"{path}/trace.md", ends[1], "".join(batch.transcript).encode()),
-        len(undo(batch.check)) if batch.check else 0,
+        len(protection.undo()) if protection else 0,
     ]
 
 
