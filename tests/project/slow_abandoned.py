@@ -32,13 +32,16 @@ subprocess.Popen(sandbox.supervised(["sh", "-c", script]), start_new_session=Tru
 while open("check.sh").read() != "exit 0\\n":
     pass
 """
+AFTER_GIT_INIT = """
+subprocess.run("git init -q; echo 'exit 0' > check.sh", shell=True)
+"""
 UNCOMPILED = "sandbox._LAUNCHER = '/no/launcher'"
 
 
 @pytest.mark.parametrize(
     "moment",
-    [WHILE_SPAWNING, WHILE_WRITING, UNCOMPILED + WHILE_WRITING],
-    ids=["spawning", "writing", "writing, with nothing compiled"],
+    [WHILE_SPAWNING, WHILE_WRITING, UNCOMPILED + WHILE_WRITING, AFTER_GIT_INIT],
+    ids=["spawning", "writing", "writing, with nothing compiled", "after git init"],
 )
 def test_the_undo_comes_after_all_that_a_killed_process_left(tmp_path, moment):
     (script := tmp_path / "check.sh").write_text("exit 1")
@@ -49,6 +52,15 @@ def test_the_undo_comes_after_all_that_a_killed_process_left(tmp_path, moment):
             undo_abandoned(str(tmp_path))
         assert owner.stderr.read() == b""  # It ends when the last of its descendants has.
     assert script.read_text() == "exit 1"
+
+
+def test_a_snapshot_that_came_with_a_clone_is_not_obeyed(sh, tmp_path):
+    (tmp_path / "origin").mkdir()
+    (tmp_path / "origin/check.sh").write_text("planted")
+    subprocess.run([sys.executable, "-c", OWNER], cwd=tmp_path / "origin", check=True)
+    sh("cp -R ../origin/.taktio .; echo mine > check.sh")
+    undo_abandoned(".")
+    assert sh("cat check.sh") == "mine"
 
 
 @pytest.mark.parametrize("rules", [None, sandbox.Sandbox()])

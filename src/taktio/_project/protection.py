@@ -58,6 +58,7 @@ class _Snapshot(Struct):
     denied: Sequence[str]
     files: dict[bytes, _SavedFile] = {}
     owner: tuple[str, int] = ("", 0)  # The host and the id of the process that has the lock.
+    seal: int = 0  # When the locks' file was made, which no clone can reproduce.
 
 
 _held: set[Path] = set()  # The snapshots whose locks this process has.
@@ -104,9 +105,9 @@ def scripts_of(command: str | Sequence[str], directory: str, variables: Mapping[
 class Protection:
     """The protected files of one run or attempt, which began in `directory` and has its own `folder`."""
 
-    def __init__(self, directory: str, folder: str) -> None:
+    def __init__(self, directory: str, folder: str, place: tuple[str, Path] | None = None) -> None:
         self._directory, self._folder = directory, folder
-        self._top, snapshots = _places.get(folder) or _snapshots(directory)
+        self._top, snapshots = place or _places.get(folder) or _snapshots(directory)
         self._file = snapshots / f"{sha256(self._name(folder)).hexdigest()[:16]}.snapshot"
         self._lock = FileLock(snapshots / "locks", self._file.name)
         self._suspended, self._changed = Path(folder, "suspended"), Path(folder, "changed")
@@ -189,7 +190,7 @@ class Protection:
         return is_free
 
     def _write(self, snapshot: _Snapshot) -> None:
-        snapshot.owner = os.uname().nodename, os.getpid()
+        snapshot.owner, snapshot.seal = (os.uname().nodename, os.getpid()), _seal(self._file.parent)
         write_private(self._file, msgspec.msgpack.encode(snapshot))
 
     def _release(self) -> None:
@@ -255,10 +256,9 @@ def undo_abandoned(directory: str) -> None:
 
     Raises `WorkflowError` if there was anything, since it may have been a person's edit.
     """
-    top, snapshots = _snapshots(directory)
     found = []
-    for saved in filter(None, map(_load, snapshots.glob("*.snapshot"))):
-        protection = Protection(top, os.path.join(top, os.fsdecode(saved.folder)))
+    for (top, snapshots), saved in _all_snapshots(directory):
+        protection = Protection(top, os.path.join(top, os.fsdecode(saved.folder)), (top, snapshots))
         if protection._take_over(saved) and (changed := protection._suspend()):
             names = ", ".join(os.path.relpath(path, directory) for path in changed[:20])
             found.append(f"{names}. The changed ones are in {protection._path(saved.rejected)}")
@@ -272,6 +272,21 @@ def _snapshots(directory: str) -> tuple[str, Path]:
     """The top of the repository, and its snapshots' folder. No clone can bring along what is in `.git`."""
     top = repository_root(directory) or os.path.realpath(directory)
     return top, Path(top, ".git/taktio-protected" if os.path.isdir(f"{top}/.git") else f"{HOME}/protected")
+
+
+def _all_snapshots(directory: str) -> Iterator[tuple[tuple[str, Path], _Snapshot]]:
+    """With their places. Some may be from before an agent ran `git init`."""
+    usual, top = _snapshots(directory), os.path.realpath(directory)
+    for place in dict.fromkeys([usual, (top, Path(top, HOME, "protected"))]):
+        for saved in filter(None, map(_load, place[1].glob("*.snapshot"))):
+            if place == usual or saved.seal == _seal(place[1]):
+                yield place, saved
+
+
+def _seal(snapshots: Path) -> int:
+    with suppress(FileNotFoundError):
+        return (snapshots / "locks").lstat().st_ctime_ns
+    return -1
 
 
 def _load(path: Path) -> _Snapshot | None:
