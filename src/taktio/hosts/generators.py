@@ -6,7 +6,6 @@ One that is still referred to is not abandoned: it may be iterated by one `Exec`
 from __future__ import annotations
 
 import atexit
-import gc
 import logging
 import os
 import sys
@@ -64,6 +63,8 @@ class AsyncGenerators:
             if stopped or any(root.exception() for root in roots):  # A traceback refers to its frames' own.
                 self.dropped += [(each, self._context.copy()) for each in _unfinished(started)]
             elif _unfinished(started):
+                import gc  # Built in, so this needs no descriptor.
+
                 gc.collect()  # Some may be referred to by a cycle alone.
                 for generator in _unfinished(started):
                     _kept.add(generator)

@@ -36,7 +36,7 @@ __all__ = [
 ]
 
 # Each is loaded when a name of it is first used, so that a short program pays for no more.
-_MODULES = (".primitives", "..core.timers", ".files", ".threads", ".network", ".process", ".run")
+_MODULES = (".primitives", "..core.timers", ".files", ".call", ".network", ".process", ".run")
 # But a `__getattr__` slows every lookup in its module, by 7% of a `Nop`. After so many it loads all and goes.
 _LAZY_LOOKUPS_MAX = 100
 _lookups = count()
@@ -49,12 +49,12 @@ def _find(name: str) -> object:
 
 if TYPE_CHECKING:
     from taktio.core.timers import Now, Sleep, ticks
+    from taktio.ops.call import Call
     from taktio.ops.files import ReadFile, Stat, WriteFile
     from taktio.ops.network import Connect, Resolve
     from taktio.ops.primitives import Accept, Close, Fsync, Nop, Open, Read, Ready, Recv, Send, Write
     from taktio.ops.process import Process, Spawn
     from taktio.ops.run import Run, RunResult, RunTimeout
-    from taktio.ops.threads import Call
 else:
 
     def __getattr__(name):
