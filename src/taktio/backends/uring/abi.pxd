@@ -70,6 +70,7 @@ cdef enum:
     SETUP_TASKRUN_FLAG = 1 << 9
     SETUP_SINGLE_ISSUER = 1 << 12
     SETUP_DEFER_TASKRUN = 1 << 13
+    SETUP_NO_SQARRAY = 1 << 16
 
     ENTER_GETEVENTS = 1 << 0
     ENTER_EXT_ARG = 1 << 3

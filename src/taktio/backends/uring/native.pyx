@@ -52,6 +52,13 @@ cdef object last_error():
     return OSError(code, os.strerror(code))
 
 
+cdef int set_up(abi.Params *params, uint32_t flags) noexcept:
+    memset(params, 0, sizeof(abi.Params))
+    params.flags = flags | DEFERRED | abi.SETUP_COOP_TASKRUN | abi.SETUP_CQSIZE | abi.SETUP_SUBMIT_ALL
+    params.cq_entries = COMPLETIONS
+    return abi.ring_setup(SUBMISSIONS, params)
+
+
 @cython.final
 cdef class NativeRing(Ring):
     cdef int fd, reentries
@@ -76,14 +83,13 @@ cdef class NativeRing(Ring):
         self.fd = -1
 
     def __init__(self, *, oldest=False):
-        """With `oldest`, do without multishot requests, so that those paths are tested on any kernel."""
+        """With `oldest`, do without what Linux 6.1 lacks, so that those paths are tested on any kernel."""
         Ring.__init__(self, "native")
         self.spares = []
         cdef abi.Params params
-        memset(&params, 0, sizeof(params))
-        params.flags = DEFERRED | abi.SETUP_COOP_TASKRUN | abi.SETUP_CQSIZE | abi.SETUP_SUBMIT_ALL
-        params.cq_entries = COMPLETIONS
-        self.fd = abi.ring_setup(SUBMISSIONS, &params)
+        self.fd = set_up(&params, 0 if oldest else abi.SETUP_NO_SQARRAY)
+        if self.fd < 0 and errno == EINVAL:  # That flag is 6.6's.
+            self.fd = set_up(&params, 0)
         if self.fd < 0:
             raise OSError(EINVAL, TOO_OLD) if errno == EINVAL else last_error()
         try:
@@ -114,8 +120,9 @@ cdef class NativeRing(Ring):
         self.cq_head = <uint32_t *>(self.queues + params.cq_off.head)
         self.cq_tail = <uint32_t *>(self.queues + params.cq_off.tail)
         cdef uint32_t slot
-        for slot in range(params.sq_entries):
-            (<uint32_t *>(self.queues + params.sq_off.array))[slot] = slot
+        if not params.flags & abi.SETUP_NO_SQARRAY:
+            for slot in range(params.sq_entries):
+                (<uint32_t *>(self.queues + params.sq_off.array))[slot] = slot
 
     cdef void *map(self, size_t size, long offset) except NULL:
         cdef void *address = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, self.fd, offset)
