@@ -50,7 +50,7 @@ DIRECTIVES = {
 # whose bases are in its own module.
 MACROS = [("CYTHON_COMPRESS_STRINGS", "0"), ("CYTHON_VECTORCALL_TPNEW", "0")]
 COMPILER_FLAGS = ["-g0", "-fno-plt", "-Wno-unused-function"]
-# These spend their time in the interpreter or the kernel, and -O1 builds them in half the time.
+# These spend their time in the interpreter or the kernel, and -Og builds them in a third of the time.
 LIGHTLY_OPTIMISED = re.compile(r"core\.backend|timers|calls|selectors|\.ring|watcher|glibc_spawn")
 
 
@@ -149,7 +149,7 @@ class BuildHotModules(build_ext):
                 output_dir=self.build_temp,
                 macros=[*MACROS, (f"PyInit_{last}", init_function(name))],
                 include_dirs=[str(headers)],
-                extra_postargs=["-O1" if LIGHTLY_OPTIMISED.search(name) else "-O2", *COMPILER_FLAGS],
+                extra_postargs=["-Og" if LIGHTLY_OPTIMISED.search(name) else "-O2", *COMPILER_FLAGS],
             )
         return built
 
