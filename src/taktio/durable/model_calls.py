@@ -36,7 +36,7 @@ async def exchange(parent: StepScope, library: ModuleType, request: Any, send: A
     if record.is_finished:
         status, headers, body, is_compressed = await journal.recalled(record, blocking)
         if status >= 400:
-            journal.note_failure(request, record)
+            journal.failures.note(request, record)
             headers["retry-after-ms"] = "1"  # The wait before the next try has been had.
         stream = library.ByteStream(zlib.decompress(body) if is_compressed else body)
         return library.Response(status, headers=headers, stream=stream, request=request)
@@ -47,7 +47,7 @@ async def exchange(parent: StepScope, library: ModuleType, request: Any, send: A
             response.request = request
             refusal = await _refusal(response, blocking) if response.is_error else None
     except Exception:
-        journal.note_failure(request, record)
+        journal.failures.note(request, record)
         raise
     finally:
         journal.abandon(scope)
@@ -60,7 +60,7 @@ async def exchange(parent: StepScope, library: ModuleType, request: Any, send: A
         stream = _recording_class(library)(scope, call, response)
     else:
         stream = library.ByteStream(refusal)
-        journal.note_failure(request, record)
+        journal.failures.note(request, record)
         if response.status_code not in _REFUSED_CREDENTIALS:
             await journal.finish(scope, "error", _reply(response, refusal, _COMPRESS_BYTES), blocking)
     return library.Response(
@@ -128,7 +128,7 @@ class _Recording:
             with _unmetered():
                 chunk = await self._journal.running(self._scope, reading)
         except Exception:
-            self._journal.note_failure(self._response.request, self._scope.record)
+            self._journal.failures.note(self._response.request, self._scope.record)
             raise
         self._received += chunk
         if not chunk or (self._is_stream and is_last(self._received)):

@@ -35,6 +35,7 @@ from taktio.durable.errors import Diverged, OutcomeUnknown, Parked, diverged, is
 from taktio.durable.operations import KEY, SCOPE, CannotPark, Key
 from taktio.durable.records import AnswerRecord
 from taktio.durable.retry import SERIES, Series
+from taktio.durable.run.blame import Failures
 from taktio.durable.run.machine import MENDABLE
 from taktio.durable.run.recall import LARGE_BYTES, STORED, NestedRecord, Recall
 from taktio.durable.threads import carry_steps_into_threads
@@ -148,6 +149,8 @@ class Journal:
         self.children: list[Any] = []  # The child runs that have parked, each with its `Parked`.
         self.is_over = False
         self.codec = codec
+        self.failures = Failures()
+        records = sorted(records, key=lambda record: record.number)
         self._host = host
         self._run_id = run_id
         self._number = number
@@ -164,7 +167,6 @@ class Journal:
         self._unsaved: dict[int, NestedRecord] = {}
         self._running: set[StepScope] = set()
         self._moves = 0
-        self._failures: dict[int, tuple[object, NestedRecord]] = {}  # By an error, or an HTTP request.
         self._unknowns: list[tuple[OutcomeUnknown, NestedRecord]] = []  # Left to the step's own code.
         self._denials: dict[Denial, StepScope] = {}
         self._is_closed = False
@@ -187,7 +189,7 @@ class Journal:
                     self._update(escaped, waits=True)
                     self.halt = self._parked()
                 else:
-                    for record in self._blamed(error, list(self._records.values())):
+                    for record in self.failures.blamed(error, self._records.values()):
                         self._update(record, failed_attempt=self._attempt)
             elif not (self.halt or error) and (denial := ignored(self._denials, value)):
                 self.halt = denial.stop(self._run_id, f"what follows step {self._number}")
@@ -317,7 +319,7 @@ class Journal:
         except Exception as error:
             await self._stop(error, blocking)
         if record.outcome == "error" and isinstance(value, BaseException):
-            self.note_failure(value, record)
+            self.failures.note(value, record)
             raise value
         return value
 
@@ -354,10 +356,6 @@ class Journal:
     async def _check_denials(self, owed: list[Denial], passed_on: Any, effect: str, blocking: bool) -> None:
         if denial := ignored(owed, passed_on):
             await self._stop(denial.stop(self._run_id, effect), blocking)
-
-    def note_failure(self, sign: object, record: Any) -> None:
-        """If the step ends with this error, or one about this HTTP request, then that record is to blame."""
-        self._failures[id(sign)] = sign, record
 
     async def finish(self, scope: StepScope, outcome: str, value: Any, blocking: bool) -> None:
         record: Any = scope.record
@@ -417,10 +415,10 @@ class Journal:
         if (escaped := self._escaped(error)) is not None:
             await self._ask_person(scope, escaped, blocking)
         with self._lock:
-            for blamed in self._blamed(error, self._inside(record)) if may_be_retried else ():
+            for blamed in self.failures.blamed(error, self._inside(record)) if may_be_retried else ():
                 blamed.forget()
                 self._update(blamed)
-        self.note_failure(error, record)
+        self.failures.note(error, record)
         await self.finish(scope, "error", error, blocking)
 
     async def _approval(self, parent: StepScope, record: NestedRecord, op: Any, blocking: bool) -> Any:
@@ -558,32 +556,6 @@ class Journal:
             if record.parent in found:
                 found[record.number] = record
         return list(found.values())[1:]
-
-    def _blamed(self, error: Exception, records: list[NestedRecord]) -> list[NestedRecord]:
-        """Those of a step's records that another try at it performs again: the ones whose failure ended it.
-
-        If none failed, the step did not like an outcome, so that is all that came after its last effect.
-        """
-        records = sorted(records, key=lambda record: -record.number)
-        records = [record for record in records if record.kind != "patch"]
-        errors = related(error, causes=True)
-        signs = [*errors, *[held for each in errors for held in vars(each).values()]]
-        failed = {self._failures[id(sign)][1].number for sign in signs if id(sign) in self._failures}
-        blamed = [record for record in records if record.number in failed]
-        refused = {
-            record.digest for record in blamed if record.kind == "model"
-        }  # An SDK tries several times.
-        blamed += [record for record in records if record.digest in refused and record.outcome == "error"]
-        for record in records:
-            if record.outcome == "ok":
-                break
-            if record.kind == "model":
-                blamed.append(record)
-        for record in () if blamed else records:
-            if record.is_unsafe or record.kind == "approval":
-                break
-            blamed.append(record)
-        return blamed
 
     def _add(self, record: NestedRecord) -> NestedRecord:
         record.number = self._last = self._last + 1

@@ -1,0 +1,38 @@
+"""Which of the requests inside a step that has failed another try at it performs again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import takewhile
+from typing import Any
+
+from taktio.durable.errors import related
+from taktio.durable.run.recall import NestedRecord
+
+
+class Failures:
+    """The errors and the HTTP requests that have failed in one start of a step."""
+
+    def __init__(self) -> None:
+        self._records: dict[int, tuple[object, int]] = {}
+
+    def note(self, sign: object, record: Any) -> None:
+        """If a step ends with this error, or with one about this request, then that record is to blame."""
+        self._records[id(sign)] = sign, record.number
+
+    def blamed(self, error: Exception, inside: Iterable[NestedRecord]) -> list[NestedRecord]:
+        """Those whose failure ended the step.
+
+        If none failed, the step did not like an outcome, so that is all that came after its last effect.
+        """
+        records = sorted([each for each in inside if each.kind != "patch"], key=lambda each: -each.number)
+        errors = related(error, causes=True)
+        signs = [*errors, *[held for each in errors for held in vars(each).values()]]
+        failed = {self._records[id(sign)][1] for sign in signs if id(sign) in self._records}
+        blamed = [each for each in records if each.number in failed]
+        refused = {each.digest for each in blamed if each.kind == "model"}  # An SDK tries several times.
+        blamed += [each for each in records if each.digest in refused and each.outcome == "error"]
+        blamed += [
+            each for each in takewhile(lambda each: each.outcome != "ok", records) if each.kind == "model"
+        ]
+        return blamed or list(takewhile(lambda each: not each.is_unsafe and each.kind != "approval", records))
