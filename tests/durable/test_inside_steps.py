@@ -167,6 +167,21 @@ def test_of_two_equal_calls_the_one_cut_short_keeps_its_key(run, folder):
     assert again == first != second
 
 
+def test_each_caller_keeps_its_key_though_none_had_finished(run, folder):
+    @as_step(idempotent=True)
+    async def pay(context):
+        note(folder, f"{context.deps} {idempotency_key()}")
+        die_once(folder)
+
+    async def work():
+        names = "ba" if is_rerun(folder) else "ab"
+        await asyncio.gather(*[pay(RunContext(name, f"call_{name}")) for name in names])
+
+    crash(run(work))
+    Exec(run(work))
+    assert len(effects(folder)) == 3 and len(set(effects(folder))) == 2
+
+
 @pytest.mark.parametrize("failure", [429, "break"])
 def test_a_retry_repeats_the_model_call_that_failed_and_not_its_neighbours(store, folder, failure):
     failures = [failure]

@@ -324,7 +324,7 @@ class Journal:
         return value
 
     async def begin(self, parent: StepScope, record: NestedRecord, op: Any, blocking: bool) -> StepScope:
-        """Count an effect, and keep its intent: at once if it is unsafe, or else with the next record."""
+        """Count an effect, and keep its intent: at once if a rerun needs it, or else with the next record."""
         if self._host.is_paused and all(each.idempotent for each in parent.chain()):
             await self._wait(parent, blocking, PARK_SECONDS, CancelledError())
         if any(each.is_ignored for each in self._denials.copy()):
@@ -343,7 +343,7 @@ class Journal:
                 record, starts=record.starts + 1, started=self._host.now(), outcome=None, answer=None
             )
             self._running.add(scope)
-        if not record.idempotent:
+        if not record.idempotent or record.caller:  # Or a rerun could give its key to another caller.
             try:
                 await self._keep(scope, blocking)
                 self._check()
