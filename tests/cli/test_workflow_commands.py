@@ -77,10 +77,10 @@ def test_json_and_exit_code_are_those_of_the_cases(user, name):
 
 
 def test_piped_output_is_plain_lines_and_model_text_stays_text(user):
-    user.workflow(user.step("a", "ok>COMPLETE", colour="red"))
+    user.workflow(user.step("a", "ok>COMPLETE"))
     user.script(("a", NASTY))
     assert user.type(*MOCK, "-w", "w", "-t", "x") == 0
-    assert "[1/10] a\n  a: ok (" in user.out and "Completed: 1 step" in user.out and "colour" in user.err
+    assert "[1/10] a\n  a: ok (" in user.out and "Completed: 1 step" in user.out and "persona" in user.err
     assert "\x1b" not in user.out and "\\x1b]0;title" in user.out
     assert user.type(*MOCK, "-w", "w", "-q", "a task in words") == 0 and user.out.count("\n") == 1
 

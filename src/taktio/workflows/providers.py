@@ -144,7 +144,7 @@ def check_installed(choice: AgentChoice, place: Place, programs: Mapping[str, st
             setting = "provider_options.command.argv" if name == "command" else f"{name}_cli_path"
             fix = f"Install it, give its path as `{setting}` in .takt/config.yaml, or pass --provider."
             raise refusal(
-                place, f"the provider {name} needs the program {quote(program)}, which was not found", fix
+                place, f"the provider {name} needs the program {program!r}, which was not found", fix
             )
         if name in acp.AGENTS and not acp.has_package():
             fix = "Run `pip install agent-client-protocol`."
