@@ -2,7 +2,6 @@ import os
 from pathlib import Path
 
 import mypy.api
-import pytest
 
 PROGRAM = """
 from typing import assert_type
@@ -28,7 +27,6 @@ wrong: str = Exec(count())
 """
 
 
-@pytest.mark.slow
 def test_result_types_are_inferred():
     cache = Path(__file__).parent.parent / ".mypy_cache" / "users"
     report, _, _ = mypy.api.run(["--config-file", os.devnull, "--cache-dir", str(cache), "-c", PROGRAM])
