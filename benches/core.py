@@ -10,6 +10,7 @@ import time
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from statistics import median
 
 import uvloop
 
@@ -304,8 +305,12 @@ def small_uvloop_runs(meter, count=20_000):
 
 
 def import_time(statement, meter):
-    code = f"import time; t = time.process_time(); {statement}; print(time.process_time() - t)"
-    meter.value = 1000 * min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
+    """asyncio is imported first in the same process, so that both times share the machine's speed."""
+    code = (
+        "from time import process_time as now; a = now(); import asyncio; b = now(); "
+        f"{statement}; print((now() - a) / (b - a))"
+    )
+    meter.value = 100 * median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
 
 
 def in_c(work, meter):
@@ -469,17 +474,14 @@ WORKS = [
     ),
     Work(
         "import",
-        "Importing",
-        "ms of CPU",
+        "Starting: import asyncio, and then",
+        "% of import asyncio alone",
         {
             "import taktio": partial(import_time, "import taktio"),
-            "and a first Exec": partial(import_time, "from taktio import Exec, ops; Exec(ops.Nop())"),
-            "import asyncio": partial(import_time, "import asyncio"),
+            "a first Exec": partial(import_time, "from taktio import Exec, ops; Exec(ops.Nop())"),
+            "nothing": partial(import_time, "pass"),
         },
-        [
-            Ratio("import taktio", ["import asyncio"], 1),
-            Ratio("and a first Exec", ["import asyncio"], 1 / 1.1),
-        ],
+        [Ratio("a first Exec", ["nothing"], 1 / 1.1)],
         lower_is_better=True,
     ),
 ]

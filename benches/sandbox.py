@@ -87,7 +87,7 @@ WORKS = [
     ),
     Work(
         "added",
-        "What confining adds to the bare command (the target is under 5 ms)",
+        "What confining adds to the bare command",
         "ms",
         {name: partial(milliseconds, way, less=bare) for name, way in WAYS.items()},
         RATIOS,
