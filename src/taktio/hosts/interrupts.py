@@ -168,9 +168,9 @@ def guard_handlers(guard: object) -> None:
     if _signal.signal is not _set_guarded:
         _signal.signal, _signal.getsignal = _set_guarded, _get_unguarded
         for number in compress(_SIGNALS, map(_get_handler, _SIGNALS)):  # SIG_DFL is 0.
-            if callable(handler := _get_unguarded(number)):
+            if callable(handler := _get_handler(number)):
                 _wrapped.add(number)
-                _replace(number, _GuardedHandler(handler))
+                _replace(number, _GuardedHandler(_unguarded(handler)))
 
 
 def release_handlers(guard: object) -> None:
