@@ -23,9 +23,9 @@ SUITES = {
 HEADLINES = [
     ("eventloop:protocols", "taktio", "TCP echo on the event loop"),
     ("eventloop:fastapi", "taktio", "FastAPI on the event loop"),
+    ("eventloop:connections", "taktio", "A new connection on it"),
     ("http:100", "Httpx2Client", "An httpx2 request"),
     ("http:openai", "on taktio, our loop", "An openai SDK request"),
-    ("http:pydantic-ai", "on taktio, our loop", "A pydantic-ai turn"),
     ("http:100", "Request", "A native HTTP request"),
     ("core:dispatch", "Exec", "An operation under Exec"),
     ("core:reads", "Exec", "A cached file read"),
@@ -37,24 +37,27 @@ LEFT, WIDTH, ROW = 200, 720, 24
 
 def tables(results):
     for suite, heading in SUITES.items():
-        yield f"\n## {heading}"
+        if any(name.startswith(f"{suite}:") for name in results):
+            yield f"\n## {heading}"
         for name, result in results.items():
             if name.startswith(f"{suite}:"):
                 yield f"\n### {result['title']}\n"
-                yield f"| `{name}`, {result['rounds']} rounds | {result['unit']} | ± | Times as good as |"
+                yield f"| `{name}`, rounds: {result['rounds']} | {result['unit']} | ± | Times as good as |"
                 yield "|---|--:|--:|---|"
                 for contender, median in result["medians"].items():
                     ratios = {r["peer"]: r["times"] for r in result["ratios"] if r["ours"] == contender}
                     times = "<br>".join(f"{times:.2f}× {peer}" for peer, times in ratios.items())
-                    yield f"| {contender} | {figure(median)} | {result['spreads'][contender]:.0%} | {times} |"
+                    spread = f"{result['spreads'][contender]:.0%}" if result["rounds"] > 1 else ""
+                    yield f"| {contender} | {figure(median)} | {spread} | {times} |"
 
 
 def chart(results):
     """A bar for each headline, on a logarithmic scale from parity."""
-    height = ROW * (len(HEADLINES) + 2)
+    rows = [row for row in HEADLINES if row[0] in results]
+    height = ROW * (len(rows) + 2)
 
     def x(times):
-        return round(LEFT + 15 + 60 * math.log2(times))
+        return round(LEFT + 40 + 56 * math.log2(times))
 
     yield f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}"'
     yield f' width="{WIDTH}" height="{height}" font-family="sans-serif" font-size="13">'
@@ -62,7 +65,7 @@ def chart(results):
     for times in 1, 2, 4, 8, 16, 32, 64:
         yield f'<path d="M{x(times)} {ROW}V{height - ROW}" stroke="#eee"/>'
         yield f'<text x="{x(times)}" y="16" text-anchor="middle" fill="#666">{times}×</text>'
-    for number, (name, ours, label) in enumerate(HEADLINES, 1):
+    for number, (name, ours, label) in enumerate(rows, 1):
         ratio = min((r for r in results[name]["ratios"] if r["ours"] == ours), key=lambda r: r["times"])
         y, (start, end) = ROW * number, sorted([x(1), x(ratio["times"])])
         peer = re.sub(r"^on ", "the same on ", ratio["peer"])
