@@ -30,7 +30,8 @@
 #include <unistd.h>
 
 /* The kernel's numbers, since the headers at hand may be older than the kernel that this runs on. */
-enum { CALL_OPEN_TREE = 428, CALL_MOVE_MOUNT = 429, CALL_OPENAT2 = 437, CALL_MOUNT_SETATTR = 442 };
+enum { CALL_OPEN_TREE = 428, CALL_MOVE_MOUNT = 429, CALL_PIDFD_OPEN = 434 };
+enum { CALL_OPENAT2 = 437, CALL_MOUNT_SETATTR = 442 };
 enum { CALL_CREATE_RULESET = 444, CALL_ADD_RULE = 445, CALL_RESTRICT_SELF = 446 };
 enum { CLONE_TREE = 1, FROM_DESCRIPTOR = 4, NO_SYMLINKS = 4, RECURSIVE = 0x8000, JOIN_KEYRING = 1 };
 enum { READ_ONLY = 1, NO_DEVICES = 4 };
@@ -174,12 +175,21 @@ static void build_tree(struct step *steps, struct step *end) {
     }
 }
 
-static void unshare_network(void) {
+/* This takes as long as the mounts, so the launcher does it meanwhile, and the supervisor then joins it. */
+static void unshare_network(int to_supervisor) {
     struct ifreq loopback = {.ifr_name = "lo", .ifr_flags = IFF_UP | IFF_LOOPBACK};
     must(unshare(CLONE_NEWNET), "make", "a network namespace");
     int fd = must(socket(AF_INET, SOCK_DGRAM, 0), "make", "a socket");
     must(ioctl(fd, SIOCSIFFLAGS, &loopback), "bring up", "lo");
     close(fd);
+    must(write(to_supervisor, "", 1), "share", "the network namespace");
+}
+
+static void join_network(int launcher, int from_launcher) {
+    char made;
+    if (read(from_launcher, &made, 1) != 1) _exit(FAILED);
+    must(setns(launcher, CLONE_NEWNET), "join", "the network namespace");
+    close(launcher);
 }
 
 static void unshare_user(void) {
@@ -261,7 +271,7 @@ static int supervise(char **command, int is_init, int to_launcher) {
 int main(int count, char **arguments) {
     struct step *steps = calloc(count, sizeof *steps), *end = steps;
     char **next = arguments + 2, **last = arguments + count - 1;
-    int has_network = 1, report[2], status;
+    int has_network = 1, report[2], network[2], status;
     for (; next < last && strcmp(*next, "--"); next++, end++) {
         while (end->kind < KINDS && strcmp(*next, OPTIONS[end->kind])) end->kind++;
         if (end->kind == KINDS) break;
@@ -277,14 +287,17 @@ int main(int count, char **arguments) {
     int is_confined = end > steps;
     signal(SIGCHLD, SIG_DFL);
     must(pipe2(report, O_CLOEXEC), "make", "a pipe");
+    must(pipe2(network, O_CLOEXEC), "make", "a pipe");
+    int launcher = has_network ? -1 : must(syscall(CALL_PIDFD_OPEN, getpid(), 0), "open", "the launcher");
     if (is_confined) unshare_user();
     follow(atoi(arguments[1]));
     if (must(fork(), "start", "a supervisor") == 0) {
         close(report[0]);
+        close(network[1]);
         if (is_confined) {
             must(unshare(CLONE_NEWNS | CLONE_NEWIPC), "make", "a mount namespace");
-            if (!has_network) unshare_network();
             build_tree(steps, end);
+            if (!has_network) join_network(launcher, network[0]);
             prctl(PR_SET_DUMPABLE, 0); /* The command may not trace this process, which keeps its capabilities. */
             drop_privileges();
         }
@@ -292,6 +305,7 @@ int main(int count, char **arguments) {
         _exit(write(report[1], &status, sizeof status) < 0);
     }
     close(report[1]);
+    if (!has_network) unshare_network(network[1]);
     wait(NULL);
     if (read(report[0], &status, sizeof status) != sizeof status) return FAILED;
     if (WIFSIGNALED(status)) {
