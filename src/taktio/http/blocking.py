@@ -1,7 +1,7 @@
 """The blocking client's I/O: the same exchange, on a pool and connections that wait in system calls.
 
-Their coroutines never suspend, so `finish` runs one with no loop. That works on any thread, even one
-whose own event loop is running.
+Their coroutines never suspend, so `unsuspended` runs one with no loop. That works on any thread, even
+one whose own event loop is running.
 """
 
 from __future__ import annotations
@@ -10,10 +10,10 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable
 from contextlib import nullcontext, suppress
 from math import inf
-from typing import Any, TypeVar
+from typing import Any
 
 from taktio.http.connection import HttpConnection
 from taktio.http.dialing import Dialer
@@ -21,18 +21,7 @@ from taktio.http.errors import timed_out
 from taktio.http.pool import LocalPool
 from taktio.http.urls import Origin
 
-T = TypeVar("T")
-
 _LONGEST_POLL_SECONDS = 2_000_000  # Its milliseconds fit in a C int.
-
-
-def finish(coroutine: Coroutine[Any, Any, T]) -> T:
-    try:
-        coroutine.send(None)
-    except StopIteration as stop:
-        return stop.value  # type: ignore[no-any-return]
-    coroutine.close()
-    raise RuntimeError("a blocking request tried to wait on a loop; use the async client")
 
 
 class BlockingConnection(HttpConnection):

@@ -19,7 +19,7 @@ from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, Self
 
-from taktio.http.blocking import finish
+from taktio.core.lowlevel import unsuspended
 from taktio.http.errors import HttpError
 from taktio.http.exchange import Exchange
 from taktio.http.parsing import header_fields
@@ -68,10 +68,10 @@ class ExchangeBody:
     def __iter__(self) -> Iterator[bytes]:
         with suppress(StopAsyncIteration):
             while True:
-                yield finish(self.__anext__())
+                yield unsuspended(self.__anext__())
 
     def close(self) -> None:
-        finish(self.aclose())
+        unsuspended(self.aclose())
 
     def _extensions(self) -> dict[str, Any]:
         line, connection = self.exchange.parser.head.partition(b"\r")[0], self.exchange.connection

@@ -19,9 +19,10 @@ from typing import Any, ClassVar
 from urllib.request import getproxies
 
 from taktio._interception import INTERCEPTOR, intercept, intercept_blocking
+from taktio.core.lowlevel import unsuspended
 from taktio.http import urls
 from taktio.http.adapting import Library
-from taktio.http.blocking import BlockingDialer, SharedPool, finish
+from taktio.http.blocking import BlockingDialer, SharedPool
 from taktio.http.dialing import Cert, Verify, make_context
 from taktio.http.errors import HttpError
 from taktio.http.exchange import Exchange
@@ -182,10 +183,10 @@ class DualTransport(AsyncTransport):
         if self._hands_over(request, head, "ConnectionPool", "handle_request"):
             return self._stock_for(stock, head).handle_request(request)
         if _is_wrapped(stock.handle_request, module.__name__):
-            return stock_transport_on(stock, lambda it: finish(self._send_core(it, pool))).handle_request(
-                request
-            )
-        return finish(self._send(head, request, pool)).response(module.Response, request)
+            return stock_transport_on(
+                stock, lambda it: unsuspended(self._send_core(it, pool))
+            ).handle_request(request)
+        return unsuspended(self._send(head, request, pool)).response(module.Response, request)
 
     def close(self) -> None:
         """Close the blocking client's connections."""
