@@ -13,7 +13,7 @@ import pytest
 import taktio
 from taktio import Event, Exec, aio, ops
 from taktio.durable import AlreadyRunning, Approval, Stopped, Store, StoreError, step
-from taktio.durable.sqlite import Database, FileLock, Schema, notify, store_lock, tables
+from taktio.durable.sqlite import Database, FileLock, Schema, log, notify, store_lock, tables
 from taktio.durable.sqlite.database import Busy
 from tests.durable.cases import effects, note
 from tests.durable.support import fork, once, park, until, wait
@@ -237,11 +237,11 @@ async def awaiting_a_socket():
     ],
     ids=["alone", "far timer", "near timer", "busy", "yielding", "reading", "asyncio", "aio", "polled"],
 )
-def test_a_commit_blocks_only_a_loop_that_has_nothing_else_to_do(store, monkeypatch, host, is_idle):
-    threads, save = set(), tables.save
-    monkeypatch.setattr(tables, "save", lambda *args: (threads.add(threading.get_ident()), save(*args)))
+def test_a_sync_blocks_only_a_loop_that_has_nothing_else_to_do(store, monkeypatch, host, is_idle):
+    threads, flush = set(), log._flush
+    monkeypatch.setattr(log, "_flush", lambda fd: (threads.add(threading.get_ident()), flush(fd)))
     host(store)
-    assert (threading.get_ident() in threads) == is_idle and store.status("r").status == "done"
+    assert threads and (threading.get_ident() in threads) == is_idle and store.status("r").status == "done"
 
 
 def test_a_stop_that_comes_during_a_commit_is_heard_before_the_next_effect(store, folder, monkeypatch):

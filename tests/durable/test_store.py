@@ -49,12 +49,10 @@ def test_a_store_is_private_synchronous_and_versioned(tmp_path):
         Exec(taktio.gather(store.run("r", step, abs, 1), other.run("r", step, abs, 1)))
         assert len(files_of(store)) == 10 and not any(path.stat().st_mode & 0o077 for path in files_of(store))
         pragmas = "journal_mode", "synchronous", "user_version"
-        read = store._database.read
-        assert read(lambda db: [db.execute(f"PRAGMA {name}").fetchone()[0] for name in pragmas]) == [
-            "wal",
-            2,
-            2,
-        ]
+        found = store._database.write(
+            lambda db: [db.execute(f"PRAGMA {name}").fetchone() for name in pragmas]
+        )
+        assert found == [("wal",), (2,), (2,)]
 
 
 def test_commits_are_shared(store, monkeypatch):

@@ -51,6 +51,7 @@ _SHORTEST, _SHORTEST_GUESSED = 8, 12
 
 _protected: frozenset[str] = frozenset()  # Replaced, never changed, so that any thread may read it.
 _ever_protected: list[str] = []  # Appending is atomic: two threads in `protect` lose no name.
+_last_seen: tuple[object, object, dict[str, bytes]] = None, None, {}
 
 
 def protect(*names: str | None) -> None:
@@ -96,6 +97,22 @@ def child_environment(keep: Iterable[str] = (), *, trusted: bool = False) -> dic
     return variables
 
 
+def _secrets_now(protected: frozenset[str]) -> dict[str, bytes]:
+    """Each run asks, and decoding the environment would be a third of what it costs to begin one."""
+    global _last_seen
+    variables = dict(getattr(os.environ, "_data", os.environ))  # CPython's, undecoded.
+    if (seen := _last_seen)[0] is not protected or seen[1] != variables:
+        found = {name: os.environ.get(name, "").strip() for name in _secret_names(os.environ)}
+        longest_first = sorted(found.items(), key=lambda pair: -len(pair[1]))  # One may hold another.
+        secrets = {
+            name: os.fsencode(value)
+            for name, value in longest_first
+            if len(value) >= (_SHORTEST if name in protected else _SHORTEST_GUESSED)
+        }
+        seen = _last_seen = protected, variables, secrets
+    return seen[2]
+
+
 class Secrets(Mapping[str, bytes]):
     """The environment's secrets by name, as they were when this was made or a name was last protected."""
 
@@ -106,14 +123,7 @@ class Secrets(Mapping[str, bytes]):
 
     def _current(self) -> dict[str, bytes]:
         if self._as_of is not (protected := _protected):
-            found = {name: os.environ.get(name, "").strip() for name in _secret_names(os.environ)}
-            longest_first = sorted(found.items(), key=lambda pair: -len(pair[1]))  # One may hold another.
-            self._found = {
-                name: os.fsencode(value)
-                for name, value in longest_first
-                if len(value) >= (_SHORTEST if name in protected else _SHORTEST_GUESSED)
-            }
-            self._as_of = protected
+            self._found, self._as_of = _secrets_now(protected), protected
         return self._found
 
     def __getitem__(self, name: str) -> bytes:
@@ -127,7 +137,7 @@ class Secrets(Mapping[str, bytes]):
         return len(self._current())
 
     def items(self) -> ItemsView[str, bytes]:
-        return self._current().items()
+        return (self._found if self._as_of is _protected else self._current()).items()
 
 
 def redact(text: str, secrets: Mapping[str, bytes] | None = None) -> str:

@@ -16,7 +16,7 @@ from taktio.core.op import (
 )
 from taktio.core.programs import as_coroutine, called, check_program, discard, running_event_loop, unsuspended
 from taktio.core.scheduler import HOSTED_BRANCH, TaskToken, current_branch
-from taktio.core.stepping import Stepper
+from taktio.core.stepper import Stepper
 from taktio.core.timers import Alarm, duration
 
 COMPILED = not fiber.__file__.endswith(".py")

@@ -32,4 +32,7 @@ cdef class Primitive(Op):
     @cython.locals(scheduler=Host)
     cdef _unhandled(self)
 
+cdef class Submission:
+    cdef readonly object op
+
 cdef object _HANDLERS

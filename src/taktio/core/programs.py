@@ -36,6 +36,11 @@ async def after(wait: Awaitable[Any], program: Awaitable[Any]) -> Any:
     return await program
 
 
+async def awaited(function: Callable[[Any], Awaitable[T]], argument: Any) -> T:
+    """A call that is made only once this starts, and so in the context of its own task."""
+    return await function(argument)
+
+
 async def called(function: Callable[..., T], *args: Any) -> T:
     """A blocking call, as a coroutine that never suspends."""
     return function(*args)

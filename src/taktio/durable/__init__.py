@@ -18,7 +18,7 @@ from taktio.durable.errors import (
 from taktio.durable.operations import Approval, Random, idempotency_key, step
 from taktio.durable.records import Answer, RunEvent, RunInfo, StepInfo, Wait
 from taktio.durable.retry import Retry
-from taktio.durable.run.replay import patched
+from taktio.durable.run.patches import patched
 from taktio.durable.run.store import BaseStore
 from taktio.durable.sqlite.store import Store
 

@@ -14,6 +14,7 @@ from dataclasses import MISSING, fields, is_dataclass
 from functools import lru_cache, partial
 from hashlib import blake2b
 from itertools import takewhile, zip_longest
+from types import FunctionType
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -226,6 +227,12 @@ def _arguments(op: Any) -> Any:
     return (op.function, op.args) if isinstance(op.function, partial) else op.args or None
 
 
+def _step(op: Any) -> tuple[str, Any, bool]:
+    if type(function := op.function) is FunctionType:
+        return op.name or function.__name__, op.identity or op.args or None, op.idempotent
+    return op.name or name_of(function), op.identity or _arguments(op), op.idempotent
+
+
 def _ask(op: Any) -> tuple[str, Any, bool]:
     """Of a transcript, only the start and what follows the last reply: all of it would be quadratic."""
     new = takewhile(lambda message: message.role != "assistant", reversed(op.messages))
@@ -268,7 +275,7 @@ def _refuse(op: Any) -> Any:
 
 # A sleep's length and an approval's deadline are left out: editing one must not strand a run.
 _DESCRIBERS: dict[str, Callable[[Any], tuple[str, Any, bool]]] = {
-    "step": lambda op: (op.name or name_of(op.function), op.identity or _arguments(op), op.idempotent),
+    "step": _step,
     "call": lambda op: (name_of(op.function), _arguments(op), False),
     "run": lambda op: (f"Run {os.path.basename(op.argv[0])}", (op.argv, op.input, op.cwd), False),
     "ask": _ask,

@@ -16,9 +16,8 @@ from math import inf, isclose
 from selectors import DefaultSelector
 from typing import Any, TypeVar
 
-from taktio import Handle, Op, Token, ops
+from taktio import Handle, Op, Token
 from taktio.core.lowlevel import (
-    HOSTED_BRANCH,
     Alarm,
     Host,
     Proactor,
@@ -28,6 +27,7 @@ from taktio.core.lowlevel import (
     wake,
 )
 from taktio.hosts.on_asyncio import AsyncioHost
+from taktio.ops import Ready, Sleep
 
 T = TypeVar("T")
 
@@ -116,9 +116,13 @@ class _EventLoop(asyncio.SelectorEventLoop):
         super().__init__(self.selector)
 
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> asyncio.Handle:  # type: ignore[override]
-        if not self.is_running():
+        loop: Any = self
+        if loop._thread_id is None:
             self._turn.ask()
-        return asyncio.SelectorEventLoop.call_soon(self, callback, *args, context=context)
+        if loop._debug or loop._closed:
+            return asyncio.SelectorEventLoop.call_soon(self, callback, *args, context=context)
+        loop._ready.append(handle := asyncio.Handle(callback, args, self, context))  # All that it then does.
+        return handle
 
     def iterate(self) -> float:
         """Run what is ready. Gives the time of the earliest timer."""
@@ -153,9 +157,8 @@ class Guest(AsyncioHost):
             observer(task)
 
         self.steps += 1
-        restore = HOSTED_BRANCH.set(self.loop.current)  # Its parent, for the lanes of a log.
         task = self.spawn(program, ended)
-        HOSTED_BRANCH.reset(restore)
+        task._move_to(self.loop.current)  # For the lanes of a log.
         return task
 
     def _take_turn(self) -> None:
@@ -165,7 +168,7 @@ class Guest(AsyncioHost):
         due = event_loop.iterate()
         awake = self.steps and self.loop.failed is None
         if awake and self._watch is None:
-            self._watch = BackgroundOp(self, ops.Ready(event_loop.selector.fileno()), self._readable)
+            self._watch = BackgroundOp(self, Ready(event_loop.selector.fileno()), self._readable)
         elif not awake and self._watch is not None:
             self._watch.cancel()
             self._watch = None
@@ -177,7 +180,7 @@ class Guest(AsyncioHost):
                 self._alarm.cancel()
             self._alarm, self._alarm_at = None, due
             if due != inf:
-                self._alarm = Alarm(self, ops.Sleep(max(0.0, due - self.event_loop.time())), self._rung)
+                self._alarm = Alarm(self, Sleep(max(0.0, due - self.event_loop.time())), self._rung)
 
     def _readable(self, *_: object) -> None:
         self._watch = None

@@ -11,6 +11,8 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 from uuid import UUID
 
+from msgspec import Struct
+
 from taktio import Op
 from taktio._guard import Halt
 from taktio.core.lowlevel import context_with, discard, duration, running
@@ -34,7 +36,7 @@ _PLAIN = frozenset({type(None), bool, int, float, str, bytes, list, dict, tuple}
 class Step(Op[T]):
     """What `step` makes."""
 
-    __slots__ = ("args", "function", "idempotent", "identity", "name")
+    __slots__ = ("args", "function", "idempotent", "identity", "is_async", "name")
     journal_kind = "step"
 
     def __init__(
@@ -45,17 +47,20 @@ class Step(Op[T]):
         self.idempotent = idempotent
         self.name = name
         self.identity: Any = None  # Stands for its arguments.
-
-    @property
-    def is_async(self) -> bool:
-        function = self.function
         if type(function) is FunctionType:
-            return bool(function.__code__.co_flags & CO_COROUTINE)
-        return iscoroutinefunction(function)
+            self.is_async = function.__code__.co_flags & CO_COROUTINE != 0
+        else:
+            self.is_async = iscoroutinefunction(function)
 
-    async def perform(self) -> T:
+    def perform(self) -> Awaitable[T]:
         if (scope := SCOPE.get()) is not None and scope.op is not self:  # On a thread, with no handlers.
-            return await scope.perform(self, Step.perform)  # type: ignore[no-any-return]
+            return scope.perform(self, Step.perform)
+        if self.is_async and running() is None:
+            return self.function(*self.args)  # type: ignore[no-any-return]
+        return self._elsewhere(scope)
+
+    async def _elsewhere(self, scope: StepScope | None) -> T:
+        """On a thread, or as a task of asyncio."""
         if self.is_async:
             result = self.function(*self.args)
         else:
@@ -163,20 +168,17 @@ class Random(Op[float]):
         return "Random()"
 
 
-class Key:
+class Key(Struct, gc=False):
     """Hashed only when asked for, as most effects never ask."""
 
-    __slots__ = ("_parts",)
-
-    def __init__(self, *parts: object) -> None:
-        self._parts = parts
+    parts: tuple[object, ...] = ()
 
     def within(self, label: str, digest: bytes, ordinal: int) -> Key:
         """The key of an effect nested in this one. Were it the same, a service would drop the second."""
-        return Key(*self._parts, label, digest, ordinal)
+        return Key((*self.parts, label, digest, ordinal))
 
     def __str__(self) -> str:
-        return str(UUID(bytes=blake2b(ascii(self._parts).encode(), digest_size=16).digest(), version=4))
+        return str(UUID(bytes=blake2b(ascii(self.parts).encode(), digest_size=16).digest(), version=4))
 
 
 KEY: ContextVar[Key | None] = ContextVar("taktio.durable.key", default=None)

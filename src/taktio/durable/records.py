@@ -210,7 +210,9 @@ class StepRecord(Struct, gc=False):
         return stable_digest(self.digest)
 
     def key(self, *salt: object) -> Key:
-        return Key(*salt, self.origin, self.stable_label, self.stable_digest)
+        if len(self.digest) <= 8:
+            return Key((*salt, self.origin, self.label, self.digest))
+        return Key((*salt, self.origin, self.stable_label, self.stable_digest))
 
     def doubt(self, run_id: str, key: str) -> Wait:
         return Wait(run_id, str(self.number), "unknown", self.number, self.label, self.started, None, key)

@@ -226,4 +226,4 @@ class GivenKey(Key):
     """A ticket's key, which has been hashed already."""
 
     def __str__(self) -> str:
-        return str(self._parts[0])
+        return str(self.parts[0])

@@ -261,7 +261,11 @@ class _StepAttempt:
     def encode(self, value: Any) -> bytes:
         return encode(self._codec, value)
 
-    async def keep(self, records: list[NestedRecord]) -> None:
+    @property
+    def is_synced(self) -> bool:
+        return True
+
+    async def keep(self, records: list[NestedRecord], is_synced: bool = True) -> None:
         for page in messages.pages(records):
             await _patiently(partial(self._tell, None, tuple(page)))
 
@@ -303,7 +307,7 @@ class _StepAttempt:
             return Report("lost")
         self.source = self._served.follower.source
         self._codec = self.source.codec if self.source else self._codec
-        KEY.set(GivenKey(ticket.key))
+        KEY.set(GivenKey((ticket.key,)))
         ADOPT.set(lambda child: asyncio.run_coroutine_threadsafe(self._adopt(child), self.task.get_loop()))
         while True:
             try:

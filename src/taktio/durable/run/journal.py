@@ -1,7 +1,8 @@
 """The rules for what happens inside a step: its own steps, model calls, tools, approvals and child runs.
 
 Code inside a step may have effects of its own, so an outcome is kept before that code is given it, and an
-unsafe effect's intent before it starts.
+unsafe effect's intent before it starts. An outcome need not be synced until the next effect that is not a
+model call: a power cut before then is like one that struck a moment earlier.
 
 A framework's stack cannot be kept while a person thinks. So a request that needs a person waits until nothing
 recorded is in flight, and then the whole step is cancelled, which no `except Exception` can hide. After the
@@ -15,11 +16,12 @@ from __future__ import annotations
 import time
 from asyncio import CancelledError
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from threading import RLock, get_ident
 from typing import Any, NoReturn, Protocol, TypeVar
 from uuid import uuid4
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from taktio import Op, ops
@@ -49,6 +51,7 @@ REWORD_SECONDS = 0.05  # Once one guess has shown that the prompts have changed.
 STRAY_SECONDS = 3.0
 _TICK_SECONDS = 0.025
 _TIMEOUT_MARGIN_SECONDS = 1.0
+_MODELS = "ask", "model"
 
 T = TypeVar("T")
 Proceed = Callable[[Any], Awaitable[Any]]
@@ -63,6 +66,10 @@ class StepHost(Meter, Protocol):
     def is_paused(self) -> bool:
         """Whether its server is stopping, and so would cut short an effect that began now."""
 
+    @property
+    def is_synced(self) -> bool:
+        """Whether all that it has kept would outlive a power cut."""
+
     def journal(self) -> Journal:
         """Made when first asked for, as most steps have nothing inside."""
 
@@ -70,8 +77,8 @@ class StepHost(Meter, Protocol):
 
     def encode(self, value: Any) -> bytes: ...
 
-    async def keep(self, records: list[NestedRecord]) -> None:
-        """Make these, and what the step has spent, outlive a crash."""
+    async def keep(self, records: list[NestedRecord], is_synced: bool) -> None:
+        """Make these, and what the step has spent, outlive a crash; a power cut too, now or else soon."""
 
     def keep_blocking(self, records: list[NestedRecord]) -> None: ...
 
@@ -79,24 +86,19 @@ class StepHost(Meter, Protocol):
         """Cancel the step, whose journal has a `halt`."""
 
 
-class StepScope:
+class StepScope(Struct, eq=False):
     """An operation that is being performed, under which the requests that it makes are recorded."""
 
-    __slots__ = ("effect", "host", "idempotent", "is_kept", "op", "parent", "record", "waiters")
+    host: StepHost
+    op: Any
+    idempotent: bool
+    record: NestedRecord | None = None  # None for the run's own step.
+    parent: StepScope | None = None
+    is_kept: bool = False
+    waiters: int = 0
+    effect: str = ""  # One that it has had, that has no record and is not to be repeated.
 
     watcher = LONE_METERING
-
-    def __init__(
-        self, host: StepHost, op: Any, idempotent: bool, record: Any = None, parent: StepScope | None = None
-    ) -> None:
-        self.host = host
-        self.op = op
-        self.idempotent = idempotent
-        self.record: NestedRecord | None = record  # None for the run's own step.
-        self.parent = parent
-        self.is_kept = record is None
-        self.waiters = 0
-        self.effect = ""  # One that it has had, that has no record and is not to be repeated.
 
     def perform(self, op: Op[Any], proceed: Proceed, *, blocking: bool = False) -> Coroutine[Any, Any, Any]:
         return self.host.journal().perform(self, op, proceed, blocking)
@@ -141,7 +143,7 @@ class Journal:
         number: int,
         attempt: int,
         codec: Codec,
-        records: list[NestedRecord],
+        records: Iterable[NestedRecord],
         loaded: float = 0.0,
         fetch: Callable[[int], bytes] | None = None,
     ) -> None:
@@ -201,7 +203,7 @@ class Journal:
     async def perform(self, parent: StepScope, op: Any, proceed: Proceed, blocking: bool) -> Any:
         """Give an operation's recorded outcome, or have `proceed` perform it and record that."""
         if self.is_outlived:
-            with Bound(SCOPE, None), Bound(KEY, Key(uuid4())):
+            with Bound(SCOPE, None), Bound(KEY, Key((uuid4(),))):
                 return await proceed(op)
         kind, label, digest, _ = description = describe(op)
         if kind == "ask":
@@ -343,7 +345,8 @@ class Journal:
                 record, starts=record.starts + 1, started=self._host.now(), outcome=None, answer=None
             )
             self._running.add(scope)
-        if not record.idempotent or record.caller:  # Or a rerun could give its key to another caller.
+        # Unless its caller is kept, a rerun could give its key to another.
+        if not record.idempotent or record.caller or not (record.kind in _MODELS or self._host.is_synced):
             try:
                 await self._keep(scope, blocking)
                 self._check()
@@ -370,7 +373,7 @@ class Journal:
         with self._lock:
             self._update(record, outcome=outcome, value=data, ended=self._host.now())
             self._recall.claim_within(record)
-        await self.running(scope, self._keep(scope, blocking))
+        await self.running(scope, self._keep(scope, blocking, is_synced=False))
         if self._fetch is not None and len(data) > LARGE_BYTES:
             record.value = STORED
 
@@ -578,7 +581,7 @@ class Journal:
             record.version += 1
         return list(map(replace, records))
 
-    async def _keep(self, scope: StepScope, blocking: bool) -> None:
+    async def _keep(self, scope: StepScope, blocking: bool, *, is_synced: bool = True) -> None:
         with self._lock:
             if self.is_over:  # The run may have another owner by now.
                 return
@@ -591,7 +594,7 @@ class Journal:
             if blocking:
                 self._host.keep_blocking(records)
             elif get_ident() == self._host.thread:
-                await self._host.keep(records)
+                await self._host.keep(records, is_synced)
             else:
                 await InThread(self._host.keep_blocking, records)
         except BaseException as error:

@@ -12,12 +12,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Protocol
 
-from taktio.core.lowlevel import TaskToken
+from taktio.core.scheduler import TaskToken
 from taktio.durable.budget import Spending
 from taktio.durable.errors import AlreadyRunning, Diverged, OutcomeUnknown, StoreError, Unrecordable, related
 from taktio.durable.operations import Key
 from taktio.durable.records import AnswerRecord, StepRecord
-from taktio.durable.run.replay import Replay, catches, position
+from taktio.durable.run.rehearsal import catches, position
+from taktio.durable.run.replay import Replay
 
 LINGER_SECONDS = 2.0  # A run that waits for a person stays for a timer that is no further off than this.
 MENDABLE = Diverged, AlreadyRunning, StoreError  # A child's halts that must not become its outcome.
@@ -72,7 +73,7 @@ class Machine:
             while replay.withdrawn:
                 self.withdraw(replay.withdrawn.popleft())
             if self.halt is not None or self.doubts or not self._outcomes:
-                return self._caught.clear()
+                break
             entry, original = next(iter(self._outcomes.values()))
             if entry.outcome == "lost":
                 self._doubt(entry)
@@ -81,6 +82,7 @@ class Machine:
                 entry.turn = replay.turn
                 self._host.changed(entry)
                 replay.settle(entry, original)
+        self._caught.clear()
 
     def key(self, entry: StepRecord) -> Key:
         return entry.key(*self._salt)

@@ -10,17 +10,17 @@ from __future__ import annotations
 import sys
 from asyncio import CancelledError
 from collections import deque
-from collections.abc import Awaitable, Callable, Hashable, Iterable
-from contextvars import copy_context
-from functools import cached_property, partial
+from collections.abc import Awaitable, Callable, Iterable
+from contextvars import ContextVar, copy_context
 from heapq import heappop, heappush
-from inspect import isawaitable
 from math import inf
 from typing import Any
 
 from taktio import Handle, Op
 from taktio._guard import redact
-from taktio.core.lowlevel import HANDLERS, Handlers, Stepper, Submission, TaskToken, running
+from taktio.core.op import HANDLERS, Submission
+from taktio.core.scheduler import TaskToken
+from taktio.core.stepper import Stepper
 from taktio.durable.budget import FRAMES
 from taktio.durable.codec import FORMAT, Codec
 from taktio.durable.denials import DENIALS, Denial, given_to, hand_to, ignored
@@ -30,14 +30,13 @@ from taktio.durable.describe import (
     holds_own_class,
     id_digest,
     is_id_digest,
-    name_of,
     stable_digest,
 )
 from taktio.durable.errors import OutcomeUnknown, Unrecordable, diverged, related
 from taktio.durable.exceptions import lend_tracebacks
-from taktio.durable.operations import KEY, SCOPE
 from taktio.durable.records import StepRecord
 from taktio.durable.retry import SERIES
+from taktio.durable.run.program import program
 
 _INTERRUPTIONS = KeyboardInterrupt, SystemExit
 _ROUNDS_MAX = 200  # For a program that swallows every error and asks again.
@@ -64,7 +63,8 @@ class Replay:
         self.codec = codec
         self.format = format
         self._inherited = copy_context()
-        self._program = partial(_apart, function, args)
+        self._call = function, args
+        self._stepper: WatchfulStepper | None = None
         self.open: dict[int, TaskToken] = {}
         self.fresh: deque[TaskToken] = deque()  # Asked for beyond the history followed so far.
         self.withdrawn: deque[TaskToken] = deque()
@@ -82,10 +82,12 @@ class Replay:
         self._stranded: list[TaskToken] = []  # Asked for on the way out of an interruption.
         self._raised: dict[int, tuple[BaseException, int]] = {}
 
-    @cached_property
+    @property
     def stepper(self) -> WatchfulStepper:
         """Making it starts the program, so a host sets what `patched` needs before it calls `follow`."""
-        return WatchfulStepper(self._program, self._patched)
+        if self._stepper is None:
+            self._stepper = WatchfulStepper(*self._call, self._patched)
+        return self._stepper
 
     def follow(self, entries: Iterable[StepRecord]) -> None:
         """Take the next part of the history, in the order of its numbers, or raise `Diverged`.
@@ -113,14 +115,16 @@ class Replay:
             if entry.turn is not None:
                 heappush(self._turns, (entry.turn, entry.number))
         self._ahead = {}
-        self.withdrawn = deque(token for token in self.withdrawn if not token.settled)
+        if self.withdrawn:
+            self.withdrawn = deque([token for token in self.withdrawn if not token.settled])
 
     def catch_up(self, entries: Iterable[StepRecord] = ()) -> None:
         """Take the rest of the history, and bring the program to its end."""
         self.follow(entries)
         while self._turns:
             self._settle_recorded()
-        self.withdrawn = deque(token for token in self.withdrawn if token.job.number > self.followed)
+        if self.withdrawn:
+            self.withdrawn = deque([token for token in self.withdrawn if token.job.number > self.followed])
 
     def check(self, pages: Iterable[Iterable[StepRecord]]) -> None:
         """Follow a whole history, raise what the program would meet next, and abandon it."""
@@ -194,7 +198,11 @@ class Replay:
         """Set, for the task that performs a step, the context variables that the program has set."""
         inherited = self._inherited
         for variable, value in (token.task.context or {}).items():
-            if not variable.name.startswith("taktio.") and inherited.get(variable, self) is not value:
+            if (
+                variable is not HANDLERS
+                and inherited.get(variable, self) is not value
+                and not _is_own(variable)
+            ):
                 variable.set(value)
 
     def culprit(self, error: BaseException) -> int | None:
@@ -213,7 +221,7 @@ class Replay:
 
     def abandon(self) -> None:
         """Unwind the program, performing none of what its `finally` blocks ask for."""
-        if "stepper" in vars(self) and not self.stepper.finished:
+        if self._stepper is not None and not self.stepper.finished:
             self.stepper.main.cancel()
             self._unwind([*self.open.values(), *self._stranded], CancelledError)
 
@@ -243,23 +251,23 @@ class Replay:
         return requests
 
     def _advance(self) -> None:
-        again = True
+        stepper, again = self.stepper, True
         while again:
             again = False
-            asked, withdrawn = self.stepper.run()
-            if self.stepper.interruption is not None and self._interruptible:
+            asked, withdrawn = stepper.run()
+            if stepper.interruption is not None and self._interruptible:
                 self._stranded += asked
-                raise self.stepper.interruption
+                raise stepper.interruption
             if withdrawn:
                 self.withdrawn += withdrawn
             for token in asked:
                 try:
-                    description = describe(token.op)
+                    kind, label, digest, idempotent = describe(token.op)
                 except Unrecordable as refusal:
                     token.settle(None, refusal)
                     again = True
                 else:
-                    self._number(token, *description)
+                    self._number(token, kind, label, digest, idempotent)
 
     def _number(self, token: TaskToken, kind: str, label: str, digest: bytes, idempotent: bool) -> None:
         number = origin = self._asked = self._asked + 1
@@ -300,52 +308,8 @@ class Replay:
         return error
 
 
-def patched(name: str) -> bool:
-    """Whether a run is to take the new path at a change of its logic: `if patched("check-stock"): ...`.
-
-    It is false in a run that passed this place before the change was deployed, and true in any other. A run
-    gets the same answer each time that it asks for one name. Once no open run is older than the change,
-    delete the old path and this call. Outside a run it is true.
-
-    Args:
-        name: Tells this change from the others.
-    """
-    if not isinstance(name, str) or not name:
-        raise TypeError(f"a patch's name is text, not {name!r}")
-    if isinstance(stepper := running(), WatchfulStepper):
-        return stepper.patched(name)
-    return (scope := SCOPE.get()) is None or scope.host.journal().patched(name)
-
-
-class _Uncatchable(BaseException):
-    pass
-
-
-def catches(replay: Callable[[], Replay], unknown: OutcomeUnknown) -> bool:
-    """Whether the program would catch `unknown`, found out without performing anything.
-
-    Raising it for real would run the `finally` blocks of a program that is only going to park. So it is
-    rehearsed on a copy. What the copy then asks for is clean-up, rather than an attempt to reconcile,
-    if a second copy asks for the same on an exception that no `except` clause names.
-    """
-    requests, escaped = replay().rehearse(unknown.step, unknown)
-    if escaped != unknown.step:
-        return True
-    return bool(requests) and replay().rehearse(unknown.step, _Uncatchable())[0] != requests
-
-
-def position(token: TaskToken) -> Hashable:
-    """Where in the code a step is awaited: the frames of its branch, and of each branch above."""
-    places: list[Any] = []
-    task: Any = token.task
-    while task is not None:
-        awaited = task.coroutine
-        while frame := getattr(awaited, "cr_frame", None) or getattr(awaited, "gi_frame", None):
-            places.append((frame.f_code, frame.f_lasti))
-            awaited = getattr(awaited, "cr_await", None) or getattr(awaited, "gi_yieldfrom", None)
-        places.append(type(awaited))
-        task = task.parent
-    return tuple(places)
+def _is_own(variable: ContextVar[Any]) -> bool:
+    return variable.name.startswith("taktio.")
 
 
 def _request(token: TaskToken) -> Any:
@@ -355,35 +319,20 @@ def _request(token: TaskToken) -> Any:
         return None
 
 
-async def _apart(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    """A child run inherits its parent's context, but replaying it must not touch the parent's accounts."""
-    FRAMES.set(())
-    SERIES.set(None)
-    KEY.set(None)
-    DENIALS.set(())
-    SCOPE.set(None)
-    MATCHED_BY.set(None)
-    program = function(*args)
-    if not isawaitable(program):
-        raise TypeError(
-            f"a run's function must be async, but {name_of(function)} returned {type(program).__name__}; "
-            "define it with `async def`, and call plain functions through durable.step"
-        )
-    return await program
-
-
-class WatchfulStepper(Stepper[Any]):
+class WatchfulStepper(Stepper):
     """Sets `interruption` when a branch ends with one, or asks for an operation while handling one.
 
     Ctrl-C or an exit will not strike at the same place on replay. So nothing that the program does on its
     way out, in a `finally` block or by cancelling its other branches, may go into the history.
     """
 
-    def __init__(self, program: Callable[[], Awaitable[Any]], patched: Callable[[str], bool]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], args: tuple[Any, ...], patched: Callable[[str], bool]
+    ) -> None:
         self.patched = patched
         self.interruption: BaseException | None = None
         self._ambient = sys.exception()  # The caller's, which may resume a run in an `except` block.
-        super().__init__(self._watched(program))
+        Stepper.__init__(self, program(function, args, self.hand_out, self._look_at))
 
     def run(self) -> tuple[list[TaskToken], list[TaskToken]]:
         self._ambient = sys.exception()
@@ -395,37 +344,19 @@ class WatchfulStepper(Stepper[Any]):
             observer(branch)
 
         self._look_at(sys.exception())
-        return super().spawn(program, ended)
+        return Stepper.spawn(self, program, ended)
 
     def withdraw(self, token: Any) -> None:
         self._look_at(sys.exception())
-        super().withdraw(token)
+        Stepper.withdraw(self, token)
 
     def hand_out(self, op: Op[Any]) -> Submission:
         if (error := sys.exception()) is not None:
             self._look_at(error)
         return Submission(op)
 
-    async def _watched(self, program: Callable[[], Awaitable[Any]]) -> Any:
-        HANDLERS.set(_HandOut(self.hand_out))
-        try:
-            return await program()
-        except BaseException as error:
-            self._look_at(error)
-            raise
-
     def _look_at(self, error: BaseException | None) -> None:
         while error is not None and error is not self._ambient and self.interruption is None:
             if isinstance(error, _INTERRUPTIONS):
                 self.interruption = error
             error = error.__context__
-
-
-class _HandOut(Handlers):
-    """The end of the chain. It awaits nothing itself, so it can skip the putting in force of outer links."""
-
-    __slots__ = ("serve",)
-
-    def __init__(self, hand_out: Callable[[Op[Any]], Submission]) -> None:
-        super().__init__({Op: hand_out}, None)
-        self.serve = hand_out  # type: ignore[assignment,method-assign]

@@ -29,6 +29,7 @@ from taktio._guard import hide_store
 from taktio.core.lowlevel import Submission
 from taktio.durable.errors import StoreError
 from taktio.durable.sqlite.locks import EXCLUSIVE, FREE, SHARED, lock_bytes
+from taktio.durable.sqlite.log import Log
 from taktio.ops.lowlevel import InThread, ThreadPool
 
 T = TypeVar("T")
@@ -95,7 +96,9 @@ class Database:
         self._lock = threading.RLock()
         self._connection: Connection | None = None
         self._fds: list[int] = []  # Of the file, and then of its `-shm`.
-        self._commits = 0
+        self._commits = 0  # Since the last checkpoint.
+        self._is_full = True  # Whether the connection has `synchronous = FULL`.
+        self.log = Log()
         self._thread = ThreadPool(1)
         if not create and not os.path.exists(path):
             raise schema.error(f"there is no {schema.noun} at {path}; check the path, or start a run there")
@@ -145,16 +148,37 @@ class Database:
                     raise self._failure(error) from error
             time.sleep(pause)  # Without the lock, so that this process can read meanwhile.
 
-    def attempt_at_once(self, begin: str | None, work: Callable[..., T], *args: Any) -> T | None:
-        """One try that waits for no lock. None if it failed, for `attempt` to try again and say why."""
+    def write_at_once(self, begin: str | None, work: Callable[..., object], *args: Any) -> bool:
+        """One try that waits for no lock, and leaves the `log` to be synced.
+
+        False if it failed or would have had to wait, for `attempt` to try again and say why.
+        """
         if not self._lock.acquire(blocking=False):
-            return None
+            return False
         try:
-            return None if self._connection is None else self._transaction(begin, work, args)
+            # SQLite syncs the header of a new log, which a connection's first write may have to make.
+            if self._connection is None or not self._commits or self._needs_checkpoint():
+                return False
+            self._transaction(begin, work, args, is_full=False)
+            self.log.written += 1
+            return True
         except Exception:
-            return None
+            return False
         finally:
             self._lock.release()
+
+    @property
+    def is_synced(self) -> bool:
+        """Whether all that `write_at_once` wrote is on disk."""
+        return self.log.synced == self.log.written
+
+    def offload_sync(self) -> InThread:
+        """Sync the log on the database's own thread. It may raise what `attempt` does."""
+        return InThread(self._sync, pool=self._thread)
+
+    def _sync(self) -> None:
+        if not self.log.sync():
+            self.attempt("BEGIN IMMEDIATE", lambda db: None)  # Which first empties the log.
 
     def impatience(self, since: float) -> Exception | None:
         """The error to raise, if the file has been busy too long since that monotonic time."""
@@ -175,6 +199,7 @@ class Database:
     def close(self) -> None:
         """Close the connection. The next transaction opens another."""
         with self._lock:
+            self.log.close()
             if self._connection is not None:
                 # The last to close checkpoints and deletes the log, but not while we say that it is in use.
                 if lock_bytes(self._fds[0], EXCLUSIVE, _WRITER, 2):
@@ -198,7 +223,9 @@ class Database:
                     raise refusal from None
                 time.sleep(0.002)
 
-    def _transaction(self, begin: str | None, work: Callable[..., T], args: tuple[Any, ...]) -> T:
+    def _transaction(
+        self, begin: str | None, work: Callable[..., T], args: tuple[Any, ...], *, is_full: bool = True
+    ) -> T:
         connection, fd = self._connection, self._fds[0]
         assert connection is not None
         kind, byte = (SHARED, _READERS) if begin == "BEGIN" else (EXCLUSIVE, _WRITER)
@@ -206,7 +233,12 @@ class Database:
             raise Busy
         try:
             if byte == _WRITER:
-                self._checkpoint(connection, fd)
+                if is_full is not self._is_full:
+                    connection.execute(f"PRAGMA synchronous = {'FULL' if is_full else 'NORMAL'}")
+                    self._is_full = is_full
+                if is_full and self._needs_checkpoint():
+                    self._checkpoint(connection, fd)
+                self._commits += 1
             with connection:
                 if begin:
                     connection.execute(begin)
@@ -214,16 +246,22 @@ class Database:
         finally:
             lock_bytes(fd, FREE, _WRITER, 2)
 
+    def _needs_checkpoint(self) -> bool:
+        if self._commits >= _COMMITS_PER_CHECKPOINT or self.log.is_torn:
+            return True
+        return self._commits % 10 == 0 and self.log.size() > _LOG_BYTES
+
     def _checkpoint(self, connection: Connection, fd: int) -> None:
-        is_due = self._commits >= _COMMITS_PER_CHECKPOINT
-        if not is_due and self._commits % 10 == 0:
-            with suppress(FileNotFoundError):
-                is_due = os.path.getsize(f"{self.path}-wal") > _LOG_BYTES
-        self._commits += 1
-        if is_due and lock_bytes(fd, EXCLUSIVE, _READERS):
-            self._commits = 1
-            connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        """Nothing may be added to a torn log, since recovery would stop at the gap."""
+        if lock_bytes(fd, EXCLUSIVE, _READERS):
+            mode = "TRUNCATE" if self.log.is_torn else "PASSIVE"
+            ((is_blocked, _, _),) = connection.execute(f"PRAGMA wal_checkpoint({mode})").fetchall()
             lock_bytes(fd, FREE, _READERS)
+            self._commits = 0
+            if mode == "TRUNCATE" and not is_blocked:
+                self.log.emptied()
+        if self.log.is_torn:
+            raise Busy
 
     def _open(self, create: bool) -> None:
         with self._lock:
@@ -263,7 +301,7 @@ class Database:
             raise Busy
         uri = f"file:{quote(os.fsencode(self.path))}?mode=rw"
         db = sqlite3.connect(uri, timeout=0, isolation_level=None, check_same_thread=False, uri=True)
-        self._connection = db
+        self._connection, self._commits, self._is_full = db, 0, True
         db.execute("PRAGMA synchronous = FULL")
         db.execute("PRAGMA fullfsync = ON")  # On macOS, fsync alone stops at the drive's cache.
         db.execute("PRAGMA wal_autocheckpoint = 0")
@@ -272,7 +310,8 @@ class Database:
             os.chmod(self.path, 0o600)  # SQLite gives its other files the same mode.
         if db.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
             raise self.refusal("(SQLite cannot keep a write-ahead log there): put it on a local disk")
-        self._version(db)  # A read, which makes the `-shm`.
+        self._version(db)  # A read, which makes the `-wal` and the `-shm`.
+        self.log.open(f"{self.path}-wal")
         self._fds.append(os.open(f"{self.path}-shm", os.O_RDONLY))
         if not (lock_bytes(fd, SHARED, *_IN_USE) and lock_bytes(self._fds[1], SHARED, *_INDEX_IN_USE)):
             raise Busy
@@ -337,6 +376,7 @@ def _after_fork(*, in_child: bool = False) -> None:
     while _held:
         if in_child:
             _held[-1]._thread = ThreadPool(1)
+            _held[-1].log.after_fork()
         _held.pop()._lock.release()
     _forking.release()
 

@@ -8,36 +8,36 @@ outcome and the next one's intent share a commit.
 from __future__ import annotations
 
 from asyncio import CancelledError
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
-from threading import Lock, get_ident
-from typing import Any, NoReturn
+from threading import get_ident
+from typing import Any
 
-from taktio import Handle, ops
-from taktio.core.lowlevel import Alarm, TaskToken, Waiters, current_host
+from taktio import shield
+from taktio.core.lowlevel import Alarm, Waiters, current_host
+from taktio.core.programs import awaited
+from taktio.core.scheduler import Handle, TaskToken
 from taktio.durable.budget import Spending, metered_task
 from taktio.durable.describe import PASSIVE
-from taktio.durable.errors import BudgetExceeded, Diverged, Parked, Stopped, StoreError
+from taktio.durable.errors import Diverged, Parked, Stopped, StoreError
 from taktio.durable.guest import guest
 from taktio.durable.operations import KEY, SCOPE, CannotPark
 from taktio.durable.records import AnswerRecord, StepRecord
-from taktio.durable.run.journal import Journal, StepScope
+from taktio.durable.run.journal import StepScope
 from taktio.durable.run.machine import LINGER_SECONDS, MENDABLE, Machine, encode_outcome
-from taktio.durable.run.recall import NestedRecord
 from taktio.durable.run.replay import Replay
 from taktio.durable.sqlite import nested, tables
-from taktio.durable.sqlite.commits import Committer, Job
+from taktio.durable.sqlite.commits import Commit, Committer, Job
 from taktio.durable.sqlite.database import Database
-from taktio.durable.sqlite.locks import notify, store_lock
+from taktio.durable.sqlite.step_host import SqliteStepHost
 from taktio.observe.observers import on_behalf_of
-from taktio.ops.lowlevel import InThread
+from taktio.ops import Sleep
 
 _LONG_SLEEP_SECONDS = 60.0  # Waking costs a replay, so a served run keeps its place through a shorter one.
 _UNSAVED_MAX = 256  # Readings of the clock need no commit of their own, but must not pile up.
-_opening = Lock()
 
 
 @dataclass
@@ -80,7 +80,7 @@ class SqliteDriver:
         self._jobs: list[Job] = []
         self._tasks: dict[TaskToken, Handle[Any]] = {}
         self._held: dict[int, tuple[StepRecord, Alarm | None]] = {}  # Approvals, and children that parked.
-        self.inside: dict[int, _StepHost] = {}  # Of the steps in flight.
+        self.inside: dict[int, SqliteStepHost] = {}  # Of the steps in flight.
         self._doubting: set[int] = set()  # Held steps that have an unknown outcome inside.
         self._unbegun: set[TaskToken] = set()  # Counted as started, though nothing has happened yet.
         self._expired = 0.0  # The latest deadline to have passed: the wall clock may be a little behind.
@@ -168,7 +168,11 @@ class SqliteDriver:
             elif self.served.is_paused:
                 await (self.commit() if self._unsaved else self.wakeup)
             elif machine.queued:
-                await self._start_queued()
+                if self._admit_queued():
+                    await self.commit()
+                while self._has_news and machine.halt is None:  # It may be a stop.
+                    await self._take_news()
+                self._launch_queued()
             elif self._unsaved:
                 await self.commit()
             elif (self._held or (self._is_served and self._tasks)) and self._may_park():
@@ -179,7 +183,7 @@ class SqliteDriver:
                 raise machine.deadlock()
 
     async def wind_down(self) -> None:
-        """Stop what is in flight, and note what is known for the last commit."""
+        """Stop what is in flight, and note what is known for the last commit. Nothing cancels this."""
         self.is_closing = True
         for entry, _ in list(self._held.values()):
             self.release(entry)
@@ -190,6 +194,9 @@ class SqliteDriver:
                 host.opened.close()
         for task in list(self._tasks.values()):
             task.cancel()
+        await (shield(self._drain()) if self._tasks else self._drain())
+
+    async def _drain(self) -> None:
         while self._tasks:
             await self.wakeup
         for token in self._unbegun:
@@ -202,9 +209,12 @@ class SqliteDriver:
         """Save what has changed. Gives the last question's answer."""
         entries, jobs = self._unsaved, self._jobs
         self._unsaved, self._jobs = {}, []
-        rows = [tables.row_of(self.run.serial, entry) for entry in entries.values()]
+        rows, size = [], len(self.run.value or b"")
+        for entry in entries.values():
+            rows.append(tables.row_of(self.run.serial, entry))
+            size += len(entry.value or b"")
         try:
-            return await self.committer.commit(rows, [*jobs, *questions], hurried)
+            return await Commit(self.committer, rows, [*jobs, *questions], size, True, hurried)
         except BaseException:  # No later row may be saved without these.
             self._unsaved |= entries
             self._jobs[:0] = jobs
@@ -225,8 +235,8 @@ class SqliteDriver:
         self._held[entry.number] = entry, alarm
         self._has_news |= entry.outcome == "parked"  # It may have been answered already.
 
-    def _until(self, due: float) -> ops.Sleep:
-        return ops.Sleep(max(0.0, due - self.now()))
+    def _until(self, due: float) -> Sleep:
+        return Sleep(max(0.0, due - self.now()))
 
     def _limit_time(self) -> None:
         def expire(failure: BaseException | None) -> None:
@@ -237,7 +247,7 @@ class SqliteDriver:
         if self.run.seconds >= cap:
             expire(None)
         else:
-            self._time_limit = Alarm(self._host, ops.Sleep(cap - self.run.seconds), expire)
+            self._time_limit = Alarm(self._host, Sleep(cap - self.run.seconds), expire)
 
     def _may_park(self) -> bool:
         if self._wait and all(map(self._awaits_approval, self._held)):
@@ -250,7 +260,8 @@ class SqliteDriver:
         is_inside = entry.outcome == "parked" and entry.detail is None and number not in self._doubting
         return entry.kind == "approval" or is_inside
 
-    async def _start_queued(self) -> None:
+    def _admit_queued(self) -> bool:
+        """Note the intent of each effect. True if there must be a commit before they start."""
         machine, must_commit = self.machine, len(self._unsaved) > _UNSAVED_MAX
         for token in machine.queued:
             entry = token.job
@@ -261,10 +272,10 @@ class SqliteDriver:
                 self.changed(entry)
                 self._unbegun.add(token)
                 must_commit = True
-        if must_commit:
-            await self.commit()
-        while self._has_news and machine.halt is None:  # It may be a stop.
-            await self._take_news()
+        return must_commit
+
+    def _launch_queued(self) -> None:
+        machine = self.machine
         if machine.halt is None and not self.served.is_paused:
             queued, machine.queued = machine.queued, {}
             for token in queued:
@@ -279,27 +290,27 @@ class SqliteDriver:
             spawn = host.start  # Or it would be one task that waits for another.
         elif kind == "child" and self._wait:
             op.wait = True
-        self._tasks[token] = spawn(self._perform(token), partial(self._ended, token))
+        self._tasks[token] = spawn(awaited(self._perform, token), partial(self._ended, token))
 
-    async def _perform(self, token: TaskToken) -> Any:
+    def _perform(self, token: TaskToken) -> Awaitable[Any]:
         entry = token.job
         if entry.kind in PASSIVE:
-            return await (self._until(entry.due) if entry.kind == "sleep" else token.op)
+            return self._until(entry.due) if entry.kind == "sleep" else token.op
         self._unbegun.discard(token)
         if (asker := token.task.context) is not None:
             on_behalf_of(asker)
             self.machine.replay.pass_context(token)
         KEY.set(self.machine.key(entry))
-        host = self.inside[entry.number] = _StepHost(self, entry)
+        host = self.inside[entry.number] = SqliteStepHost(self, entry, get_ident())
         if entry.kind in ("ask", "child"):
             SCOPE.set(None)
         else:
             StepScope(host, token.op, entry.idempotent).enter()
             if entry.starts > 1 or entry.attempt > 1:
-                await self._load(host, token)
-        return await metered_task(token.op, entry.kind, host)
+                return self._perform_again(host, token)
+        return metered_task(token.op, entry.kind, host)
 
-    async def _load(self, host: _StepHost, token: TaskToken) -> None:
+    async def _perform_again(self, host: SqliteStepHost, token: TaskToken) -> Any:
         self._unbegun.add(token)
         host.loaded = self.now()
         try:
@@ -310,6 +321,7 @@ class SqliteDriver:
         self._unbegun.remove(token)
         if host.records:
             host.journal()
+        return await metered_task(token.op, token.job.kind, host)
 
     def _ended(self, token: TaskToken, task: Handle[Any]) -> None:
         del self._tasks[token]
@@ -367,7 +379,8 @@ class SqliteDriver:
 
     def _conclude(self, entry: StepRecord, value: Any, error: BaseException | None) -> None:
         encode = self.machine.replay.codec.encode
-        self.machine.conclude(entry, *encode_outcome(encode, entry.number, entry.label, value, error), error)
+        outcome, data = encode_outcome(encode, entry.number, entry.label, value, error)
+        self.machine.conclude(entry, outcome, data, error)
 
     async def _take_news(self) -> None:
         for answer in sorted((await self._news()).values(), key=lambda answer: answer.at):
@@ -402,80 +415,3 @@ class SqliteDriver:
         if stored.status == "stopped":
             self.stop(Stopped(stored.reason, stored.id))
         return answers  # type: ignore[no-any-return]
-
-
-class _StepHost:
-    """Charges a run for what happens inside a step, and keeps that. To halt the step, it cancels it."""
-
-    __slots__ = ("_driver", "_entry", "is_cancelled", "loaded", "opened", "records", "thread")
-
-    def __init__(self, driver: SqliteDriver, entry: StepRecord) -> None:
-        self._driver = driver
-        self._entry = entry
-        self.thread = get_ident()
-        self.records: list[NestedRecord] = []
-        self.loaded = 0.0
-        self.is_cancelled = False
-        self.opened: Journal | None = None
-
-    @property
-    def is_paused(self) -> bool:
-        return self._driver.served.is_paused
-
-    def journal(self) -> Journal:
-        driver, entry = self._driver, self._entry
-        if self.opened is None:
-            with _opening:
-                if self.opened is None:
-                    names = driver.run.id, entry.number, entry.attempt
-                    fetch = partial(driver.database.read, nested.value, driver.run.serial, entry)
-                    codec = driver.machine.replay.codec
-                    journal = Journal(self, *names, codec, self.records, self.loaded, fetch)
-                    journal.is_over = driver.inside.get(entry.number) is not self
-                    if driver.is_closing:
-                        journal.close()
-                    self.opened = journal
-        return self.opened
-
-    def now(self) -> float:
-        return self._driver.now()
-
-    def encode(self, value: Any) -> bytes:
-        return self._driver.machine.replay.codec.encode(value)
-
-    async def keep(self, records: list[NestedRecord]) -> None:
-        await self._driver.committer.commit(
-            [], [partial(nested.save, self._driver.run.serial, self._entry, records)]
-        )
-
-    def keep_blocking(self, records: list[NestedRecord]) -> None:
-        self._driver.database.write(partial(nested.save, self._driver.run.serial, self._entry, records))
-
-    def interrupt(self) -> None:
-        if get_ident() == self.thread:
-            self._driver.notify()
-        else:
-            notify(store_lock(self._driver.database.path, self._driver.run.id))
-
-    def admit(self, kind: str) -> None:
-        try:
-            self._driver.machine.spending.admit(kind)
-        except BudgetExceeded as exceeded:
-            self._halt_run(exceeded)
-        self._entry.steps += 1
-
-    def charge(self, tokens: int, cost: float | None) -> None:
-        self._driver.machine.spending.charge(tokens, cost)
-        self._entry.charge(tokens, cost)
-
-    async def save(self) -> None:
-        try:
-            await (self.keep([]) if get_ident() == self.thread else InThread(self.keep_blocking, []))
-        except StoreError as error:
-            self._halt_run(error)
-
-    def _halt_run(self, reason: Exception) -> NoReturn:
-        machine = self._driver.machine
-        machine.halt = machine.halt or reason
-        self.interrupt()
-        raise CancelledError from None

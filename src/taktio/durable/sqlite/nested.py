@@ -33,6 +33,10 @@ def save(serial: int, entry: StepRecord, records: list[NestedRecord], db: Connec
     db.execute(_SPENT, (entry.steps, entry.tokens, entry.cost, entry.unpriced, run + entry.number))
 
 
+def size_of(records: list[NestedRecord]) -> int:
+    return sum([len(each.value) for each in records if each.value])
+
+
 def load(db: Connection, serial: int, entry: StepRecord) -> list[NestedRecord]:
     query = "SELECT record, answer FROM nested WHERE id = ? ORDER BY number"
     return [_record(*row) for row in db.execute(query, ((serial << 32) + entry.origin,))]

@@ -10,7 +10,6 @@ from typing import Any
 
 import msgspec
 
-from taktio import shield
 from taktio._guard import redact
 from taktio.core.lowlevel import current_host
 from taktio.durable.codec import Codec
@@ -30,7 +29,7 @@ from taktio.durable.records import FINAL
 from taktio.durable.run.replay import Replay
 from taktio.durable.run.store import RunOp
 from taktio.durable.sqlite import tables
-from taktio.durable.sqlite.commits import Committer
+from taktio.durable.sqlite.commits import Commit, Committer
 from taktio.durable.sqlite.database import Database
 from taktio.durable.sqlite.driver import SqliteDriver
 from taktio.durable.sqlite.locks import store_lock
@@ -96,7 +95,8 @@ class Owner:
 
     async def _as_owner(self, committer: Committer) -> Any:
         op, since = self._op, self._now()
-        run, is_new = await committer.commit([], [partial(tables.begin, self._request, since)])
+        begin, size = partial(tables.begin, self._request, since), len(self._request.arguments or b"")
+        run, is_new = await Commit(committer, (), [begin], size, is_synced=False)  # Its first intent is.
         if run is None:
             raise NotFound(f"run {op.run_id!r} has been pruned")
         if run.status in FINAL or self._request.digest not in (None, run.digest):
@@ -146,7 +146,7 @@ class Owner:
         run.wake_at = driver.wake_at() if idle else None
         try:
             try:
-                await shield(driver.wind_down())
+                await driver.wind_down()
             except CancelledError as cancellation:
                 error = cancellation
             hurried = not isinstance(error, (Exception, type(None)))

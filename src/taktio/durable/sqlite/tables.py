@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from functools import cache
+from functools import lru_cache
 from itertools import chain, starmap
 from math import nan
 from sqlite3 import Connection
@@ -16,7 +16,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from taktio.durable.budget import Budget
 from taktio.durable.codec import FORMAT, Codec, retagged
@@ -28,13 +28,25 @@ from taktio.durable.sqlite.database import Schema
 from taktio.durable.sqlite.locks import store_lock
 from taktio.durable.tags import FORMAT_1
 
-ROWS_MAX = 256  # In one statement.
+ROWS_MAX = 256  # In one page.
+_ROWS_A_STATEMENT = 20  # Each size is compiled once, and kept.
 _PAGE_BYTES = 1 << 18
 NUMBER = "id & 4294967295"
 IN_RUN = "id BETWEEN ?1 << 32 AND (?1 << 32) + 4294967295"
-_COLUMNS = len(StepRecord.__struct_fields__)
+_COPIED_BYTES = 4096
+# Binding is most of what a row costs. So the usual two have their constants in the statement: that of a step
+# that has just begun, and that of one that has succeeded and spent nothing. Each is known by its length.
+_ROWS = {
+    row.count("?"): row
+    for row in (
+        "(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL, 1, 1, 0, 0, NULL, NULL, NULL, NULL, 0)",
+        "(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL, 1, 1, 0, 0, ?, ?, 'ok', ?, 0)",
+        f"({', '.join('?' * len(StepRecord.__struct_fields__))})",
+    )
+}
 _FIELDS = ", ".join(StepRecord.__struct_fields__[1:])
 _UNSETTLED = "turn = NULL, ended = NULL, value = NULL"
+_USUAL = Budget()
 _DEFAULT_STORE = ".taktio/runs.db"
 
 _STEP_COLUMNS = """branch TEXT NOT NULL, kind TEXT NOT NULL, label TEXT NOT NULL, digest BLOB NOT NULL,
@@ -143,7 +155,12 @@ class RunRow(Struct):
 
     @property
     def caps(self) -> Budget:
-        return Budget(**{"needs_price": False} | msgspec.json.decode(self.budget))  # Format 1 lacks it.
+        return _budget(self.budget)
+
+
+@lru_cache(maxsize=64)
+def _budget(caps: str) -> Budget:
+    return Budget(**{"needs_price": False} | msgspec.json.decode(caps))  # Format 1 lacks it.
 
 
 class RunCall(Struct):
@@ -179,10 +196,13 @@ def find_for(db: Connection, request: RunCall) -> RunRow:
 
 def add(db: Connection, request: RunCall, status: str, now: float) -> RunRow | None:
     """Gives the new run, or None if its id is taken."""
-    call = request.function, request.script, request.digest or b"", caps_of(request.budget or Budget())
+    call = request.function, request.script, request.digest or b"", caps_of(request.budget or _USUAL)
     run = RunRow(0, request.id, os.urandom(16), status, *call, now, now, now, parent=request.parent)
-    row = msgspec.structs.astuple(run)[1:]
-    added = db.execute(f"INSERT OR IGNORE INTO runs VALUES (NULL{', ?' * len(row)})", row)
+    added = db.execute(
+        "INSERT OR IGNORE INTO runs (id, salt, status, function, script, digest, budget, parent, "
+        f"created, resumed, updated, format) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?9, ?9, ?9, {FORMAT})",
+        (run.id, run.salt, status, *call, run.parent, now),
+    )
     if not added.rowcount:
         return None
     run.serial = added.lastrowid or 0
@@ -223,15 +243,14 @@ def end(run: RunRow, back_to: int | None, db: Connection) -> tuple[RunRow, tuple
     """Record how the owner left a run. Gives it, since a stop that came meanwhile stands, and its `waits`."""
     if back_to is not None:
         rewind(db, run.serial, back_to)
-    db.execute(
-        "UPDATE runs SET seconds = ?, updated = ? WHERE serial = ?", (run.seconds, run.updated, run.serial)
-    )
-    changed = db.execute(
-        "UPDATE runs SET status = ?, reason = ?, culprit = ?, wake_at = ?, value = ? "
-        "WHERE serial = ? AND status = 'running'",
-        (run.status, run.reason, run.culprit, run.wake_at, run.value, run.serial),
-    )
-    left = run if changed.rowcount else replace(find(db, run.id), digest=run.digest)
+    left, times = run, (run.seconds, run.updated, run.serial)
+    if not db.execute(
+        "UPDATE runs SET status = ?, reason = ?, culprit = ?, wake_at = ?, value = ?, "
+        "seconds = ?, updated = ? WHERE serial = ? AND status = 'running'",
+        (run.status, run.reason, run.culprit, run.wake_at, run.value, *times),
+    ).rowcount:
+        db.execute("UPDATE runs SET seconds = ?, updated = ? WHERE serial = ?", times)
+        left = replace(find(db, run.id), digest=run.digest)
     if left.status == "parked" or left.parent:
         mark_ready(db, left.id)
     return (left, *waits(db, left)) if left.status == "parked" else (left, (), False)
@@ -257,45 +276,45 @@ def last_active(db: Connection, run: RunRow) -> float:
 
 
 def row_of(serial: int, entry: StepRecord) -> tuple[Any, ...]:
-    """SQLite stores NaN as NULL, and `sqlite3` binds a float many times as fast as it does None."""
-    return (
+    """The values for one of the `_ROWS`. `sqlite3` binds a bytearray many times as fast as it does bytes."""
+    request = (
         (serial << 32) + entry.number,
         entry.branch,
         entry.kind,
         entry.label,
-        bytearray(entry.digest),  # And this as fast, compared with bytes.
+        bytearray(entry.digest),
         entry.idempotent,
         entry.origin,
         entry.attempt,
         entry.after,
         entry.started,
-        nan if entry.due is None else entry.due,
-        nan if entry.detail is None else entry.detail,
-        entry.starts,
-        entry.steps,
-        entry.tokens,
-        entry.cost,
-        nan if entry.turn is None else entry.turn,
-        nan if entry.ended is None else entry.ended,
-        entry.outcome or nan,
-        entry.value or nan,
-        entry.unpriced,
     )
+    has_more = entry.tokens or entry.cost or entry.unpriced or entry.detail or entry.due is not None
+    if entry.starts == entry.steps == 1 and not has_more:
+        if entry.outcome is None and entry.turn is None and entry.ended is None and entry.value is None:
+            return request
+        if entry.outcome == "ok" and entry.value:
+            value = entry.value if len(entry.value) > _COPIED_BYTES else bytearray(entry.value)
+            return (*request, entry.turn, entry.ended, value)
+    # SQLite stores NaN as NULL, and a float too is bound faster than None.
+    return (*request, *[nan if each is None else each for each in astuple(entry)[len(request) :]])
 
 
 def save(db: Connection, rows: list[tuple[Any, ...]]) -> None:
-    # Not `executemany`, which gives up the GIL for each row and then waits for it behind a busy loop.
-    for start in range(0, len(rows), ROWS_MAX):
-        some = rows[start : start + ROWS_MAX]
-        room = 1 << (len(some) - 1).bit_length()  # Few sizes, since each is compiled once.
-        padding = [0] * (_COLUMNS * (room - len(some)))
-        db.execute(_replace(room), [*chain.from_iterable(some), *padding, len(some)])
+    # Not `executemany`, which gives up the GIL for each row and then waits for it behind a busy thread.
+    rows = sorted(rows, key=len)  # Which leaves few different statements to compile.
+    for start in range(0, len(rows), _ROWS_A_STATEMENT):
+        some = rows[start : start + _ROWS_A_STATEMENT]
+        db.execute(_replace(*map(len, some)), [*chain.from_iterable(some)])
 
 
-@cache
-def _replace(count: int) -> str:
-    values = ",".join([f"({','.join('?' * _COLUMNS)})"] * count)
-    return f"REPLACE INTO steps SELECT * FROM (VALUES {values}) LIMIT ?"
+def is_one_statement(rows: list[tuple[Any, ...]]) -> bool:
+    return len(rows) <= _ROWS_A_STATEMENT
+
+
+@lru_cache(maxsize=128)
+def _replace(*lengths: int) -> str:
+    return f"REPLACE INTO steps VALUES {','.join(map(_ROWS.__getitem__, lengths))}"
 
 
 def history(db: Connection, serial: int, where: str = "1") -> Iterator[StepRecord]:
@@ -351,7 +370,7 @@ def answer(db: Connection, serial: int, entry: StepRecord, verdict: AnswerRecord
     """The first answer stands."""
     if verdict.nested:
         return nested.answer(db, serial, entry, verdict)
-    row = (serial << 32) + entry.number, entry.starts, *msgspec.structs.astuple(verdict)[1:6]
+    row = (serial << 32) + entry.number, entry.starts, *astuple(verdict)[1:6]
     db.execute("INSERT OR IGNORE INTO answers VALUES (?, ?, ?, ?, ?, ?, ?)", row)
 
 

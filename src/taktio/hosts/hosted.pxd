@@ -1,0 +1,5 @@
+from taktio.core.scheduler cimport Handle
+
+
+cdef class HostedTask(Handle):
+    cdef public object program
