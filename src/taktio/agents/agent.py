@@ -9,7 +9,6 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from inspect import isawaitable
 from typing import Any, Generic, TypeVar
@@ -40,7 +39,7 @@ from taktio.agents.tools import (
     tool,
 )
 from taktio.agents.workspace import built_in_tools
-from taktio.core.lowlevel import HANDLERS, Handlers, Stepper, running
+from taktio.core.lowlevel import HANDLERS, Bound, Handlers, Stepper, running
 from taktio.observe import section
 
 T = TypeVar("T")
@@ -256,20 +255,18 @@ class Agent(Generic[T]):
         if deps is None and self._needing_deps:
             raise TypeError(f"the tool {self._needing_deps} has a Deps parameter; pass deps= to the run")
         handlers = _with_handlers_of(outer.handlers) if outer.is_in_tool else HANDLERS.get()
-        restore = HANDLERS.set(handlers), CALLER.set(Caller(deps, handlers))
-        try:
-            with section(self._title, attributes=self._attributes):
-                if not self._servers:
-                    return await self._loop(messages, self._tools, conversation, send)
-                with Toolbox(self._servers, self._ask) as toolbox:
-                    tools = _by_name([*self._tools.values(), *await toolbox.tools()])
-                    result = await self._loop(messages, tools, conversation, send)
-                    await toolbox.close()
-                    return result
-        finally:
-            with suppress(ValueError):  # The garbage collector closes a coroutine in some other context.
-                HANDLERS.reset(restore[0])
-                CALLER.reset(restore[1])
+        with (
+            Bound(HANDLERS, handlers),
+            Bound(CALLER, Caller(deps, handlers)),
+            section(self._title, attributes=self._attributes),
+        ):
+            if not self._servers:
+                return await self._loop(messages, self._tools, conversation, send)
+            with Toolbox(self._servers, self._ask) as toolbox:
+                tools = _by_name([*self._tools.values(), *await toolbox.tools()])
+                result = await self._loop(messages, tools, conversation, send)
+                await toolbox.close()
+                return result
 
     async def _loop(
         self, messages: list[Message], tools: dict[str, Tool], conversation: str | None, send: Send | None

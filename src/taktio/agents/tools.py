@@ -6,7 +6,6 @@ import inspect
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_type_hints, overload
@@ -19,7 +18,7 @@ from taktio import timeout as time_limit
 from taktio._guard import Halt, halt_in, redact, scrub
 from taktio.agents import schema as schemas
 from taktio.agents.messages import Media, ToolCall, ToolResult
-from taktio.core.lowlevel import Handlers
+from taktio.core.lowlevel import Bound, Handlers
 
 T = TypeVar("T")
 
@@ -182,17 +181,14 @@ class CallTool(Op[ToolResult]):
         tool = self.tool
         if tool.approval and self._approved != self.call and (refusal := await refusal_of(tool, self.call)):
             return refusal
-        restore = CALLER.set(Caller(self._caller.deps, self._caller.handlers, True))
         try:
-            async with time_limit(tool.timeout):
-                return await self._outcome()
+            with Bound(CALLER, Caller(self._caller.deps, self._caller.handlers, True)):
+                async with time_limit(tool.timeout):
+                    return await self._outcome()
         except TimeoutError:
             return ToolResult(
                 f"{tool.name} did not finish in {tool.timeout:g} s; it may have had effects", True
             )
-        finally:
-            with suppress(ValueError):  # The garbage collector closes a coroutine in some other context.
-                CALLER.reset(restore)
 
     async def _outcome(self) -> ToolResult:
         try:

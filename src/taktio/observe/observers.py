@@ -7,13 +7,13 @@ handler wants one, this handler performs it itself, with every observer in force
 from __future__ import annotations
 
 from collections.abc import Awaitable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import Context, ContextVar
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from taktio import Op, handle
-from taktio.core.lowlevel import Primitive, is_handled
+from taktio.core.lowlevel import Bound, Primitive, is_handled
 from taktio.observe.describing import (
     Attributes,
     describe,
@@ -46,7 +46,7 @@ _UNOBSERVED = nullcontext()
 class _Interval:
     """From the start of an operation or a section to its end."""
 
-    __slots__ = ("_about", "_begun", "_observers", "_restore", "outcome")
+    __slots__ = ("_about", "_begun", "_observers", "_parents", "outcome")
 
     def __init__(self, observers: Iterable[Observer], about: Attributes) -> None:
         self._observers = observers
@@ -60,11 +60,10 @@ class _Interval:
             for observer in self._observers
             if (begun := observer.begin(self._about, parents.get(observer))) is not None
         }
-        self._restore = _PARENTS.set({**parents, **self._begun})
+        self._parents = Bound(_PARENTS, {**parents, **self._begun})
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with suppress(ValueError):  # The garbage collector closes a coroutine in some other context.
-            _PARENTS.reset(self._restore)
+        self._parents.__exit__()
         if error is not None and not is_cancellation(error):
             self.outcome = describe_error(error)
         for observer, begun in reversed(self._begun.items()):

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from taktio import durable, handle, ops
 from taktio._project import GitError, Problem, WorkflowError, ignored_paths, make_home, repair_worktree
 from taktio.agents import Provider
-from taktio.core.lowlevel import Stepper, current_host
+from taktio.core.lowlevel import Bound, Stepper, current_host
 from taktio.durable import BaseStore, Budget, NotFound, Store
 from taktio.durable.sqlite import store_path
 
@@ -133,16 +133,15 @@ async def start(
         return await execute(request, provider)
 
     opened, recorded, fresh = await ops.Call(_open, request, store, plan)
-    token = _PROJECT.set(request.project_dir)
     if fresh and budget is None:
         budget = budget_for(request.max_cost) or BUDGET
     try:
         function = execute if provider is None else with_provider
-        program = opened.run(request.run_id or "", function, recorded, budget=budget)
-        result = await outcome(handle(program, {LoadPlan: lambda _: fresh}) if fresh else program)
+        with Bound(_PROJECT, request.project_dir):
+            program = opened.run(request.run_id or "", function, recorded, budget=budget)
+            result = await outcome(handle(program, {LoadPlan: lambda _: fresh}) if fresh else program)
         return replace(result, folder=run_folder(request.project_dir, result.run_id))
     finally:
-        _PROJECT.reset(token)
         if store is None:
             opened.close()
 
