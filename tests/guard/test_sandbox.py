@@ -20,24 +20,6 @@ from tests.agents.processes import line_written
 SECRET = "dummy-secret-4471"
 
 
-@pytest.fixture
-def machine(monkeypatch):
-    """Call it to have this machine look like one without the launcher, or without any sandbox."""
-
-    def without(*programs):
-        monkeypatch.setattr(module, "_LAUNCHER", "/no/launcher")
-        if "bubblewrap" in programs:
-            monkeypatch.setattr(module.shutil, "which", lambda name: None)
-        forget()
-
-    def forget():
-        sandbox_support.cache_clear()
-        module._has_launcher.cache_clear()
-
-    yield without
-    forget()
-
-
 @pytest.fixture(params=["launcher", pytest.param("bubblewrap", marks=pytest.mark.slow)])
 def work(request, machine, tmp_path, monkeypatch):
     if request.param == "bubblewrap":

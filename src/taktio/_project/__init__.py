@@ -1,6 +1,6 @@
 """What workflows and loops share: the project's folders, its repository, its gates and its YAML files."""
 
-from .commands import LOG_BYTES, CommandResult, SandboxSettings, run_command
+from .commands import LOG_BYTES, CommandResult, SandboxSettings, check_sandbox, run_command
 from .document import (
     NESTING,
     Node,
@@ -64,6 +64,7 @@ __all__ = [
     "add_worktree",
     "attempt",
     "changes_since",
+    "check_sandbox",
     "choose_from",
     "commit_all",
     "convert",

@@ -13,6 +13,8 @@ from taktio import ops
 from taktio import timeout as time_limit
 from taktio._guard import Ends, Sandbox, communicate, confined, sandbox_support
 
+from .document import Place, refusal
+
 OUTPUT_BYTES = 1 << 20
 LOG_BYTES = 64 << 10
 
@@ -52,6 +54,22 @@ class SandboxSettings(Struct, frozen=True, forbid_unknown_fields=True):
         return sandbox if self.enabled else None
 
 
+def check_sandbox(
+    sandbox: Sandbox | None, command: str, place: Place, *, is_untrusted: bool, setting: str = ""
+) -> None:
+    """Raises `WorkflowError` if `command` needs a sandbox that this machine cannot give.
+
+    It does if it `is_untrusted`, as it would run a model's or a stranger's code, or if paths are to be hidden
+    from it. `setting` is where the user would switch the sandbox off, if not in config.yaml.
+    """
+    if sandbox is None or not (is_untrusted or sandbox.hide) or (support := sandbox_support()).program:
+        return
+    risk = "run code that you did not write" if is_untrusted else f"be able to read {', '.join(sandbox.hide)}"
+    setting = setting or "`sandbox: false` in .takt/config.yaml, or TAKT_SANDBOX=false"
+    cause = f"{command} would {risk}, and this machine has no sandbox: {support.detail}"
+    raise refusal(place, cause, f"To run it unconfined, with all your rights, set {setting}.")
+
+
 async def run_command(
     argv: Sequence[str],
     directory: str,
@@ -65,7 +83,8 @@ async def run_command(
 ) -> CommandResult:
     """Run `argv` in `env`. Only its exit status and its time decide, however much it prints.
 
-    A `sandbox` confines it to `workspace`, which is `directory` by default.
+    A `sandbox` confines it to `workspace`, which is `directory` by default. On a machine that has none it
+    runs all the same, so call `check_sandbox` before the work begins.
     """
     if sandbox is not None and not sandbox_support().program:
         _warn_unconfined()

@@ -111,7 +111,8 @@ async def _relay(data: bytes, path: str) -> bytes:
 
 def _sandbox() -> Finding:
     if not (support := sandbox_support()).program:
-        return "warning", f"none, so `edit` has no shell and gates are not confined: {support.detail}"
+        effect = "`edit` has no shell, and gates on a model's code are refused without `sandbox: false`"
+        return "warning", f"none, so {effect}: {support.detail}"
     text = f"{support.detail}: the shell of `edit` and gates are confined"
     if shutil.which("claude") and (missing := claude.missing_for_shell()):
         return "warning", f"{text}, but claude has no shell in `edit`; install {' and '.join(missing)}"

@@ -62,6 +62,8 @@ async def attempt(ticket: AttemptInput) -> AttemptResult:
     if IN_FORCE.get() is None and not os.path.exists(ticket.store):
         raise LoopError(f"the store has moved from {ticket.store}; go on with `taktio loop run`")
     work = AttemptRun(*(IN_FORCE.get() or (load(ticket.file or ""), ticket)))
+    if IN_FORCE.get() is None and ticket.format.version > 1:  # `taktio resume` has not checked the loop.
+        delegation.check_confinement(work.loop)
     try:
         with work.protection.in_hand():
             work.outcome.verdict = await work.proceed()

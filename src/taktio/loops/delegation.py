@@ -10,15 +10,23 @@ import msgspec
 from msgspec.structs import replace
 
 from taktio import durable, handle
-from taktio._guard import Sandbox
-from taktio._project import Place, WorkflowError, choose_from, read_text, repository_root
+from taktio._guard import Sandbox, sandbox_support
+from taktio._project import (
+    Place,
+    WorkflowError,
+    check_sandbox,
+    choose_from,
+    quote,
+    read_text,
+    repository_root,
+)
 from taktio.agents import Agent, Ask, Permission, Provider
 from taktio.agents.permission import MODES
 from taktio.loops.commands import clip, execute, fenced, item_variables
-from taktio.loops.definition import Loop
+from taktio.loops.definition import Action, Loop
 from taktio.loops.records import AttemptInput, LoopError, WorkFailed
 from taktio.workflows import format as formats
-from taktio.workflows.plan import agent_steps
+from taktio.workflows.plan import agent_steps, check_gates, has_writer
 from taktio.workflows.providers import ConfiguredProvider, Options, check_choice, options_of
 from taktio.workflows.scenario import ScenarioEntry, ScenarioProvider, read_scenario
 
@@ -135,6 +143,43 @@ def check_surroundings(loop: Loop) -> None:
             _check_workflow(loop, workflow)
     except WorkflowError as error:
         raise LoopError(str(error)) from None
+    check_confinement(loop)
+
+
+def check_confinement(loop: Loop) -> None:
+    """Refuse a loop whose gates or goal need a sandbox, if this machine has none."""
+    if sandbox_support().program:
+        return
+    actions, gates = loop.all_actions(), loop.all_gates()
+    commands = [f"the gate {quote(gate.name or str(gate.command))}" for gate in gates if gate.command]
+    if any(action.is_delegated for action in actions):
+        goals = loop.exit.when, *(trigger.until for trigger in loop.triggers)
+        commands += [f"the goal {quote(str(goal.command))}" for goal in goals if goal and goal.command]
+    setting = "`sandbox: false` under the loop's `allow`"
+    try:
+        is_untrusted = bool(loop.pull_requests) or any(_has_writer(loop, action) for action in actions)
+        if commands:
+            place = Place(loop.file or loop.name)
+            check_sandbox(sandbox_of(loop), commands[0], place, is_untrusted=is_untrusted, setting=setting)
+        for name in filter(None, (action.workflow for action in actions)):
+            check_gates(*_load_workflow(loop, name), is_untrusted=is_untrusted)
+    except WorkflowError as error:
+        raise LoopError(str(error)) from None
+
+
+def _has_writer(loop: Loop, action: Action) -> bool:
+    """Whether a model may change files in `action`."""
+    if action.workflow:
+        return has_writer(*_load_workflow(loop, action.workflow))
+    if not action.agent or loop.allow.permission == "readonly":
+        return False
+    is_given = isinstance(loop.agents[action.agent].provider, Provider)
+    return is_given or _choose(loop, action.agent)[0].provider != "mock"
+
+
+def _load_workflow(loop: Loop, name: str) -> tuple[formats.Workflow, formats.Settings]:
+    settings = formats.load_settings(loop.project)
+    return formats.load(workflow_path(loop, name), settings=settings), settings
 
 
 def workflow_path(loop: Loop, name: str) -> str:
@@ -143,9 +188,9 @@ def workflow_path(loop: Loop, name: str) -> str:
 
 def workflow_modes(loop: Loop, name: str) -> dict[str, Permission]:
     """The permission of each step of a workflow. Raises `WorkflowError` for one that cannot be run."""
-    settings = formats.load_settings(loop.project)
+    workflow, settings = _load_workflow(loop, name)
     found = []
-    for step in agent_steps(formats.load(workflow_path(loop, name), settings=settings)):
+    for step in agent_steps(workflow):
         check_choice(choice := formats.choose_agent(settings, step), step.place, needs_cost=loop.needs_cost)
         found.append((step.name, choice.permission_mode))
     return dict(sorted(found, key=lambda pair: MODES.index(pair[1])))

@@ -13,6 +13,7 @@ from taktio._project import (
     Place,
     Problem,
     WorkflowError,
+    check_sandbox,
     choose_from,
     find_project,
     make_home,
@@ -24,13 +25,22 @@ from .environment import check_server
 from .folder import copy_readable, new_run_id, read_meta, run_folder
 from .format.config import load_settings
 from .format.loader import load
-from .format.model import AgentStep, SystemStep, Workflow
+from .format.model import AgentStep, CommandGate, SystemStep, Workflow
 from .format.settings import Settings, every_choice
 from .providers import check_choice, check_installed
 from .records import VERSION, Frame, PlanFormat, ResumePoint, RunRequest
 from .scenario import ASSISTANT, ScenarioEntry, read_scenario, take
 
-__all__ = ["TASK_BYTES", "Plan", "agent_steps", "check_agents", "check_task", "make_plan"]
+__all__ = [
+    "TASK_BYTES",
+    "Plan",
+    "agent_steps",
+    "check_agents",
+    "check_gates",
+    "check_task",
+    "has_writer",
+    "make_plan",
+]
 
 TASK_BYTES = 1 << 20
 
@@ -73,7 +83,38 @@ def check_agents(
             if here:
                 check_installed(choice, place, settings.cli_paths)
             names.add(choice.provider)
+    if here:
+        check_gates(workflow, settings)
     return names
+
+
+def has_writer(workflow: Workflow, settings: Settings, *, has_provider: bool = False) -> bool:
+    """Whether a model may change files. The mock writes only what its user listed.
+
+    A run that `has_provider` from Python has that in the mock's place.
+    """
+    return any(
+        choice.permission_mode != "readonly" and (has_provider or choice.provider != "mock")
+        for step in agent_steps(workflow)
+        if not step.must_not_edit
+        for choice in every_choice(settings, step)
+    )
+
+
+def check_gates(
+    workflow: Workflow, settings: Settings, *, has_provider: bool = False, is_untrusted: bool = False
+) -> None:
+    """Raises `WorkflowError` if a gate needs a sandbox, and this machine has none.
+
+    The working directory `is_untrusted` if it may hold a model's or a stranger's code before the run begins.
+    """
+    steps = (step for below in workflow.tree() for step in below.members())
+    gates = ((step, gate) for step in steps for gate in step.gates if isinstance(gate, CommandGate))
+    if first := next(gates, None):
+        step, gate = first
+        is_untrusted = is_untrusted or has_writer(workflow, settings, has_provider=has_provider)
+        command = f"the gate {quote(gate.name or gate.command)}"
+        check_sandbox(settings.sandbox, command, step.place, is_untrusted=is_untrusted)
 
 
 def check_task(task: str) -> None:
@@ -104,6 +145,7 @@ def make_plan(request: RunRequest) -> Plan:
         raise refusal(Place(f"{above}/.takt"), f"a run in {settings.project_dir} would not read this", fix)
     workflow = load(request.workflow, settings=settings)
     mocked = "mock" in check_agents(workflow, settings, needs_cost=request.max_cost is not None)
+    check_gates(workflow, settings)
     if request.with_pull_request(settings.git).pull_request or any(
         isinstance(step, SystemStep) for each in workflow.tree() for step in each.steps
     ):

@@ -13,7 +13,7 @@ from taktio import durable, handle, ops
 from taktio._project import GitError, Problem, WorkflowError, ignored_paths, make_home, repair_worktree
 from taktio.agents import Provider
 from taktio.core.lowlevel import Bound, Stepper, current_host
-from taktio.durable import BaseStore, Budget, NotFound, Store
+from taktio.durable import BaseStore, Budget, Diverged, NotFound, Store
 from taktio.durable.sqlite import store_path
 
 from . import delivery, protection
@@ -28,8 +28,9 @@ from .folder import (
     project_of,
     run_folder,
 )
+from .format.config import load_settings
 from .format.model import COMPLETE
-from .plan import LoadPlan, Plan, check_task, make_plan, prepare
+from .plan import LoadPlan, Plan, check_gates, check_task, make_plan, prepare
 from .queue import recorded_request
 from .records import Abort, Frame, Reason, Result, ResumePoint, RunRequest, rebased
 
@@ -132,7 +133,7 @@ async def start(
     async def with_provider(request: RunRequest) -> Result:
         return await execute(request, provider)
 
-    opened, recorded, fresh = await ops.Call(_open, request, store, plan)
+    opened, recorded, fresh = await ops.Call(_open, request, store, plan, provider is not None)
     if fresh and budget is None:
         budget = budget_for(request.max_cost) or BUDGET
     try:
@@ -141,6 +142,10 @@ async def start(
             program = opened.run(request.run_id or "", function, recorded, budget=budget)
             result = await outcome(handle(program, {LoadPlan: lambda _: fresh}) if fresh else program)
         return replace(result, folder=run_folder(request.project_dir, result.run_id))
+    except Diverged as error:
+        if isinstance(error.__cause__, WorkflowError):  # It was refused here, and its history is whole.
+            raise error.__cause__ from None
+        raise
     finally:
         if store is None:
             opened.close()
@@ -151,7 +156,7 @@ def budget_for(max_cost: float | None) -> Budget | None:
 
 
 def _open(
-    request: RunRequest, store: BaseStore | None, plan: Plan | None
+    request: RunRequest, store: BaseStore | None, plan: Plan | None, has_provider: bool
 ) -> tuple[BaseStore, RunRequest, Plan | None]:
     """With the request as the store knows it, and the plan if the run is new.
 
@@ -164,6 +169,7 @@ def _open(
         if store is not None:
             return store, _as_recorded(store, request), None
     plan = plan or make_plan(request)
+    check_gates(plan.workflow, plan.settings, has_provider=has_provider)
     make_home(request.project_dir)
     return store or Store(path), request, plan
 
@@ -200,6 +206,7 @@ async def _run_plan(request: RunRequest, provider: Provider | None) -> Result:
     if isinstance(plan, Problem):
         raise WorkflowError(plan)
     plan = _relocated(plan, request)
+    _check_machine(plan, provider)
     job = _WorkflowRun(request.with_pull_request(plan.settings.git), plan, provider)
     try:
         await job.get_ready()
@@ -211,6 +218,17 @@ async def _run_plan(request: RunRequest, provider: Provider | None) -> Result:
         failed.result = await job.finish(abort)
         raise failed from abort
     return await job.finish(None)
+
+
+def _check_machine(plan: Plan, provider: Provider | None) -> None:
+    """A run may go on where there is no sandbox. Its plan is fixed, so the present settings may free it."""
+    if plan.format.version == 1:  # Its gates are confined nowhere.
+        return
+    try:
+        check_gates(plan.workflow, plan.settings, has_provider=provider is not None)
+    except WorkflowError:
+        if load_settings(plan.settings.project_dir).sandbox is not None:
+            raise
 
 
 def _relocated(plan: Plan, request: RunRequest) -> Plan:
