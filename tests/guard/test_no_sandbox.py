@@ -177,9 +177,10 @@ def test_an_attempt_that_lost_its_sandbox_is_held(project, capsys):
 
 
 @pytest.mark.slow
-def test_the_release_s_runs_go_on(machine, tmp_path):
+def test_the_release_s_runs_go_on(machine, tmp_path, monkeypatch):
     machine("launcher", "bubblewrap")
-    with project_at(f"{tmp_path}/workflows", fixture_killed.ARCHIVE):
+    with project_at(f"{tmp_path}/workflows", fixture_killed.ARCHIVE), monkeypatch.context() as patch:
+        patch.setattr("taktio.workflows.plan.has_writer", lambda *_, **__: True)  # It was made on the mock.
         (run,) = Path(".taktio/runs").glob("*-gate-*")
         assert main(["resume", run.name]) == 0 and Path("gate.txt").read_text() == "ran\nran\n"
     with project_at(f"{tmp_path}/loops", stored_loop.ARCHIVE):
