@@ -213,6 +213,16 @@ def test_limits_hold_for_a_servers_tools(bare, limits, offered):
     assert [each.name for each in mock.asks[0].tools] == offered
 
 
+def test_a_tool_that_its_server_lacks_is_refused_before_the_model_is_asked(bare, tmp_path):
+    mock, fake = Mock(["done"]), Fake(tmp_path)
+    for provider in mock, ClaudeCode(program=fake.program):
+        with pytest.raises(PermanentError, match=r"no tool 's__hagn' to allow\. Did you mean 's__hang'"):
+            Exec(Agent(provider, mcp_servers=[bare], allowed_tools=["s__die", "mcp__s__hagn"]).run("go"))
+    assert not mock.asks
+    Exec(Agent(mock, mcp_servers=[bare], allowed_tools=["mcp__s__say_long"]).run("go"))
+    assert len(mock.asks[0].tools) == 1
+
+
 def test_tools_that_may_write_run_in_order_and_all_have_properties(bare):
     mock = Mock(["done"])
     Exec(Agent(mock, mcp_servers=[bare], allowed_tools=["s__*"]).run("go"))

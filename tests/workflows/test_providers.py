@@ -160,6 +160,9 @@ def test_an_mcp_server_serves_a_model_that_has_no_client_of_its_own(bench):
     server = {"command": sys.executable, "args": ["server.py"], "env": {"PASS": "${TRACKER}"}}
     bench.workflow(bench.step("a", "ok>COMPLETE", mcp_servers={"my.tracker": server}))
     assert bench.run(provider=Mock(model)).reply == "5"
+    options = {"mock": {"allowed_tools": ["s__szie"]}}
+    bench.workflow(bench.step("a", "ok>COMPLETE", mcp_servers={"s": server}, provider_options=options))
+    assert "Did you mean 's__size'?" in bench.run(provider=Mock(model)).error
 
 
 @pytest.mark.parametrize(

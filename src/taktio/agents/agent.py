@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from taktio import Op, gather
 from taktio._guard import Sandbox, halt_in
+from taktio.agents.allowed import check_servers
 from taktio.agents.ask import Ask, add_spending, as_reply, transcript
 from taktio.agents.errors import ModelError, TurnLimit, Unfinished
 from taktio.agents.events import AgentStream, ReasoningDelta, Restart, Send, TextDelta, ToolFinished
@@ -125,8 +126,6 @@ class Agent(Generic[T]):
     ) -> None:
         if max_turns < 1:
             raise ValueError(f"max_turns must be 1 or more, not {max_turns}")
-        if isinstance(allowed_tools, str):
-            raise TypeError(f"allowed_tools is a list of names, as [{allowed_tools!r}]")
         self.max_turns = max_turns
         own = list(map(_as_tool, tools))
         is_program = getattr(provider, "runs_tools", False)
@@ -151,6 +150,8 @@ class Agent(Generic[T]):
             mcp_servers=mcp_servers if is_program else (),
         )
         self._ask._must_finish = True
+        if allowed_tools and not is_program:  # An Ask checks the servers that it is given.
+            check_servers(allowed_tools, [server.name for server in mcp_servers])
         if workspace is not None and not is_program:
             root, names = os.path.abspath(workspace), {each.name for each in own}
             built_in = built_in_tools(root, self._ask.permission, allowed_tools, env, self._ask.sandbox)

@@ -15,6 +15,7 @@ from taktio import Op
 from taktio import timeout as time_limit
 from taktio._guard import Sandbox
 from taktio.agents import schema as schemas
+from taktio.agents.allowed import check_names, check_servers
 from taktio.agents.errors import BadToolCall, InvalidOutput, ModelError, TransientError, Unfinished
 from taktio.agents.events import Restart
 from taktio.agents.messages import Media, Message, Part, Reasoning, Reply, Usage
@@ -117,6 +118,12 @@ class Ask(Op[Reply[T]], Generic[T]):
             raise ValueError(f"{provider!r} runs its own tools and cannot call yours; serve them over MCP")
         if mcp_servers and not provider.runs_tools:
             raise ValueError(f"{provider!r} cannot call MCP servers by itself; give them to an Agent")
+        if isinstance(allowed_tools, str):
+            raise TypeError(f"allowed_tools is a list of names, as [{allowed_tools!r}]")
+        if allowed_tools:
+            is_open = provider.runs_tools and not provider._has_known_tools
+            check_names(allowed_tools, is_open=is_open, own=[each.name for each in tools])
+            check_servers(allowed_tools, [server.name for server in mcp_servers])
         if schema is not None:
             schemas.check_schema(schema)
         self.provider = provider

@@ -17,8 +17,8 @@ import msgspec
 
 from taktio import Op, gather, shield
 from taktio._guard import secrets_sent
+from taktio.agents.allowed import allowed_of, check_listed
 from taktio.agents.messages import ToolResult
-from taktio.agents.permission import allowed_of
 from taktio.agents.tools import Tool, ToolError
 
 if TYPE_CHECKING:
@@ -183,11 +183,17 @@ async def _usable_and_withheld(
         return [], []
     usable: list[ToolListing] = []
     withheld: list[ToolListing] = []
+    spellings: list[str] = []
     for each in await connection.use(lambda session: session.list_tools()):
-        is_named = names is None or not names.isdisjoint(
-            [each.name, _name_of(server, each).removeprefix(f"{server.name}__")]
+        own = (
+            each.name,
+            _name_of(server, each).removeprefix(f"{server.name}__"),
+            re.sub(r"[^\w-]", "_", each.name),
         )
+        spellings += own  # The server's, ours and Claude Code's.
+        is_named = names is None or not names.isdisjoint(own)
         (usable if is_named and not (each.may_write and ask._mcp_only_reads) else withheld).append(each)
+    check_listed(ask.allowed_tools or (), server.name, spellings)
     if withheld and not usable:
         _LOGGER.warning("permission and allowed_tools leave no tool of %r; widen them to use it", server)
     return usable, withheld

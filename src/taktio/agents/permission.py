@@ -1,6 +1,5 @@
 """How much an agent may do."""
 
-from collections.abc import Sequence
 from typing import Literal, get_args
 
 from taktio._guard import Sandbox
@@ -28,12 +27,3 @@ def checked_sandbox(sandbox: Sandbox | bool, permission: Permission) -> Sandbox 
     if permission == "full":
         raise ValueError('nothing is confined under permission="full"; use "edit", or leave out sandbox=')
     return sandbox
-
-
-def allowed_of(server: str, allowed_tools: Sequence[str] | None) -> set[str] | None:
-    """Which of an MCP server's tools `allowed_tools` names, by our names or Claude Code's. None is all."""
-    if allowed_tools is None or f"mcp__{server}" in allowed_tools:
-        return None
-    prefixes = f"{server}__", f"mcp__{server}__"
-    names = {rule.removeprefix(p) for rule in allowed_tools for p in prefixes if rule.startswith(p)}
-    return None if "*" in names else names

@@ -20,6 +20,7 @@ from msgspec import Meta
 from taktio import ops
 from taktio import timeout as time_limit
 from taktio._guard import Ends, Sandbox, child_environment, communicate, confined, sandbox_support
+from taktio.agents.allowed import CLAUDE_NAMES, rules_in
 from taktio.agents.permission import MODES, Permission
 from taktio.agents.tools import Tool, ToolError, tool
 
@@ -29,16 +30,6 @@ _ENTRIES_MAX = 1000
 _FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 _GUARDED = (".git", ".taktio")  # The second holds the journal, with its approvals, and queued tasks.
 _SKIPPED = (*_GUARDED, ".venv", "__pycache__", "node_modules")
-
-# Ours, and Claude Code's for the same job. Either may be used in `allowed_tools`.
-CLAUDE_NAMES = {
-    "read": "Read",
-    "list": "Glob",
-    "search": "Grep",
-    "edit": "Edit",
-    "write": "Write",
-    "shell": "Bash",
-}
 
 
 def built_in_tools(
@@ -59,8 +50,9 @@ def built_in_tools(
         ("shell", workspace.shell, "edit" if is_confined else "full"),
     ]
     tools: list[Tool] = []
+    named = None if allowed is None else rules_in(allowed)
     for name, function, needed in table:
-        wanted = allowed is None or name in allowed or CLAUDE_NAMES[name] in allowed
+        wanted = named is None or CLAUDE_NAMES[name] in named
         if wanted and MODES.index(needed) <= MODES.index(permission):
             limit = None if name == "shell" else 60
             made = tool(name=name, idempotent=needed == "readonly", timeout=limit)(function)

@@ -21,13 +21,14 @@ from taktio._project import (
     repository_root,
 )
 from taktio.agents import Agent, Ask, Permission, Provider
+from taktio.agents.allowed import Settled
 from taktio.agents.permission import MODES
 from taktio.loops.commands import clip, execute, fenced, item_variables
 from taktio.loops.definition import Action, Loop
 from taktio.loops.records import AttemptInput, LoopError, WorkFailed
 from taktio.workflows import format as formats
 from taktio.workflows.plan import agent_steps, check_gates, has_writer
-from taktio.workflows.providers import ConfiguredProvider, Options, check_choice, options_of
+from taktio.workflows.providers import ConfiguredProvider, Options, check_choice, check_tools, options_of
 from taktio.workflows.scenario import ScenarioEntry, ScenarioProvider, read_scenario
 
 
@@ -89,6 +90,7 @@ async def consult(
             lambda: _choose(loop, name), idempotent=True, name="choose agent"
         )
         tools = choice.allowed_tools if tools is None else tools
+        tools = None if tools is None else Settled(tools)
         if loop.allow.permission is None and choice.permission_mode == "readonly":
             permission = "readonly"
         options = options_of(choice).for_agent()
@@ -139,6 +141,8 @@ def check_surroundings(loop: Loop) -> None:
         for name, role in loop.agents.items():
             if not isinstance(role.provider, Provider):
                 _choose(loop, name)
+            elif loop.allow.tools:
+                _check_given_tools(role.provider, loop.allow.tools)
         for workflow in filter(None, (action.workflow for action in loop.all_actions())):
             _check_workflow(loop, workflow)
     except WorkflowError as error:
@@ -180,6 +184,13 @@ def _has_writer(loop: Loop, action: Action) -> bool:
 def _load_workflow(loop: Loop, name: str) -> tuple[formats.Workflow, formats.Settings]:
     settings = formats.load_settings(loop.project)
     return formats.load(workflow_path(loop, name), settings=settings), settings
+
+
+def _check_given_tools(provider: Provider, tools: tuple[str, ...]) -> None:
+    try:
+        Agent(provider, allowed_tools=tools)
+    except ValueError as error:
+        raise LoopError(f"allow.tools: {error}") from None
 
 
 def workflow_path(loop: Loop, name: str) -> str:
@@ -225,6 +236,8 @@ def _choose(loop: Loop, name: str) -> tuple[formats.AgentChoice, dict[str, str],
     choice = formats.choose_assistant(settings, name)
     choice = replace(choice, options=choice.options | role.options)
     check_choice(choice, Place(f"agents.{name}"), needs_cost=loop.needs_cost)
+    check_tools(choice, Place(f"agents.{name}"))
+    check_tools(replace(choice, allowed_tools=loop.allow.tools), Place("allow.tools"))
     if choice.provider != "mock":
         return choice, settings.cli_paths, []
     script = [entry for entry in read_scenario() if entry.persona in (name, None)]

@@ -27,7 +27,7 @@ from .format.config import load_settings
 from .format.loader import load
 from .format.model import AgentStep, CommandGate, SystemStep, Workflow
 from .format.settings import Settings, every_choice
-from .providers import check_choice, check_installed
+from .providers import check_choice, check_installed, check_tools
 from .records import VERSION, Frame, PlanFormat, ResumePoint, RunRequest
 from .scenario import ASSISTANT, ScenarioEntry, read_scenario, take
 
@@ -80,6 +80,7 @@ def check_agents(
             check_choice(
                 choice, place := step.place if is_in_file else Place("settings"), needs_cost=needs_cost
             )
+            check_tools(choice, step.place, [server.name for server in step.mcp_servers])
             if here:
                 check_installed(choice, place, settings.cli_paths)
             names.add(choice.provider)

@@ -6,7 +6,7 @@ The real provider is made inside the call, so the program itself reads no key an
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Literal, get_args
 
 import msgspec
@@ -17,6 +17,7 @@ from taktio import agents
 from taktio._guard import protect
 from taktio._project import Place, choose_from, quote, refusal
 from taktio.agents import Ask, Prices, Provider, Reply
+from taktio.agents.allowed import check_names, check_servers
 from taktio.agents.errors import NotInstalled
 from taktio.agents.pricing import prices_of
 from taktio.agents.providers import acp
@@ -128,6 +129,16 @@ def check_choice(choice: AgentChoice, place: Place, *, needs_cost: bool = False)
         )
 
 
+def check_tools(choice: AgentChoice, place: Place, servers: Collection[str] = ()) -> None:
+    """Refuse the names that an agent would. Which provider gets a list may be settled after it is read."""
+    tools = choice.allowed_tools or ()
+    try:
+        check_names(tools, is_open=family(choice.provider) not in (*HTTP, *acp.AGENTS))
+        check_servers(tools, servers)
+    except ValueError as error:
+        raise refusal(place, *str(error).split(". ", 1)) from None
+
+
 def check_installed(choice: AgentChoice, place: Place, programs: Mapping[str, str]) -> None:
     """Refuse a provider that this machine lacks the program, the package or the key for."""
     name, options = family(choice.provider), options_of(choice)
@@ -162,6 +173,7 @@ class ConfiguredProvider(Provider):
         self.name = family(choice.provider)
         self.model = choice.model or ""
         self.runs_tools = self.name not in HTTP
+        self._has_known_tools = self.name in acp.AGENTS
         self._options = options_of(choice)
         self._program = _program_of(self.name, programs)
         self.prices = self._options.prices

@@ -32,6 +32,7 @@ class Provider(ABC):
     prices: Prices | None = None
     reasoning: Effort | None = None
     runs_tools = False
+    _has_known_tools = False  # Whether it `runs_tools`, but obeys only the names that taktio knows.
 
     @abstractmethod
     async def reply(self, ask: Ask[Any]) -> Reply[Any]:

@@ -21,6 +21,7 @@ from msgspec.structs import replace
 
 from taktio import gather, ops, race
 from taktio._guard import Ends, LineTooLong, confined, sandbox_support
+from taktio.agents.allowed import rules_in
 from taktio.agents.ask import Ask
 from taktio.agents.errors import (
     ContextOverflow,
@@ -134,6 +135,8 @@ class ACPAgent(CodingAgent):
         reasoning: How hard the model thinks, where the `Ask` or `Agent` does not say.
         prices: What its tokens cost, if not what it reports.
     """
+
+    _has_known_tools = True
 
     def __init__(
         self,
@@ -341,7 +344,8 @@ def _kinds(ask: Ask[Any]) -> set[str]:
         kinds.add("execute")
     if ask.allowed_tools is None:
         return kinds
-    return {kind for kind in kinds if any(name.lower() in _KINDS[kind] for name in ask.allowed_tools)}
+    rules = rules_in(ask.allowed_tools)
+    return {kind for kind in kinds if any(rule.lower() in _KINDS[kind] for rule in rules)}
 
 
 def _may(ask: Ask[Any], kind: str, title: str, paths: list[str]) -> bool:

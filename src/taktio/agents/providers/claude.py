@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import shutil
@@ -15,6 +16,7 @@ import msgspec
 
 from taktio import ops
 from taktio._guard import Lines, sandbox_support
+from taktio.agents.allowed import rules_in, unknown_in
 from taktio.agents.ask import Ask
 from taktio.agents.errors import (
     ContextOverflow,
@@ -36,8 +38,8 @@ from taktio.agents.providers.command import (
     prompt_of,
 )
 from taktio.agents.schema import in_words, json_schema
-from taktio.agents.workspace import CLAUDE_NAMES
 
+_LOGGER = logging.getLogger("taktio.agents")
 _MODES = {"readonly": "dontAsk", "edit": "acceptEdits", "full": "bypassPermissions"}
 _READING = ("Read", "Glob", "Grep", "WebFetch", "WebSearch")
 _FILE_TOOLS = ("Read", "Glob", "Grep", "Edit", "Write", "NotebookEdit")
@@ -84,6 +86,9 @@ class _ClaudeEvents:
         match event := event_in(line):
             case {"type": "system", "subtype": "init", "model": str(model)}:
                 self.model = model
+                for name in unknown_in(self._ask.allowed_tools or ()):  # Only now is its set of tools known.
+                    if name not in event.get("tools", [name]):
+                        _LOGGER.warning("allowed_tools names %r, and claude offers no such tool", name)
             case {"parent_tool_use_id": str()}:
                 pass  # A subagent's.
             case {"type": "stream_event", "event": {"delta": {"type": "text_delta", "text": str(text)}}}:
@@ -237,7 +242,7 @@ def _settings(ask: Ask[Any]) -> dict[str, Any]:
             "enabled": True,
             "failIfUnavailable": True,
             "allowUnsandboxedCommands": False,
-            "autoAllowBashIfSandboxed": names is None or "Bash" in names or "shell" in names,
+            "autoAllowBashIfSandboxed": names is None or "Bash" in rules_in(names),
             "filesystem": {
                 "denyRead": hidden,
                 "allowRead": [path for path in readable + writable if path.startswith((*hidden,))],
@@ -270,12 +275,11 @@ def _joined(ours: Any, theirs: Any) -> Any:
 
 def _tool_flags(ask: Ask[Any], limits: ToolLimits) -> list[str]:
     ours = tuple([f"{prefix}{server.name}" for server in ask.mcp_servers for prefix in ("", "mcp__")])
-    rules = [
+    named = [
         rule
-        for rule in ask.allowed_tools or ()
+        for rule in rules_in(ask.allowed_tools or ())
         if not any(f"{rule}__".startswith(f"{each}__") for each in ours)
     ]
-    named = [CLAUDE_NAMES.get(name, name) for name in rules]
     flags = []
     if ask.permission == "readonly":
         # Withheld, not just left unapproved: the user's settings may approve anything.

@@ -27,6 +27,7 @@ from taktio.agents import (
     Reply,
     ToolResult,
 )
+from taktio.agents.allowed import Settled
 from taktio.durable import OutcomeUnknown
 
 from ..environment import ConfiguredServer, PreparedEnvironment
@@ -178,6 +179,8 @@ class _ProviderCall:
         tools = choice.allowed_tools
         if tools is not None and not any("__" in tool for tool in tools):  # Presets know no step's servers.
             tools += tuple(f"mcp__{server.name}" for server in servers)
+        if tools is not None and (scripted or self.run.is_format_1):
+            tools = Settled(tools)
         return Agent(
             provider,
             name=call.caller,

@@ -16,6 +16,7 @@ from taktio._project import (
     Problem,
     SandboxSettings,
     convert,
+    did_you_mean,
     parse_document,
     undo_abandoned,
     user_folder,
@@ -23,11 +24,20 @@ from taktio._project import (
 from taktio.agents import Permission
 
 from .fragments import merge
-from .lookup import Lookup, Sources, absolute, check_chain, installed_takt
+from .lookup import YAML, Lookup, Sources, absolute, check_chain, installed_takt
 from .model import ProviderTarget
 from .settings import GateOverrides, GitSettings, Permissions, Routes, Settings
 from .syntax import GATES, NAMES, ONE_PROVIDER, PREPARE, PROSE, TARGET, TEXT, count, items, named, shape
-from .targets import combine, family, overlay, read_gates, read_presets, read_target
+from .targets import (
+    check_provider_key,
+    combine,
+    family,
+    overlay,
+    read_gates,
+    read_own_options,
+    read_presets,
+    read_target,
+)
 
 _OPT_INS = {
     "workflow_command_gates": ("custom_scripts",),
@@ -144,6 +154,7 @@ def load_settings(
     settings = _plain_settings(config, project, user, installed_takt(project, env.get("PATH", "")))
     _refuse_unobeyed(config, env)
     lookup = settings.lookup()
+    _check_builtins(config["disabled_builtins"], lookup)
     default, routes = _providers(user_config, project_config, project, lookup)
     forced = combine(read_target(from_env, lookup), ProviderTarget(provider, model))
     chain = config["rate_limit_fallback"]["switch_chain"]
@@ -169,6 +180,14 @@ def _refuse_unobeyed(config: Node, env: Mapping[str, str]) -> None:
         raise spec.error("the assistant writes no formal specification", "Ask for one in the conversation.")
     if (awake := config["prevent_sleep"]).flag() and sys.platform == "darwin":  # Elsewhere takt ignores it.
         raise awake.error("taktio does not keep the machine awake", "Remove it, and use `caffeinate`.")
+
+
+def _check_builtins(names: Node, lookup: Lookup) -> None:
+    """The list may name workflows of a takt that is not installed, so only a near miss is refused."""
+    known = lookup.files("workflows", YAML) if names else {}
+    for name in names:
+        if name.text() not in known and (guess := did_you_mean(name.text(), known, cutoff=0.85)):
+            raise name.error(f"there is no workflow {name.describe()} to switch off", guess)
 
 
 def _against_branches(config: Node) -> Problem | None:
@@ -219,7 +238,7 @@ def _plain_settings(config: Node, project: Path, user: Path, takt: Path | None) 
         package_dirs=tuple(sorted(map(str, (user / "repertoire").glob("@*/*/")))),
         lookup_dirs=tuple(_lookup_dir(folder, project) for folder in config["lookup_dirs"]),
         permissions={
-            name: _permissions(node) for name, node in config["provider_profiles"].mapping().items()
+            name: _permissions(name, node) for name, node in config["provider_profiles"].mapping().items()
         },
         opt_ins=tuple(
             f"{key}.{flag}" for key in _OPT_INS for flag in _OPT_INS[key] if config[key][flag].flag()
@@ -282,7 +301,8 @@ def _routes(config: Node, lookup: Lookup) -> Routes:
     )
 
 
-def _permissions(profile: Node) -> Permissions:
+def _permissions(provider: str, profile: Node) -> Permissions:
+    check_provider_key(provider, profile)
     fields = {"default": profile["default_permission_mode"], "steps": profile["step_permission_overrides"]}
     return convert(profile.holding(fields), Permissions)
 
@@ -337,7 +357,7 @@ class Profiles:
         provider = profile["provider"].optional_text() or base.provider
         options = overlay(
             read_presets(profile["capabilities"], self._lookup),
-            {family(provider or ""): profile["options"].data() or {}},
+            {(key := family(provider or "")): read_own_options(profile["options"], key)},
         )
         mode = cast(Permission | None, profile["permission_mode"].optional_text())
         return combine(base, ProviderTarget(provider, profile["model"].optional_text(), options, mode))

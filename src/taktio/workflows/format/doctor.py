@@ -12,7 +12,7 @@ from .rules import outcomes_of
 
 def doubts(root: Workflow) -> list[Problem]:
     agents = [step for workflow in root.tree() for step in workflow.members() if isinstance(step, AgentStep)]
-    warnings = [*root.warnings, *_unwritten_reports(agents)]
+    warnings = [*root.warnings, *_unwritten_reports(root, agents)]
     for workflow in root.tree():
         warnings += _dead_ends(workflow)
         for step in workflow.members():
@@ -55,13 +55,18 @@ def _unrouted(step: Step) -> Iterator[Problem]:
                     yield Problem(rule.place, cause, choose_from(target, possible))
 
 
-def _unwritten_reports(agents: list[AgentStep]) -> Iterator[Problem]:
+def _unwritten_reports(root: Workflow, agents: list[AgentStep]) -> Iterator[Problem]:
     written = dict.fromkeys(report.name for step in agents for report in step.reports)
-    for step in agents:
-        for name in placed_reports(step.instruction):
-            if name not in written:
-                fix = choose_from(name, written, otherwise="Add it to a step's `output_contracts`.")
-                yield Problem(step.place, f"the instruction reads {quote(name)}, which no step writes", fix)
+    reads = [
+        (step.place, "instruction", name) for step in agents for name in placed_reports(step.instruction)
+    ]
+    for step in (step for workflow in root.tree() for step in workflow.steps):
+        if isinstance(step, ParallelStep) and step.selection:
+            reads += [(step.place, "selector", name) for name in step.selection.reports]
+    for place, reader, name in reads:
+        if name not in written:
+            fix = choose_from(name, written, otherwise="Add it to a step's `output_contracts`.")
+            yield Problem(place, f"the {reader} reads {quote(name)}, which no step writes", fix)
 
 
 def _unknown_state(step: Step, workflow: Workflow) -> Iterator[Problem]:

@@ -11,6 +11,7 @@ from taktio._project import Node, Place, did_you_mean, quote, refusal
 from .config import load_settings
 from .fragments import Fragments, bind, substitute
 from .lookup import MARKDOWN, YAML, Lookup, absolute, check_chain, check_report_name, first_file, is_path
+from .mentions import near_misses
 from .model import ABORT, COMPLETE, ProviderTarget, SharedRule, Workflow
 from .prompts import placed_reports
 from .resources import Resources
@@ -81,7 +82,7 @@ class Loader:
         return replace(
             workflow,
             sources=tuple(file.removeprefix(f"{settings.project_dir}/") for file in files),
-            warnings=tuple(self.sources.warnings),
+            warnings=(*self.sources.warnings, *near_misses(workflow, settings)),
         )
 
     def _workflow(self, path: Path, call: Node | None, callers: _Callers) -> Workflow:

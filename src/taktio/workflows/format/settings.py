@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from taktio._guard import Sandbox
 from taktio._project import Place, Problem, quote, refusal
+from taktio.agents.allowed import rules_in
 from taktio.agents.permission import MODES, Permission
 
 from .lookup import BUNDLED, Lookup
@@ -155,7 +156,9 @@ def choose_agent(
     floor = step.required_permission_mode or ("edit" if step.edit else "readonly")
     tools = choice.allowed_tools if step.allowed_tools is None else step.allowed_tools
     if tools and (step.edit is False or (step.reports and not step.edit)):
-        tools = tuple(tool for tool in tools if tool.partition("(")[0].strip().lower() not in _EDITING_TOOLS)
+        tools = tuple(
+            rule for rule in rules_in(tools) if rule.partition("(")[0].lower() not in _EDITING_TOOLS
+        )
     mode = max(choice.permission_mode, floor, key=MODES.index)
     return AgentChoice(choice.provider, choice.model, choice.options, mode, tools)
 

@@ -32,7 +32,7 @@ from .model import (
 from .resources import Resources, check_unique, read_effects, read_inputs
 from .rules import check_aggregates, check_call_rules, known_step, read_rules
 from .settings import choose_agent
-from .targets import combine, read_gates, read_presets, read_target
+from .targets import combine, read_gates, read_presets, read_target, read_tools
 
 _JUDGE_INSTRUCTION = (
     "The steps {} have now gone round {{cycle_count}} times. Read the reports and the latest reply, and say "
@@ -258,7 +258,7 @@ class StepBuilder:
         )
         inspect = node["inspect_tools"]
         if isinstance(inspect.value, list):
-            tools = inspect.texts()
+            tools = read_tools(inspect, choose_agent(self._resources.settings, member).provider)
         else:
             tools = ("Read", "Glob", "Grep") if inspect.flag(True) else ()
         leader = replace(
@@ -277,12 +277,14 @@ class StepBuilder:
             pass_previous_response=False,
             edit=node["part_edit"].flag() if node["part_edit"] else step.edit,
             required_permission_mode=floor or step.required_permission_mode,
-            allowed_tools=node["part_allowed_tools"].texts() if node["part_allowed_tools"] else None,
         )
-        if choose_agent(self._resources.settings, worker).provider in ("codex", "command"):
+        provider = choose_agent(self._resources.settings, worker).provider
+        if provider in ("codex", "command"):
             self._refuse(
                 node, ("part_allowed_tools",), "a team on this provider", "Use `part_permission_mode`."
             )
+        if listed := node["part_allowed_tools"]:
+            worker = replace(worker, allowed_tools=read_tools(listed, provider))
         return Team(
             leader,
             worker,

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from taktio._project import Node, convert, did_you_mean, quote
+from taktio.agents.allowed import check_names
 
 from .lookup import YAML, Lookup, check_chain
 from .model import CommandGate, Gate, Options, ProviderTarget
@@ -66,13 +67,35 @@ def read_presets(names: Node, lookup: Lookup, chain: tuple[str, ...] = ()) -> Op
 def _read_options(node: Node, lookup: Lookup, chain: tuple[str, ...]) -> Options:
     own = {}
     for provider, options in lookup.sources.check(node, OPTIONS).mapping().items():
-        if provider not in _PROVIDERS and (guess := did_you_mean(provider, _PROVIDERS, cutoff=0.8)):
-            raise options.error(f"there is no provider {quote(provider)} to take these options", guess)
+        check_provider_key(provider, options)
         if provider != "extends":
-            own[provider] = {key: value.data() for key, value in options.mapping().items()}
-            if tools := options["allowed_tools"]:
-                own[provider]["allowed_tools"] = list(tools.texts())
+            own[provider] = read_own_options(options, provider)
     return overlay(read_presets(node["extends"], lookup, chain), own)
+
+
+def read_own_options(options: Node, provider: str) -> dict[str, Any]:
+    own = {key: value.data() for key, value in options.mapping().items()}
+    if tools := options["allowed_tools"]:
+        # Settings may hold lists for takt's other providers, whose tools have names of their own.
+        own["allowed_tools"] = list(read_tools(tools, provider) if provider in _PROVIDERS else tools.texts())
+    return own
+
+
+def read_tools(tools: Node, provider: str) -> tuple[str, ...]:
+    for tool in tools:
+        name = tool.text()
+        try:
+            check_names([name], is_open=family(provider) in ("claude", "mock"))
+        except ValueError as error:
+            raise tool.error(*str(error).split(". ", 1)) from None
+    return tools.texts()
+
+
+def check_provider_key(provider: str, node: Node) -> None:
+    """takt has more providers, whose settings are passed over, so only a near miss is refused."""
+    known = *_PROVIDERS, "claude-sdk", "claude-terminal", "mock"
+    if provider not in known and (guess := did_you_mean(provider, known, cutoff=0.8)):
+        raise node.error(f"there is no provider {quote(provider)} to take these options", guess)
 
 
 def read_gates(gates: Node) -> tuple[Gate, ...]:
