@@ -9,7 +9,6 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from inspect import isawaitable
 from typing import Any, Generic, TypeVar
@@ -19,6 +18,7 @@ from msgspec.structs import replace
 
 from taktio import Op, gather
 from taktio._guard import Sandbox, halt_in
+from taktio.agents.allowed import check_servers
 from taktio.agents.ask import Ask, add_spending, as_reply, transcript
 from taktio.agents.errors import ModelError, TurnLimit, Unfinished
 from taktio.agents.events import AgentStream, ReasoningDelta, Restart, Send, TextDelta, ToolFinished
@@ -40,7 +40,7 @@ from taktio.agents.tools import (
     tool,
 )
 from taktio.agents.workspace import built_in_tools
-from taktio.core.lowlevel import HANDLERS, Handlers, Stepper, running
+from taktio.core.lowlevel import HANDLERS, Bound, Handlers, Stepper, running
 from taktio.observe import section
 
 T = TypeVar("T")
@@ -126,8 +126,6 @@ class Agent(Generic[T]):
     ) -> None:
         if max_turns < 1:
             raise ValueError(f"max_turns must be 1 or more, not {max_turns}")
-        if isinstance(allowed_tools, str):
-            raise TypeError(f"allowed_tools is a list of names, as [{allowed_tools!r}]")
         self.max_turns = max_turns
         own = list(map(_as_tool, tools))
         is_program = getattr(provider, "runs_tools", False)
@@ -152,6 +150,8 @@ class Agent(Generic[T]):
             mcp_servers=mcp_servers if is_program else (),
         )
         self._ask._must_finish = True
+        if allowed_tools and not is_program:  # An Ask checks the servers that it is given.
+            check_servers(allowed_tools, [server.name for server in mcp_servers])
         if workspace is not None and not is_program:
             root, names = os.path.abspath(workspace), {each.name for each in own}
             built_in = built_in_tools(root, self._ask.permission, allowed_tools, env, self._ask.sandbox)
@@ -256,20 +256,18 @@ class Agent(Generic[T]):
         if deps is None and self._needing_deps:
             raise TypeError(f"the tool {self._needing_deps} has a Deps parameter; pass deps= to the run")
         handlers = _with_handlers_of(outer.handlers) if outer.is_in_tool else HANDLERS.get()
-        restore = HANDLERS.set(handlers), CALLER.set(Caller(deps, handlers))
-        try:
-            with section(self._title, attributes=self._attributes):
-                if not self._servers:
-                    return await self._loop(messages, self._tools, conversation, send)
-                with Toolbox(self._servers, self._ask) as toolbox:
-                    tools = _by_name([*self._tools.values(), *await toolbox.tools()])
-                    result = await self._loop(messages, tools, conversation, send)
-                    await toolbox.close()
-                    return result
-        finally:
-            with suppress(ValueError):  # The garbage collector closes a coroutine in some other context.
-                HANDLERS.reset(restore[0])
-                CALLER.reset(restore[1])
+        with (
+            Bound(HANDLERS, handlers),
+            Bound(CALLER, Caller(deps, handlers)),
+            section(self._title, attributes=self._attributes),
+        ):
+            if not self._servers:
+                return await self._loop(messages, self._tools, conversation, send)
+            with Toolbox(self._servers, self._ask) as toolbox:
+                tools = _by_name([*self._tools.values(), *await toolbox.tools()])
+                result = await self._loop(messages, tools, conversation, send)
+                await toolbox.close()
+                return result
 
     async def _loop(
         self, messages: list[Message], tools: dict[str, Tool], conversation: str | None, send: Send | None

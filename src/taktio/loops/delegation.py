@@ -10,16 +10,25 @@ import msgspec
 from msgspec.structs import replace
 
 from taktio import durable, handle
-from taktio._guard import Sandbox
-from taktio._project import Place, WorkflowError, choose_from, read_text, repository_root
+from taktio._guard import Sandbox, sandbox_support
+from taktio._project import (
+    Place,
+    WorkflowError,
+    check_sandbox,
+    choose_from,
+    quote,
+    read_text,
+    repository_root,
+)
 from taktio.agents import Agent, Ask, Permission, Provider
+from taktio.agents.allowed import Settled
 from taktio.agents.permission import MODES
 from taktio.loops.commands import clip, execute, fenced, item_variables
-from taktio.loops.definition import Loop
+from taktio.loops.definition import Action, Loop
 from taktio.loops.records import AttemptInput, LoopError, WorkFailed
 from taktio.workflows import format as formats
-from taktio.workflows.plan import agent_steps
-from taktio.workflows.providers import ConfiguredProvider, Options, check_choice, options_of
+from taktio.workflows.plan import agent_steps, check_gates, has_writer
+from taktio.workflows.providers import ConfiguredProvider, Options, check_choice, check_tools, options_of
 from taktio.workflows.scenario import ScenarioEntry, ScenarioProvider, read_scenario
 
 
@@ -81,6 +90,7 @@ async def consult(
             lambda: _choose(loop, name), idempotent=True, name="choose agent"
         )
         tools = choice.allowed_tools if tools is None else tools
+        tools = None if tools is None else Settled(tools)
         if loop.allow.permission is None and choice.permission_mode == "readonly":
             permission = "readonly"
         options = options_of(choice).for_agent()
@@ -131,10 +141,56 @@ def check_surroundings(loop: Loop) -> None:
         for name, role in loop.agents.items():
             if not isinstance(role.provider, Provider):
                 _choose(loop, name)
+            elif loop.allow.tools:
+                _check_given_tools(role.provider, loop.allow.tools)
         for workflow in filter(None, (action.workflow for action in loop.all_actions())):
             _check_workflow(loop, workflow)
     except WorkflowError as error:
         raise LoopError(str(error)) from None
+    check_confinement(loop)
+
+
+def check_confinement(loop: Loop) -> None:
+    """Refuse a loop whose gates or goal need a sandbox, if this machine has none."""
+    if sandbox_support().program:
+        return
+    actions, gates = loop.all_actions(), loop.all_gates()
+    commands = [f"the gate {quote(gate.name or str(gate.command))}" for gate in gates if gate.command]
+    if any(action.is_delegated for action in actions):
+        goals = loop.exit.when, *(trigger.until for trigger in loop.triggers)
+        commands += [f"the goal {quote(str(goal.command))}" for goal in goals if goal and goal.command]
+    setting = "`sandbox: false` under the loop's `allow`"
+    try:
+        is_untrusted = bool(loop.pull_requests) or any(_has_writer(loop, action) for action in actions)
+        if commands:
+            place = Place(loop.file or loop.name)
+            check_sandbox(sandbox_of(loop), commands[0], place, is_untrusted=is_untrusted, setting=setting)
+        for name in filter(None, (action.workflow for action in actions)):
+            check_gates(*_load_workflow(loop, name), is_untrusted=is_untrusted)
+    except WorkflowError as error:
+        raise LoopError(str(error)) from None
+
+
+def _has_writer(loop: Loop, action: Action) -> bool:
+    """Whether a model may change files in `action`."""
+    if action.workflow:
+        return has_writer(*_load_workflow(loop, action.workflow))
+    if not action.agent or loop.allow.permission == "readonly":
+        return False
+    is_given = isinstance(loop.agents[action.agent].provider, Provider)
+    return is_given or _choose(loop, action.agent)[0].provider != "mock"
+
+
+def _load_workflow(loop: Loop, name: str) -> tuple[formats.Workflow, formats.Settings]:
+    settings = formats.load_settings(loop.project)
+    return formats.load(workflow_path(loop, name), settings=settings), settings
+
+
+def _check_given_tools(provider: Provider, tools: tuple[str, ...]) -> None:
+    try:
+        Agent(provider, allowed_tools=tools)
+    except ValueError as error:
+        raise LoopError(f"allow.tools: {error}") from None
 
 
 def workflow_path(loop: Loop, name: str) -> str:
@@ -143,9 +199,9 @@ def workflow_path(loop: Loop, name: str) -> str:
 
 def workflow_modes(loop: Loop, name: str) -> dict[str, Permission]:
     """The permission of each step of a workflow. Raises `WorkflowError` for one that cannot be run."""
-    settings = formats.load_settings(loop.project)
+    workflow, settings = _load_workflow(loop, name)
     found = []
-    for step in agent_steps(formats.load(workflow_path(loop, name), settings=settings)):
+    for step in agent_steps(workflow):
         check_choice(choice := formats.choose_agent(settings, step), step.place, needs_cost=loop.needs_cost)
         found.append((step.name, choice.permission_mode))
     return dict(sorted(found, key=lambda pair: MODES.index(pair[1])))
@@ -180,6 +236,8 @@ def _choose(loop: Loop, name: str) -> tuple[formats.AgentChoice, dict[str, str],
     choice = formats.choose_assistant(settings, name)
     choice = replace(choice, options=choice.options | role.options)
     check_choice(choice, Place(f"agents.{name}"), needs_cost=loop.needs_cost)
+    check_tools(choice, Place(f"agents.{name}"))
+    check_tools(replace(choice, allowed_tools=loop.allow.tools), Place("allow.tools"))
     if choice.provider != "mock":
         return choice, settings.cli_paths, []
     script = [entry for entry in read_scenario() if entry.persona in (name, None)]
