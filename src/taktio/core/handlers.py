@@ -8,7 +8,6 @@ chain in force: what it awaits, the operation itself included, goes outward.
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
 from contextvars import ContextVar
 from inspect import isawaitable
 from typing import Any, TypeVar
@@ -68,18 +67,16 @@ class Bound:
         pass
 
     def __exit__(self, *_: object) -> None:
-        with suppress(ValueError):  # The garbage collector closes a coroutine in some other context.
+        try:  # noqa: SIM105  `suppress` would be most of the cost.
             self._restore.var.reset(self._restore)
+        except ValueError:  # The garbage collector closes a coroutine in some other context.
+            pass
 
 
 async def _under(chain: Handlers | None, function: Handler, argument: Any) -> Any:
-    restore = HANDLERS.set(chain)
-    try:
+    with Bound(HANDLERS, chain):
         result = function(argument)
         return await result if isawaitable(result) else result
-    finally:
-        with suppress(ValueError):  # The garbage collector closes a coroutine in some other context.
-            HANDLERS.reset(restore)
 
 
 async def handle(program: Awaitable[T], handlers: Mapping[Any, Handler]) -> T:

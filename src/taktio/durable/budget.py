@@ -8,7 +8,6 @@ budgets in force, which are kept as a stack of frames.
 from __future__ import annotations
 
 from collections.abc import Awaitable
-from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from inspect import isawaitable
@@ -19,7 +18,7 @@ from msgspec import Struct
 from msgspec.structs import force_setattr
 
 from taktio import Op, handle, timeout
-from taktio.core.lowlevel import HANDLERS, Handlers, Stepper, running
+from taktio.core.lowlevel import HANDLERS, Bound, Handlers, Stepper, running
 from taktio.durable.describe import PASSIVE, describe, kind_of, spent_by
 from taktio.durable.errors import BudgetExceeded
 from taktio.durable.operations import SCOPE
@@ -189,10 +188,10 @@ async def metered(op: Op[T], meter: Meter) -> T:
     while chain is not None and type(chain) is not _Metering:
         chain = chain.outer
     asks = kind_of(type(op)) == "ask"  # type: ignore[arg-type]
-    restore = FRAMES.set((*FRAMES.get(), (op, meter)))
     outcome: Any = None
     try:
-        outcome = await (_watch(op) if chain is None else op)
+        with Bound(FRAMES, (*FRAMES.get(), (op, meter))):
+            outcome = await (_watch(op) if chain is None else op)
         return outcome  # type: ignore[no-any-return]
     except Exception as error:
         outcome = error
@@ -200,8 +199,6 @@ async def metered(op: Op[T], meter: Meter) -> T:
     finally:
         if asks:
             meter.charge(*spent_by(outcome))
-        with suppress(ValueError):  # The garbage collector closes a coroutine in some other context.
-            FRAMES.reset(restore)
 
 
 class _Metering(Handlers):
@@ -263,15 +260,12 @@ async def _charge(meters: list[Meter], outcome: Any, recorder: Meter | None) -> 
 async def _forward(op: Op[Any]) -> Any:
     outer = HANDLERS.get()
     found = None if outer is None else outer.find(type(op))
-    restore = HANDLERS.set(_Metering(outer) if found is None else _Metering(found[1], op))
-    try:
+    link = _Metering(found[1], op) if found else LONE_METERING if outer is None else _Metering(outer)
+    with Bound(HANDLERS, link):
         if found is None:
             return await op.perform()
         result = found[0](op)
         return await result if isawaitable(result) else result
-    finally:
-        with suppress(ValueError):
-            HANDLERS.reset(restore)
 
 
 LONE_METERING = _Metering(None)

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from taktio.core.lowlevel import HANDLERS, Bound, called, unsuspended
-from taktio.durable.budget import FRAMES, LONE_METERING
+from taktio.durable.budget import FRAMES, LONE_METERING, Meter
 from taktio.durable.model_wire import ModelCall, is_last
 from taktio.durable.run.journal import StepScope
 
@@ -40,50 +40,99 @@ async def exchange(parent: StepScope, library: ModuleType, request: Any, send: A
             headers["retry-after-ms"] = "1"  # The wait before the next try has been had.
         stream = library.ByteStream(zlib.decompress(body) if is_compressed else body)
         return library.Response(status, headers=headers, stream=stream, request=request)
-    scope = await journal.begin(parent, record, None, blocking)
+    scope, response, body = await journal.begin(parent, record, None, blocking), None, None
     try:
         with _unmetered():
             response = await send(request)
             response.request = request
-            refusal = await _refusal(response, blocking) if response.is_error else None
-    except Exception:
-        journal.failures.note(request, record)
-        raise
-    finally:
+            if (status := response.status_code) >= 400 or (status < 300 and not call.streams(response)):
+                body = await _whole_body(response, blocking)
+    except BaseException as error:
         journal.abandon(scope)
-    if 300 <= response.status_code < 400:
-        return response
-    headers = response.headers
-    if "content-encoding" in headers or refusal is not None:  # The body is passed on decoded.
-        headers = [pair for pair in headers.multi_items() if pair[0] not in _OF_THE_ENCODING]
-    if refusal is None:
+        if isinstance(error, Exception):
+            journal.failures.note(request, record)
+        if response is not None and response.is_success:
+            _charge(scope, call, b"", _meters(), is_stream=False)
+        raise
+    if body is None:
+        journal.abandon(scope)  # A stream is running only while it is being read.
+        if status >= 300:
+            return response
         stream = _recording_class(library)(scope, call, response)
-    else:
-        stream = library.ByteStream(refusal)
+    elif status >= 400:
+        stream = library.ByteStream(body := _without_credentials(body, request))
         journal.failures.note(request, record)
-        if response.status_code not in _REFUSED_CREDENTIALS:
-            await journal.finish(scope, "error", _reply(response, refusal, _COMPRESS_BYTES), blocking)
-    return library.Response(
-        response.status_code, headers=headers, stream=stream, extensions=response.extensions
-    )
+        if status in _REFUSED_CREDENTIALS:
+            journal.abandon(scope)
+        else:
+            await journal.finish(scope, "error", _reply(response, body, _COMPRESS_BYTES), blocking)
+    else:
+        stream = library.ByteStream(body)
+        await _keep(scope, call, response, body, _meters(), blocking, is_stream=False)
+    headers = response.headers
+    if "content-encoding" in headers or status >= 400:  # The body is passed on decoded.
+        headers = [pair for pair in headers.multi_items() if pair[0] not in _OF_THE_ENCODING]
+    return type(response)(status, headers=headers, stream=stream, extensions=response.extensions)
 
 
-async def _refusal(response: Any, blocking: bool) -> bytes:
-    """An error's body, less the key if it quotes that. An SDK puts it in an exception, which is recorded."""
+async def _whole_body(response: Any, blocking: bool) -> bytes:
     try:
-        body: bytes = response.read() if blocking else await response.aread()
-    finally:
+        return response.read() if blocking else await response.aread()  # type: ignore[no-any-return]
+    except BaseException:
         response.close() if blocking else await response.aclose()
-    sent = {**response.request.url.params, **response.request.headers}
+        raise
+
+
+def _without_credentials(body: bytes, request: Any) -> bytes:
+    """An SDK puts an error's body in an exception, which is recorded, and it may quote the key."""
+    sent = {**request.url.params, **request.headers}
     for name in _CREDENTIALS:
         if len(key := sent.get(name, "").rpartition(" ")[2]) > 7:
             body = body.replace(key.encode(), b"***")
     return body
 
 
+def _meters() -> list[Meter]:
+    return [meter for _, meter in FRAMES.get()]
+
+
+def _charge(scope: StepScope, call: ModelCall, body: bytes, meters: list[Meter], *, is_stream: bool) -> None:
+    tokens, cost = call.spent(body, is_stream=is_stream)
+    scope.charge(tokens, cost)
+    for meter in meters:
+        meter.charge(tokens, cost)
+
+
+async def _keep(
+    scope: StepScope,
+    call: ModelCall,
+    response: Any,
+    body: bytes,
+    meters: list[Meter],
+    blocking: bool,
+    *,
+    is_stream: bool,
+) -> None:
+    """A reply has come whole."""
+    _charge(scope, call, body, meters, is_stream=is_stream)
+    reply = _reply(response, body, _COMPRESS_STREAM_BYTES if is_stream else _COMPRESS_BYTES)
+    try:
+        await _save(scope, meters, blocking)
+    except BaseException:
+        scope.host.journal().abandon(scope)
+        raise
+    await scope.host.journal().finish(scope, "ok", reply, blocking)
+
+
+async def _save(scope: StepScope, meters: list[Meter], blocking: bool) -> None:
+    for meter in () if blocking else meters:
+        if meter is not scope.host:  # That one's spending is kept with the record.
+            await meter.save()
+
+
 def _reply(response: Any, body: bytes, plain_bytes_max: int) -> list[Any]:
     """As it is recorded."""
-    headers = {name: response.headers[name] for name in _KEPT_HEADERS if name in response.headers}
+    headers = {name: value for name, value in response.headers.multi_items() if name in _KEPT_HEADERS}
     is_large = len(body) > plain_bytes_max
     return [response.status_code, headers, zlib.compress(body, 1) if is_large else body, is_large]
 
@@ -95,12 +144,12 @@ def _unmetered() -> Bound:
 
 
 class _Recording:
-    """A reply's body on its way to the caller, who is given the end of it only once all of it is kept."""
+    """A stream on its way to the caller, who is given the end of it only once all of it is kept."""
 
     def __init__(self, scope: StepScope, call: ModelCall, response: Any) -> None:
         self._scope, self._call, self._response = scope, call, response
         self._journal = scope.host.journal()
-        self._meters = [meter for _, meter in FRAMES.get()]
+        self._meters = _meters()
         self._is_stream = "event-stream" in response.headers.get("content-type", "")
         self._received = bytearray()
         self._is_over = False
@@ -139,19 +188,12 @@ class _Recording:
         if self._is_over:
             return
         self._is_over, body = True, bytes(self._received)
-        await self._charge(body, blocking)
+        scope, call, meters, is_stream = self._scope, self._call, self._meters, self._is_stream
         if is_whole:
-            limit = _COMPRESS_STREAM_BYTES if self._is_stream else _COMPRESS_BYTES
-            await self._journal.finish(self._scope, "ok", _reply(self._response, body, limit), blocking)
-
-    async def _charge(self, body: bytes, blocking: bool) -> None:
-        tokens, cost = self._call.spent(body, is_stream=self._is_stream)
-        self._scope.charge(tokens, cost)
-        for meter in self._meters:
-            meter.charge(tokens, cost)
-        for meter in () if blocking else self._meters:
-            if meter is not self._scope.host:  # That one's spending is kept with the record.
-                await meter.save()
+            await _keep(scope, call, self._response, body, meters, blocking, is_stream=is_stream)
+        else:
+            _charge(scope, call, body, meters, is_stream=is_stream)
+            await _save(scope, meters, blocking)
 
 
 @cache

@@ -56,6 +56,11 @@ class ModelCall:
             return None
         return cls(f"{url.scheme}://{url.host}{url.path}", found[1], model, content, body)
 
+    def streams(self, response: Any) -> bool:
+        """Whether the caller may want the start of the reply before its end."""
+        is_asked = self._body.get("stream") or ":stream" in self._endpoint
+        return bool(is_asked or "application/json" not in response.headers.get("content-type", ""))
+
     def wording(self) -> Wording | None:
         """None for embeddings, whose input is data."""
         body = self._body

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from taktio.http import errors
 from taktio.http.decoding import MOST_BODY_BYTES, Decoder, coding_for, codings_in
 from taktio.http.errors import HttpError, TimedOut
-from taktio.http.internals import ExchangeBody, plain_exchange, plain_pieces, set_content
+from taktio.http.internals import ExchangeBody, plain_content, plain_exchange, plain_pieces, set_content
 
 _ERRORS = {  # The first that fits. httpx calls everything in a failed handshake a ConnectError.
     errors.UnsupportedScheme: "UnsupportedProtocol",
@@ -57,10 +57,8 @@ class ResponseReading:
         return self.status_code // 100 == 3 and super().has_redirect_location  # type: ignore[misc,no-any-return]
 
     async def aread(self: Any) -> bytes:
-        exchange = plain_exchange(self)
-        if exchange is None or not exchange.complete():
+        if (content := plain_content(self)) is None:
             return await super().aread()  # type: ignore[misc,no-any-return]
-        content = exchange.parser.take()
         set_content(self, content)
         self.is_stream_consumed = self.is_closed = True
         await self.stream.aclose()

@@ -80,11 +80,25 @@ class ExchangeBody:
 
 def plain_exchange(response: Any) -> Exchange | None:
     """Its exchange, if the body is as the client left it and needs no decoding."""
-    stream = response.stream
-    if response.is_stream_consumed or response.is_closed or type(stream).__name__ != "BoundAsyncStream":
-        return None
-    body = getattr(stream, "_stream", None)
+    body = _unread_body(response)
     return body.exchange if isinstance(body, ExchangeBody) and not body.exchange.parser.encoded else None
+
+
+def plain_content(response: Any) -> bytes | None:
+    """Its body, if that is unread, all here, and needs no decoding."""
+    body = _unread_body(response)
+    if isinstance(body, ExchangeBody):
+        exchange = body.exchange
+        return exchange.parser.take() if not exchange.parser.encoded and exchange.complete() else None
+    is_plain = type(body) is response.library.module.ByteStream and "content-encoding" not in response.headers
+    return b"".join(body) if is_plain else None
+
+
+def _unread_body(response: Any) -> Any:
+    if response.is_stream_consumed or response.is_closed:
+        return None
+    stream = response.stream
+    return getattr(stream, "_stream", None) if type(stream).__name__ == "BoundAsyncStream" else stream
 
 
 def set_content(response: Any, content: bytes) -> None:

@@ -373,7 +373,11 @@ class Journal:
         with self._lock:
             self._update(record, outcome=outcome, value=data, ended=self._host.now())
             self._recall.claim_within(record)
-        await self.running(scope, self._keep(scope, blocking, is_synced=False))
+            self._running.add(scope)
+        try:
+            await self._keep(scope, blocking, is_synced=False)
+        finally:
+            self._set_running(scope, False)
         if self._fetch is not None and len(data) > LARGE_BYTES:
             record.value = STORED
 

@@ -14,6 +14,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from hashlib import blake2b
 
 from taktio import ops
@@ -39,6 +40,7 @@ def lock_bytes(fd: int, kind: int, start: int, length: int = 1) -> bool:
     return True
 
 
+@lru_cache(maxsize=64)
 def _request(kind: int, start: int, length: int) -> bytes:
     if _LINUX:
         return _FLOCK.pack(kind, os.SEEK_SET, start, length, 0)
@@ -90,7 +92,8 @@ class FileLock:
     def _file(self) -> Iterator[tuple[int, set[int]]]:
         with _guard:
             if self.path not in _files:
-                os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
+                if not os.path.isdir(folder := os.path.dirname(self.path)):
+                    os.makedirs(folder, 0o700, exist_ok=True)
                 _files[self.path] = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600), set()
             fd, held = _files[self.path]
             try:

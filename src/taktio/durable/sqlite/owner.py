@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from taktio._guard import redact
-from taktio.core.lowlevel import current_host
+from taktio.core.lowlevel import Bound, current_host
 from taktio.durable.codec import Codec
 from taktio.durable.describe import digest
 from taktio.durable.entrypoints import locate
@@ -67,14 +67,12 @@ class Owner:
         if not self._database.beside(lock.acquire):
             return await self._as_bystander()
         committer = None
-        restore = _WITHIN.set((self._database.path, self._op.run_id))
         try:
             committer = Committer.join(self._database, lock, self._notify)
-            return await self._as_owner(committer)
+            with Bound(_WITHIN, (self._database.path, self._op.run_id)):
+                return await self._as_owner(committer)
         finally:
             lock.release()
-            with suppress(ValueError):  # The garbage collector closes a coroutine in some other context.
-                _WITHIN.reset(restore)
             if committer is not None:
                 await committer.leave(lock)
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from taktio import Event, Handle, ops, shield, timeout
 from taktio._guard import backoff, scrub
-from taktio.core.lowlevel import Submission, current_host
+from taktio.core.lowlevel import Bound, Submission, current_host
 from taktio.durable.errors import AlreadyRunning, NotFound, Parked, Stopped, StoreError
 from taktio.durable.records import FINAL
 from taktio.durable.run.store import RunOp
@@ -88,10 +88,10 @@ class Server:
         calls, due = await self._database.transact(
             _unattended, self._database.path, passed_over, room, now, write=False
         )
-        restore = SERVED.set(self._served)
-        for run, arguments in calls:
-            self._tasks[run.id] = self._host.spawn(self._drive(run, arguments), partial(self._ended, run.id))
-        SERVED.reset(restore)
+        with Bound(SERVED, self._served):
+            for run, arguments in calls:
+                ended = partial(self._ended, run.id)
+                self._tasks[run.id] = self._host.spawn(self._drive(run, arguments), ended)
         return 0.0 if len(calls) == room else float(due - time.time())
 
     async def _drive(self, run: RunRow, arguments: bytes | None) -> None:
