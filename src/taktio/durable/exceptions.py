@@ -2,6 +2,7 @@
 
 An error is recorded whatever it holds, so what it holds is kept as far as that is possible and safe. Of an
 HTTP request that is its method and its address: never its headers, query or body, where keys are.
+Libraries quote the whole URL in an error's message, so the query and the password are cut from there too.
 """
 
 from __future__ import annotations
@@ -17,14 +18,15 @@ from types import SimpleNamespace
 from typing import Any
 from urllib.parse import urlsplit
 
-from taktio._guard import secrets_among
+from taktio._guard import related, secrets_among
 from taktio.durable import tags
 from taktio.durable.classes import stored_name, with_attributes
-from taktio.durable.describe import attributes, lineage_of
+from taktio.durable.describe import attributes, is_text_like, lineage_of
 
 _BODY_BYTES_MAX = 1 << 20
 _ADDRESS = re.compile(r" at 0x\w+")
 _HTTPX = "httpx", "httpx2"
+_HTTP_CLIENTS = frozenset({*_HTTPX, "requests", "urllib3", "aiohttp"})
 _VALIDATION, _URLLIB = ("pydantic_core", "ValidationError"), ("urllib", "HTTPError")
 # What built-in errors keep outside both `args` and `__dict__`.
 _WITH_SLOTS, _SLOTS = (
@@ -35,7 +37,7 @@ _WITH_SLOTS, _SLOTS = (
 
 def message_of(error: BaseException) -> str:
     try:
-        return str(error)
+        return str(_without(str(error), _private_parts(error)))
     except Exception:
         return type(error).__name__
 
@@ -52,7 +54,40 @@ def error_parts(error: Any) -> tuple[Iterable[Any], dict[str, Any]]:
         return (error.message, list(error.exceptions)), kept
     if isinstance(error, _WITH_SLOTS):
         kept |= {name: value for name in _SLOTS if (value := getattr(error, name, None)) is not None}
-    return error.args, kept
+    if ("taktio", "StatusError") in lineage and any(map(is_secret, error.response.headers)):
+        response = error.response
+        kept["response"] = type(response)(response.status, dict(_headers(response.headers)), response.body)
+    for name, value in kept.items():
+        if name.endswith("headers") and type(value) is dict:
+            kept[name] = dict(_headers(value))
+    private = _private_parts(error)
+    return _without(error.args, private), {name: _without(value, private) for name, value in kept.items()}
+
+
+def _private_parts(error: BaseException) -> set[str]:
+    """The query and the login in the URL of each failed request that led to it."""
+    found = set()
+    for each in related(error, causes=True):
+        if not _HTTP_CLIENTS.isdisjoint(package for package, _ in lineage_of(type(each))):
+            held = vars(each)
+            request = held.get("_request") or held.get("request") or held.get("request_info")
+            with suppress(ValueError):
+                url = urlsplit(str(getattr(request, "url", None) or held.get("url") or ""))
+                found |= {f"?{url.query}", f"{url.netloc.rpartition('@')[0]}@"}
+    return found - {"?", "@"}
+
+
+def _without(value: Any, parts: set[str]) -> Any:
+    if not parts:
+        return value
+    if isinstance(value, tuple) and (type(value) is tuple or hasattr(value, "_fields")):
+        return tuple.__new__(type(value), [_without(item, parts) for item in value])
+    if type(value) is str or is_text_like(value.__class__):
+        text = str(value)
+        for part in sorted(parts, key=len, reverse=True):  # One may begin another.
+            text = text.replace(part, "")
+        return value if text == str(value) else type(value)(text)
+    return value
 
 
 def links_of(error: BaseException) -> tuple[BaseException | None, BaseException | None]:
@@ -165,6 +200,9 @@ def held_parts(value: Any) -> tuple[str, dict[str, Any]] | None:
             "reason": held.get("reason"),
             "elapsed": held.get("_elapsed") or held.get("elapsed"),
         }
+    if ("aiohttp", "ClientResponse") in lineage:
+        headers = dict(_headers(value.headers))
+        return "response", {"status": value.status, "reason": value.reason, "headers": headers}
     if isinstance(value, Mapping):
         return "mapping", dict(_headers(value))
     is_plain = cls.__new__ is object.__new__ and cls is not object and not hasattr(cls, "__del__")
