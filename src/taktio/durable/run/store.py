@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from dataclasses import dataclass
+from datetime import date, time
+from decimal import Decimal
 from functools import update_wrapper
 from getpass import getuser
 from inspect import CO_COROUTINE, getfile, unwrap
+from pathlib import PurePath
 from types import MethodType
 from typing import Any, Self, TypeVar, cast
+from uuid import UUID
 
 from msgspec.structs import astuple
 
@@ -461,13 +466,19 @@ def _label(codec: Codec, entry: StepRecord) -> str:
 
 
 def _shown(value: Any) -> Any:
-    if isinstance(value, (list, tuple)):
+    """A decoded value as JSON can hold it."""
+    if isinstance(value, (list, tuple, set, frozenset, deque)):
         return [_shown(item) for item in value]
     if isinstance(value, dict):
         return {str(key): _shown(item) for key, item in value.items()}
     if isinstance(fields := getattr(value, "fields", None), dict):
         return _shown(fields)
-    return value if isinstance(value, (str, int, float, type(None))) else repr(value)
+    if isinstance(value, (date, time)):
+        return value.isoformat()
+    if isinstance(value, (UUID, Decimal, PurePath)):
+        return str(value)
+    plain = getattr(value, "contents", value)  # An enum's is its value.
+    return plain if isinstance(plain, (str, int, float, type(None))) else repr(value)
 
 
 def _said(reply: Any) -> Any:
