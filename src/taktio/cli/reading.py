@@ -87,7 +87,7 @@ def show_waits(arguments: Namespace, run_id: str, waits: Iterable[Wait]) -> None
             say(f"\nWaiting for approval {one_line(wait.id)}{due}:\n{_quoted(wait.text)}")
             commands = ["approve", "deny"]
         else:
-            say(f"\nStep {wait.step} ({one_line(wait.text)}) was cut short, and may have had its effect.")
+            say(f"\nStep {wait.id} ({one_line(wait.text)}) was cut short, and may have had its effect.")
             say(f"Look for it under the idempotency key {wait.key}, and then say which:")
             commands = ["resolve --done", "resolve --retry"]
         # An id that cannot be typed is named by its step.

@@ -5,11 +5,16 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable
-from functools import partial, wraps
+from copy import copy
+from dataclasses import is_dataclass
+from functools import lru_cache, partial, wraps
+from operator import is_
+from types import MethodType
 from typing import Any, TypeVar, overload
 
 from taktio.core.lowlevel import Stepper, called, running, unsuspended
-from taktio.durable.describe import name_of
+from taktio.durable.classes import with_attributes
+from taktio.durable.describe import attributes, fields_of, lineage_of, name_of
 from taktio.durable.operations import SCOPE, STEP_OF, Step
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -20,6 +25,8 @@ _FRAMEWORK_STATE = re.compile(
     r"(Context|ContextWrapper|Runtime|CallbackManager\w*)"
 )
 _FRAMEWORK_ANNOTATION = re.compile(r"\b(RunnableConfig|Injected(State|Store|ToolCallId)|Deps)\b|run\(deps=\)")
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_MESSAGE_DEPTH = 8
 
 
 @overload
@@ -33,7 +40,8 @@ def as_step(
 
     Outside a durable run it is a plain call. Inside a step it is recorded from whichever task or thread
     calls it, and a rerun finds its outcome by its name, arguments and count. The context that a framework
-    passes to a tool does not count as an argument.
+    passes to a tool does not count as an argument, nor does one that is at its default, nor the ids and
+    times in a framework's messages.
 
     Args:
         function: A plain or async function.
@@ -71,6 +79,18 @@ def as_step(
     return wrapper
 
 
+def own_step(function: Any, args: tuple[Any, ...]) -> Step[Any] | None:
+    """The step that a call would make, if `as_step` made the function. It may be a method or a partial."""
+    kwargs: dict[str, Any] = {}
+    while isinstance(function, (partial, MethodType)):
+        if isinstance(function, partial):
+            function, args, kwargs = function.func, (*function.args, *args), function.keywords | kwargs
+        else:
+            function, args = function.__func__, (function.__self__, *args)
+    wrapper, make = getattr(function, STEP_OF, (None, None))
+    return make(args, kwargs) if make and wrapper is function else None
+
+
 def _is_async(function: Callable[..., Any]) -> bool:
     """Also of a callable object, and of an async function under a plain decorator."""
     return any(
@@ -86,15 +106,72 @@ def _maker(function: Callable[..., Any], idempotent: bool, name: str | None) -> 
         parameters = []
     names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
     given = {p.name for p in parameters if _FRAMEWORK_ANNOTATION.search(str(p.annotation))}
+    # A framework passes every default, so without this a tool could gain no parameter while a run is open.
+    defaults = {p.name: _default_of(p) for p in parameters if p.default is not p.empty}
+
+    def counts(name: str, value: Any) -> bool:
+        is_default = name in defaults and _equals(value, defaults[name])
+        return not is_default and name not in given and _is_data(value)
 
     def make(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step[Any]:
         made: Step[Any] = Step(partial(function, **kwargs) if kwargs else function, args, idempotent, name)
         named = dict(zip(names, args, strict=False)) | kwargs
-        named = {key: value for key, value in named.items() if key not in given and _is_data(value)}
-        made.identity = [named, list(filter(_is_data, args[len(names) :]))]
+        named = {key: value for key, value in named.items() if counts(key, value)}
+        made.identity = _steady([named, list(filter(_is_data, args[len(names) :]))], _MESSAGE_DEPTH)
         return made
 
     return make
+
+
+def _default_of(parameter: inspect.Parameter) -> Any:
+    """Frameworks take pydantic's `Field(default)` for that default."""
+    default = parameter.default
+    return default.default if type(default).__name__ == "FieldInfo" else default
+
+
+def _equals(value: Any, default: Any) -> bool:
+    """An array's `==` gives no bool, and a list that holds one raises."""
+    try:
+        return type(value) is type(default) and (value == default) is True
+    except (TypeError, ValueError):
+        return False
+
+
+def _steady(value: Any, depth: int) -> Any:
+    """Without what frameworks make up for the messages that it holds. It is copied only if it holds any."""
+    cls: Any = type(value)
+    if cls is dict or cls is list or cls is tuple:
+        items = value.values() if cls is dict else value
+        if not depth or _SCALARS.issuperset(map(type, items)):
+            return value
+        steady = [_steady(item, depth - 1) for item in items]
+        if all(map(is_, steady, items)):
+            return value
+        return dict(zip(value, steady, strict=True)) if cls is dict else cls(steady)
+    if not depth or (made_up := _made_up_in(cls)) is None:
+        return value
+    fields = attributes(value)
+    changes = {
+        name: new
+        for name, old in fields.items()
+        if (new := None if name in made_up else _steady(old, depth - 1)) is not old
+    }
+    return with_attributes(copy(value), changes) if changes else value
+
+
+@lru_cache(maxsize=1024)
+def _made_up_in(cls: Any) -> set[str] | None:
+    """A record's fields that are new on each start, or that a deploy may reword. None for other classes."""
+    if not (is_dataclass(cls) or hasattr(cls, "__pydantic_fields_set__")):
+        return None
+    lineage = lineage_of(cls)
+    if ("langchain_core", "BaseMessage") in lineage:
+        return {"id", "content"} if ("langchain_core", "SystemMessage") in lineage else {"id"}
+    if cls.__module__ == "pydantic_ai.messages":
+        names = {name for name, _, _ in fields_of(cls)}
+        is_system = ("pydantic_ai", "SystemPromptPart") in lineage
+        return names - {"parts"} if "parts" in names or is_system else {"timestamp"}
+    return set()
 
 
 def _is_data(value: Any) -> bool:

@@ -112,7 +112,7 @@ def parked(run_id: str, waiting: tuple[Wait, ...], wake_at: float | None) -> Par
     needs = [
         f"approval {wait.id!r} of run {wait.run_id!r} (answer with `taktio approve` or `taktio deny`)"
         if wait.kind == "approval"
-        else f"the unknown outcome of step {wait.step} of run {wait.run_id!r}, {wait.text} "
+        else f"the unknown outcome of step {wait.id} of run {wait.run_id!r}, {wait.text} "
         "(find out what happened, and say so with `taktio resolve`)"
         for wait in waiting
     ]

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from taktio import Op, ops
 from taktio._guard import backoff, is_transient
 from taktio.core.lowlevel import Bound, discard, duration
+from taktio.durable.decorator import own_step
 from taktio.durable.errors import OutcomeUnknown, RunHalted
 
 T = TypeVar("T")
@@ -49,10 +50,15 @@ class Retry:
         duration(self.cap, "cap")
 
     async def run(self, work: Op[T] | Callable[..., Awaitable[T]], /, *args: Any) -> T:
-        """Await an operation, or `work(*args)`, until it succeeds. The last error is raised as it is."""
+        """Await an operation, or `work(*args)`, until it succeeds. The last error is raised as it is.
+
+        The tries at an operation, or at a function that `as_step` made, share one idempotency key and the
+        steps that have finished inside it. Any other function's steps are new each time.
+        """
         if not isinstance(work, Op) and isawaitable(work):
             discard(work)
             raise TypeError("a coroutine runs only once; write retry.run(f, x), not retry.run(f(x))")
+        work = own_step(work, args) or work
         series = Series(work)
         while True:
             try:
