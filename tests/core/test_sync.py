@@ -207,7 +207,7 @@ def test_a_stepper_hands_out_the_timeout_of_such_a_loop(shape, monkeypatch):
         async for _ in channel:
             pass
 
-    monkeypatch.setattr("taktio.core.stepping._SPINS_MAX", 500)
+    monkeypatch.setattr("taktio.core.stepper._SPINS_MAX", 500)
     program = spin("lock") if shape == "alone" else gather(produce(channel := Channel(1)), consume(channel))
     stepper = Stepper(caught(limited(program)))
     while not stepper.finished:
@@ -226,7 +226,7 @@ def test_a_stepper_can_leave_such_a_loop_alone(monkeypatch):
     async def consume(channel):
         return len([item async for item in channel])
 
-    monkeypatch.setattr("taktio.core.stepping._SPINS_MAX", 500)
+    monkeypatch.setattr("taktio.core.stepper._SPINS_MAX", 500)
     for capacity in 1, 2000:
         stepper = Stepper(gather(produce(channel := Channel(capacity)), consume(channel)), breaks_spins=False)
         assert stepper.run() == ([], []) and stepper.main.result() == [None, 2000]

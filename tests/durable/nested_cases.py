@@ -22,6 +22,7 @@ from taktio.durable import (
     Retry,
     Stopped,
     Store,
+    Unrecordable,
     as_step,
     charge,
     idempotency_key,
@@ -242,6 +243,23 @@ async def chatting(folder, url):
     return repr(sorted(replies))
 
 
+class Opaque:
+    pass
+
+
+@as_step
+async def act_opaquely(folder):
+    note(folder, "acted")
+    return Opaque()
+
+
+async def losing_a_result(folder):
+    try:
+        await act_opaquely(folder)
+    except Exception:
+        note(folder, "told the model")
+
+
 async def chatting_for_ever(url):
     async with http.Httpx2Client() as client:
         while True:
@@ -366,7 +384,7 @@ class NestedCases:
     )
     def test_an_unknown_outcome_parks_and_cannot_be_swallowed(self, runs, folder, verdict, result, starts):
         (wait,) = self.parked(runs.survive, outer, "swallowing", folder)
-        assert (wait.kind, wait.text, wait.id) == ("unknown", "act_and_die", "1.2")
+        assert (wait.kind, wait.id) == ("unknown", "1.2") and wait.text.startswith("act_and_die(folder='/")
         runs.resolve(**verdict)
         assert runs.run(outer, "swallowing", folder) == result
         assert effects(folder) == ["before", *[wait.key] * starts]
@@ -462,6 +480,11 @@ class NestedCases:
         runs.approve(None)
         assert [runs.run(outer, "chatting", folder, model.url)] == effects(folder)
         assert sorted(model.calls) == ["apples/0", "pears/0"]
+
+    def test_a_result_that_cannot_be_recorded_fails_its_step_at_once(self, runs, folder):
+        with pytest.raises(Unrecordable, match="act_opaquely ran, but its result is lost: a Opaque cannot"):
+            runs.run(outer, "losing_a_result", folder)
+        assert effects(folder) == ["acted"]
 
     def test_model_calls_count_against_the_budget(self, runs, model):
         with pytest.raises(BudgetExceeded, match="tokens=300"):

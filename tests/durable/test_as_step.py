@@ -1,7 +1,9 @@
 """What counts as the same call of an `as_step` function: across tries, and across a deploy."""
 
+import inspect
 from functools import partial
 
+import anyio
 import pydantic
 import pytest
 
@@ -87,4 +89,43 @@ def test_one_that_was_cut_short_is_named_as_resolve_needs_it(store, folder, caps
     crash(store.run("ticket", ticket))
     assert "the unknown outcome of step 1.1 " in str(park(store.run("ticket", ticket)))
     main(["show", "ticket", "--store", store.path])
-    assert "Step 1.1 (die_once) was cut short" in capsys.readouterr().out
+    assert "Step 1.1 (die_once(folder='/" in capsys.readouterr().out
+
+
+def test_a_person_is_told_which_call_was_cut_short_but_no_secret(store, folder):
+    @as_step
+    def refund(order, api_key, header, lines):
+        die_once(folder)
+
+    async def ticket():
+        await step(lambda: refund("A7", "dummy-one", "Bearer dummy-2-two", ["x"]), idempotent=True)
+
+    crash(store.run("ticket", ticket))
+    assert park(store.run("ticket", ticket)).waiting[0].text == "refund(order='A7', header='Bearer [key]')"
+
+
+def test_step_keeps_the_options_of_a_method_or_a_partial():
+    class Shop:
+        @as_step(idempotent=True, name="find")
+        def look(self, word, limit=1):
+            return word * limit
+
+    made = [step(Shop().look, "a"), step(partial(Shop().look, limit=2), "a")]
+    assert [(each.idempotent, each.name, Exec(each)) for each in made] == [
+        (True, "find", "a"),
+        (True, "find", "aa"),
+    ]
+
+
+def test_it_keeps_the_signature_and_the_docstring():
+    async def refund(order: str, *, cents: int = 0) -> str:
+        """Pay it back."""
+
+    made = as_step(idempotent=True)(refund)
+    assert (made.__name__, made.__doc__) == ("refund", "Pay it back.")
+    assert inspect.signature(made) == inspect.signature(refund) and inspect.iscoroutinefunction(made)
+
+
+def test_a_library_that_finds_no_event_loop_in_a_run_is_pointed_to_a_step(store):
+    with pytest.raises(Exception, match=r"call other libraries in a durable\.step"):
+        Exec(store.run("r", anyio.sleep, 0))

@@ -3,14 +3,16 @@
 import asyncio
 import inspect
 import logging
+import os
 import signal
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
 import taktio
 from taktio import Exec, ops, race
-from taktio.durable import Approval, Budget, Diverged, NotFound, Store, Unrecordable, step
+from taktio.durable import Approval, Budget, Diverged, NotFound, Stopped, Store, Unrecordable, step
 from tests.durable.cases import die_once, effects, note
 from tests.durable.support import elsewhere, fork, once, park, until, wait
 
@@ -152,11 +154,92 @@ def test_a_child_goes_on_only_through_its_parent(store, folder, tmp_path):
     (tmp_path / "other").mkdir()
     park(store.run("stopped", parent, store.path, other))
     store.approve("stopped")
-    store.stop("stopped")
+    store._database.write(lambda db: db.execute("UPDATE runs SET status = 'failed' WHERE id = 'stopped'"))
     park(store.run("parent", parent, store.path, folder))
     store.approve(f"child in {folder}")
     assert serving(store, ended(store, "parent"))[0].result == {"approved": True}
     assert store.status(f"child in {other}").status == "ready"
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+def test_a_child_is_stopped_and_reopened_with_its_parent(store, folder, is_running):
+    async def stopping():
+        await once(lambda: store.status("r").waiting or store.status(f"child in {folder}").waiting)
+        store.stop("r")
+        await ops.Sleep(600)
+
+    if is_running:
+        with pytest.raises(Stopped):
+            Exec(race(store.run("r", parent, store.path, folder, wait=True), stopping()))
+    else:
+        park(store.run("r", parent, store.path, folder))
+        store.stop("r")
+    child = store.status(f"child in {folder}")
+    assert (child.status, child.waiting) == ("stopped", ())
+    store.reopen("r")
+    park(store.run("r", parent, store.path, folder))
+    store.approve("r")
+    assert Exec(store.run("r", parent, store.path, folder)) == {"approved": True}
+    assert effects(folder) == ["before"]
+
+
+def kill(folder):
+    note(folder, "started")
+    if not Path(folder, "mended").exists():
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+async def poisonous(folder):
+    await step(kill, folder, idempotent=True)
+
+
+async def advancing(folder):
+    async def outer():
+        for index in range(4):
+            await step(
+                die_once, os.makedirs(place := f"{folder}/{index}", exist_ok=True) or place, idempotent=True
+            )
+
+    await step(outer, idempotent=True)
+
+
+def serve_until_it_lives(store, *run_ids):
+    async def settled():
+        await once(lambda: all(store.status(id).status in ("parked", "done") for id in run_ids))
+
+    while wait(fork(lambda: serving(store, settled()))) == -signal.SIGKILL:
+        pass
+
+
+def test_a_step_that_kills_each_server_is_put_to_a_person(store, folder, monkeypatch):
+    monkeypatch.setattr("taktio.durable.sqlite.driver.DEATHS_MAX", 3)
+    store.start("r", poisonous, folder)
+    serve_until_it_lives(store, "r")
+    assert [wait.kind for wait in park(store.resume("r")).waiting] == ["unknown"]
+    assert effects(folder) == ["started"] * 3
+    Path(folder, "mended").touch()
+    store.resolve("r", retry=True)
+    serve_until_it_lives(store, "r")
+    assert store.status("r").status == "done"
+
+
+def test_deaths_between_which_a_run_moves_are_not_held_against_it(store, folder, monkeypatch):
+    monkeypatch.setattr("taktio.durable.sqlite.driver.DEATHS_MAX", 2)
+    store.start("r", advancing, folder)
+    serve_until_it_lives(store, "r")
+    assert store.status("r").status == "done"
+
+
+async def dawdling():
+    await step(asyncio.sleep, 0.1, idempotent=True)
+
+
+def test_nor_does_such_a_step_drag_down_the_runs_beside_it(store, folder, monkeypatch):
+    monkeypatch.setattr("taktio.durable.sqlite.driver.DEATHS_MAX", 5)
+    store.start("r", poisonous, folder)
+    store.start("bystander", dawdling)
+    serve_until_it_lives(store, "bystander")
+    assert store.status("bystander").status == "done"
 
 
 async def slowly(folder, seconds):

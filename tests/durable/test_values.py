@@ -10,6 +10,7 @@ from email.message import Message
 from fractions import Fraction
 from typing import Generic, TypeVar
 from urllib.error import HTTPError, URLError
+from uuid import UUID, uuid4
 
 import httpx
 import msgspec
@@ -119,6 +120,28 @@ def test_a_class_may_gain_a_field_while_a_run_is_parked(store, monkeypatch, fami
     assert Exec(store.run("r", program, module.Order(item="given"))) == module.Order(item="lamp", tags=[])
     assert len(calls) == 1
     assert digest(module.Order(item="lamp", tags=["x"])) != digest(module.Order(item="lamp"))
+
+
+@pytest.mark.parametrize("family", ["pydantic", "dataclass"])
+def test_so_may_one_whose_default_is_new_each_time(store, monkeypatch, family):
+    module = sys.modules[__name__]
+
+    async def program():
+        order = await step(lambda: module.Order(item="lamp"))
+        await step(bool, [order, Box(item=[order])])
+        await Approval("Ship?")
+        return order
+
+    monkeypatch.setattr(module, "Order", order_class(family), raising=False)
+    park(store.run("r", program))
+    store.approve("r")
+    module.Order = order_class(family, id=uuid4)
+    assert isinstance(Exec(store.run("r", program)).id, UUID)
+    assert digest(again(module.Order(item="lamp"))) != digest(again(module.Order(item="lamp")))
+
+
+class Box(pydantic.BaseModel):
+    item: object
 
 
 class Checked(pydantic.BaseModel):

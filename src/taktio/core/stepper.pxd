@@ -4,8 +4,6 @@ from taktio.core.scheduler cimport Scheduler, Task
 from taktio.core.token cimport Token
 
 
-cdef Py_ssize_t _SPINS_MAX
-
 cdef class Stepper(Scheduler):
     cdef readonly Task main
     cdef bint _breaks_spins

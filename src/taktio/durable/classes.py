@@ -20,7 +20,7 @@ from typing import Any, Union, get_args, get_origin
 import msgspec
 
 from taktio.durable import tags
-from taktio.durable.describe import attributes, fields_of, is_text_like, lineage_of
+from taktio.durable.describe import attributes, fields_of, is_text_like, lineage_of, note_gained
 
 SCRIPT = "__taktio_main__"  # The start of the name of a script that was loaded to resume a run.
 
@@ -177,17 +177,26 @@ def _model(cls: Any, state: dict[str, Any]) -> Any:
         state["__pydantic_private__"] = (filled.__pydantic_private__ or {}) | private or None
     value = object.__new__(cls)
     value.__setstate__(state)
+    if gained := vars(value).keys() - held.keys():
+        note_gained(value, [name for name in gained if _varies(cls.model_fields[name].default_factory)])
     return value
 
 
 def _record(cls: Any, held: dict[str, Any]) -> Any:
-    value = with_attributes(object.__new__(cls), held)
+    value, varying = with_attributes(object.__new__(cls), held), []
     for name, default, make in fields_of(cls):
         if name not in held and make is not dataclasses.MISSING:
             object.__setattr__(value, name, make(value) if getattr(default, "takes_self", False) else make())
+            varying += [name] * _varies(make)
         elif name not in held and default is not dataclasses.MISSING and type(default).__name__ != "_Nothing":
             object.__setattr__(value, name, default)
+    if varying:
+        note_gained(value, varying)
     return value
+
+
+def _varies(factory: Any) -> bool:
+    return factory not in (None, list, dict, set)
 
 
 # Family: (an object's contents, the object from its class and those). A field gained since gets its default.

@@ -9,7 +9,6 @@ from copy import copy
 from dataclasses import is_dataclass
 from functools import lru_cache, partial, wraps
 from operator import is_
-from types import MethodType
 from typing import Any, TypeVar, overload
 
 from taktio.core.lowlevel import Stepper, called, running, unsuspended
@@ -77,18 +76,6 @@ def as_step(
     wrapper = wraps(function)(call_async if _is_async(function) else call)
     setattr(wrapper, STEP_OF, (wrapper, make))
     return wrapper
-
-
-def own_step(function: Any, args: tuple[Any, ...]) -> Step[Any] | None:
-    """The step that a call would make, if `as_step` made the function. It may be a method or a partial."""
-    kwargs: dict[str, Any] = {}
-    while isinstance(function, (partial, MethodType)):
-        if isinstance(function, partial):
-            function, args, kwargs = function.func, (*function.args, *args), function.keywords | kwargs
-        else:
-            function, args = function.__func__, (function.__self__, *args)
-    wrapper, make = getattr(function, STEP_OF, (None, None))
-    return make(args, kwargs) if make and wrapper is function else None
 
 
 def _is_async(function: Callable[..., Any]) -> bool:

@@ -7,8 +7,8 @@ An operation of any other class may say `idempotent`, `label` and `identity` for
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from dataclasses import MISSING, fields, is_dataclass
 from functools import lru_cache, partial
@@ -17,10 +17,12 @@ from itertools import takewhile, zip_longest
 from types import FunctionType
 from typing import Any
 from urllib.parse import urlsplit
+from weakref import finalize
 
 import msgspec
 
 from taktio import Op, ops
+from taktio._guard import scrub, secrets_among
 from taktio.core.lowlevel import Bound, Primitive
 from taktio.durable.errors import Unrecordable
 from taktio.durable.tags import is_own
@@ -43,6 +45,7 @@ _HARMLESS = *_ON_PATHS, ops.Nop, ops.Resolve
 
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _RECORD_DEPTH = 12
+_SHOWN_ARGUMENTS, _SHOWN_CHARACTERS = 8, 60
 _TEXT_LIKE = frozenset(
     {("ipaddress", f"IPv{version}{kind}") for version in (4, 6) for kind in ("Address", "Network")}
     | {("pydantic", name) for name in ("_BaseUrl", "_BaseMultiHostUrl")}
@@ -53,6 +56,8 @@ _TEXT_LIKE = frozenset(
 _TOKENS_MAX = 1 << 48  # A count that SQLite cannot hold would fail a commit that other runs share.
 
 MATCHED_BY: ContextVar[str | None] = ContextVar("taktio.durable.matched_by", default=None)
+
+_gained: dict[int, frozenset[str]] = {}  # By the id of each value that is alive.
 
 Description = tuple[str, str, bytes, bool]  # kind, label, digest, idempotent
 
@@ -134,6 +139,29 @@ def name_of(function: Any) -> str:
     return getattr(function, "__name__", None) or type(function).__name__
 
 
+def shown_arguments(op: Any) -> str:
+    """Enough of a tool's arguments for a person to tell which call it was. Empty if they have no names."""
+    kind, named = kind_of(type(op)), {}  # type: ignore[arg-type]
+    if kind == "tool":
+        with suppress(ValueError):
+            named = msgspec.json.decode(op.call.arguments, type=dict)
+    elif kind == "step" and op.identity:
+        named = op.identity[0]
+    shown = [
+        f"{name}={scrub(repr(value))[:_SHOWN_CHARACTERS]}"
+        for name, value in named.items()
+        if type(value) in (bool, int, float, str) and not secrets_among({name: str(value)})
+    ]
+    return f"({', '.join(shown[:_SHOWN_ARGUMENTS])})" if shown else ""
+
+
+def note_gained(value: Any, names: Iterable[str]) -> None:
+    """These fields are not in the record that the value came from, and may differ on each replay."""
+    with suppress(TypeError):  # It has slots.
+        finalize(value, _gained.pop, id(value), None)
+        _gained[id(value)] = frozenset(names)
+
+
 def spent_by(outcome: Any) -> tuple[int, float | None]:
     """The tokens and dollars behind a model's reply, or its error. An unknown price gives None."""
     usage = getattr(outcome, "usage", None)
@@ -186,7 +214,8 @@ def _less_defaults(value: Any, depth: int) -> Any:
         return {key: _less_defaults(item, depth - 1) for key, item in value.items()}
     if cls in _SCALARS or not depth or not (defaults := _defaults(cls)):
         return value
-    held = {name: getattr(value, name, default) for name, default in defaults.items()}
+    gained = _gained.get(id(value), ())
+    held = {name: getattr(value, name, default) for name, default in defaults.items() if name not in gained}
     return {
         name: _less_defaults(item, depth - 1)
         for name, item in held.items()
@@ -202,9 +231,22 @@ def _stand_in(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fsencode(value)
     if hasattr(type(value), "model_dump"):
-        is_pydantic = hasattr(value, "__pydantic_fields_set__")
-        return value.model_dump(exclude_defaults=True, warnings=False) if is_pydantic else value.model_dump()
+        if not hasattr(value, "__pydantic_fields_set__"):
+            return value.model_dump()
+        gained = _gained_in(value, _RECORD_DEPTH) if _gained else None
+        return value.model_dump(exclude=gained or None, exclude_defaults=True, warnings=False)
     return name_of(value) if callable(value) else type(value).__name__
+
+
+def _gained_in(value: Any, depth: int) -> dict[Any, Any]:
+    """As pydantic's `exclude` takes them."""
+    is_record = is_dataclass(type(value)) or hasattr(type(value), "__pydantic_fields_set__")
+    held = attributes(value) if is_record else value
+    if not (depth and isinstance(held, (dict, list, tuple))):
+        return {}
+    items = held.items() if isinstance(held, dict) else enumerate(held)
+    inner = {key: found for key, item in items if (found := _gained_in(item, depth - 1))}
+    return inner | dict.fromkeys(_gained.get(id(value), ()), True)
 
 
 _SORTING = msgspec.msgpack.Encoder(enc_hook=_stand_in, order="deterministic")

@@ -90,6 +90,10 @@ class Unrecordable(TypeError):
     """An operation or a value cannot be recorded in a store, or read back from one."""
 
 
+class ResultLost(Unrecordable):
+    """A step or a tool inside a step gave a value that cannot be recorded."""
+
+
 class StoreError(Exception):
     """The store's file cannot be used."""
 

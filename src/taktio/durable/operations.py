@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
+from functools import partial
 from hashlib import blake2b
 from inspect import CO_COROUTINE, isawaitable, iscoroutinefunction
 from random import SystemRandom
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 from uuid import UUID
 
@@ -107,11 +108,23 @@ def step(
         )
     if name is not None and not isinstance(name, str):
         raise TypeError(f"a step's name is text, not {type(name).__name__}")
-    if (made := getattr(function, STEP_OF, None)) is not None and made[0] is function:
-        own: Step[Any] = made[1](args, {})
+    is_plain = type(function) is FunctionType and not hasattr(function, STEP_OF)
+    if not is_plain and (own := own_step(function, args)) is not None:
         own.idempotent, own.name = own.idempotent or idempotent, name or own.name
         return own
     return Step(function, args, idempotent, name)
+
+
+def own_step(function: Any, args: tuple[Any, ...]) -> Step[Any] | None:
+    """The step that a call would make, if `as_step` made the function. It may be a method or a partial."""
+    kwargs: dict[str, Any] = {}
+    while isinstance(function, (partial, MethodType)):
+        if isinstance(function, partial):
+            function, args, kwargs = function.func, (*function.args, *args), function.keywords | kwargs
+        else:
+            function, args = function.__func__, (function.__self__, *args)
+    wrapper, make = getattr(function, STEP_OF, (None, None))
+    return make(args, kwargs) if make and wrapper is function else None
 
 
 class CannotPark(Halt, RuntimeError):

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from taktio import Op, ops
 from taktio._guard import backoff, is_transient
 from taktio.core.lowlevel import Bound, discard, duration
-from taktio.durable.decorator import own_step
 from taktio.durable.errors import OutcomeUnknown, RunHalted
+from taktio.durable.operations import own_step
 
 T = TypeVar("T")
 

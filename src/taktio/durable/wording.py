@@ -6,6 +6,7 @@ Nothing here can be read back as text: a record keeps digests, and a sample of i
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import dropwhile, takewhile
@@ -14,20 +15,11 @@ from zlib import crc32
 
 from msgspec import Struct
 
+from taktio.durable.dates import DATE, is_now
 from taktio.durable.describe import digest
 
 _SAMPLE = 32
 _ALIKE = 0.5  # The share of the shorter text's words that the longer must have.
-_MONTH = (
-    r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|sep(?:t|tember)?"
-    r"|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\.?"
-)
-_DAY, _YEAR = r"\d\d?(?:st|nd|rd|th)?", r"(?:,? \d{4})?"
-_DATE = re.compile(
-    r"\b(?:\d{4}[-/.]\d\d?[-/.]\d\d?t?|\d\d?[-/.]\d\d?[-/.]\d{4}|(?:mon|tues|wednes|thurs|fri|satur|sun)day"
-    rf"|{_MONTH} \d{{4}}|{_MONTH} +{_DAY}\b{_YEAR}|{_DAY} (?:of )?{_MONTH}{_YEAR})"
-    r"|(?<!\d)\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?:z|[-+]\d\d:?\d\d| ?[ap]m\b)?"
-)
 _WORD = re.compile(r"\w+")
 
 
@@ -37,6 +29,7 @@ class Sketch(Struct, frozen=True, array_like=True, gc=False):
     whole: bytes
     figures: bytes  # Of the words with digits, which are data: order 17 is no rewording of order 18.
     sample: frozenset[int]
+    exact: bytes  # Of its words with their dates, less those that were the clock's.
 
     def likeness(self, other: Sketch) -> float:
         """2 for the same words, or else the share of the shorter text's words that the other has."""
@@ -55,14 +48,19 @@ class Wording(Struct, frozen=True, array_like=True, gc=False):
     said: Sketch
     system: Sketch
 
-    def likeness(self, other: Wording, *, is_alone: bool) -> tuple[float, float] | None:
+    @property
+    def exact(self) -> tuple[bytes, bytes]:
+        """Calls of one shape that agree in this ask the same, though at different times."""
+        return self.said.exact, self.system.exact
+
+    def likeness(self, other: Wording, *, is_alone: bool) -> tuple[bool, float, float] | None:
         """How well two calls of one shape agree, or None if the user's message is about something else."""
         said = self.said.likeness(other.said)
         # A short message keeps few words when it is reworded. That will do if no other call can be meant.
         is_short = is_alone and max(len(self.said.sample), len(other.said.sample)) < _SAMPLE
         if said < (1 / _SAMPLE if is_short else _ALIKE) or self.said.figures != other.said.figures:
             return None
-        return said, self.system.likeness(other.system)
+        return self.exact == other.exact, said, self.system.likeness(other.system)
 
 
 def wording(
@@ -74,7 +72,8 @@ def wording(
     from_user = dropwhile(lambda index: roles[index] != "user", backwards)
     said = list(map(content, takewhile(lambda index: roles[index] == "user", from_user)))
     fixed = digest([shape, len(roles), reply, [others for _, others in said]], depth=0)
-    return Wording(fixed, _sketch("\n".join([text for text, _ in said])), _sketch(system))
+    minute = time.time() // 60
+    return Wording(fixed, _sketch("\n".join([text for text, _ in said]), minute), _sketch(system, minute))
 
 
 def wording_of_ask(ask: Any, label: str) -> Wording:
@@ -88,9 +87,10 @@ def wording_of_ask(ask: Any, label: str) -> Wording:
 
 
 @lru_cache(maxsize=16)  # Each turn of a conversation has the same two texts.
-def _sketch(text: str) -> Sketch:
-    words = _WORD.findall(_DATE.sub(" ", text.lower()))
+def _sketch(text: str, minute: float) -> Sketch:
+    words = _WORD.findall(DATE.sub(" ", text := text.lower()))
+    dates = [date for date in DATE.findall(text) if not is_now(date, 60 * minute)]
     distinct = set(words)
     figures = sorted([word for word in distinct if not word.isalpha() and any(map(str.isdigit, word))])
     sample = sorted([crc32(word.encode()) for word in distinct])[:_SAMPLE]
-    return Sketch(digest(words), digest(figures), frozenset(sample))
+    return Sketch(whole := digest(words), digest(figures), frozenset(sample), digest([whole, dates]))

@@ -14,7 +14,7 @@ from taktio.core.scheduler import HOSTED_BRANCH, Handle
 class HostedTask(Handle[Any]):
     def __init__(self, program: Awaitable[Any], observer: Callable[[Handle[Any]], None]) -> None:
         check_program(program)
-        Handle.__init__(self, HOSTED_BRANCH.get(), observer)
+        super().__init__(HOSTED_BRANCH.get(), observer)
         self.program: Any = program
 
     async def outcome(self) -> tuple[Any, BaseException | None]:

@@ -17,6 +17,7 @@ from temporalio import workflow
 from taktio.core.lowlevel import TaskToken
 from taktio.durable import Diverged, Stopped, Wait
 from taktio.durable.run import (
+    DEATHS_MAX,
     SPARE_ORIGINS,
     AnswerRecord,
     Codec,
@@ -35,7 +36,6 @@ from taktio.temporal.continuation import Carried
 from taktio.temporal.messages import Home, Start, StepProgress, Ticket, Totals, pack, unpack
 from taktio.temporal.placement import Placement, uses_disk
 
-_STARTS_MAX = 10  # A step that kills each worker it lands on is for a person to look at.
 _INSTANT_MAX = 1000  # The clock stands still within a workflow task, so a program that polls it must yield.
 _LONGEST_SECONDS = 100 * 365 * 86_400.0
 
@@ -383,7 +383,7 @@ class TemporalDriver:
         elif report.outcome == "over_budget":
             machine.halt = machine.halt or machine.spending.exceeded(report.value.decode())
         elif report.outcome in ("lost", "refused"):
-            is_suspect = entry.is_unsafe or entry.starts % _STARTS_MAX == 0
+            is_suspect = entry.is_unsafe or entry.starts % DEATHS_MAX == 0
             machine.cut_short(token, is_doubtful=report.outcome == "lost" and is_suspect)
         else:
             machine.conclude(entry, report.outcome, report.value or None)

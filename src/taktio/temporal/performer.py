@@ -27,9 +27,9 @@ from taktio.durable import (
     Wait,
 )
 from taktio.durable.run import (
+    FAILURES,
     KEY,
     MENDABLE,
-    CannotPark,
     Codec,
     Journal,
     NestedRecord,
@@ -340,7 +340,7 @@ class _StepAttempt:
             await self.keep(records)
         if halt is not None and (journal.halt or halt.outcome == "over_budget" or (is_void and error)):
             return halt
-        if isinstance(journal.halt, CannotPark):
+        if isinstance(journal.halt, FAILURES):
             error = journal.halt
         elif journal.halt is not None and journal.children and not isinstance(journal.halt, Stopped):
             await self._await_children(journal)

@@ -122,7 +122,7 @@ def attend(store, run_id, framework, folder, waiting):
             continue
         seen = effects(folder)
         stage = STAGES[max(n for n, names in enumerate(STAGES) if names[0] in seen and n % 2 == 0) + 1]
-        tool = wait.text.replace("erase", "wipe")
+        tool = wait.text.partition("(")[0].replace("erase", "wipe")
         (effect,) = [name for name in stage if name.startswith(tool)] or ["ship e"]
         value = framework.mcp_result(effect) if effect == "ship e" else effect
         store.resolve(run_id, wait.id, **{"value": value} if effect in seen else {"retry": True})

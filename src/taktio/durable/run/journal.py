@@ -32,14 +32,14 @@ from taktio.durable.budget import FRAMES, LONE_METERING, Meter
 from taktio.durable.callers import Callers
 from taktio.durable.codec import Codec
 from taktio.durable.denials import DENIALS, Denial, given_to, ignored
-from taktio.durable.describe import Description, describe, spent_by
-from taktio.durable.errors import Diverged, OutcomeUnknown, Parked, diverged, is_expected, related
+from taktio.durable.describe import Description, describe, shown_arguments, spent_by
+from taktio.durable.errors import Diverged, OutcomeUnknown, Parked, ResultLost, diverged, is_expected, related
 from taktio.durable.operations import KEY, SCOPE, CannotPark, Key
 from taktio.durable.records import AnswerRecord
 from taktio.durable.retry import SERIES, Series
 from taktio.durable.run.blame import Failures
 from taktio.durable.run.machine import MENDABLE
-from taktio.durable.run.recall import LARGE_BYTES, STORED, NestedRecord, Recall
+from taktio.durable.run.recall import LARGE_BYTES, MODEL_CALLS, STORED, NestedRecord, Recall
 from taktio.durable.threads import carry_steps_into_threads
 from taktio.durable.wording import Wording, wording_of_ask
 from taktio.ops.lowlevel import InThread
@@ -51,7 +51,8 @@ REWORD_SECONDS = 0.05  # Once one guess has shown that the prompts have changed.
 STRAY_SECONDS = 3.0
 _TICK_SECONDS = 0.025
 _TIMEOUT_MARGIN_SECONDS = 1.0
-_MODELS = "ask", "model"
+
+FAILURES = CannotPark, ResultLost
 
 T = TypeVar("T")
 Proceed = Callable[[Any], Awaitable[Any]]
@@ -132,7 +133,7 @@ def _intercept(library: Any, request: Any, send: Any, blocking: bool) -> Any:
 class Journal:
     """One start of a step. Once it has a `halt`, it refuses each request, and the step's outcome is void.
 
-    That is `Parked` or `Diverged` if the step may safely start again, `CannotPark` if it is to fail, and
+    That is `Parked` or `Diverged` if the step may safely start again, one of `FAILURES` if it is to fail, and
     any other error if it was cut short.
     """
 
@@ -226,7 +227,7 @@ class Journal:
         if kind == "approval":
             return await self._approval(parent, record, op, blocking)
         if record.is_unsafe and not record.is_finished:
-            await self._doubt(parent, record, str(key), blocking)
+            await self._doubt(parent, record, op, str(key), blocking)
         if record.is_finished:
             return await self.recalled(record, blocking)
         record.tries = series.attempt
@@ -250,7 +251,7 @@ class Journal:
         """True unless an earlier start of the step went further than this one has."""
         with self._lock:
             if name not in self._patches:
-                is_new = self._patches[name] = not self._recall.unclaimed
+                is_new = self._patches[name] = not self._recall.went_further()
                 record = self._add(NestedRecord(0, 0, "patch", name, b"", True, self._host.now()))
                 self._update(record, starts=int(is_new))
             return self._patches[name]
@@ -346,7 +347,7 @@ class Journal:
             )
             self._running.add(scope)
         # Unless its caller is kept, a rerun could give its key to another.
-        if not record.idempotent or record.caller or not (record.kind in _MODELS or self._host.is_synced):
+        if not record.idempotent or record.caller or not (record.kind in MODEL_CALLS or self._host.is_synced):
             try:
                 await self._keep(scope, blocking)
                 self._check()
@@ -368,8 +369,10 @@ class Journal:
             scope.charge(*spent_by(value))
         try:
             data = self._host.encode(value)
-        except Exception:  # The caller has the value. To a rerun, the effect was cut short.
-            return self.abandon(scope)
+        except Exception as why:  # To a rerun, the effect was cut short.
+            self.abandon(scope)
+            # Raised here, a framework would tell its model that the tool had failed.
+            await self._stop(ResultLost(f"{record.label} ran, but its result is lost: {why}"), blocking)
         with self._lock:
             self._update(record, outcome=outcome, value=data, ended=self._host.now())
             self._recall.claim_within(record)
@@ -444,7 +447,9 @@ class Journal:
             DENIALS.set((*DENIALS.get(), denial))
         return given
 
-    async def _doubt(self, parent: StepScope, record: NestedRecord, key: str, blocking: bool) -> None:
+    async def _doubt(
+        self, parent: StepScope, record: NestedRecord, op: Any, key: str, blocking: bool
+    ) -> None:
         """An unsafe effect was cut short. Returns only if a person has said what became of it."""
         if (answer := record.answer) is not None:
             record.waits = False
@@ -452,7 +457,7 @@ class Journal:
                 outcome = "ok" if answer.verdict == "result" else "error"
                 self._update(record, outcome=outcome, value=answer.value, ended=answer.at)
             return
-        record.detail = self.codec.encode(key)
+        record.detail = self.codec.encode([key, record.label + shown_arguments(op)])
         if record.outcome == "cancelled" and not record.waits:  # Let the same timeout strike again.
             took = (record.ended or 0) - record.started
             waiting = StepScope(self._host, None, True, record, parent)

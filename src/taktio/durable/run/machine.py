@@ -21,7 +21,9 @@ from taktio.durable.run.rehearsal import catches, position
 from taktio.durable.run.replay import Replay
 
 LINGER_SECONDS = 2.0  # A run that waits for a person stays for a timer that is no further off than this.
+DEATHS_MAX = 10  # A step that kills each process it lands on is for a person to look at.
 MENDABLE = Diverged, AlreadyRunning, StoreError  # A child's halts that must not become its outcome.
+_NO_EVENT_LOOP = "NoEventLoopError", "AsyncLibraryNotFoundError"  # anyio's and sniffio's.
 
 
 class RunHost(Protocol):
@@ -138,8 +140,11 @@ class Machine:
         token.job.detail = None
         self.queued[token] = None
 
-    def recover(self, answers: Mapping[int, AnswerRecord]) -> None:
-        """Decide what becomes of each step that the last owner left open, given what people said since."""
+    def recover(self, answers: Mapping[int, AnswerRecord], *, is_suspect: bool) -> None:
+        """Decide what becomes of each step that the last owner left open, given what people said since.
+
+        If the run `is_suspect` of killing its owners, not even an idempotent step starts again unasked.
+        """
         replay, overdue = self.replay, []
         for token in replay.left_open():
             entry, answer = token.job, answers.get(token.job.number)
@@ -149,7 +154,11 @@ class Machine:
                 overdue.append((answer.at, entry.number))
             elif entry.kind == "sleep" and entry.due <= self._host.now():
                 overdue.append((entry.due, entry.number))
-            elif answer is None and entry.is_unsafe:
+            elif answer is None and (
+                entry.is_unsafe
+                or entry.outcome == "unknown"
+                or (is_suspect and entry.starts and not entry.outcome)
+            ):
                 self._doubt(entry)
             else:
                 self.cut_short(token, is_doubtful=False)
@@ -287,3 +296,5 @@ def _advise_on_asyncio(error: BaseException) -> None:
                 f"{what}; a run cannot replay asyncio's awaitables: move them into a durable.step, "
                 "or use taktio's gather, timeout and ops.Sleep",
             )
+        elif type(each).__name__ in _NO_EVENT_LOOP:
+            each.add_note("A run's own function has no event loop: call other libraries in a durable.step.")

@@ -16,6 +16,7 @@ from msgspec import Struct
 from taktio.durable.records import AnswerRecord, Wait
 from taktio.durable.wording import Wording
 
+MODEL_CALLS = "ask", "model"
 LARGE_BYTES = 4096
 STORED = b""  # Stands for a large value that is left in the store. No encoding is empty.
 _CANDIDATES_MAX = 256  # For a reworded call. Comparing each with all would be quadratic.
@@ -41,7 +42,7 @@ class NestedRecord(Struct, array_like=True, gc=False):
     cost: float = 0.0
     waits: bool = False  # For a person.
     due: float | None = None
-    detail: bytes | None = None  # An approval's id and question, or the key of an unknown outcome.
+    detail: bytes | None = None  # An approval's id and question, or an unknown outcome's key and call.
     answer: AnswerRecord | None = None
     failed_attempt: int = 0  # A later attempt at the outer step than this one performs it again.
     caller: bytes = b""  # Tells it from equal steps: see `callers`.
@@ -68,7 +69,8 @@ class NestedRecord(Struct, array_like=True, gc=False):
         if self.kind == "approval":
             id, question = detail[0] or place, detail[1]
             return Wait(run_id, id, "approval", step, question, self.started, self.due, None, self.number)
-        return Wait(run_id, place, "unknown", step, self.label, self.started, None, detail, self.number)
+        key, text = detail
+        return Wait(run_id, place, "unknown", step, text, self.started, None, key, self.number)
 
 
 class Recall:
@@ -81,9 +83,10 @@ class Recall:
         self._children: dict[int, list[NestedRecord]] = defaultdict(list)
         self._unsafe: Counter[str | bytes] = Counter()  # By name, and by arguments.
         self._steps: Counter[str] = Counter()  # Steps and tool calls, by name.
-        self._latest: dict[bytes, float] = {}  # When each conversation last moved, and b"" for all else.
+        self._latest = 0.0  # When the last record began that is not a model call.
         self.rewordings: set[Hashable] = set()
         self._has_guessed = False
+        self._asked = 0.0  # When a person was asked the latest question that has been claimed.
         self._by_count: set[str] = set()  # Steps whose callers differ from one start to the next.
         records = list(records)
         for record in records:
@@ -100,8 +103,8 @@ class Recall:
             self.unclaimed[record.number] = record
             self._children[record.parent].append(record)
             self._count(record, 1)
-            topic = record.wording.said.whole if record.wording else b""
-            self._latest[topic] = max(record.started, self._latest.get(topic, 0.0))
+            if record.kind not in MODEL_CALLS:
+                self._latest = max(self._latest, record.started)
             for key in _keys(record):
                 self._indexes[key][record.number] = record
 
@@ -118,13 +121,15 @@ class Recall:
         elif record is None:
             if (record := self.reworded(asked)) is None:
                 return None
-            texts = asked.wording.said, record.wording.said, asked.wording.system, record.wording.system
+            texts = asked.wording.exact, record.wording.exact
             if not (may_guess or texts in self.rewordings):
                 return None
             self.rewordings.add(texts)
             self._displaced.add(_keys(record)[0])
-            self._has_guessed |= texts[0].whole != texts[1].whole
+            self._has_guessed |= texts[0] != texts[1]
         self._claim(record)
+        if record.kind == "approval":
+            self._asked = max(self._asked, record.started)
         if not record.is_finished:
             record.digest, record.wording, record.caller = asked.digest, asked.wording, asked.caller
         return record  # type: ignore[no-any-return]
@@ -145,7 +150,7 @@ class Recall:
         if (wording := asked.wording) is None or not self.unclaimed:
             return None
         found = next(filter(None, map(self._indexes.get, _keys(asked)[1:])), OrderedDict())
-        scored = [
+        scored: list[tuple[Any, Any]] = [
             (likeness, record)
             for record in islice(found.values(), _CANDIDATES_MAX)
             if record.wording and (likeness := wording.likeness(record.wording, is_alone=len(found) == 1))
@@ -156,15 +161,14 @@ class Recall:
         first, *rivals = [record for likeness, record in scored if likeness == best]
         # Calls that were made one after another are asked for in that order again.
         is_clear = all(
-            r.digest == first.digest or (first.ended or r.started + 1) <= r.started for r in rivals
+            r.wording.exact == first.wording.exact
+            and (r.digest == first.digest or (first.ended or r.started + 1) <= r.started)
+            for r in rivals
         )
-        return first if is_clear and (best[0] > 1 or self._was_followed(first)) else None
-
-    def _was_followed(self, record: Any) -> bool:
-        """Other words may be another question, which is best asked unless the record builds on the reply."""
-        topic = record.wording.said.whole
-        is_continued = self._has_guessed or self._latest[topic] > record.started
-        return is_continued or self._latest.get(b"", 0.0) >= record.started
+        # Other words may be another question. To ask costs a call, and can do harm only if the step went on
+        # from the recorded reply to something that is on record too.
+        is_meant = best[0] or (wording.exact, first.wording.exact) in self.rewordings
+        return first if is_clear and (is_meant or self._latest >= first.started) else None
 
     def strays(self, asked: NestedRecord) -> bool:
         """Whether a new request could be a recorded one that has changed, and so must not be performed.
@@ -191,6 +195,18 @@ class Recall:
             self._count(record, -1)
             for key in _keys(record):
                 del self._indexes[key][record.number]
+
+    def went_further(self) -> bool:
+        """Whether an earlier start got past the place where this one is.
+
+        A model call that came to nothing is no sign of that, nor is a harmless request that a person has
+        since been asked after: such records may never be claimed.
+        """
+        return any(
+            each.is_unsafe
+            or ((each.is_finished or each.kind not in MODEL_CALLS) and each.started >= self._asked)
+            for each in self.unclaimed.values()
+        )
 
     def claim_within(self, record: NestedRecord) -> None:
         """A record's outcome is known, so nothing inside it will be asked for."""

@@ -24,10 +24,10 @@ from taktio.durable.budget import Spending, metered_task
 from taktio.durable.describe import PASSIVE
 from taktio.durable.errors import Diverged, Parked, Stopped, StoreError
 from taktio.durable.guest import guest
-from taktio.durable.operations import KEY, SCOPE, CannotPark
+from taktio.durable.operations import KEY, SCOPE
 from taktio.durable.records import AnswerRecord, StepRecord
-from taktio.durable.run.journal import StepScope
-from taktio.durable.run.machine import LINGER_SECONDS, MENDABLE, Machine, encode_outcome
+from taktio.durable.run.journal import FAILURES, StepScope
+from taktio.durable.run.machine import DEATHS_MAX, LINGER_SECONDS, MENDABLE, Machine, encode_outcome
 from taktio.durable.run.replay import Replay
 from taktio.durable.sqlite import nested, tables
 from taktio.durable.sqlite.commits import Commit, Committer, Job
@@ -150,7 +150,7 @@ class SqliteDriver:
         for token in replay.left_open():
             if token.cancellation is None:
                 self.take(token)
-        machine.recover(await self._news())
+        machine.recover(await self._news(), is_suspect=self._is_served and self.run.deaths >= DEATHS_MAX)
         self._has_news |= any(entry.outcome == "parked" for entry, _ in self._held.values())
 
     async def drive(self) -> None:
@@ -365,7 +365,7 @@ class SqliteDriver:
     def _halted(self, entry: StepRecord, halt: BaseException) -> None:
         """What was asked for inside a step has ended it."""
         self.changed(entry)
-        if isinstance(halt, CannotPark):
+        if isinstance(halt, FAILURES):
             return self._conclude(entry, None, halt)
         if isinstance(halt, (Parked, Diverged)) and halt.run_id == self.run.id:
             entry.outcome = "parked"

@@ -30,6 +30,8 @@ from taktio.durable.sqlite.tables import RunRow
 POLL_SECONDS = 1.0  # Nobody announces an owner's death.
 _DRAIN_POLL_SECONDS = 0.02
 _PAGE = 256
+# Runs that have died together so often are taken one at a time, or the culprit would drag the others down.
+_SUSPECT_DEATHS = 2
 # A child is driven by its parent, and a loop's attempt by its loop.
 _FREE = "parent IS NULL AND function NOT LIKE 'taktio.loops.%'"
 
@@ -55,6 +57,7 @@ class Server:
         self._tasks: dict[str, Handle[Any]] = {}
         self._served = Served()
         self._setbacks: dict[str, tuple[int, float]] = {}  # How many in a row, and when to try again.
+        self._next_suspect = 0.0
         self._news = Event()
         self._exit: BaseException | None = None
 
@@ -86,8 +89,10 @@ class Server:
         now = time.time()
         passed_over = {*self._tasks, *[id for id, (_, until) in self._setbacks.items() if until > now]}
         calls, due = await self._database.transact(
-            _unattended, self._database.path, passed_over, room, now, write=False
+            _unattended, self._database.path, passed_over, room, now, now >= self._next_suspect, write=False
         )
+        if any(run.deaths >= _SUSPECT_DEATHS for run, _ in calls):
+            self._next_suspect = now + POLL_SECONDS
         with Bound(SERVED, self._served):
             for run, arguments in calls:
                 ended = partial(self._ended, run.id)
@@ -141,7 +146,7 @@ class Server:
 
 
 def _unattended(
-    db: Connection, path: str, passed_over: set[str], most: int, now: float
+    db: Connection, path: str, passed_over: set[str], most: int, now: float, takes_suspect: bool
 ) -> tuple[list[tuple[RunRow, bytes | None]], float]:
     """The oldest runs that could go on and have no owner, and when the next parked one is due."""
     calls = []
@@ -149,10 +154,12 @@ def _unattended(
         "SELECT serial FROM runs WHERE status IN ('ready', 'interrupted', 'running', 'diverged') "
         "UNION ALL SELECT serial FROM runs WHERE status = 'parked' AND wake_at <= ?"
     )
-    for (id,) in db.execute(
-        f"SELECT id FROM runs WHERE serial IN ({ids}) AND {_FREE} ORDER BY serial", (now,)
-    ):
+    query = f"SELECT id, deaths FROM runs WHERE serial IN ({ids}) AND {_FREE} ORDER BY deaths, serial"
+    for id, deaths in db.execute(query, (now,)):
+        if deaths >= _SUSPECT_DEATHS and not takes_suspect:
+            break
         if id not in passed_over and not store_lock(path, id).locked():
+            takes_suspect &= deaths < _SUSPECT_DEATHS
             calls.append((run := tables.find(db, id), tables.arguments(db, run)))
             if len(calls) == most:
                 break

@@ -186,8 +186,7 @@ class Store(BaseStore):
         def write(db: Connection) -> bool:
             run = tables.find(db, run_id)
             if run.status not in FINAL:
-                update = "UPDATE runs SET status = 'stopped', reason = ?, updated = ?, wake_at = NULL"
-                db.execute(f"{update} WHERE serial = ?", (reason, time.time(), run.serial))
+                tables.stop(db, run, reason, time.time())
                 tables.mark_ready(db, run.parent)
             return run.status not in FINAL
 

@@ -46,6 +46,7 @@ _ROWS = {
 }
 _FIELDS = ", ".join(StepRecord.__struct_fields__[1:])
 _UNSETTLED = "turn = NULL, ended = NULL, value = NULL"
+_WITH_PARENT = "stopped with its parent"
 _USUAL = Budget()
 _DEFAULT_STORE = ".taktio/runs.db"
 
@@ -68,7 +69,8 @@ CREATE TABLE runs (
     function TEXT NOT NULL, script TEXT, digest BLOB NOT NULL, budget TEXT NOT NULL,
     created REAL NOT NULL, resumed REAL NOT NULL, updated REAL NOT NULL, seconds REAL NOT NULL DEFAULT 0,
     reason TEXT NOT NULL DEFAULT '', culprit INTEGER, wake_at REAL, value BLOB,
-    format INTEGER NOT NULL DEFAULT 1, parent TEXT, turns INTEGER NOT NULL DEFAULT 0);
+    format INTEGER NOT NULL DEFAULT 1, parent TEXT, turns INTEGER NOT NULL DEFAULT 0,
+    deaths INTEGER NOT NULL DEFAULT 0, died_at INTEGER NOT NULL DEFAULT 0);
 {_RUNS_BY_STATUS};
 CREATE TABLE arguments (serial INTEGER PRIMARY KEY, value BLOB NOT NULL);
 CREATE TABLE steps (id INTEGER PRIMARY KEY, {_STEP_COLUMNS}, {_UNPRICED});
@@ -97,7 +99,8 @@ def _from_format_1(db: Connection, path: str) -> None:
                 f"cannot bring the store {path} up to format {FORMAT} while an earlier taktio drives its run "
                 f"{run_id!r}; let that process finish, or end it"
             )
-    for column in ("format INTEGER NOT NULL DEFAULT 1", "parent TEXT", "turns INTEGER NOT NULL DEFAULT 0"):
+    counts = [f"{name} INTEGER NOT NULL DEFAULT 0" for name in ("turns", "deaths", "died_at")]
+    for column in ("format INTEGER NOT NULL DEFAULT 1", "parent TEXT", *counts):
         db.execute(f"ALTER TABLE runs ADD COLUMN {column}")
     db.execute(_RUNS_BY_STATUS)
     for table in ("steps", "shelved"):
@@ -152,6 +155,8 @@ class RunRow(Struct):
     format: int = FORMAT  # That in which it began.
     parent: str | None = None
     turns: int = 0
+    deaths: int = 0  # Of its owners, in a row, with no new step between them.
+    died_at: int = 0  # How many steps it had begun at the last.
 
     @property
     def caps(self) -> Budget:
@@ -229,6 +234,11 @@ def begin(request: RunCall, now: float, db: Connection) -> tuple[RunRow | None, 
     if run.status not in FINAL and request.digest in (None, run.digest):
         if run.status == "running":  # Its owner died, at some time after its last record.
             run.seconds += max(0.0, last_active(db, run) - run.resumed)
+            steps = spent(db, run.serial)[0]
+            run.deaths, run.died_at = 1 + run.deaths * (steps == run.died_at), steps
+            db.execute(
+                "UPDATE runs SET deaths = ?, died_at = ? WHERE serial = ?", (run.deaths, steps, run.serial)
+            )
         run.status, run.budget = "running", caps_of(request.budget) if request.budget else run.budget
         run.parent = request.parent if run.parent is None else run.parent
         db.execute(
@@ -246,14 +256,29 @@ def end(run: RunRow, back_to: int | None, db: Connection) -> tuple[RunRow, tuple
     left, times = run, (run.seconds, run.updated, run.serial)
     if not db.execute(
         "UPDATE runs SET status = ?, reason = ?, culprit = ?, wake_at = ?, value = ?, "
-        "seconds = ?, updated = ? WHERE serial = ? AND status = 'running'",
+        "seconds = ?, updated = ?, deaths = 0 WHERE serial = ? AND status = 'running'",
         (run.status, run.reason, run.culprit, run.wake_at, run.value, *times),
     ).rowcount:
         db.execute("UPDATE runs SET seconds = ?, updated = ? WHERE serial = ?", times)
         left = replace(find(db, run.id), digest=run.digest)
+    if left.status == "stopped":
+        _stop_children(db, left.id, run.updated)
     if left.status == "parked" or left.parent:
         mark_ready(db, left.id)
     return (left, *waits(db, left)) if left.status == "parked" else (left, (), False)
+
+
+def stop(db: Connection, run: RunRow, reason: str, now: float) -> None:
+    update = "UPDATE runs SET status = 'stopped', reason = ?, updated = ?, wake_at = NULL"
+    db.execute(f"{update} WHERE serial = ?", (reason, now, run.serial))
+    _stop_children(db, run.id, now)
+
+
+def _stop_children(db: Connection, parent: str, now: float) -> None:
+    """One that is running is first cancelled by its parent's owner, who then comes here again."""
+    idle = "status IN ('parked', 'ready', 'interrupted', 'diverged')"
+    for row in db.execute(f"SELECT * FROM runs WHERE {idle} AND parent = ?", (parent,)).fetchall():
+        stop(db, RunRow(*row), _WITH_PARENT, now)
 
 
 def mark_ready(db: Connection, run_id: str | None) -> None:
@@ -427,6 +452,9 @@ def reopen(db: Connection, run: RunRow) -> None:
                 reopen(db, find(db, entry.label.removeprefix("Child ")))
     update = "UPDATE runs SET status = 'interrupted', reason = '', culprit = NULL, value = NULL"
     db.execute(f"{update} WHERE serial = ?", (run.serial,))
+    children = "SELECT * FROM runs WHERE status = 'stopped' AND parent = ? AND reason = ?"
+    for row in db.execute(children, (run.id, _WITH_PARENT)).fetchall():
+        reopen(db, RunRow(*row))
 
 
 def rewind(db: Connection, serial: int, number: int) -> StepRecord:

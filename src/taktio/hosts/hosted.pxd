@@ -1,5 +1,0 @@
-from taktio.core.scheduler cimport Handle
-
-
-cdef class HostedTask(Handle):
-    cdef public object program
