@@ -190,6 +190,38 @@ async def impatient(address, queue, run_id, folder):
     return await step(is_dead, int(await ops.ReadFile(f"{folder}/pid")))
 
 
+async def impatient_in_a_step(address, queue, run_id, folder):
+    async def work():
+        await taktio.race(delegating(address, queue, run_id, folder), once_started(folder))
+
+    await step(work)
+    return await step(is_dead, int(await ops.ReadFile(f"{folder}/pid")))
+
+
+async def grandparent(address, queue, run_id, folder):
+    await there(address, queue).run(f"{run_id}-between", delegating_in_a_step, address, queue, run_id, folder)
+
+
+async def parent_in_a_step(address, queue, run_id, folder):
+    async def work():
+        await step(note, folder, "before")
+        try:
+            return await parent(address, queue, run_id, folder)
+        except Exception:
+            return "swallowed"
+
+    return await step(work)
+
+
+async def many_children(address, queue, run_id, count):
+    async def work():
+        for number in range(count):
+            await there(address, queue).run(f"{run_id}-{number}", returning, 1)
+        await Approval("Go on?")
+
+    await step(work)
+
+
 async def commissioning(address, queue, run_id, folder):
     return await there(address, queue).run(run_id, asking, folder)
 

@@ -9,6 +9,7 @@ as the parent ends.
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
 
@@ -50,18 +51,18 @@ class Children:
             self._guards += 1
             children[child] = asyncio.create_task(_guard(child, self._guards)) if self._guarded else None
 
-    def release(self, number: int) -> None:
-        """The step has ended by itself, so what it left running it meant to."""
-        for guard in self._by_step.pop(number, {}).values():
+    def release(self, number: int, only: Iterable[Child] | None = None) -> None:
+        """They have ended. Or else the step has, by itself, and so what it left running it meant to."""
+        for guard in self._take(number, only).values():
             if guard is not None:
                 guard.cancel()
 
-    def stop(self, number: int) -> None:
-        for child, guard in self._by_step.pop(number, {}).items():
+    def stop(self, number: int, only: Iterable[Child] | None = None) -> None:
+        for child, guard in self._take(number, only).items():
             self._stops.setdefault(number, []).append(asyncio.create_task(_stop(child, guard)))
 
-    async def stopped(self, number: int) -> None:
-        self.stop(number)
+    async def stopped(self, number: int, only: Iterable[Child] | None = None) -> None:
+        self.stop(number, only)
         for stop in self._stops.get(number, ()):
             await asyncio.shield(stop)
 
@@ -70,6 +71,12 @@ class Children:
             self.stop(number)
         for number in list(self._stops):
             await self.stopped(number)
+
+    def _take(self, number: int, only: Iterable[Child] | None) -> dict[Child, asyncio.Task[None] | None]:
+        if only is None:
+            return self._by_step.pop(number, {})
+        children = self._by_step.get(number, {})
+        return {child: children.pop(child) for child in only if child in children}
 
 
 async def _stop(child: Child, guard: asyncio.Task[None] | None) -> None:

@@ -174,7 +174,7 @@ class TemporalDriver:
         return True
 
     def cancel(self, token: TaskToken) -> bool:
-        if (number := token.job.number) in self._placement.sent:
+        if (number := token.job.number) in self._reported:
             self._spawn(self._placement.cancel(number))
             return True
         if unsent := self.effects.pop(number, None):
@@ -256,6 +256,7 @@ class TemporalDriver:
             self._show(entry)
             if progress.child is not None:
                 self._children.adopt(number, progress.child)
+            self._children.release(number, progress.ended)
 
     def _waiting_inside(self, entry: StepRecord) -> list[NestedRecord]:
         records = self.nested.get(entry.origin, {})
@@ -364,10 +365,11 @@ class TemporalDriver:
         machine, entry = self.machine, token.job
         report = await self._placement.perform(home, ticket, may_have_begun=is_repeat)
         self._charge(entry, report.spent)
-        del self._reported[entry.number]
         if token.cancellation is not None and report.outcome not in ("ok", "error"):
             await self._children.stopped(entry.number)
-        del self.effects[entry.number]
+        elif report.abandoned:
+            await self._children.stopped(entry.number, report.abandoned)
+        del self._reported[entry.number], self.effects[entry.number]
         self.waits.pop(entry.number, None)
         self.stalled.pop(entry.number, None)
         try:

@@ -158,6 +158,7 @@ class Report(Struct, frozen=True, array_like=True):
     value: bytes = b""
     spent: Totals = Totals()
     digest: bytes = b""  # Of a model call, so that a replay knows how it was worded.
+    abandoned: tuple[Child, ...] = ()  # Those that the step gave up waiting for, as on a timeout.
 
 
 class Child(Struct, frozen=True, array_like=True):
@@ -177,6 +178,7 @@ class StepProgress(Struct, frozen=True, array_like=True):
     waiting: tuple[Wait, ...] = ()
     child: Child | None = None
     nested: tuple[NestedRecord, ...] = ()
+    ended: tuple[Child, ...] = ()  # Its children that need no guard any more.
 
 
 def pack(message: object) -> bytes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context
 from datetime import timedelta
@@ -63,7 +64,7 @@ from taktio.temporal.messages import (
     unpack,
 )
 from taktio.temporal.remote import Unloadable
-from taktio.temporal.store import ADOPT
+from taktio.temporal.store import PARENT
 
 _CHILD_POLL_SECONDS = 1.0
 _RETRY_SECONDS = 1.0
@@ -202,6 +203,8 @@ class _StepAttempt:
         self._spent = Totals()
         self._waiting: tuple[Wait, ...] = ()
         self.children: set[Child] = set()
+        self._ended: set[Child] = set()  # Until the run has been told.
+        self._abandoned: set[Child] = set()
         self.thread = get_ident()
         self._codec = Codec()
         self._journal: Journal | None = None
@@ -276,6 +279,16 @@ class _StepAttempt:
 
         self.task.get_loop().call_soon_threadsafe(cancel, self.journal())
 
+    def adopt(self, child: Child) -> Future[None]:
+        self._abandoned.discard(child)
+        return asyncio.run_coroutine_threadsafe(self._adopt(child), self.task.get_loop())
+
+    def release(self, child: Child) -> None:
+        self._ended.add(child)
+
+    def abandon(self, child: Child) -> None:
+        self._abandoned.add(child)
+
     def _new_journal(self, records: list[NestedRecord], loaded: float) -> Journal:
         ticket = self._ticket
         return Journal(
@@ -288,9 +301,12 @@ class _StepAttempt:
             self.children.add(child)
 
     async def _tell(self, child: Child | None, records: tuple[NestedRecord, ...] = ()) -> None:
-        ticket = self._ticket
-        progress = StepProgress(ticket.number, ticket.start, self._spent, self._waiting, child, records)
-        await self._served.handle.signal(messages.PROGRESS, pack(progress))
+        ticket, ended = self._ticket, tuple(self._ended)
+        news = self._spent, self._waiting, child, records, ended
+        await self._served.handle.signal(
+            messages.PROGRESS, pack(StepProgress(ticket.number, ticket.start, *news))
+        )
+        self._ended.difference_update(ended)
 
     async def _perform(self) -> Report:
         ticket = self._ticket
@@ -304,7 +320,7 @@ class _StepAttempt:
         self.source = self._served.follower.source
         self._codec = self.source.codec if self.source else self._codec
         KEY.set(GivenKey(ticket.key))
-        ADOPT.set(lambda child: asyncio.run_coroutine_threadsafe(self._adopt(child), self.task.get_loop()))
+        PARENT.set(self)
         while True:
             try:
                 value, error = await self._start(op), None
@@ -354,7 +370,8 @@ class _StepAttempt:
         elif isinstance(op, RunOp) and isinstance(error, (*MENDABLE, Unloadable)):
             return _refused(f"its child cannot go on ({str(error)[:1000]}); {_MEND}")
         outcome, data = encode_outcome(self.encode, ticket.number, ticket.label, value, error)
-        return Report(outcome, data or b"", digest=ticket.digest if is_ask_digest(ticket.digest) else b"")  # type: ignore[arg-type]
+        digest = ticket.digest if is_ask_digest(ticket.digest) else b""
+        return Report(outcome, data or b"", digest=digest, abandoned=tuple(self._abandoned))  # type: ignore[arg-type]
 
     def _halted(self, halt: BaseException) -> Report:
         """What was asked for inside the step has ended it."""

@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextvars import Context, ContextVar
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from msgspec.structs import replace
 from temporalio.service import RPCError
@@ -40,8 +40,19 @@ T = TypeVar("T")
 _NOTE_CHARACTERS_MAX = 20_000  # With a value of the greatest size, a signal still fits in a payload.
 
 
-# Set inside a step on a worker: tells that step's run of a child. It may be called from any thread.
-ADOPT: ContextVar[Callable[[Child], Future[None]] | None] = ContextVar("taktio.temporal.adopt", default=None)
+class Parent(Protocol):
+    """A step on a worker, which tells its run of the children that it awaits. Any thread may call it."""
+
+    def adopt(self, child: Child) -> Future[None]: ...
+
+    def release(self, child: Child) -> None:
+        """The child has ended."""
+
+    def abandon(self, child: Child) -> None:
+        """The wait for the child was cancelled."""
+
+
+PARENT: ContextVar[Parent | None] = ContextVar("taktio.temporal.parent", default=None)
 
 
 class TemporalStore(BaseStore):
@@ -126,17 +137,25 @@ class TemporalStore(BaseStore):
 
     async def _perform(self, op: RunOp[T]) -> T:
         start = None if op.is_resumption else start_of(op.function, op.args, op.budget, self._host)
-        adopt = ADOPT.get()
+        parent = None if op.is_resumption else PARENT.get()
+        child = Child(self.address, self.namespace, op.run_id)
 
         async def follow(remote: Remote) -> tuple[RunInfo, bytes | None]:
-            if adopt is not None and start is not None:  # First, or a crash here would leave an orphan.
-                await asyncio.wrap_future(adopt(Child(self.address, self.namespace, op.run_id)))
+            if parent is not None:  # First, or a crash here would leave an orphan.
+                await asyncio.wrap_future(parent.adopt(child))
             await remote.begin(op, start, op.budget)
             return await remote.follow(op.run_id, wait=op.wait)
 
-        run, data = await self._wait_for(follow)
+        try:
+            run, data = await self._wait_for(follow)
+        except asyncio.CancelledError:
+            if parent is not None:
+                parent.abandon(child)
+            raise
         if run.status == "parked":
             raise parked(run.id, run.waiting, run.wake_at)
+        if parent is not None:
+            parent.release(child)
         for _, meter in FRAMES.get():
             meter.charge(run.tokens, run.known_cost)
             if run.cost is None:
