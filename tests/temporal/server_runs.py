@@ -12,6 +12,7 @@ from taktio import Exec
 from taktio.durable import Budget, BudgetExceeded, Diverged, NotFound, Parked, Stopped, Unrecordable
 from tests.conftest import HOSTS
 from tests.durable.cases import effects
+from tests.durable.nested_cases import changed, deploy
 from tests.durable.support import park
 from tests.support import is_dead
 from tests.temporal import programs
@@ -202,6 +203,16 @@ def test_the_commands_list_show_approve_and_stop(server, store, taktio, run_id, 
     assert Exec(store.resume(run_id)) == "after tea"
     taktio("stop", f"{run_id}-2", there)
     until(lambda: store.status(f"{run_id}-2").status == "stopped")
+
+
+def test_the_command_checks_an_open_run(server, store, taktio, run_id, folder):
+    with pytest.raises(Parked):
+        Exec(store.run(run_id, changed, folder, "arguments"))
+    words = "check", run_id, f"--temporal={server.address}"
+    assert "1 of 1 can go on" in taktio(*words)
+    deploy(folder)
+    assert f"{run_id}: Diverged" in taktio(*words, code=1)
+    assert store.status(run_id).status == "parked" and effects(folder) == ["first"]
 
 
 def test_the_command_starts_a_workflow(server, store, taktio, tmp_path):
