@@ -47,11 +47,18 @@ def _weight(item: object) -> int:
     return len(pack(item))
 
 
+def _packed(parts: list[tuple[str, object]]) -> bytes:
+    page = Carried()
+    for name, item in parts:
+        getattr(page, name).append(item)
+    return zlib.compress(pack(page), 1)
+
+
 async def write(carried: Carried, first: int) -> int:
     """Workflow code. Gives the number of the next page."""
-    parts = [(name, items) for name, items in asdict(carried).items() if items]
-    pages = [{name: page} for name, items in parts for page in messages.pages(items, _PAGE_BYTES, _weight)]
-    for page in [zlib.compress(pack(page), 1) for page in pages]:
+    parts = [(name, item) for name, items in asdict(carried).items() for item in items]
+    pages = messages.pages(parts, _PAGE_BYTES, lambda part: _weight(part[1]))
+    for page in list(map(_packed, pages)):  # All at once, since records change while a page is written.
         await workflow.execute_activity(
             messages.KEEP_PAGE, page, activity_id=f"page-{first}", start_to_close_timeout=_A_PAGE_AT_MOST
         )
