@@ -73,3 +73,19 @@ class TestInsideStepsOnTemporal(NestedCases):
                 worker.revive()
 
         return redeploy
+
+
+class Continuing:
+    """The same cases, in runs that continue as new whenever they can."""
+
+    @pytest.fixture(autouse=True)
+    def shortest_histories(self, monkeypatch):
+        monkeypatch.setattr("taktio.temporal.messages.CONTINUE_EVENTS", 1)
+
+
+class TestContinuing(Continuing, TestOnTemporal):
+    pass
+
+
+class TestContinuingInsideSteps(Continuing, TestInsideStepsOnTemporal):
+    pass

@@ -86,7 +86,8 @@ class TemporalDriver:
         if self._value_bytes > messages.VALUE_BYTES_MAX:
             return False
         are_sent = self.effects.keys() <= self._placement.sent.keys()
-        return are_sent and not (self.machine.doubts or self._children.are_being_stopped)
+        is_held = self.machine.doubts or self._placement.problem or self._children.are_being_stopped
+        return are_sent and not is_held
 
     def carried(self) -> Carried:
         return Carried(
@@ -279,9 +280,11 @@ class TemporalDriver:
         self._show(entry)
         if not records or any(record.answer for record in records):
             return False
-        if entry.due is not None:
-            self._set_timer(entry, entry.due - self.now(), None)
-        return True
+        if entry.due is None:
+            return True
+        if (seconds := entry.due - self.now()) > 0:
+            self._set_timer(entry, seconds, None)
+        return seconds > 0
 
     def _answer_inside(self, answer: AnswerRecord) -> None:
         if any(w.nested == answer.nested for w in self.waits.get(answer.number, ())):

@@ -68,7 +68,7 @@ class Placement:
         self._start = pack(start)
         self._notify = notify
         self.known_home = None if start.continuation is None else start.continuation.home
-        self._problem = ""  # Why the last home refused a step.
+        self.problem = ""  # Why the last home refused a step.
         self._claiming: asyncio.Task[Home] | None = None
         self.sent: dict[int, tuple[Home, Ticket]] = {}
 
@@ -97,7 +97,7 @@ class Placement:
                     untaken = timeout == TimeoutType.SCHEDULE_TO_START and not may_have_begun
                     report = Report("refused" if untaken else "lost")
                 if report.outcome in ("refused", "lost") and self.known_home is home:
-                    self.known_home, self._problem = None, report.value.decode()
+                    self.known_home, self.problem = None, report.value.decode()
                 return report
         finally:
             del self.sent[ticket.number]
@@ -124,8 +124,8 @@ class Placement:
         )
 
     async def _claim(self) -> Home:
-        while problem := self._problem or (home := await self._find()).problem:
-            self.is_refused, self._problem = True, ""
+        while problem := self.problem or (home := await self._find()).problem:
+            self.is_refused, self.problem = True, ""
             self._set_obstacle(problem)
             await workflow.wait_condition(lambda: not self.is_refused)
             self._set_obstacle("")
