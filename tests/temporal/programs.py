@@ -117,6 +117,14 @@ async def one_big(folder, size):
         return str(refusal)
 
 
+async def big_inside(folder):
+    async def work():
+        note(folder, len(await step(big, folder, 2_100_000)))
+        await Approval("Go on?")
+
+    await step(work, idempotent=True)
+
+
 async def many_big(folder, make):
     while True:
         await step(note, folder, "big")

@@ -114,6 +114,16 @@ def test_the_largest_value_allowed_goes_through(store, run_id, folder):
     assert Exec(store.run(run_id, programs.one_big, folder, 1_999_990)) == 1_999_990
 
 
+def test_a_larger_one_inside_a_step_is_given_and_is_unknown_to_a_rerun(store, run_id, folder):
+    with pytest.raises(Parked):
+        Exec(store.run(run_id, programs.big_inside, folder))
+    store.approve(run_id)
+    with pytest.raises(Parked) as parked:
+        Exec(store.resume(run_id))
+    assert [(wait.kind, wait.text) for wait in parked.value.waiting] == [("unknown", "big")]
+    assert effects(folder) == ["big", "2100000"]
+
+
 def test_a_result_past_the_limit_fails_the_run(store, run_id):
     with pytest.raises(Unrecordable, match="cannot return its result"):
         Exec(store.run(run_id, programs.returning, 4 << 20))
