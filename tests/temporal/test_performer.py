@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -13,9 +14,12 @@ from temporalio.testing import ActivityEnvironment
 
 from taktio.durable import Budget, step
 from taktio.durable.run import Codec, Replay
+from taktio.temporal.driver import new_replay
 from taktio.temporal.hosting import STEPPED
 from taktio.temporal.messages import Home, Report, Ticket, Totals, pack, unpack
-from taktio.temporal.performer import Performer
+from taktio.temporal.performer import Follower, Performer
+from taktio.temporal.store import start_of
+from tests.durable.cases import as_tenant, tenant
 
 
 class Worker:
@@ -65,3 +69,21 @@ def test_a_cancellation_that_overtakes_its_step_prevents_it():
         return await worker.perform(), worker.effects
 
     assert asyncio.run(main()) == ("cancelled", [])
+
+
+def test_a_step_is_not_taken_from_a_program_that_has_been_unwound(monkeypatch):
+    """As one is when its run continues as new on another worker."""
+    start = start_of(as_tenant, ("a",), None, None)
+    unwound = STEPPED["execution"] = new_replay("run", start)
+    unwound.catch_up()
+    entry = unwound.open[1].job
+    unwound.abandon()
+    monkeypatch.setattr("taktio.temporal.performer.first_input", lambda _: asyncio.sleep(0, start))
+    handle = SimpleNamespace(id="run", query=lambda *_, **__: asyncio.sleep(0, pack([])))
+
+    async def main():
+        with closing(Follower(handle, "execution")) as follower:
+            await follower.operation(Ticket(1, 1, entry.label, entry.digest, "key", Budget(), Totals(), 1, 0))
+            return tenant.get()
+
+    assert asyncio.run(main()) == "a"

@@ -470,5 +470,6 @@ class Follower:
 
 
 def _has(replay: Replay, ticket: Ticket) -> bool:
+    """A program that was unwound still lists its steps, but their context is gone and their files closed."""
     token = replay.open.get(ticket.number)
-    return token is not None and replay.matches(token, ticket.label, ticket.digest)
+    return token is not None and not token.settled and replay.matches(token, ticket.label, ticket.digest)
