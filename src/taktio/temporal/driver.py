@@ -86,7 +86,8 @@ class TemporalDriver:
         if self._value_bytes > messages.VALUE_BYTES_MAX:
             return False
         are_sent = self.effects.keys() <= self._placement.sent.keys()
-        return are_sent and not (self.machine.doubts or self._children.are_being_stopped)
+        is_held = self.machine.doubts or self._placement.problem or self._children.are_being_stopped
+        return are_sent and not is_held
 
     def carried(self) -> Carried:
         return Carried(
@@ -174,7 +175,7 @@ class TemporalDriver:
         return True
 
     def cancel(self, token: TaskToken) -> bool:
-        if (number := token.job.number) in self._placement.sent:
+        if (number := token.job.number) in self._reported:
             self._spawn(self._placement.cancel(number))
             return True
         if unsent := self.effects.pop(number, None):
@@ -256,6 +257,7 @@ class TemporalDriver:
             self._show(entry)
             if progress.child is not None:
                 self._children.adopt(number, progress.child)
+            self._children.release(number, progress.ended)
 
     def _waiting_inside(self, entry: StepRecord) -> list[NestedRecord]:
         records = self.nested.get(entry.origin, {})
@@ -278,9 +280,11 @@ class TemporalDriver:
         self._show(entry)
         if not records or any(record.answer for record in records):
             return False
-        if entry.due is not None:
-            self._set_timer(entry, entry.due - self.now(), None)
-        return True
+        if entry.due is None:
+            return True
+        if (seconds := entry.due - self.now()) > 0:
+            self._set_timer(entry, seconds, None)
+        return seconds > 0
 
     def _answer_inside(self, answer: AnswerRecord) -> None:
         if any(w.nested == answer.nested for w in self.waits.get(answer.number, ())):
@@ -364,10 +368,11 @@ class TemporalDriver:
         machine, entry = self.machine, token.job
         report = await self._placement.perform(home, ticket, may_have_begun=is_repeat)
         self._charge(entry, report.spent)
-        del self._reported[entry.number]
         if token.cancellation is not None and report.outcome not in ("ok", "error"):
             await self._children.stopped(entry.number)
-        del self.effects[entry.number]
+        elif report.abandoned:
+            await self._children.stopped(entry.number, report.abandoned)
+        del self._reported[entry.number], self.effects[entry.number]
         self.waits.pop(entry.number, None)
         self.stalled.pop(entry.number, None)
         try:
