@@ -51,7 +51,9 @@ DIRECTIVES = {
 MACROS = [("CYTHON_COMPRESS_STRINGS", "0"), ("CYTHON_VECTORCALL_TPNEW", "0")]
 COMPILER_FLAGS = ["-g0", "-fno-plt", "-Wno-unused-function"]
 # These spend their time in the interpreter or the kernel, and -Og builds them in a third of the time.
-LIGHTLY_OPTIMISED = re.compile(r"core\.backend|calls|selectors|\.ring|watcher|glibc_spawn|durable|stepper")
+LIGHTLY_OPTIMISED = re.compile(
+    r"core\.backend|calls|selectors|\.ring|watcher|glibc_spawn|durable|hosted|stepper"
+)
 
 
 def hot_modules() -> dict[str, Path]:

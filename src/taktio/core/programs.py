@@ -41,6 +41,15 @@ async def awaited(function: Callable[[Any], Awaitable[T]], argument: Any) -> T:
     return await function(argument)
 
 
+async def outcome_of(program: Awaitable[Any]) -> tuple[Any, BaseException | None]:
+    try:
+        return await program, None
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        return None, error
+
+
 async def called(function: Callable[..., T], *args: Any) -> T:
     """A blocking call, as a coroutine that never suspends."""
     return function(*args)

@@ -7,25 +7,21 @@ from typing import Any
 
 from taktio.core.backend import BackendError
 from taktio.core.loop import Proactor
-from taktio.core.programs import check_program
+from taktio.core.programs import check_program, outcome_of
 from taktio.core.scheduler import HOSTED_BRANCH, Handle
 
 
 class HostedTask(Handle[Any]):
     def __init__(self, program: Awaitable[Any], observer: Callable[[Handle[Any]], None]) -> None:
         check_program(program)
-        super().__init__(HOSTED_BRANCH.get(), observer)
+        Handle.__init__(self, HOSTED_BRANCH.get(), observer)
         self.program: Any = program
 
-    async def outcome(self) -> tuple[Any, BaseException | None]:
+    def outcome(self) -> Awaitable[tuple[Any, BaseException | None]]:
+        """To be awaited at once, by the host's own task."""
         HOSTED_BRANCH.set(self)
         program, self.program = self.program, None
-        try:
-            return await program, None
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            return None, error
+        return outcome_of(program)
 
 
 def descriptor_of(loop: Proactor) -> int:

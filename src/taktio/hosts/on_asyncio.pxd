@@ -5,6 +5,7 @@ from taktio.core.inline cimport compiled, lookup
 from taktio.core.op cimport Host, note_hosted_wait
 from taktio.core.loop cimport Proactor
 from taktio.core.token cimport Token
+from taktio.hosts.hosted cimport HostedTask
 
 
 cdef class AsyncioHost
@@ -20,6 +21,11 @@ cdef class FutureToken(Token):
     cpdef _wake(self)
     cpdef _resume(self)
     cpdef _postpone(self)
+
+cdef class AsyncioTask(HostedTask):
+    cdef object _task
+
+    cpdef start(self, event_loop)
 
 cdef class AsyncioHost(Host):
     cdef readonly object event_loop

@@ -111,6 +111,7 @@ def _cancel_again(task: asyncio.Task[Any], level: int, message: tuple[Any, ...])
 
 class AsyncioTask(HostedTask):
     def start(self, event_loop: asyncio.AbstractEventLoop) -> None:
+        self._task: Any = None
         self._task = event_loop.create_task(self._run())
         self._task.add_done_callback(self._never_started)
 
@@ -119,11 +120,11 @@ class AsyncioTask(HostedTask):
             self._task.cancel()
 
     async def _run(self) -> None:
-        if not hasattr(self, "_task"):  # An eager task factory: our starter has yet to record us.
+        if self._task is None:  # An eager task factory: our starter has yet to record us.
             await asyncio.sleep(0)
         value, error = await self.outcome()
         self._task.remove_done_callback(self._never_started)
-        del self._task  # Its context holds this handle, so only the garbage collector could free either.
+        self._task = None  # Its context holds this handle, so only the garbage collector could free either.
         self.finish(value, error)
 
     def _never_started(self, task: object) -> None:

@@ -371,6 +371,8 @@ class Journal:
             data = self._host.encode(value)
         except Exception as why:  # To a rerun, the effect was cut short.
             self.abandon(scope)
+            if record.kind in MODEL_CALLS and record.idempotent:  # To ask again costs less than to fail.
+                return
             # Raised here, a framework would tell its model that the tool had failed.
             await self._stop(ResultLost(f"{record.label} ran, but its result is lost: {why}"), blocking)
         with self._lock:
