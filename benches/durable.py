@@ -245,6 +245,7 @@ async def converse(meter, at_once, run):
     plain, ids = pydantic_ai_agent(meter.setting, agents.add), map(str, itertools.count())
 
     async def cpu_of(start):
+        gc.collect()  # Or a collection of what one side left would fall to the other.
         began = time.process_time()
         answers = await asyncio.gather(*[start() for _ in range(at_once)])
         assert answers == [str(agents.TURNS - 1)] * at_once
@@ -255,7 +256,7 @@ async def converse(meter, at_once, run):
 
     await both()
     gc.freeze()  # Or one side or the other would pay for a walk over all that was imported.
-    plains, others = zip(*[await both() for _ in range(max(4, 40 // at_once))], strict=True)
+    plains, others = zip(*[await both() for _ in range(max(5, 60 // at_once))], strict=True)
     meter.value = 100 * sum(others) / sum(plains)
 
 

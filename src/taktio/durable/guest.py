@@ -124,6 +124,13 @@ class _EventLoop(asyncio.SelectorEventLoop):
         loop._ready.append(handle := asyncio.Handle(callback, args, self, context))  # All that it then does.
         return handle
 
+    def _run_once(self) -> None:
+        loop: Any = self
+        asyncio.SelectorEventLoop._run_once(loop)  # type: ignore[attr-defined]
+        if not (loop._ready or loop._scheduled):  # Another iteration would only find that out.
+            self.selector.timeout = None
+            self.stop()
+
     def iterate(self) -> float:
         """Run what is ready. Gives the time of the earliest timer."""
         self.selector.iterations = self.selector.timeout = 0

@@ -136,7 +136,7 @@ def _role(item: dict[str, Any]) -> str:
     if "role" not in item and "type" in item:  # One of the Responses API's calls, or its output.
         return "tool" if str(item["type"]).endswith("_output") else "assistant"
     role = str(item.get("role", "user"))
-    if role == "user":
+    if role == "user" and not isinstance(item.get("content"), str):
         others = _parts(item.get("content") or item.get("parts"))[1]
         if any(part.get("type") == "tool_result" or not _RESULTS.isdisjoint(part) for part in others):
             return "tool"

@@ -274,6 +274,8 @@ class Journal:
             with self._lock:
                 self._check()
                 self._moves += 1
+                if recall.is_spent:
+                    return self._add(asked)
                 if (record := recall.take(asked, has_paused)) is not None:
                     return record
                 is_displaced = recall.is_displaced(asked)

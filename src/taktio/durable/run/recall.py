@@ -94,6 +94,11 @@ class Recall:
                 record.forget()
         self.offer(records)
 
+    @property
+    def is_spent(self) -> bool:
+        """Whether every request from now on is new, as all are on a step's first start."""
+        return not (self.unclaimed or self._displaced)
+
     def offer(self, records: list[NestedRecord]) -> None:
         """Let these be claimed."""
         # A try that came to nothing must not stand before the one that took its place.

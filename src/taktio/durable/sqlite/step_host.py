@@ -41,8 +41,8 @@ class SqliteStepHost(Struct, eq=False):
         return self._driver.served.is_paused
 
     def journal(self) -> Journal:
-        driver, entry = self._driver, self._entry
         if self.opened is None:
+            driver, entry = self._driver, self._entry
             with _opening:
                 if self.opened is None:
                     names = driver.run.id, entry.number, entry.attempt
