@@ -25,6 +25,7 @@ cdef class Replay:
     cdef object _inherited, _call, _displaced, _reworded
     cdef dict _ahead, _raised
     cdef list _turns, _stranded
+    cdef object __weakref__
 
     @cython.locals(token=TaskToken)
     cpdef settle(self, entry, original=*)
