@@ -90,7 +90,7 @@ test-llm: $(VENV)/test $(VENV)/compiled
 	tests/llm/run.sh
 
 # CASSETTES is a checkout of pydantic/pydantic-ai, whose tests hold recorded replies.
-test-cassettes: $(VENV)/test $(VENV)/compiled
+test-cassettes: $(VENV)/test $(VENV)/slow $(VENV)/compiled
 	$(BIN)/python -m tests.llm.cassettes $(CASSETTES)
 
 test-agent-commands: $(VENV)/test $(VENV)/compiled
@@ -99,7 +99,7 @@ test-agent-commands: $(VENV)/test $(VENV)/compiled
 loop-soak: $(VENV)/test $(VENV)/compiled
 	$(BIN)/python tests/long/loops.py
 
-test-temporal: $(VENV)/test $(VENV)/compiled
+test-temporal: $(VENV)/test $(VENV)/slow $(VENV)/compiled
 	tests/temporal/with_temporal.sh $(BIN)/pytest -q -n 3 --dist worksteal --timeout=150 \
 		-o 'python_files=server_*.py' tests/temporal
 

@@ -17,6 +17,8 @@ import yaml
 from taktio.cli import main
 from tests.workflows.conftest import bench  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent.parent
 MOCK = ("--provider", "mock")
 ERROR = {"status": "error", "error": "boom"}

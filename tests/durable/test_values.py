@@ -190,6 +190,7 @@ def test_urllibs_status_keeps_its_headers():
     assert is_transient(copy) and wait_asked_by(copy) == 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("package", ["openai", "anthropic"])
 def test_an_sdks_error_keeps_its_response_and_not_its_key(package, monkeypatch):
     import httpx2

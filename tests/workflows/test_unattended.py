@@ -13,6 +13,8 @@ from taktio.durable import Parked, Store
 from taktio.workflows import WorkflowError
 from tests.workflows.conftest import writes
 
+pytestmark = pytest.mark.slow
+
 GATES = {"workflow_command_gates": {"custom_scripts": True}}
 
 
