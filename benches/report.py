@@ -51,6 +51,22 @@ def tables(results):
                     yield f"| {contender} | {figure(median)} | {spread} | {times} |"
 
 
+def published():
+    """The results that the page has now."""
+    results = {}
+    table = r"### (.*)\n\n\| `(.*)`, rounds: (\d+) \| (.*?) \|.*\n.*\n((?:\|.*\n)+)"
+    for title, name, rounds, unit, rows in re.findall(table, PAGE.read_text()):
+        result = results[name] = {"title": title, "unit": unit, "rounds": int(rounds)}
+        result |= {"medians": {}, "spreads": {}, "ratios": []}
+        for row in rows.splitlines():
+            ours, median, spread, ratios = (cell.strip() for cell in row.split("|")[1:-1])
+            result["medians"][ours] = float(median.replace(",", ""))
+            result["spreads"][ours] = float(spread.rstrip("%") or 0) / 100
+            for times, peer in re.findall(r"([\d.]+)× ([^<]+)", ratios):
+                result["ratios"].append({"ours": ours, "peer": peer, "times": float(times)})
+    return results
+
+
 def chart(results):
     """A bar for each headline, on a logarithmic scale from parity."""
     rows = [row for row in HEADLINES if row[0] in results]
@@ -78,7 +94,7 @@ def chart(results):
 
 
 if __name__ == "__main__":
-    results = {}
+    results = published()
     for path in sys.argv[1:]:
         results |= json.loads(Path(path).read_text())
     block = "\n".join(["<!-- results -->", *tables(results), "", "<!-- end -->"])
