@@ -8,6 +8,7 @@ import pytest
 
 from taktio import Exec, TaskGroup, gather, ops, shield, timeout
 from taktio.durable import step
+from taktio.durable.sqlite import tables
 
 
 async def plainly(strike, tidy):
@@ -95,3 +96,25 @@ def test_a_run_may_be_started_while_its_caller_handles_ctrl_c(store):
         raise KeyboardInterrupt
     except KeyboardInterrupt:
         assert Exec(store.run("r", program)) == [1]
+
+
+def test_an_exit_that_strikes_a_commit_is_still_an_exit(store, monkeypatch):
+    """trio's host cannot hold a signal's exception while no task waits."""
+    effects, save = [], tables.save
+
+    def struck(db, rows):
+        monkeypatch.setattr(tables, "save", save)
+        sys.exit(3)
+
+    async def spoil():
+        monkeypatch.setattr(tables, "save", struck)
+
+    async def program():
+        await step(spoil)
+        await step(effects.append, "last")
+
+    with pytest.raises(SystemExit):
+        Exec(store.run("r", program))
+    assert effects == []
+    Exec(store.run("r", program))
+    assert effects == ["last"]

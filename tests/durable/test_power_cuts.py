@@ -6,6 +6,7 @@ import os
 import shutil
 import sqlite3
 import threading
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -121,6 +122,36 @@ def test_an_outcome_is_synced_soon_though_nothing_follows_it(store, disk, host):
     HOSTS[host](store.run("r", step, outer))
 
 
+def test_so_is_one_that_had_to_wait_for_its_turn_to_be_written(store, monkeypatch):
+    monkeypatch.setattr("taktio.durable.sqlite.commits.SYNC_SECONDS", 0.005)
+    save, is_writing = nested.save, threading.Event()
+
+    def saving(serial, entry, records, db):
+        if nested.size_of(records) > 1 << 19:
+            is_writing.set()
+            time.sleep(0.05)
+        save(serial, entry, records, db)
+
+    @as_step
+    async def large():
+        await once(lambda: len(begun) == 1)
+        return bytes(1 << 20)
+
+    @as_step
+    async def small():
+        begun.append(True)
+        await once(is_writing.is_set)
+
+    async def outer():
+        await taktio.gather(large(), small())
+        async with taktio.timeout(2):
+            await once(lambda: store._database.is_synced)
+
+    begun = []
+    monkeypatch.setattr(nested, "save", saving)
+    Exec(store.run("r", step, outer))
+
+
 def test_a_large_value_is_written_off_the_loop(store, monkeypatch):
     threads, save = {}, tables.save
 
@@ -186,3 +217,28 @@ def test_a_failed_sync_that_cannot_be_mended_starts_nothing(store, folder, monke
     assert effects(folder) == []
     with pytest.raises(Parked):  # Its intent stands, and could not be taken back.
         Exec(store.run("r", program))
+
+
+def test_a_sync_that_fails_inside_sqlite_is_mended_in_the_same_way(store, monkeypatch):
+    """Its retry would succeed, though the kernel has dropped the earlier commits that it also covered."""
+    save, errors = nested.save, [sqlite3.OperationalError("disk I/O error")]
+    errors[0].sqlite_errorcode = sqlite3.SQLITE_IOERR_FSYNC
+
+    def failing(*args):
+        if errors:
+            raise errors.pop()
+        save(*args)
+
+    @as_step
+    def look():
+        shutil.copy(store.path, f"{store.path}.copy")  # Without its log.
+        with Store(f"{store.path}.copy") as copy:
+            return [run.id for run in copy.runs()]
+
+    async def outer():
+        await as_step(asyncio.sleep)(0)
+        monkeypatch.setattr(nested, "save", failing)
+        return look()
+
+    store.close()  # Which puts the tables in the database.
+    assert Exec(store.run("r", step, outer)) == ["r"]

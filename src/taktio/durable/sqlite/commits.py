@@ -68,7 +68,11 @@ class Commit(Op[Any]):
         self.token: Token | None = None
 
     def __await__(self) -> Any:
-        self._committer.hand_in(self)
+        try:
+            self._committer.hand_in(self)
+        except BaseException as interruption:  # Raised here, a compiled `await` would make it a `TypeError`.
+            self.error = interruption
+            return self._outcome().__await__()
         if self.is_done:
             return self._outcome().__await__()
         token = self.token = current_host().token(self)
@@ -155,6 +159,8 @@ class Committer:
 
     def _rung(self, _: object) -> None:
         self._alarm = None
+        if self._unwritten or self._writing:  # What it was set for may be among them.
+            self.sync_soon()
         if not self._database.is_synced:
             self._unsynced.append(Commit(self, (), ()))
             self._sync()

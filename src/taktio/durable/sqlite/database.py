@@ -243,6 +243,11 @@ class Database:
                 if begin:
                     connection.execute(begin)
                 return work(connection, *args)
+        except sqlite3.OperationalError as error:
+            # That sync also covered the commits that were left unsynced, by this process or another.
+            if getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_IOERR_FSYNC:
+                self.log.is_torn = True
+            raise
         finally:
             lock_bytes(fd, FREE, _WRITER, 2)
 
