@@ -14,7 +14,7 @@ import taktio
 from taktio import Exec, ops, race
 from taktio.durable import Approval, Budget, Diverged, NotFound, Stopped, Store, Unrecordable, step
 from tests.durable.cases import die_once, effects, note
-from tests.durable.support import elsewhere, fork, once, park, until, wait
+from tests.durable.support import crash, elsewhere, fork, once, park, until, wait
 
 
 async def noting(folder, *texts):
@@ -183,6 +183,15 @@ def test_a_child_is_stopped_and_reopened_with_its_parent(store, folder, is_runni
     assert effects(folder) == ["before"]
 
 
+def test_so_are_those_that_died_with_it(store, folder):
+    async def descend(depth):
+        await (store.run(f"child {depth}", descend, depth - 1) if depth else step(die_once, folder))
+
+    crash(store.run("r", descend, 2))
+    store.stop("r")
+    assert [run.status for run in store.runs()] == ["stopped"] * 3
+
+
 def kill(folder):
     note(folder, "started")
     if not Path(folder, "mended").exists():
@@ -223,9 +232,19 @@ def test_a_step_that_kills_each_server_is_put_to_a_person(store, folder, monkeyp
     assert store.status("r").status == "done"
 
 
-def test_deaths_between_which_a_run_moves_are_not_held_against_it(store, folder, monkeypatch):
+async def delegating(path, folder, depth):
+    if not depth:
+        return await advancing(folder)
+    with Store(path) as store:
+        await store.run(f"child {depth}", delegating, path, folder, depth - 1)
+
+
+@pytest.mark.parametrize("depth", [0, 2])
+def test_deaths_between_which_a_run_or_its_child_moves_are_not_held_against_it(
+    store, folder, monkeypatch, depth
+):
     monkeypatch.setattr("taktio.durable.sqlite.driver.DEATHS_MAX", 2)
-    store.start("r", advancing, folder)
+    store.start("r", delegating, store.path, folder, depth)
     serve_until_it_lives(store, "r")
     assert store.status("r").status == "done"
 

@@ -148,7 +148,8 @@ class Owner:
             except CancelledError as cancellation:
                 error = cancellation
             hurried = not isinstance(error, (Exception, type(None)))
-            left, waiting, answered = await driver.commit(partial(tables.end, run, rewind), hurried=hurried)
+            end = partial(tables.end, self._database.path, run, rewind)
+            left, waiting, answered = await driver.commit(end, hurried=hurried)
         finally:
             if error is not None and not isinstance(error, Exception):
                 raise error  # A cancellation or Ctrl-C, which not even a failed commit may swallow.

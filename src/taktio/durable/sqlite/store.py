@@ -186,7 +186,7 @@ class Store(BaseStore):
         def write(db: Connection) -> bool:
             run = tables.find(db, run_id)
             if run.status not in FINAL:
-                tables.stop(db, run, reason, time.time())
+                tables.stop(db, self.path, run, reason, time.time())
                 tables.mark_ready(db, run.parent)
             return run.status not in FINAL
 

@@ -156,7 +156,7 @@ class RunRow(Struct):
     parent: str | None = None
     turns: int = 0
     deaths: int = 0  # Of its owners, in a row, with no new step between them.
-    died_at: int = 0  # How many steps it had begun at the last.
+    died_at: int = 0  # How many steps it and its children had begun at the last.
 
     @property
     def caps(self) -> Budget:
@@ -234,7 +234,7 @@ def begin(request: RunCall, now: float, db: Connection) -> tuple[RunRow | None, 
     if run.status not in FINAL and request.digest in (None, run.digest):
         if run.status == "running":  # Its owner died, at some time after its last record.
             run.seconds += max(0.0, last_active(db, run) - run.resumed)
-            steps = spent(db, run.serial)[0]
+            steps = _progress(db, run)
             run.deaths, run.died_at = 1 + run.deaths * (steps == run.died_at), steps
             db.execute(
                 "UPDATE runs SET deaths = ?, died_at = ? WHERE serial = ?", (run.deaths, steps, run.serial)
@@ -249,7 +249,16 @@ def begin(request: RunCall, now: float, db: Connection) -> tuple[RunRow | None, 
     return run, False
 
 
-def end(run: RunRow, back_to: int | None, db: Connection) -> tuple[RunRow, tuple[Wait, ...], bool]:
+def _progress(db: Connection, run: RunRow) -> int:
+    """Its steps, and those of the children that died with it, which its own rows show only once they end."""
+    family = (
+        "WITH RECURSIVE family (serial, id) AS (VALUES (?, ?) UNION SELECT runs.serial, runs.id "
+        "FROM family JOIN runs ON parent = family.id AND status = 'running') SELECT serial FROM family"
+    )
+    return sum([spent(db, serial)[0] for (serial,) in db.execute(family, (run.serial, run.id)).fetchall()])
+
+
+def end(path: str, run: RunRow, back_to: int | None, db: Connection) -> tuple[RunRow, tuple[Wait, ...], bool]:
     """Record how the owner left a run. Gives it, since a stop that came meanwhile stands, and its `waits`."""
     if back_to is not None:
         rewind(db, run.serial, back_to)
@@ -262,23 +271,25 @@ def end(run: RunRow, back_to: int | None, db: Connection) -> tuple[RunRow, tuple
         db.execute("UPDATE runs SET seconds = ?, updated = ? WHERE serial = ?", times)
         left = replace(find(db, run.id), digest=run.digest)
     if left.status == "stopped":
-        _stop_children(db, left.id, run.updated)
+        _stop_children(db, path, left.id, run.updated)
     if left.status == "parked" or left.parent:
         mark_ready(db, left.id)
     return (left, *waits(db, left)) if left.status == "parked" else (left, (), False)
 
 
-def stop(db: Connection, run: RunRow, reason: str, now: float) -> None:
+def stop(db: Connection, path: str, run: RunRow, reason: str, now: float) -> None:
     update = "UPDATE runs SET status = 'stopped', reason = ?, updated = ?, wake_at = NULL"
     db.execute(f"{update} WHERE serial = ?", (reason, now, run.serial))
-    _stop_children(db, run.id, now)
+    _stop_children(db, path, run.id, now)
 
 
-def _stop_children(db: Connection, parent: str, now: float) -> None:
-    """One that is running is first cancelled by its parent's owner, who then comes here again."""
-    idle = "status IN ('parked', 'ready', 'interrupted', 'diverged')"
-    for row in db.execute(f"SELECT * FROM runs WHERE {idle} AND parent = ?", (parent,)).fetchall():
-        stop(db, RunRow(*row), _WITH_PARENT, now)
+def _stop_children(db: Connection, path: str, parent: str, now: float) -> None:
+    """One that has an owner is first cancelled by its parent's, who then comes here again."""
+    unfinished = "status IN ('parked', 'ready', 'interrupted', 'diverged', 'running')"
+    rows = db.execute(f"SELECT * FROM runs WHERE {unfinished} AND parent = ?", (parent,)).fetchall()
+    for child in starmap(RunRow, rows):
+        if child.status != "running" or not store_lock(path, child.id).locked():
+            stop(db, path, child, _WITH_PARENT, now)
 
 
 def mark_ready(db: Connection, run_id: str | None) -> None:
