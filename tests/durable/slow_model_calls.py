@@ -1,16 +1,21 @@
 """Each kind of model call, made with its vendor's SDK, is recorded and replayed."""
 
 import asyncio
+import zlib
 from pathlib import Path
 
 import anthropic
 import httpx2
 import openai
+import pydantic
 import pytest
 from google import genai
 
 from taktio import Exec, http
 from taktio.durable import Approval, Retry, step
+from taktio.durable.codec import Codec
+from taktio.durable.sqlite import nested, tables
+from tests.durable import stand_in
 from tests.durable.stand_in import KEY, TOKENS, model_server
 from tests.durable.support import park
 
@@ -188,3 +193,52 @@ def test_a_long_reply_that_came_compressed_is_replayed(store, model, call, monke
     live, again = replayed(store, call, model.url)
     assert live == again and "pear" * 100_000 in live and len(model.calls) == 1
     assert store.status("run").tokens == TOKENS and b"pear" * 100 not in stored(store)
+
+
+@pytest.mark.parametrize("call", [chat, responses_stream])
+def test_a_long_reply_does_not_hide_a_secret_from_the_store_by_being_compressed(
+    store, model, call, monkeypatch
+):
+    monkeypatch.setenv("DB_PASSWORD", secret := "dummy-password-0123")
+    monkeypatch.setitem(MESSAGES[0], "content", question := f"Spell {'pear' * 100_000}{secret}")
+    monkeypatch.setitem(globals(), "QUESTION", question)
+    live, again = replayed(store, call, model.url)
+    assert live == again and secret in live and len(model.calls) == 1
+
+    monkeypatch.delenv("DB_PASSWORD")
+    value = store._database.read(lambda db: nested.value(db, 1, next(tables.history(db, 1)), 1))
+    *_, body, is_compressed = Codec().decode(value)
+    assert secret.encode() not in (zlib.decompress(body) if is_compressed else body)
+
+
+class Recipe(pydantic.BaseModel):
+    fruit: str
+    grams: list[int]
+
+
+async def parsed_chat(url):
+    return await with_openai(url).chat.completions.parse(**GPT, messages=MESSAGES, response_format=Recipe)
+
+
+async def parsed_response(url):
+    return await with_openai(url).responses.parse(**GPT, input=QUESTION, text_format=Recipe)
+
+
+@pytest.mark.parametrize("call", [parsed_chat, parsed_response])
+def test_what_parse_gives_survives_a_resume(store, model, call, monkeypatch):
+    recipe, live, given = Recipe(fruit="apple", grams=[500, 250]), [], []
+    monkeypatch.setattr(stand_in, "decide", lambda *_: ("recipe", recipe.model_dump_json(), []))
+
+    async def ask():
+        live.append(await call(model.url))
+        return live[0]
+
+    async def program():
+        given.append(reply := await step(ask))
+        await Approval("Go on?")
+        return reply.choices[0].message.parsed if call is parsed_chat else reply.output_parsed
+
+    park(store.run("run", program))
+    store.approve("run")
+    assert Exec(store.run("run", program)) == recipe
+    assert given == live * 2 and model.calls == ["recipe"]

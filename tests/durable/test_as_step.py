@@ -104,6 +104,20 @@ def test_a_person_is_told_which_call_was_cut_short_but_no_secret(store, folder):
     assert park(store.run("ticket", ticket)).waiting[0].text == "refund(order='A7', header='Bearer [key]')"
 
 
+def test_nor_a_secret_that_repr_would_escape_or_that_is_named_as_a_header(store, folder, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", secret := "dummy\\pass'word\"12")
+
+    @as_step
+    def log_in(word, **others):
+        die_once(folder)
+
+    async def ticket():
+        await step(lambda: log_in(secret, **{"x-api-key": "dummy", "pwd": "dummy"}), idempotent=True)
+
+    crash(store.run("ticket", ticket))
+    assert park(store.run("ticket", ticket)).waiting[0].text == "log_in(word='[key]')"
+
+
 def test_step_keeps_the_options_of_a_method_or_a_partial():
     class Shop:
         @as_step(idempotent=True, name="find")

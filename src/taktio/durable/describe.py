@@ -147,11 +147,13 @@ def shown_arguments(op: Any) -> str:
             named = msgspec.json.decode(op.call.arguments, type=dict)
     elif kind == "step" and op.identity:
         named = op.identity[0]
-    shown = [
-        f"{name}={scrub(repr(value))[:_SHOWN_CHARACTERS]}"
-        for name, value in named.items()
-        if type(value) in (bool, int, float, str) and not secrets_among({name: str(value)})
-    ]
+    shown = []
+    for name, value in named.items():
+        variable = f"TOOL_{name.replace('-', '_')}"  # The rule for secrets knows the names of variables.
+        if type(value) in (bool, int, float, str) and not secrets_among({variable: str(value)}):
+            # Text is scrubbed first, since a secret that `repr` has escaped is no longer found.
+            text = repr(scrub(value)) if type(value) is str else scrub(repr(value))
+            shown.append(f"{name}={text[:_SHOWN_CHARACTERS]}")
     return f"({', '.join(shown[:_SHOWN_ARGUMENTS])})" if shown else ""
 
 

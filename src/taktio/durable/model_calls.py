@@ -65,7 +65,7 @@ async def exchange(parent: StepScope, library: ModuleType, request: Any, send: A
         if status in _REFUSED_CREDENTIALS:
             journal.abandon(scope)
         else:
-            await journal.finish(scope, "error", _reply(response, body, _COMPRESS_BYTES), blocking)
+            await journal.finish(scope, "error", _reply(scope, response, body, _COMPRESS_BYTES), blocking)
     else:
         stream = library.ByteStream(body)
         await _keep(scope, call, response, body, _meters(), blocking, is_stream=False)
@@ -115,7 +115,7 @@ async def _keep(
 ) -> None:
     """A reply has come whole."""
     _charge(scope, call, body, meters, is_stream=is_stream)
-    reply = _reply(response, body, _COMPRESS_STREAM_BYTES if is_stream else _COMPRESS_BYTES)
+    reply = _reply(scope, response, body, _COMPRESS_STREAM_BYTES if is_stream else _COMPRESS_BYTES)
     try:
         await _save(scope, meters, blocking)
     except BaseException:
@@ -130,11 +130,12 @@ async def _save(scope: StepScope, meters: list[Meter], blocking: bool) -> None:
             await meter.save()
 
 
-def _reply(response: Any, body: bytes, plain_bytes_max: int) -> list[Any]:
+def _reply(scope: StepScope, response: Any, body: bytes, plain_bytes_max: int) -> list[Any]:
     """As it is recorded."""
     headers = {name: value for name, value in response.headers.multi_items() if name in _KEPT_HEADERS}
-    is_large = len(body) > plain_bytes_max
-    return [response.status_code, headers, zlib.compress(body, 1) if is_large else body, is_large]
+    secrets = scope.host.journal().codec.keys  # The codec could not take one out of a compressed body.
+    compresses = len(body) > plain_bytes_max and not any(secret in body for _, secret in secrets.items())
+    return [response.status_code, headers, zlib.compress(body, 1) if compresses else body, compresses]
 
 
 def _unmetered() -> Bound:
