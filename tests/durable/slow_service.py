@@ -1,12 +1,16 @@
-"""The FastAPI example, under `kill -9`."""
+"""Runs under FastAPI: its background tasks, and the example under `kill -9`."""
 
+import asyncio
 import json
 import re
 import subprocess
 from contextlib import contextmanager
 
 import httpx
+from fastapi import BackgroundTasks, FastAPI
 
+from taktio.durable import step
+from tests.durable.cases import effects, note
 from tests.durable.support import until
 from tests.test_examples import example, scrubbed
 
@@ -54,3 +58,24 @@ def test_a_refund_and_its_reader_outlive_three_kills(tmp_path):
     steps = [(event["id"], event["step"]["label"].split(":")[0]) for event in seen if event["step"]]
     assert steps == [(1, "look_up"), (2, "Approval"), (3, "pay")] and seen[-1]["result"] == "refunded $40"
     assert len(list((tmp_path / "bank").iterdir())) == 1
+
+
+def test_a_run_is_a_background_task_that_happens_once(store, folder):
+    app = FastAPI()
+
+    async def refund(order):
+        return await step(note, folder, order)
+
+    @app.put("/refunds/{order}", status_code=202)
+    async def accept(order: str, tasks: BackgroundTasks):
+        tasks.add_task(store.run, f"refund-{order}", refund, order)
+
+    async def main():
+        async with httpx.AsyncClient(
+            transport=httpx.ASGITransport(app), base_url="http://127.0.0.1"
+        ) as client:
+            return [(await client.put(f"/refunds/{order}")).status_code for order in "778"]
+
+    assert asyncio.run(main()) == [202] * 3
+    assert effects(folder) == ["7", "8"]
+    assert [(run.id, run.status) for run in store.runs()] == [("refund-8", "done"), ("refund-7", "done")]
