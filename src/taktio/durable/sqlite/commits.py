@@ -70,14 +70,13 @@ class Commit(Op[Any]):
     def __await__(self) -> Any:
         try:
             self._committer.hand_in(self)
+            if not self.is_done:
+                token = self.token = current_host().token(self)
+                token.owner = self
+                return token.wait()
         except BaseException as interruption:  # Raised here, a compiled `await` would make it a `TypeError`.
-            self.error = interruption
-            return self._outcome().__await__()
-        if self.is_done:
-            return self._outcome().__await__()
-        token = self.token = current_host().token(self)
-        token.owner = self
-        return token.wait()
+            self.error, self.token = interruption, None
+        return self._outcome().__await__()
 
     async def _outcome(self) -> Any:
         if self.error is not None:
