@@ -48,6 +48,7 @@ def batch(folder, items, done, deliver=None):
 BATCHES = {
     "days": [("", f"Sum up 2020-03-0{day}") for day in (1, 2, 3)],
     "weekdays": [("", f"Sum up {day}") for day in ("Monday", "Tuesday", "Wednesday")],
+    "signs": [("", f"Is x {sign} 5?") for sign in "<>="],
     "customers": [(f"You write to {name}. ", "Say hello") for name in ("Ann", "Bob", "Cy")],
 }
 

@@ -13,7 +13,8 @@ _DAY, _YEAR = r"\d\d?(?:st|nd|rd|th)?", r"(?:,? \d{4})?"
 DATE = re.compile(
     r"\b(?:\d{4}[-/.]\d\d?[-/.]\d\d?t?|\d\d?[-/.]\d\d?[-/.]\d{4}|(?:mon|tues|wednes|thurs|fri|satur|sun)day"
     rf"|{_MONTH} \d{{4}}|{_MONTH} +{_DAY}\b{_YEAR}|{_DAY} (?:of )?{_MONTH}{_YEAR})"
-    r"|(?<!\d)\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?:z|[-+]\d\d:?\d\d| ?[ap]m\b)?"
+    r"|(?<!\d)\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?:z|[-+]\d\d:?\d\d| ?[ap]m\b)?",
+    re.IGNORECASE,
 )
 _TIME = re.compile(r"(\d+):(\d+)")
 _NAME = re.compile(r"\b[a-z]{3,}")
@@ -25,7 +26,7 @@ _ZONES = None, UTC
 
 
 def is_now(text: str, now: float) -> bool:
-    """Whether a match of `DATE` is today, or a time in the last hour, here or in UTC."""
+    """Whether a match of `DATE`, in lower case, is today, or a time in the last hour, here or in UTC."""
     return any(_names(text, datetime.fromtimestamp(now, zone)) for zone in _ZONES)
 
 

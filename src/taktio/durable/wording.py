@@ -29,7 +29,7 @@ class Sketch(Struct, frozen=True, array_like=True, gc=False):
     whole: bytes
     figures: bytes  # Of the words with digits, which are data: order 17 is no rewording of order 18.
     sample: frozenset[int]
-    exact: bytes  # Of its words with their dates, less those that were the clock's.
+    exact: bytes  # Of the text as it stands, less only the dates and times that were the clock's.
 
     def likeness(self, other: Sketch) -> float:
         """2 for the same words, or else the share of the shorter text's words that the other has."""
@@ -88,9 +88,9 @@ def wording_of_ask(ask: Any, label: str) -> Wording:
 
 @lru_cache(maxsize=16)  # Each turn of a conversation has the same two texts.
 def _sketch(text: str, minute: float) -> Sketch:
-    words = _WORD.findall(DATE.sub(" ", text := text.lower()))
-    dates = [date for date in DATE.findall(text) if not is_now(date, 60 * minute)]
+    words = _WORD.findall(DATE.sub(" ", text).lower())
+    timeless = DATE.sub(lambda date: "" if is_now(date[0].lower(), 60 * minute) else date[0], text)
     distinct = set(words)
     figures = sorted([word for word in distinct if not word.isalpha() and any(map(str.isdigit, word))])
     sample = sorted([crc32(word.encode()) for word in distinct])[:_SAMPLE]
-    return Sketch(whole := digest(words), digest(figures), frozenset(sample), digest([whole, dates]))
+    return Sketch(digest(words), digest(figures), frozenset(sample), digest(timeless))

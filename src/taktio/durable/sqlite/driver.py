@@ -18,7 +18,7 @@ from typing import Any
 
 from taktio import shield
 from taktio.core.lowlevel import Alarm, Waiters, current_host
-from taktio.core.programs import awaited
+from taktio.core.programs import as_coroutine, awaited
 from taktio.core.scheduler import Handle, TaskToken
 from taktio.durable.budget import Spending, metered_task
 from taktio.durable.describe import PASSIVE
@@ -166,7 +166,7 @@ class SqliteDriver:
             if self._has_news:
                 await self._take_news()
             elif self.served.is_paused:
-                await (self.commit() if self._unsaved else self.wakeup)
+                await (self.commit() if self._unsaved else self._woken())
             elif machine.queued:
                 if self._admit_queued():
                     await self.commit()
@@ -178,7 +178,7 @@ class SqliteDriver:
             elif (self._held or (self._is_served and self._tasks)) and self._may_park():
                 raise Parked("", self.run.id)
             elif self._tasks or self._held:
-                await self.wakeup
+                await self._woken()
             else:
                 raise machine.deadlock()
 
@@ -198,7 +198,7 @@ class SqliteDriver:
 
     async def _drain(self) -> None:
         while self._tasks:
-            await self.wakeup
+            await self._woken()
         for token in self._unbegun:
             token.job.starts -= 1
             self.changed(token.job)
@@ -223,6 +223,10 @@ class SqliteDriver:
     def wake_at(self) -> float | None:
         times = [token.job.due for token in self.machine.replay.open.values() if token.job.due is not None]
         return None if (earliest := min(times, default=inf)) == inf else earliest
+
+    def _woken(self) -> Awaitable[None]:
+        """A compiled `await` would turn a Ctrl-C that strikes in `__await__` into a `TypeError`."""
+        return as_coroutine(self.wakeup)
 
     def _record_patch(self, name: str) -> bool:
         self._jobs.append(partial(nested.add_patch, self.run.serial, name, self.now()))
