@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from taktio import Op, backend_info, ops
+from taktio.hosts.interrupts import _get_handler
 
 
 @dataclass(frozen=True)
@@ -137,3 +138,17 @@ def output_of(script, **options):
         stdout, stderr = child.communicate(timeout=50)
     assert (child.returncode, stderr) == (0, "")
     return stdout.strip()
+
+
+def signal_at_call(count, package):
+    """Run SIGUSR1's handler as Python would, on entering or leaving the `count`th function of a package."""
+
+    def profile(frame, event, _):
+        nonlocal count
+        if event in ("call", "return") and frame.f_globals["__name__"].startswith(package):
+            count -= 1
+            if count < 0:
+                sys.setprofile(None)
+                _get_handler(signal.SIGUSR1)(signal.SIGUSR1, frame)
+
+    sys.setprofile(profile)

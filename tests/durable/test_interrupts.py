@@ -4,11 +4,14 @@ import signal
 import sys
 from contextlib import suppress
 
+import pydantic
 import pytest
 
 from taktio import Exec, TaskGroup, gather, ops, shield, timeout
 from taktio.durable import step
 from taktio.durable.sqlite import tables
+from tests.conftest import HOSTS
+from tests.support import signal_at_call
 
 
 async def plainly(strike, tidy):
@@ -99,7 +102,7 @@ def test_a_run_may_be_started_while_its_caller_handles_ctrl_c(store):
 
 
 def test_an_exit_that_strikes_a_commit_is_still_an_exit(store, monkeypatch):
-    """trio's host cannot hold a signal's exception while no task waits."""
+    """A host cannot hold every signal's exception: not the third, nor one that finds nothing in flight."""
     effects, save = [], tables.save
 
     def struck(db, rows):
@@ -118,3 +121,44 @@ def test_an_exit_that_strikes_a_commit_is_still_an_exit(store, monkeypatch):
     assert effects == []
     Exec(store.run("r", program))
     assert effects == ["last"]
+
+
+class Receipt(pydantic.BaseModel):
+    def __getstate__(self):
+        sys.exit(3)
+
+
+def test_so_is_one_that_strikes_in_a_results_own_code_as_it_is_recorded(store, host):
+    effects = []
+
+    async def pay():
+        return Receipt()
+
+    async def program():
+        await step(pay)
+        await step(effects.append, "last")
+
+    with pytest.raises(SystemExit):
+        host(store.run("r", program))
+    assert effects == []
+
+
+@pytest.mark.parametrize("package", ["taktio.", "taktio._guard", "trio"])
+def test_an_exit_ends_a_run_under_trio_wherever_it_lands(store, package):
+    async def work(count):
+        if count is not None:
+            signal_at_call(count, package)
+
+    async def program(count):
+        await step(work, count, idempotent=True)
+        while True:
+            await step(work, None, idempotent=True)
+
+    previous = signal.signal(signal.SIGUSR1, lambda *_: sys.exit(3))
+    try:
+        for count in range(0, 200, 7):
+            with pytest.raises(SystemExit):
+                HOSTS["trio"](store.run(f"r{count}", program, count))
+    finally:
+        sys.setprofile(None)
+        signal.signal(signal.SIGUSR1, previous)

@@ -8,10 +8,9 @@ from functools import partial
 import pytest
 
 from taktio import BackendError, Exec, Loop, gather, ops, race
-from taktio.hosts.interrupts import _get_handler as _signal_handler
 from tests.conftest import HOSTS
 from tests.hosts.eventloop.support import ticks
-from tests.support import output_of, python, signal_between_steps, turns
+from tests.support import output_of, python, signal_at_call, signal_between_steps, turns
 
 SCRIPT = """
 import signal, sys, threading, time
@@ -183,20 +182,6 @@ def raising_on_sigusr1():
     previous = signal.getsignal(signal.SIGUSR1)
     yield install
     signal.signal(signal.SIGUSR1, previous)
-
-
-def signal_at_call(count, package):
-    """Run SIGUSR1's handler as Python would, on entering or leaving the `count`th function of a package."""
-
-    def profile(frame, event, _):
-        nonlocal count
-        if event in ("call", "return") and frame.f_globals["__name__"].startswith(package):
-            count -= 1
-            if count < 0:
-                sys.setprofile(None)
-                _signal_handler(signal.SIGUSR1)(signal.SIGUSR1, frame)
-
-    sys.setprofile(profile)
 
 
 def strike_all_over(run, raising_on_sigusr1, kind, package):

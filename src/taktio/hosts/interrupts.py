@@ -32,7 +32,7 @@ from taktio.core.scheduler import Handle
 from taktio.hosts.loops import in_trio, thread
 
 INTERRUPTS_MAX = 3  # At this many, stop waiting for programs to unwind.
-_PROTECTED = ("taktio.core", "taktio.ops", "taktio.backends", "taktio.hosts", "taktio.durable")
+_PROTECTED = tuple(f"taktio.{name}" for name in ("core", "ops", "backends", "hosts", "_guard", "durable"))
 _EVENT_LOOPS = ("asyncio", "uvloop", "trio")
 _TRIO_USES = ("attr", "outcome", "sniffio", "sortedcontainers")
 

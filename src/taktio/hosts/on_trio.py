@@ -176,6 +176,8 @@ class TrioHost(Host):
     async def _run(self, child: TrioTask) -> None:
         try:
             await child.run()
+        except BaseException as error:  # A signal handler's, which struck in a hook that the observer called.
+            _fail_a_wait(error)
         finally:
             self._children -= 1
             if self._is_ending:
@@ -227,18 +229,18 @@ class TrioHost(Host):
 
 def raise_soon(error: BaseException) -> bool:
     """Take a signal handler's exception, to raise it in the task that has waited longest for taktio."""
-
-    def deliver() -> None:
-        if not _waiting_here():
-            raise error
-        token = _waiting_here()[0]
-        token.interrupt(error)
-        token.host.request_tick()
-
-    if not _waiting_here():
+    # With an operation in flight, the running task is on its way to a wait, perhaps through trio's own code.
+    if not _waiting_here() and all(host.loop.stalled() for host in list(_hosts.get({}).values())):
         return False
-    lowlevel.current_trio_token().run_sync_soon(deliver)
+    lowlevel.current_trio_token().run_sync_soon(_fail_a_wait, error)
     return True
+
+
+def _fail_a_wait(error: BaseException) -> None:
+    if not (waiting := _waiting_here()):
+        raise error
+    waiting[0].interrupt(error)
+    waiting[0].host.request_tick()
 
 
 def _waiting_here() -> list[TrioToken]:
