@@ -1,8 +1,9 @@
-"""Durable steps beside DBOS and LangGraph, all on SQLite in WAL mode with synchronous=FULL.
+"""Durable steps beside DBOS and LangGraph, all on SQLite in WAL mode.
 
-Rates are by the wall clock, since waiting for the disk is most of a step. Every contender has a step's
-record on disk before the next step starts. taktio's steps are not marked idempotent, so it also commits
-each one's intent. The stores go in TMPDIR: on a tmpfs, a sync costs nothing.
+Rates are by the wall clock, since waiting for the disk is much of a step. Every contender has a step's
+record on disk before the next step starts: the peers by synchronous=FULL, and taktio by syncing the log
+itself. taktio's steps are not marked idempotent, so it also commits each one's intent. The stores go in
+TMPDIR: on a tmpfs, a sync costs nothing.
 """
 
 import asyncio
