@@ -340,7 +340,8 @@ class BaseStore(ABC):
     def prune(self, *, older_than: float, prefix: str = "", dry_run: bool = False) -> list[str]:
         """Delete the runs that ended at least `older_than` seconds ago, and give their ids.
 
-        Only ids that start with `prefix` are considered, and a `dry_run` deletes nothing.
+        Only ids that start with `prefix` are considered, and a `dry_run` deletes nothing. A child is kept
+        while a parent could still ask for it.
         An id that is pruned is forgotten: running it again starts afresh, and repeats its effects.
         """
 

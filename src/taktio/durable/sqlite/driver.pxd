@@ -11,7 +11,7 @@ cdef class SqliteDriver:
     cdef readonly Machine machine
     cdef readonly object run, committer, wakeup, database, served
     cdef readonly dict inside
-    cdef readonly bint is_closing
+    cdef readonly bint is_closing, parks_to_sleep
     cdef object _new_replay, _host, _clock, _time_limit
     cdef bint _wait, _is_served, _has_news
     cdef double _expired

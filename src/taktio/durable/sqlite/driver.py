@@ -29,6 +29,7 @@ from taktio.durable.records import AnswerRecord, StepRecord
 from taktio.durable.run.journal import FAILURES, StepScope
 from taktio.durable.run.machine import DEATHS_MAX, LINGER_SECONDS, MENDABLE, Machine, encode_outcome
 from taktio.durable.run.replay import Replay
+from taktio.durable.run.store import RunOp
 from taktio.durable.sqlite import nested, tables
 from taktio.durable.sqlite.commits import Commit, Committer, Job
 from taktio.durable.sqlite.database import Database
@@ -52,7 +53,7 @@ SERVED: ContextVar[Served | None] = ContextVar("taktio.durable.served", default=
 
 
 class SqliteDriver:
-    """With `wait`, a run stays for its approvals. One that `is_served` parks for a long sleep too."""
+    """With `wait`, a run stays for its approvals. One that `parks_to_sleep` leaves for a long sleep too."""
 
     def __init__(
         self,
@@ -62,7 +63,8 @@ class SqliteDriver:
         committer: Committer,
         *,
         wait: bool,
-        is_served: bool = False,
+        is_served: bool,
+        parks_to_sleep: bool,
     ) -> None:
         self.run = run
         self.committer = committer
@@ -72,6 +74,7 @@ class SqliteDriver:
         self.database = database
         self._wait = wait
         self._is_served = is_served
+        self.parks_to_sleep = parks_to_sleep
         self.served = SERVED.get() or Served()
         self.served.drivers.add(self)
         self._host = current_host()
@@ -175,7 +178,7 @@ class SqliteDriver:
                 self._launch_queued()
             elif self._unsaved:
                 await self.commit()
-            elif (self._held or (self._is_served and self._tasks)) and self._may_park():
+            elif (self._held or (self.parks_to_sleep and self._tasks)) and self._may_park():
                 raise Parked("", self.run.id)
             elif self._tasks or self._held:
                 await self._woken()
@@ -336,7 +339,7 @@ class SqliteDriver:
             if records := journal.end(None if error else task.result(), error):
                 self._jobs.append(partial(nested.save, self.run.serial, entry, records))
             if journal.halt is not None and token.cancellation is None:
-                return self._halted(entry, journal.halt)
+                return self._halted(entry, journal.halt, journal.children)
         if error is None:
             self._conclude(entry, task.result(), None)
         elif machine.replay.stepper.interruption is not None and isinstance(error, CancelledError):
@@ -349,9 +352,9 @@ class SqliteDriver:
         elif self.is_closing or machine.halt is not None:
             self.changed(entry)  # The failure may be of our making: leave the step open.
         elif isinstance(error, Parked) and entry.idempotent:
-            entry.detail, entry.due = machine.replay.codec.encode(error.waiting), error.wake_at
+            entry.detail, entry.due = self._detail([(token.op, error)]), error.wake_at
             self.changed(entry)
-            self._held[entry.number] = entry, None
+            self._hold(entry)
             if token.cancellation is not None:
                 machine.withdraw(token)
         elif isinstance(error, CancelledError):  # Passed on, it would cancel the owner's other runs.
@@ -366,7 +369,7 @@ class SqliteDriver:
         else:
             self._conclude(entry, None, error)
 
-    def _halted(self, entry: StepRecord, halt: BaseException) -> None:
+    def _halted(self, entry: StepRecord, halt: BaseException, children: list[Any]) -> None:
         """What was asked for inside a step has ended it."""
         self.changed(entry)
         if isinstance(halt, FAILURES):
@@ -374,12 +377,20 @@ class SqliteDriver:
         if isinstance(halt, (Parked, Diverged)) and halt.run_id == self.run.id:
             entry.outcome = "parked"
         if isinstance(halt, Parked):
-            entry.detail = self.machine.replay.codec.encode(halt.waiting) if halt.waiting else None
+            entry.detail = self._detail(children) if children else None
             entry.due = halt.wake_at
             if not self.is_closing:
                 self._hold(entry)
         elif isinstance(halt, Exception):
             self.stop(halt)
+
+    def _detail(self, children: list[tuple[Any, Parked]]) -> bytes:
+        """How to tell when children that parked can move: by their ids, unless they are in another store."""
+        found: list[Any] = []
+        for op, parked in children:
+            is_here = isinstance(op, RunOp) and op.store.path == self.database.path
+            found += [op.run_id] if is_here else parked.waiting
+        return self.machine.replay.codec.encode(found)
 
     def _conclude(self, entry: StepRecord, value: Any, error: BaseException | None) -> None:
         encode = self.machine.replay.codec.encode
@@ -394,7 +405,7 @@ class SqliteDriver:
             if host.opened is not None and host.opened.halt is not None and not host.is_cancelled:
                 host.is_cancelled = True
                 self._tasks[self.machine.replay.open[number]].cancel()
-        if parked := [entry for entry, _ in self._held.values() if entry.outcome == "parked"]:
+        if parked := [entry for entry, _ in self._held.values() if entry.kind != "approval"]:
             await self._restart_answered(parked)
 
     async def _restart_answered(self, parked: list[StepRecord]) -> None:

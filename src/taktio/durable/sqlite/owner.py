@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from asyncio import CancelledError
 from contextlib import suppress
-from contextvars import ContextVar
 from functools import partial
+from sqlite3 import Connection
 from typing import Any
 
 import msgspec
 
 from taktio._guard import redact
-from taktio.core.lowlevel import Bound, current_host
+from taktio.core.lowlevel import Bound, Submission, current_host
+from taktio.durable.budget import FRAMES
 from taktio.durable.codec import Codec
 from taktio.durable.describe import digest
 from taktio.durable.entrypoints import locate
@@ -25,21 +26,22 @@ from taktio.durable.errors import (
     Unrecordable,
     parked,
 )
+from taktio.durable.operations import SCOPE
 from taktio.durable.records import FINAL
 from taktio.durable.run.replay import Replay
 from taktio.durable.run.store import RunOp
-from taktio.durable.sqlite import tables
-from taktio.durable.sqlite.commits import Commit, Committer
+from taktio.durable.sqlite import family, tables
+from taktio.durable.sqlite.commits import Commit, Committer, Job
 from taktio.durable.sqlite.database import Database
 from taktio.durable.sqlite.driver import SqliteDriver
 from taktio.durable.sqlite.locks import store_lock
+from taktio.durable.sqlite.step_host import SqliteStepHost
 from taktio.durable.sqlite.tables import RunCall, RunRow
+from taktio.ops import Sleep
 
 ANSWERED = object()  # The run parked just as it was answered, and is to be taken again.
 _STATUSES = {Parked: "parked", Stopped: "stopped", BudgetExceeded: "over_budget", Diverged: "diverged"}
-
-# The store and the id of the run that a task works for.
-_WITHIN: ContextVar[tuple[str, str] | None] = ContextVar("taktio.durable.within", default=None)
+_TURN_POLL_SECONDS = 0.05
 
 
 def call_of(op: RunOp[Any], codec: Codec) -> RunCall:
@@ -59,17 +61,31 @@ class Owner:
         self._driver: SqliteDriver | None = None
         self._has_news = False
         self._request = call_of(op, self._codec)
-        if (within := _WITHIN.get()) is not None and not op.is_served:
-            self._request.parent = within[1] if within[0] == database.path else ""
+        # The steps that await it, outermost first. A task may have outlived the step that started it.
+        self._above = [meter for _, meter in FRAMES.get() if isinstance(meter, SqliteStepHost)]
+        self._frames = FRAMES.get()
+        if op.is_served or (self._above and self._above[-1].is_over):
+            self._above = []
+            self._frames = tuple([each for each in self._frames if not isinstance(each[1], SqliteStepHost)])
+        self._parks_to_sleep = op.is_served
+        if self._above:
+            path, parent = self._above[-1].run
+            self._request.parent = parent if path == database.path else ""
+            scope = SCOPE.get()  # To park, it would have the steps that it is inside start again.
+            may_restart = scope is None or all(each.idempotent for each in scope.chain())
+            self._parks_to_sleep = may_restart and self._above[-1].parks_to_sleep
 
     async def serve(self) -> Any:
         lock = store_lock(self._database.path, self._op.run_id)
         if not self._database.beside(lock.acquire):
-            return await self._as_bystander()
+            if not await self._may_wait():
+                return await self._as_bystander()
+            while not self._database.beside(lock.acquire):
+                await Submission(Sleep(_TURN_POLL_SECONDS))
         committer = None
         try:
             committer = Committer.join(self._database, lock, self._notify)
-            with Bound(_WITHIN, (self._database.path, self._op.run_id)):
+            with Bound(FRAMES, self._frames):
                 return await self._as_owner(committer)
         finally:
             lock.release()
@@ -80,6 +96,20 @@ class Owner:
         self._has_news = True
         if self._driver is not None:
             self._driver.notify()
+
+    async def _may_wait(self) -> bool:
+        """A parent waits for a child that has another owner, unless that child is waiting for it."""
+        parent, child = self._request.parent, self._op.run_id
+        if parent is None or (self._database.path, child) in [step.run for step in self._above]:
+            return False
+
+        def link(db: Connection) -> bool:
+            if child in family.ancestors(db, parent):
+                return False
+            family.link(db, parent, child)
+            return True
+
+        return await self._database.transact(link, write=True)
 
     async def _as_bystander(self) -> Any:
         run_id = self._op.run_id
@@ -106,7 +136,13 @@ class Owner:
             return Replay(run.id, op.function, op.args, codec, format=run.format, interruptible=True)
 
         driver = self._driver = SqliteDriver(
-            run, new_replay, self._database, committer, wait=op.wait, is_served=op.is_served
+            run,
+            new_replay,
+            self._database,
+            committer,
+            wait=op.wait,
+            is_served=op.is_served,
+            parks_to_sleep=self._parks_to_sleep,
         )
         if self._has_news:
             driver.notify()
@@ -148,8 +184,14 @@ class Owner:
             except CancelledError as cancellation:
                 error = cancellation
             hurried = not isinstance(error, (Exception, type(None)))
-            end = partial(tables.end, self._database.path, run, rewind)
-            left, waiting, answered = await driver.commit(end, hurried=hurried)
+            jobs: list[Job] = [partial(tables.end, self._database.path, run, rewind)]
+            if (
+                run.status == "parked"
+                and (parent := self._request.parent) is not None
+                and self._above[-1].is_over
+            ):
+                jobs.insert(0, lambda db: family.unlink(db, parent, run.id))  # No step is left to resume it.
+            left, waiting, answered = await driver.commit(*jobs, hurried=hurried)
         finally:
             if error is not None and not isinstance(error, Exception):
                 raise error  # A cancellation or Ctrl-C, which not even a failed commit may swallow.

@@ -33,7 +33,7 @@ _PAGE = 256
 # Runs that have died together so often are taken one at a time, or the culprit would drag the others down.
 _SUSPECT_DEATHS = 2
 # A child is driven by its parent, and a loop's attempt by its loop.
-_FREE = "parent IS NULL AND function NOT LIKE 'taktio.loops.%'"
+_FREE = "NOT is_child AND function NOT LIKE 'taktio.loops.%'"
 
 logger = logging.getLogger("taktio.durable")
 

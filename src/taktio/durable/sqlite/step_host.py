@@ -40,6 +40,19 @@ class SqliteStepHost(Struct, eq=False):
     def is_paused(self) -> bool:
         return self._driver.served.is_paused
 
+    @property
+    def run(self) -> tuple[str, str]:
+        """The path of its run's store, and that run's id."""
+        return self._driver.database.path, self._driver.run.id
+
+    @property
+    def parks_to_sleep(self) -> bool:
+        return self._driver.parks_to_sleep
+
+    @property
+    def is_over(self) -> bool:
+        return self._driver.inside.get(self._entry.number) is not self
+
     def journal(self) -> Journal:
         if self.opened is None:
             driver, entry = self._driver, self._entry
@@ -49,7 +62,7 @@ class SqliteStepHost(Struct, eq=False):
                     fetch = partial(driver.database.read, nested.value, driver.run.serial, entry)
                     codec = driver.machine.replay.codec
                     journal = Journal(self, *names, codec, self.records, self.loaded, fetch)
-                    journal.is_over = driver.inside.get(entry.number) is not self
+                    journal.is_over = self.is_over
                     if driver.is_closing:
                         journal.close()
                     self.opened = journal

@@ -18,7 +18,7 @@ from taktio.durable.errors import AlreadyRunning, NotFound
 from taktio.durable.records import FINAL, AnswerRecord, RunInfo, Status, StepInfo, Wait
 from taktio.durable.run.replay import Replay
 from taktio.durable.run.store import BaseStore, RunNews, RunOp, checked_budget, choose_wait, step_info
-from taktio.durable.sqlite import tables
+from taktio.durable.sqlite import family, tables
 from taktio.durable.sqlite.database import Database
 from taktio.durable.sqlite.locks import notify, store_lock
 from taktio.durable.sqlite.owner import ANSWERED, Owner, call_of
@@ -112,21 +112,13 @@ class Store(BaseStore):
                 f"SELECT serial, id FROM runs WHERE status IN {FINAL} AND updated <= ? ORDER BY serial",
                 (before,),
             ).fetchall()
-            needed = "SELECT label FROM steps WHERE kind = 'child' AND turn IS NULL AND " + tables.IN_RUN
-            unfinished = db.execute(f"SELECT serial FROM runs WHERE status NOT IN {FINAL}").fetchall()
-            awaited = {label for parent in unfinished for (label,) in db.execute(needed, parent)}
-            doomed = [
-                (serial, id)
-                for serial, id in ended
-                if id.startswith(prefix)
-                and f"Child {id}" not in awaited
-                and not store_lock(self.path, id).locked()
-            ]
-            for serial, _ in () if dry_run else doomed:
-                for table in ("steps", "shelved", "answers", "nested"):
-                    db.execute(f"DELETE FROM {table} WHERE {tables.IN_RUN}", (serial,))
-                for table in ("arguments", "runs"):
-                    db.execute(f"DELETE FROM {table} WHERE serial = ?", (serial,))
+            chosen = {
+                id for _, id in ended if id.startswith(prefix) and not store_lock(self.path, id).locked()
+            }
+            chosen = family.unneeded(db, chosen)
+            doomed = [(serial, id) for serial, id in ended if id in chosen]
+            for serial, id in () if dry_run else doomed:
+                tables.delete(db, self.path, serial, id, time.time())
             return [id for _, id in doomed]
 
         return self._database.write(write)
@@ -187,7 +179,7 @@ class Store(BaseStore):
             run = tables.find(db, run_id)
             if run.status not in FINAL:
                 tables.stop(db, self.path, run, reason, time.time())
-                tables.mark_ready(db, run.parent)
+                tables.mark_ready(db, run_id)
             return run.status not in FINAL
 
         stopped = self._database.write(write)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from functools import lru_cache
 from itertools import chain, starmap
-from math import nan
+from math import inf, nan
 from sqlite3 import Connection
 from typing import Any
 
@@ -23,7 +23,7 @@ from taktio.durable.codec import FORMAT, Codec, retagged
 from taktio.durable.entrypoints import present_digest
 from taktio.durable.errors import NotFound, StoreError
 from taktio.durable.records import FINAL, AnswerRecord, StepRecord, Wait
-from taktio.durable.sqlite import nested
+from taktio.durable.sqlite import family, nested
 from taktio.durable.sqlite.database import Schema
 from taktio.durable.sqlite.locks import store_lock
 from taktio.durable.tags import FORMAT_1
@@ -47,6 +47,7 @@ _ROWS = {
 _FIELDS = ", ".join(StepRecord.__struct_fields__[1:])
 _UNSETTLED = "turn = NULL, ended = NULL, value = NULL"
 _WITH_PARENT = "stopped with its parent"
+_ABANDONED = "stopped because its parent ended without it"
 _USUAL = Budget()
 _DEFAULT_STORE = ".taktio/runs.db"
 
@@ -63,13 +64,13 @@ _NESTED_TABLE = (
     "CREATE INDEX nested_waits ON nested (id) WHERE waits",
 )
 _TABLES = f"""
-{";".join(_NESTED_TABLE)};
+{";".join(_NESTED_TABLE + family.TABLE)};
 CREATE TABLE runs (
     serial INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, salt BLOB NOT NULL, status TEXT NOT NULL,
     function TEXT NOT NULL, script TEXT, digest BLOB NOT NULL, budget TEXT NOT NULL,
     created REAL NOT NULL, resumed REAL NOT NULL, updated REAL NOT NULL, seconds REAL NOT NULL DEFAULT 0,
     reason TEXT NOT NULL DEFAULT '', culprit INTEGER, wake_at REAL, value BLOB,
-    format INTEGER NOT NULL DEFAULT 1, parent TEXT, turns INTEGER NOT NULL DEFAULT 0,
+    format INTEGER NOT NULL DEFAULT 1, is_child INTEGER NOT NULL DEFAULT 0, turns INTEGER NOT NULL DEFAULT 0,
     deaths INTEGER NOT NULL DEFAULT 0, died_at INTEGER NOT NULL DEFAULT 0);
 {_RUNS_BY_STATUS};
 CREATE TABLE arguments (serial INTEGER PRIMARY KEY, value BLOB NOT NULL);
@@ -99,18 +100,18 @@ def _from_format_1(db: Connection, path: str) -> None:
                 f"cannot bring the store {path} up to format {FORMAT} while an earlier taktio drives its run "
                 f"{run_id!r}; let that process finish, or end it"
             )
-    counts = [f"{name} INTEGER NOT NULL DEFAULT 0" for name in ("turns", "deaths", "died_at")]
-    for column in ("format INTEGER NOT NULL DEFAULT 1", "parent TEXT", *counts):
+    counts = [f"{name} INTEGER NOT NULL DEFAULT 0" for name in ("is_child", "turns", "deaths", "died_at")]
+    for column in ("format INTEGER NOT NULL DEFAULT 1", *counts):
         db.execute(f"ALTER TABLE runs ADD COLUMN {column}")
     db.execute(_RUNS_BY_STATUS)
     for table in ("steps", "shelved"):
         db.execute(f"ALTER TABLE {table} ADD COLUMN {_UNPRICED}")
         db.execute(f"UPDATE {table} SET unpriced = 1 WHERE tokens AND NOT cost")
-    children = "SELECT runs.id, substr(label, 7) FROM steps JOIN runs ON serial = steps.id >> 32"
-    pairs = db.execute(f"{children} WHERE kind = 'child'").fetchall()
-    db.executemany("UPDATE runs SET parent = ? WHERE id = ?", pairs)
-    for statement in _NESTED_TABLE:
+    for statement in _NESTED_TABLE + family.TABLE:
         db.execute(statement)
+    children = "SELECT runs.id, substr(label, 7) FROM steps JOIN runs ON serial = steps.id >> 32"
+    db.execute(f"INSERT OR IGNORE INTO awaits {children} WHERE kind = 'child'")
+    db.execute("UPDATE runs SET is_child = 1 WHERE id IN (SELECT child FROM awaits)")
     for old, new in FORMAT_1.items():
         db.execute("UPDATE runs SET function = ? WHERE function = ?", (new, old))
     db.create_function("retagged", 1, retagged)
@@ -153,7 +154,7 @@ class RunRow(Struct):
     wake_at: float | None = None
     value: bytes | None = None
     format: int = FORMAT  # That in which it began.
-    parent: str | None = None
+    is_child: int = 0
     turns: int = 0
     deaths: int = 0  # Of its owners, in a row, with no new step between them.
     died_at: int = 0  # How many steps it and its children had begun at the last.
@@ -202,11 +203,12 @@ def find_for(db: Connection, request: RunCall) -> RunRow:
 def add(db: Connection, request: RunCall, status: str, now: float) -> RunRow | None:
     """Gives the new run, or None if its id is taken."""
     call = request.function, request.script, request.digest or b"", caps_of(request.budget or _USUAL)
-    run = RunRow(0, request.id, os.urandom(16), status, *call, now, now, now, parent=request.parent)
+    is_child = int(request.parent is not None)
+    run = RunRow(0, request.id, os.urandom(16), status, *call, now, now, now, is_child=is_child)
     added = db.execute(
-        "INSERT OR IGNORE INTO runs (id, salt, status, function, script, digest, budget, parent, "
+        "INSERT OR IGNORE INTO runs (id, salt, status, function, script, digest, budget, is_child, "
         f"created, resumed, updated, format) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?9, ?9, ?9, {FORMAT})",
-        (run.id, run.salt, status, *call, run.parent, now),
+        (run.id, run.salt, status, *call, is_child, now),
     )
     if not added.rowcount:
         return None
@@ -225,6 +227,8 @@ def begin(request: RunCall, now: float, db: Connection) -> tuple[RunRow | None, 
 
     One that was pruned on its way to being resumed is None: to begin it afresh would repeat its effects.
     """
+    if request.parent is not None:
+        family.link(db, request.parent, request.id)
     if request.digest is not None and (run := add(db, request, "running", now)):
         return run, True
     try:
@@ -240,22 +244,22 @@ def begin(request: RunCall, now: float, db: Connection) -> tuple[RunRow | None, 
                 "UPDATE runs SET deaths = ?, died_at = ? WHERE serial = ?", (run.deaths, steps, run.serial)
             )
         run.status, run.budget = "running", caps_of(request.budget) if request.budget else run.budget
-        run.parent = request.parent if run.parent is None else run.parent
         db.execute(
             "UPDATE runs SET status = 'running', reason = '', wake_at = NULL, function = ?, script = ?, "
-            "budget = ?, seconds = ?, resumed = ?5, updated = ?5, parent = ? WHERE serial = ?",
-            (request.function, request.script, run.budget, run.seconds, now, run.parent, run.serial),
+            "budget = ?, seconds = ?, resumed = ?5, updated = ?5 WHERE serial = ?",
+            (request.function, request.script, run.budget, run.seconds, now, run.serial),
         )
     return run, False
 
 
 def _progress(db: Connection, run: RunRow) -> int:
     """Its steps, and those of the children that died with it, which its own rows show only once they end."""
-    family = (
-        "WITH RECURSIVE family (serial, id) AS (VALUES (?, ?) UNION SELECT runs.serial, runs.id "
-        "FROM family JOIN runs ON parent = family.id AND status = 'running') SELECT serial FROM family"
+    tree = (
+        "WITH RECURSIVE tree (serial, id) AS (VALUES (?, ?) UNION SELECT runs.serial, runs.id FROM tree "
+        "JOIN awaits ON parent = tree.id JOIN runs ON runs.id = child AND +status = 'running') "
+        "SELECT serial FROM tree"
     )
-    return sum([spent(db, serial)[0] for (serial,) in db.execute(family, (run.serial, run.id)).fetchall()])
+    return sum([spent(db, serial)[0] for (serial,) in db.execute(tree, (run.serial, run.id)).fetchall()])
 
 
 def end(path: str, run: RunRow, back_to: int | None, db: Connection) -> tuple[RunRow, tuple[Wait, ...], bool]:
@@ -271,39 +275,51 @@ def end(path: str, run: RunRow, back_to: int | None, db: Connection) -> tuple[Ru
         db.execute("UPDATE runs SET seconds = ?, updated = ? WHERE serial = ?", times)
         left = replace(find(db, run.id), digest=run.digest)
     if left.status == "stopped":
-        _stop_children(db, path, left.id, run.updated)
-    if left.status == "parked" or left.parent:
-        mark_ready(db, left.id)
+        _stop_children(db, path, left.id, _WITH_PARENT, run.updated)
+    elif left.status == "done":
+        _release_children(db, path, left.id, run.updated)
+    mark_ready(db, left.id, is_parked=left.status == "parked")
     return (left, *waits(db, left)) if left.status == "parked" else (left, (), False)
 
 
 def stop(db: Connection, path: str, run: RunRow, reason: str, now: float) -> None:
     update = "UPDATE runs SET status = 'stopped', reason = ?, updated = ?, wake_at = NULL"
     db.execute(f"{update} WHERE serial = ?", (reason, now, run.serial))
-    _stop_children(db, path, run.id, now)
+    _stop_children(db, path, run.id, _WITH_PARENT, now)
 
 
-def _stop_children(db: Connection, path: str, parent: str, now: float) -> None:
+def _stop_children(db: Connection, path: str, parent: str, reason: str, now: float) -> None:
     """One that has an owner is first cancelled by its parent's, who then comes here again."""
-    unfinished = "status IN ('parked', 'ready', 'interrupted', 'diverged', 'running')"
-    rows = db.execute(f"SELECT * FROM runs WHERE {unfinished} AND parent = ?", (parent,)).fetchall()
+    rows = db.execute(f"{family.CHILDREN} AND status NOT IN {FINAL}", (parent,)).fetchall()
     for child in starmap(RunRow, rows):
-        if child.status != "running" or not store_lock(path, child.id).locked():
-            stop(db, path, child, _WITH_PARENT, now)
+        is_owned = child.status == "running" and store_lock(path, child.id).locked()
+        if not (is_owned or family.is_awaited(db, child.id)):
+            stop(db, path, child, reason, now)
 
 
-def mark_ready(db: Connection, run_id: str | None) -> None:
+def _release_children(db: Connection, path: str, parent: str, now: float) -> None:
+    """Their parent can never go on, so those that only it would have resumed are stopped."""
+    if children := family.children(db, parent):
+        _stop_children(db, path, parent, _ABANDONED, now)
+        for child in children:
+            family.unlink(db, parent, child)
+
+
+def delete(db: Connection, path: str, serial: int, run_id: str, now: float) -> None:
+    _release_children(db, path, run_id, now)
+    db.execute("DELETE FROM awaits WHERE child = ?", (run_id,))
+    for table in ("steps", "shelved", "answers", "nested"):
+        db.execute(f"DELETE FROM {table} WHERE {IN_RUN}", (serial,))
+    for table in ("arguments", "runs"):
+        db.execute(f"DELETE FROM {table} WHERE serial = ?", (serial,))
+
+
+def mark_ready(db: Connection, run_id: str, *, is_parked: bool = True) -> None:
     """Mark a parked run, and those that await it, if they can now move. Servers look for the mark."""
-    seen = set()
-    while run_id and run_id not in seen:
-        seen.add(run_id)
-        try:
-            run = find(db, run_id)
-        except NotFound:
-            return
+    for id in [run_id] * is_parked + family.ancestors(db, run_id):
+        run = find(db, id)
         if run.status == "parked" and waits(db, run)[1]:
             db.execute("UPDATE runs SET status = 'ready' WHERE serial = ?", (run.serial,))
-        run_id = run.parent
 
 
 def last_active(db: Connection, run: RunRow) -> float:
@@ -436,8 +452,11 @@ def waits(db: Connection, run: RunRow) -> tuple[tuple[Wait, ...], bool]:
             stuck = True
         elif entry.kind == "approval":
             found.append(entry.question(run.id, codec.decode))
-        elif entry.detail is not None:  # A child that parked.
-            for child in dict.fromkeys(wait.contents["run_id"] for wait in codec.decode(entry.detail)):
+        elif entry.detail is not None:  # Children that parked: each by its id, or else by what it waits for.
+            ids = [
+                each if type(each) is str else each.contents["run_id"] for each in codec.decode(entry.detail)
+            ]
+            for child in dict.fromkeys(ids):
                 theirs, moved = _waits_of_child(db, child, entry)
                 found += theirs
                 answered |= moved
@@ -448,9 +467,12 @@ def _waits_of_child(db: Connection, run_id: str, entry: StepRecord) -> tuple[tup
     try:
         child = find(db, run_id)
     except NotFound:  # It is in another store, so all that is known is what it said as it parked.
-        return tuple(wait for wait in Codec().decode(entry.detail or b"") if wait.run_id == run_id), False
+        said = Codec().decode(entry.detail or b"")
+        return tuple(wait for wait in said if isinstance(wait, Wait) and wait.run_id == run_id), False
     theirs, answered = waits(db, child)
-    return theirs, answered or child.status in FINAL
+    # Another parent may have driven it on, and left it cut short or with an earlier deadline.
+    is_sooner = child.wake_at is not None and child.wake_at < (entry.due or inf)
+    return theirs, answered or is_sooner or child.status in (*FINAL, "interrupted")
 
 
 def reopen(db: Connection, run: RunRow) -> None:
@@ -463,8 +485,8 @@ def reopen(db: Connection, run: RunRow) -> None:
                 reopen(db, find(db, entry.label.removeprefix("Child ")))
     update = "UPDATE runs SET status = 'interrupted', reason = '', culprit = NULL, value = NULL"
     db.execute(f"{update} WHERE serial = ?", (run.serial,))
-    children = "SELECT * FROM runs WHERE status = 'stopped' AND parent = ? AND reason = ?"
-    for row in db.execute(children, (run.id, _WITH_PARENT)).fetchall():
+    stopped = f"{family.CHILDREN} AND status = 'stopped' AND reason IN (?, ?)"
+    for row in db.execute(stopped, (run.id, _WITH_PARENT, _ABANDONED)).fetchall():
         reopen(db, RunRow(*row))
 
 
