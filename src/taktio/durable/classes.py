@@ -23,6 +23,7 @@ from taktio.durable import tags
 from taktio.durable.describe import attributes, fields_of, is_text_like, lineage_of, note_gained
 
 SCRIPT = "__taktio_main__"  # The start of the name of a script that was loaded to resume a run.
+MAINS = SCRIPT, "__mp_main__"  # Other names of `__main__`. The second is in a worker of `multiprocessing`.
 
 _EXTENSIBLE = str, int, float, bytes, list, dict, set, frozenset
 _IS_HEAP_TYPE = 1 << 9
@@ -32,7 +33,7 @@ def stored_name(cls: type) -> str:
     if tags.is_own(cls):
         return tags.tag_of(cls)
     module = str(cls.__module__)
-    return f"{'__main__' if module.startswith(SCRIPT) else module}:{cls.__qualname__}"
+    return f"{'__main__' if module.startswith(MAINS) else module}:{cls.__qualname__}"
 
 
 class Classes:

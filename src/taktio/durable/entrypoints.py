@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from types import FunctionType, ModuleType
 from typing import Any
 
-from taktio.durable.classes import SCRIPT
+from taktio.durable.classes import MAINS, SCRIPT
 from taktio.durable.codec import Codec
 from taktio.durable.describe import digest, name_of
 from taktio.durable.errors import NotFound
 from taktio.durable.tags import FORMAT_1
+
+_borrowed: set[str] = set()  # The folders that are on `sys.path` only because a run began there.
 
 
 def locate(function: Callable[..., Any]) -> tuple[str, str | None]:
@@ -25,7 +28,7 @@ def locate(function: Callable[..., Any]) -> tuple[str, str | None]:
     name = function.__module__ or ""
     module = sys.modules.get(name)
     file = getattr(module, "__file__", None)
-    if name == "__main__" or name.startswith(SCRIPT):
+    if name == "__main__" or name.startswith(MAINS):
         spec = getattr(module, "__spec__", None)
         name = spec.name if spec is not None and spec.parent else "__main__"  # `python -m package.module`
     script = os.path.abspath(file) if file and file.isprintable() else None
@@ -70,9 +73,34 @@ def _module(name: str, file: str | None) -> ModuleType:
     except ModuleNotFoundError:
         if file is None:
             raise
-    root = file.removesuffix("/__init__.py").rsplit("/", name.count(".") + 1)[0]
-    sys.path.append(root)  # It was on the path of the process that began the run.
-    return import_module(name)
+    with _on_path(_root(name, file)):  # It was on the path of the process that began the run.
+        return import_module(name)
+
+
+def borrowed_file(function: Callable[..., Any]) -> str | None:
+    """Its module's file, if that was found only through the path that a run recorded."""
+    name = getattr(function, "__module__", None) or ""
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return file if file and (name.startswith(SCRIPT) or _root(name, file) in _borrowed) else None
+
+
+def _root(name: str, file: str) -> str:
+    return file.removesuffix("/__init__.py").rsplit("/", name.count(".") + 1)[0]
+
+
+@contextmanager
+def _on_path(folder: str) -> Iterator[None]:
+    """It stays there if the block succeeds, for the imports that the code makes later."""
+    if is_new := folder not in sys.path:
+        sys.path.append(folder)
+    try:
+        yield
+    except BaseException:
+        if is_new and folder in sys.path:
+            sys.path.remove(folder)
+        raise
+    if is_new:
+        _borrowed.add(folder)
 
 
 def _script(file: str) -> ModuleType:
@@ -83,10 +111,10 @@ def _script(file: str) -> ModuleType:
     if name not in sys.modules:
         loader = SourceFileLoader(name, file)
         module = module_from_spec(spec_from_loader(name, loader))  # type: ignore[arg-type]
-        sys.path.append(os.path.dirname(file))
         sys.modules[name] = module
         try:
-            exec(compile(loader.get_data(file), file, "exec", dont_inherit=True), vars(module))
+            with _on_path(os.path.dirname(file)):
+                exec(compile(loader.get_data(file), file, "exec", dont_inherit=True), vars(module))
         except BaseException as error:
             del sys.modules[name]
             if isinstance(error, RuntimeError) and "Exec was called" in str(error):
