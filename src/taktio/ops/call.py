@@ -6,7 +6,7 @@ import asyncio
 import os
 import threading
 from collections.abc import Awaitable, Callable
-from contextvars import Context
+from contextvars import Context, ContextVar
 from inspect import isawaitable, iscoroutinefunction
 from typing import Any, TypeVar, overload
 
@@ -14,9 +14,12 @@ from taktio.core.fiber import running
 from taktio.core.op import Op, context_with
 from taktio.core.programs import discard, running_event_loop
 from taktio.ops.primitives import Deliver, Offload
-from taktio.ops.threads import InThread, forget, start_thread
+from taktio.ops.threads import InThread, Start, forget, start_thread
 
 T = TypeVar("T")
+
+# Gives the `Start` for a blocking call, if a layer above must know whether that one has begun.
+START_OF: ContextVar[Callable[[Call[Any]], Start | None] | None] = ContextVar("taktio.start_of", default=None)
 
 
 class Call(Op[T]):
@@ -49,7 +52,10 @@ class Call(Op[T]):
         if iscoroutinefunction(self.function):
             result = self.function(*self.args)
         else:
-            result = await InThread(context.copy().run, self.function, *self.args, abandon=forget)
+            start = None if (start_of := START_OF.get()) is None else start_of(self)
+            result = await InThread(
+                context.copy().run, self.function, *self.args, abandon=forget, start=start
+            )
         if not isawaitable(result):
             return result  # type: ignore[no-any-return]
         if running() is None and running_event_loop() is not None:

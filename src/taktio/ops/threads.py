@@ -19,14 +19,18 @@ from taktio.ops.primitives import Deliver, Offload
 MOST_THREADS = 128
 _IDLE_SECONDS = 10
 
+# Whether one call is to begin. A worker appends True and whoever would prevent it False; the first stands.
+Start = list[bool]
+
 
 class InThread(Offload):
     """Call `function(*args)` on the pool. Cancelling waits for a call that has begun.
 
     With `abandon`, cancelling does not wait, and `abandon` is given the result if one still comes.
+    Through `start`, the caller can learn whether the call has begun, or see that it never does.
     """
 
-    __slots__ = ("abandon", "args", "function", "pool")
+    __slots__ = ("abandon", "args", "function", "pool", "start")
     __match_args__ = ("function",)
 
     def __init__(
@@ -35,11 +39,13 @@ class InThread(Offload):
         *args: Any,
         abandon: Callable[[Any], object] | None = None,
         pool: ThreadPool | None = None,
+        start: Start | None = None,
     ) -> None:
         self.function = function
         self.args = args
         self.abandon = abandon
         self.pool = pool
+        self.start = start
 
     def launch(self, deliver: Deliver) -> Callable[[], bool]:
         pool = self.pool or (_file_pool if isinstance(self, FileCall) else _pool)
@@ -75,12 +81,12 @@ class _ThreadCall:
         self._pool = pool
         self._op = op
         self._deliver = deliver
-        # Never released: whoever gets one first, the worker or `stop`, decides that stage.
-        self._start = threading.Lock()
-        self._result = threading.Lock()
+        self._start = [] if op.start is None else op.start
+        self._result = threading.Lock()  # Never released: the worker or `stop` gets it, and so decides.
 
     def stop(self) -> bool:
-        if self._start.acquire(blocking=False):
+        self._start.append(False)
+        if not self._start[0]:
             return True
         if self._op.abandon is None or not self._result.acquire(blocking=False):
             return False
@@ -88,7 +94,8 @@ class _ThreadCall:
         return True
 
     def run(self) -> tuple[Any, BaseException | None] | None:
-        if not self._start.acquire(blocking=False):
+        self._start.append(True)
+        if not self._start[0]:
             return None
         try:
             return self._op.function(*self._op.args), None
