@@ -67,7 +67,8 @@ class Step(Op[T]):
         else:
             # The handlers belong to this thread's programs, but what the step asks for is still recorded.
             context = context_with(None if scope is None else scope.watcher)
-            result = await InThread(context.run, self.function, *self.args, abandon=forget)
+            start = None if scope is None else scope.new_start()
+            result = await InThread(context.run, self.function, *self.args, abandon=forget, start=start)
             if type(result) in _PLAIN or not isawaitable(result):
                 return result  # type: ignore[no-any-return,unused-ignore]
         host = None if running() is None or isinstance(result, Op) else guest()

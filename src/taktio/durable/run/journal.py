@@ -42,7 +42,7 @@ from taktio.durable.run.machine import MENDABLE
 from taktio.durable.run.recall import LARGE_BYTES, MODEL_CALLS, STORED, NestedRecord, Recall
 from taktio.durable.threads import carry_steps_into_threads
 from taktio.durable.wording import Wording, wording_of_ask
-from taktio.ops.lowlevel import InThread
+from taktio.ops.lowlevel import InThread, Start
 
 # How long nothing may move inside a step before it is taken that no other request is on its way.
 PARK_SECONDS = 0.1
@@ -98,6 +98,7 @@ class StepScope(Struct, eq=False):
     is_kept: bool = False
     waiters: int = 0
     effect: str = ""  # One that it has had, that has no record and is not to be repeated.
+    start: Start | None = None  # If all that it does is one call on the pool, which may have to queue.
 
     watcher = LONE_METERING
 
@@ -115,6 +116,18 @@ class StepScope(Struct, eq=False):
             if each.record is not None:
                 each.record.tokens += tokens
                 each.record.cost += cost or 0.0
+
+    def new_start(self) -> Start | None:
+        if self.start is not None:  # A handler is trying it again.
+            return None
+        self.start = []
+        return self.start
+
+    def withhold(self) -> bool:
+        """See that it never begins, if it still waits for a thread. True if nothing of it has happened."""
+        if self.start == []:
+            self.start.append(False)
+        return self.start is not None and not self.start[0]
 
     def chain(self) -> Iterator[StepScope]:
         scope: StepScope | None = self
@@ -182,6 +195,21 @@ class Journal:
     def close(self) -> None:
         """The run is halting: start nothing more."""
         self._is_closed = True
+
+    def rest(self) -> bool:
+        """Its server is stopping. True if the step could start again, and waits only for what is held back.
+
+        That is calls that have yet to get a thread, and child runs, which answer for their own effects.
+        """
+        with self._lock:
+            idle: set[StepScope] = set()
+            for scope in self._running:
+                _, *outer = chain = list(scope.chain())
+                is_child = scope.record is not None and scope.record.kind == "child"
+                if all(each.idempotent for each in outer) and (is_child or scope.withhold()):
+                    idle.update(chain)
+            others = self._running - idle
+            return bool(idle) and all(each.waiters and each.idempotent for each in others)
 
     def end(self, value: Any, error: BaseException | None) -> list[NestedRecord]:
         """The step has ended. Gives the records to keep with its outcome."""
@@ -394,6 +422,8 @@ class Journal:
             self._set_running(scope, False)
             if self._is_closed:
                 self.halt = self.halt or CancelledError()
+                if scope.withhold():  # Nothing has happened, so it may start again.
+                    self._update(scope.record, outcome="parked")
             elif is_cancelled and not self.is_over:
                 self._update(scope.record, outcome="cancelled", ended=self._host.now())
 
