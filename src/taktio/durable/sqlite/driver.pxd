@@ -15,7 +15,7 @@ cdef class SqliteDriver:
     cdef object _new_replay, _host, _clock, _time_limit
     cdef bint _wait, _is_served, _has_news
     cdef double _expired
-    cdef dict _unsaved, _tasks, _held
+    cdef dict _unsaved, _tasks, _held, _scopes
     cdef list _jobs
     cdef set _doubting, _unbegun
 

@@ -61,6 +61,7 @@ class SqliteDriver:
         new_replay: Callable[[], Replay],
         database: Database,
         committer: Committer,
+        served: Served,
         *,
         wait: bool,
         is_served: bool,
@@ -75,7 +76,7 @@ class SqliteDriver:
         self._wait = wait
         self._is_served = is_served
         self.parks_to_sleep = parks_to_sleep
-        self.served = SERVED.get() or Served()
+        self.served = served
         self.served.drivers.add(self)
         self._host = current_host()
         self._clock = self._host.io_loop().backend.time
@@ -84,6 +85,7 @@ class SqliteDriver:
         self._tasks: dict[TaskToken, Handle[Any]] = {}
         self._held: dict[int, tuple[StepRecord, Alarm | None]] = {}  # Approvals, and children that parked.
         self.inside: dict[int, SqliteStepHost] = {}  # Of the steps in flight.
+        self._scopes: dict[TaskToken, StepScope] = {}
         self._doubting: set[int] = set()  # Held steps that have an unknown outcome inside.
         self._unbegun: set[TaskToken] = set()  # Counted as started, though nothing has happened yet.
         self._expired = 0.0  # The latest deadline to have passed: the wall clock may be a little behind.
@@ -91,10 +93,15 @@ class SqliteDriver:
         self._has_news = self.is_closing = False
         self.machine.replay.on_patch = self._record_patch
 
-    @property
-    def is_busy(self) -> bool:
-        """Whether an effect of its own is in flight."""
-        return any(token.job.kind not in PASSIVE and token.job.kind != "child" for token in self._tasks)
+    def rest(self) -> bool:
+        """Its server is stopping: hold back the steps that have yet to get a thread. True if it is idle."""
+        return False not in [self._rest(token) for token in list(self._tasks)]  # `all` would skip some.
+
+    def _rest(self, token: TaskToken) -> bool:
+        if (scope := self._scopes.get(token)) is None:
+            return token.job.kind in PASSIVE or token.job.kind == "child"
+        host = self.inside.get(token.job.number)
+        return scope.withhold() or (host is not None and host.opened is not None and host.opened.rest())
 
     def now(self) -> float:
         return self._clock()
@@ -204,6 +211,8 @@ class SqliteDriver:
             await self._woken()
         for token in self._unbegun:
             token.job.starts -= 1
+            if token.job.is_unsafe and token.job.outcome is None:  # It was free to start again, and still is.
+                token.job.outcome, token.job.due = "parked", self.now()
             self.changed(token.job)
         self.machine.close()
         self.served.drivers.remove(self)
@@ -312,7 +321,8 @@ class SqliteDriver:
         if entry.kind in ("ask", "child"):
             SCOPE.set(None)
         else:
-            StepScope(host, token.op, entry.idempotent).enter()
+            scope = self._scopes[token] = StepScope(host, token.op, entry.idempotent)
+            scope.enter()
             if entry.starts > 1 or entry.attempt > 1:
                 return self._perform_again(host, token)
         return metered_task(token.op, entry.kind, host)
@@ -334,7 +344,9 @@ class SqliteDriver:
         del self._tasks[token]
         self.wakeup.wake_all()
         machine, entry, error = self.machine, token.job, task.exception()
-        host = self.inside.pop(entry.number, None)
+        host, scope = self.inside.pop(entry.number, None), self._scopes.pop(token, None)
+        if isinstance(error, CancelledError) and scope is not None and scope.withhold():
+            self._unbegun.add(token)
         if host is not None and (journal := host.opened) is not None:
             if records := journal.end(None if error else task.result(), error):
                 self._jobs.append(partial(nested.save, self.run.serial, entry, records))

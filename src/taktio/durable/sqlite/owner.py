@@ -33,11 +33,12 @@ from taktio.durable.run.store import RunOp
 from taktio.durable.sqlite import family, tables
 from taktio.durable.sqlite.commits import Commit, Committer, Job
 from taktio.durable.sqlite.database import Database
-from taktio.durable.sqlite.driver import SqliteDriver
+from taktio.durable.sqlite.driver import SERVED, Served, SqliteDriver
 from taktio.durable.sqlite.locks import store_lock
-from taktio.durable.sqlite.step_host import SqliteStepHost
+from taktio.durable.sqlite.step_host import SqliteStepHost, start_of
 from taktio.durable.sqlite.tables import RunCall, RunRow
 from taktio.ops import Sleep
+from taktio.ops.lowlevel import START_OF
 
 ANSWERED = object()  # The run parked just as it was answered, and is to be taken again.
 _STATUSES = {Parked: "parked", Stopped: "stopped", BudgetExceeded: "over_budget", Diverged: "diverged"}
@@ -67,13 +68,14 @@ class Owner:
         if op.is_served or (self._above and self._above[-1].is_over):
             self._above = []
             self._frames = tuple([each for each in self._frames if not isinstance(each[1], SqliteStepHost)])
-        self._parks_to_sleep = op.is_served
+        self._served, self._parks_to_sleep = SERVED.get() or Served(), op.is_served
         if self._above:
-            path, parent = self._above[-1].run
-            self._request.parent = parent if path == database.path else ""
-            scope = SCOPE.get()  # To park, it would have the steps that it is inside start again.
-            may_restart = scope is None or all(each.idempotent for each in scope.chain())
-            self._parks_to_sleep = may_restart and self._above[-1].parks_to_sleep
+            parent, scope = self._above[-1].driver, SCOPE.get()
+            self._request.parent = parent.run.id if parent.database.path == database.path else ""
+            if scope is None or all(each.idempotent for each in scope.chain()):
+                self._served, self._parks_to_sleep = parent.served, parent.parks_to_sleep
+            else:  # The steps that it is inside cannot start again, so it must neither pause nor park them.
+                self._served = Served()
 
     async def serve(self) -> Any:
         lock = store_lock(self._database.path, self._op.run_id)
@@ -85,7 +87,7 @@ class Owner:
         committer = None
         try:
             committer = Committer.join(self._database, lock, self._notify)
-            with Bound(FRAMES, self._frames):
+            with Bound(FRAMES, self._frames), Bound(START_OF, start_of):
                 return await self._as_owner(committer)
         finally:
             lock.release()
@@ -100,7 +102,8 @@ class Owner:
     async def _may_wait(self) -> bool:
         """A parent waits for a child that has another owner, unless that child is waiting for it."""
         parent, child = self._request.parent, self._op.run_id
-        if parent is None or (self._database.path, child) in [step.run for step in self._above]:
+        above = [(step.driver.database.path, step.driver.run.id) for step in self._above]
+        if parent is None or (self._database.path, child) in above:
             return False
 
         def link(db: Connection) -> bool:
@@ -140,6 +143,7 @@ class Owner:
             new_replay,
             self._database,
             committer,
+            self._served,
             wait=op.wait,
             is_served=op.is_served,
             parks_to_sleep=self._parks_to_sleep,

@@ -181,7 +181,8 @@ class Server:
     async def _close(self, leave: Callable[[], Awaitable[None]]) -> None:
         """Let the effects in flight end, and start no more: one that is cut short may need a person."""
         self._served.is_paused, deadline = True, time.monotonic() + self._grace
-        while time.monotonic() < deadline and any(driver.is_busy for driver in self._served.drivers):
+        # Each is asked, as that is what holds back its queued steps.
+        while False in [each.rest() for each in list(self._served.drivers)] and time.monotonic() < deadline:
             await Submission(ops.Sleep(_DRAIN_POLL_SECONDS))
         for task in list(self._tasks.values()):
             task.cancel()

@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from msgspec import Struct
 
+from taktio import ops
 from taktio.durable.errors import BudgetExceeded, StoreError
+from taktio.durable.operations import SCOPE
 from taktio.durable.records import StepRecord
 from taktio.durable.run.journal import Journal
 from taktio.durable.run.recall import NestedRecord
 from taktio.durable.sqlite import nested
 from taktio.durable.sqlite.commits import Commit
 from taktio.durable.sqlite.locks import notify, store_lock
-from taktio.ops.lowlevel import InThread
+from taktio.ops.lowlevel import InThread, Start
 
 if TYPE_CHECKING:
     from taktio.durable.sqlite.driver import SqliteDriver
@@ -25,10 +27,19 @@ if TYPE_CHECKING:
 _opening = Lock()
 
 
+def start_of(call: ops.Call[Any]) -> Start | None:
+    """For a call that is the whole of a step, or of a tool that is a plain function."""
+    if (scope := SCOPE.get()) is None:
+        return None
+    function = getattr(getattr(scope.op, "tool", None), "function", None)
+    is_tool = isinstance(call.function, partial) and call.function.func is function
+    return scope.new_start() if is_tool or scope.op is call else None
+
+
 class SqliteStepHost(Struct, eq=False):
     """Charges a run for what happens inside a step, and keeps that. To halt the step, it cancels it."""
 
-    _driver: SqliteDriver
+    driver: SqliteDriver
     _entry: StepRecord
     thread: int
     records: Sequence[NestedRecord] = ()
@@ -38,24 +49,15 @@ class SqliteStepHost(Struct, eq=False):
 
     @property
     def is_paused(self) -> bool:
-        return self._driver.served.is_paused
-
-    @property
-    def run(self) -> tuple[str, str]:
-        """The path of its run's store, and that run's id."""
-        return self._driver.database.path, self._driver.run.id
-
-    @property
-    def parks_to_sleep(self) -> bool:
-        return self._driver.parks_to_sleep
+        return self.driver.served.is_paused
 
     @property
     def is_over(self) -> bool:
-        return self._driver.inside.get(self._entry.number) is not self
+        return self.driver.inside.get(self._entry.number) is not self
 
     def journal(self) -> Journal:
         if self.opened is None:
-            driver, entry = self._driver, self._entry
+            driver, entry = self.driver, self._entry
             with _opening:
                 if self.opened is None:
                     names = driver.run.id, entry.number, entry.attempt
@@ -69,42 +71,42 @@ class SqliteStepHost(Struct, eq=False):
         return self.opened
 
     def now(self) -> float:
-        return self._driver.now()
+        return self.driver.now()
 
     def encode(self, value: Any) -> bytes:
-        return self._driver.machine.replay.codec.encode(value)
+        return self.driver.machine.replay.codec.encode(value)
 
     @property
     def is_synced(self) -> bool:
-        return self._driver.database.is_synced
+        return self.driver.database.is_synced
 
     async def keep(self, records: list[NestedRecord], is_synced: bool) -> None:
         committer, job = (
-            self._driver.committer,
-            partial(nested.save, self._driver.run.serial, self._entry, records),
+            self.driver.committer,
+            partial(nested.save, self.driver.run.serial, self._entry, records),
         )
         if not is_synced:
             committer.sync_soon()
         await Commit(committer, (), [job], nested.size_of(records), is_synced)
 
     def keep_blocking(self, records: list[NestedRecord]) -> None:
-        self._driver.database.write(partial(nested.save, self._driver.run.serial, self._entry, records))
+        self.driver.database.write(partial(nested.save, self.driver.run.serial, self._entry, records))
 
     def interrupt(self) -> None:
         if get_ident() == self.thread:
-            self._driver.notify()
+            self.driver.notify()
         else:
-            notify(store_lock(self._driver.database.path, self._driver.run.id))
+            notify(store_lock(self.driver.database.path, self.driver.run.id))
 
     def admit(self, kind: str) -> None:
         try:
-            self._driver.machine.spending.admit(kind)
+            self.driver.machine.spending.admit(kind)
         except BudgetExceeded as exceeded:
             self._halt_run(exceeded)
         self._entry.steps += 1
 
     def charge(self, tokens: int, cost: float | None) -> None:
-        self._driver.machine.spending.charge(tokens, cost)
+        self.driver.machine.spending.charge(tokens, cost)
         self._entry.charge(tokens, cost)
 
     async def save(self) -> None:
@@ -114,7 +116,7 @@ class SqliteStepHost(Struct, eq=False):
             self._halt_run(error)
 
     def _halt_run(self, reason: Exception) -> NoReturn:
-        machine = self._driver.machine
+        machine = self.driver.machine
         machine.halt = machine.halt or reason
         self.interrupt()
         raise CancelledError from None
