@@ -1,7 +1,9 @@
 """Children in a SQLite store: who resumes them, who stops them, and when they may be pruned."""
 
 import asyncio
-from contextlib import suppress
+import shutil
+import sqlite3
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -210,7 +212,7 @@ def test_it_does_not_park_a_step_that_is_not_idempotent(store, folder, monkeypat
 
 def test_an_answer_does_not_wake_a_run_whose_child_cannot_pass_it_on(store, folder):
     async def dying():
-        await once(lambda: store.status("leaf").status == "parked")
+        await once(lambda: store.status("middle").waiting)
         die_once(folder)
 
     async def middle():
@@ -225,3 +227,12 @@ def test_an_answer_does_not_wake_a_run_whose_child_cannot_pass_it_on(store, fold
     store.approve("top", "a")
     assert store.status("top").status == "parked"
     assert [wait.id for wait in park(store.run("top", top)).waiting] == ["b", "2"]
+
+
+def test_a_child_of_format_1_is_still_one(tmp_path):
+    path = shutil.copy(Path(__file__).with_name("format-1.db"), tmp_path)
+    with closing(sqlite3.connect(path)) as db, db:
+        first = "SELECT (serial << 32) + 1 FROM runs WHERE id = 'parked'"
+        db.execute(f"UPDATE steps SET kind = 'child', label = 'Child failed' WHERE id = ({first})")
+    with Store(path) as store:
+        assert store.prune(older_than=0, prefix="failed") == []
