@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx2
 import pytest
 
 from taktio import Event, Exec, gather, http, ops, race, timeout
@@ -183,6 +184,49 @@ async def timing_out(folder):
         return (await Approval("Go on?")).approved
 
 
+async def in_time_or_not(folder):
+    async def look():
+        await ops.Sleep(0 if deployed(folder) else 60)
+
+    try:
+        async with timeout(0.3):
+            await step(look, idempotent=True)
+        await step(note, folder, "shipped")
+    except TimeoutError:
+        await act(folder, "refunded")
+    return (await Approval("Go on?")).approved
+
+
+@as_step(idempotent=True)
+async def pay(folder, memo):
+    note(folder, idempotency_key())
+    if memo == "fatal":
+        die_once(folder)
+
+
+async def paying(folder, memo):
+    await pay(folder, "reworded" if is_rerun(folder) else memo)
+    die_once(folder)
+
+
+async def paying_as_a_model_says(folder):
+    memo = await Ask(Mock(lambda ask: note(folder, f"memo {len(effects(folder))}")), "Word a memo")
+    await pay(folder, memo.text)
+    if "tried" not in effects(folder):
+        raise ConnectionError(note(folder, "tried"))
+
+
+async def paying_again(folder):
+    return await Retry(base=0).run(step(paying_as_a_model_says, folder, idempotent=True))
+
+
+async def remembering(folder):
+    if "asked" in effects(folder):
+        return "nothing to do"
+    note(folder, "asked")
+    return (await Approval("Go on?")).approved
+
+
 async def child(folder):
     return await step(note, folder, f"child {(await Approval('Child?')).note}")
 
@@ -241,6 +285,17 @@ async def chatting(folder, url):
     await act(folder, repr(sorted(replies)))
     await Approval("Go on?")
     return repr(sorted(replies))
+
+
+async def falling_back(folder, url):
+    async with http.Httpx2Client() as client:
+        try:
+            async with timeout(1):
+                way = "first" if "done(apples)" in await chat(client, url, "", "apples") else "refused"
+        except (httpx2.TransportError, TimeoutError) as error:
+            way = type(error).__name__
+    await act(folder, way)
+    return await Approval("Go on?") and way
 
 
 class Opaque:
@@ -449,6 +504,45 @@ class NestedCases:
         runs.approve(None)
         assert runs.run(outer, "timing_out", folder) is True
         assert effects(folder) == ["hung"]
+
+    def test_so_does_an_idempotent_one_if_its_step_went_another_way(self, runs, folder):
+        self.parked(runs.run, outer, "in_time_or_not", folder)
+        deploy(folder)
+        runs.approve(None)
+        assert runs.run(outer, "in_time_or_not", folder) is True
+        assert effects(folder) == ["refunded"]
+
+    @pytest.mark.parametrize("fate", ["drop", 401, pytest.param("hang", marks=pytest.mark.slow)])
+    def test_a_model_call_that_a_step_gave_up_on_fails_again_unsent(self, runs, folder, model, fate):
+        released = threading.Event()
+        model.before = lambda name: released.wait() and "drop" if fate == "hang" else fate
+        try:
+            self.parked(runs.run, outer, "falling_back", folder, model.url)
+        finally:
+            released.set()
+        model.before = lambda name: None
+        runs.approve(None)
+        assert [runs.run(outer, "falling_back", folder, model.url)] == effects(folder) != ["first"]
+        assert model.calls == []
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("memo", ["fatal", "finished"])
+    def test_an_effect_that_has_used_its_key_is_not_given_another(self, runs, folder, memo):
+        with pytest.raises(Diverged, match=r"pay with other arguments.*repeat its finished effects"):
+            runs.survive(outer, "paying", folder, memo)
+        assert len(effects(folder)) == 1
+
+    def test_nor_does_a_retry_have_the_model_word_it_anew(self, runs, folder):
+        runs.run(paying_again, folder)
+        memo, _, tried = effects(folder)
+        assert (memo, tried) == ("memo 0", "tried")
+
+    def test_a_step_that_does_not_come_back_to_what_was_approved_has_diverged(self, runs, folder):
+        self.parked(runs.run, outer, "remembering", folder)
+        runs.approve(None)
+        for _ in range(2):
+            with pytest.raises(Diverged, match=r"which was approved.*session or checkpointer"):
+                runs.run(outer, "remembering", folder)
 
     def test_a_child_that_parks_inside_a_step_parks_its_parent(self, runs, folder):
         (wait,) = self.parked(runs.run, unsafe_outer, "parent", folder)

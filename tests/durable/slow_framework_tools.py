@@ -15,11 +15,13 @@ from langchain.agents import create_agent
 from langchain.tools import ToolRuntime
 from langchain_core.runnables import RunnableConfig
 from langchain_openai import ChatOpenAI
+from langgraph.checkpoint.memory import InMemorySaver
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from taktio import Exec, http
-from taktio.durable import Approval, as_step, step
+from taktio.durable import Approval, Parked, as_step, step
 from tests.durable.stand_in import KEY, model_server
 from tests.durable.support import park
 
@@ -151,3 +153,91 @@ def test_parallel_agents_keep_the_results_of_a_tool_that_only_their_context_tell
         assert Exec(store.run("r", ticket)) == ["done(ada)", "done(bob)"]
     assert closed == ["bob", "ada"]
     assert len(model.calls) == 4
+
+
+def with_a_session(url, tools):
+    session = agents.SQLiteSession("ann")
+    session.get_items = as_step(session.get_items, idempotent=True)
+    session.add_items = as_step(session.add_items)
+    client = openai.AsyncOpenAI(base_url=url, api_key=KEY, http_client=http.Httpx2Client())
+    model = agents.OpenAIChatCompletionsModel("gpt-4o", client)
+    agent = agents.Agent("lead", model=model, tools=list(map(agents.function_tool, tools)))
+
+    async def answer(script):
+        untraced = agents.RunConfig(tracing_disabled=True)
+        return (await agents.Runner.run(agent, script, session=session, run_config=untraced)).final_output
+
+    async def questions():
+        return sum(item.get("role") == "user" for item in await session.get_items())
+
+    return answer, questions
+
+
+def with_a_checkpointer(url, tools):
+    saver, thread = InMemorySaver(), {"configurable": {"thread_id": "ann"}}
+    saver.aget_tuple = as_step(saver.aget_tuple, idempotent=True)
+    model = ChatOpenAI(model="gpt-4o", base_url=url, api_key=KEY, http_async_client=http.Httpx2Client())
+    agent = create_agent(model, tools=tools, checkpointer=saver)
+
+    async def answer(script):
+        return (await agent.ainvoke({"messages": [("user", script)]}, thread))["messages"][-1].content
+
+    async def questions():
+        return sum(each.type == "human" for each in (await agent.aget_state(thread)).values["messages"])
+
+    return answer, questions
+
+
+def refund_and_wipe(effects):
+    @as_step
+    async def refund(order: str) -> str:
+        """Refund an order."""
+        effects.append(order)
+        return "paid"
+
+    async def wipe(order: str) -> str:
+        """Forget an order."""
+        return "wiped" if await Approval("Wipe?") else "refused"
+
+    return [refund, wipe]
+
+
+async def twice_with_an_approval(store, answer):
+    async def ticket():
+        return await step(answer, "refund:a; wipe:a", idempotent=True)
+
+    with pytest.raises(Parked):
+        await store.run("r", ticket)
+    store.approve("r")
+    return await store.run("r", ticket)
+
+
+@pytest.mark.parametrize("framework", [with_a_session, with_a_checkpointer])
+def test_an_agent_whose_memory_is_wrapped_remembers_one_pass(store, framework):
+    async def main():
+        answer, questions = framework(model.url, refund_and_wipe(effects))
+        assert await twice_with_an_approval(store, answer) == "done(paid,wiped)"
+        assert await questions() == 1
+
+    effects = []
+    with model_server() as model:
+        asyncio.run(main())
+    assert effects == ["a"] and model.calls == ["a/0", "a/1", "a/2"]
+
+
+def test_an_agent_that_fell_back_to_another_model_keeps_its_replies(store):
+    def chat_model(server):
+        client = openai.AsyncOpenAI(
+            base_url=server.url, api_key=KEY, http_client=http.Httpx2Client(), max_retries=0
+        )
+        return OpenAIChatModel(f"m{server.server_port}", provider=OpenAIProvider(openai_client=client))
+
+    async def answer(script):
+        agent = pydantic_ai.Agent(FallbackModel(chat_model(first), chat_model(second)), tools=tools)
+        return (await agent.run(script)).output
+
+    tools, outage = refund_and_wipe(effects := []), iter(["drop"] * 2)
+    with model_server() as first, model_server() as second:
+        first.before = lambda name: next(outage, None)
+        assert asyncio.run(twice_with_an_approval(store, answer)) == "done(paid,wiped)"
+    assert (effects, second.calls, first.calls) == (["a"], ["a/0", "a/1"], ["a/2"])

@@ -8,6 +8,7 @@ import gzip
 import json
 import re
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from uuid import uuid4
@@ -145,11 +146,16 @@ class Handler(BaseHTTPRequestHandler):
         kind, pieces = "application/json", [json.dumps(whole)]
         if (status := self.server.before(name) or 200) == 200:
             self.server.calls.append(name)
+        if status == "drop":
+            self.close_connection = True
+            return
         if status not in (200, "break"):
             pieces = [json.dumps({"error": {"message": f"no, {KEY}"}})]
+            if status == "error" and body.get("stream"):
+                kind, pieces = "text/event-stream", [f"data: {pieces[0][:-9]}", f"{pieces[0][-9:]}\n\n"]
         elif body.get("stream") or ":stream" in path:
             kind, pieces = "text/event-stream", stream
-        self.send_response(200 if status == "break" else status)
+        self.send_response(200 if isinstance(status, str) else status)
         pieces = [piece.encode() for piece in pieces]
         if self.server.compresses:
             pieces = [gzip.compress(b"".join(pieces))]
@@ -161,6 +167,7 @@ class Handler(BaseHTTPRequestHandler):
         self.close_connection = status == "break"
         for piece in pieces[:1] if status == "break" else pieces:
             self.wfile.write(piece)
+            time.sleep(self.server.gap)
 
     def log_message(self, *_):
         pass
@@ -168,6 +175,7 @@ class Handler(BaseHTTPRequestHandler):
 
 class Server(ThreadingHTTPServer):
     compresses = False
+    gap = 0  # Seconds between the pieces of a reply.
 
     def handle_error(self, *_):
         pass  # Its clients are killed.
@@ -175,7 +183,10 @@ class Server(ThreadingHTTPServer):
 
 @contextmanager
 def model_server():
-    """Has `url`, the `calls` that it has answered, and `before(name)`, which may give a status or "break"."""
+    """Has `url`, the `calls` that it has answered, and `before(name)`.
+
+    That may give a status, or "drop" for no reply, "break" for half of one, or "error" for one under 200.
+    """
     with Server(("127.0.0.1", 0), Handler) as server:
         server.url, server.calls = f"http://127.0.0.1:{server.server_port}/v1", []
         server.before = lambda name: None

@@ -5,9 +5,10 @@ import multiprocessing
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 from pathlib import Path
 from threading import Event, Thread
+from typing import Annotated
 from uuid import uuid4
 
 import pytest
@@ -57,7 +58,32 @@ async def close(context):
     return context.deps
 
 
+class PrivateAccount:
+    def __init__(self, name):
+        self._name = name
+
+    @as_step
+    async def close(self):
+        return self._name
+
+
+@as_step
+async def close_injected(name: Annotated[str, "InjectedState"]):
+    return name
+
+
+@as_step
+async def kind_of(query):
+    return type(query).__name__
+
+
+QUERIES = {name: make_dataclass(name, ["customer"]) for name in "ab"}
+
 CALLERS = {
+    "a call id that repeats": lambda name: close(RunContext(name, "call_0")),
+    "injected state": close_injected,
+    "private fields": lambda name: PrivateAccount(name).close(),
+    "an argument's class": lambda name: kind_of(QUERIES[name]("ann")),
     "call id": lambda name: close(RunContext(name, f"call_{name}")),
     "dependencies": lambda name: close(RunContext(name, f"pyd_ai_{uuid4().hex}")),
     "object": lambda name: Account(name).close(),
@@ -81,6 +107,112 @@ def test_equal_calls_keep_their_own_results_in_another_order(run, store, caller,
     store.approve("r")
     order = "ab"
     assert Exec(run(work)) == ["a", "b"]
+
+
+@pytest.mark.parametrize("before", ["ba", "b"])
+def test_equal_model_calls_keep_their_replies_by_what_each_branch_did_before(run, store, folder, before):
+    order, replies = before, {}
+
+    async def ask(client, name):
+        await act(folder, name)
+        reply = await chat(client, model.url, "", "apples")
+        assert replies.setdefault(name, reply) == reply
+
+    async def work():
+        async with http.Httpx2Client() as client:
+            tasks = []
+            for name in order:
+                tasks.append(asyncio.create_task(ask(client, name)))
+                await asyncio.sleep(0.03)
+            await asyncio.gather(*tasks)
+        return bool(await Approval("Go on?"))
+
+    with model_server() as model:
+        park(run(work))
+        store.approve("r")
+        order = "ab"
+        assert Exec(run(work))
+    assert len(set(replies.values())) == len(model.calls) == 2
+
+
+def test_agents_that_have_each_others_call_ids_have_diverged(run, store, monkeypatch):
+    monkeypatch.setattr("taktio.durable.run.journal.STRAY_SECONDS", 0.05)
+    ids = "12"
+
+    async def work():
+        results = await asyncio.gather(*map(close, map(RunContext, "ab", ids)))
+        return await Approval("Go on?") and results
+
+    park(run(work))
+    store.approve("r")
+    ids = "21"
+    with pytest.raises(Diverged, match="another agent's call of close"):
+        Exec(run(work))
+
+
+def test_a_call_id_tells_calls_apart_where_their_context_differs_on_each_start(run, store):
+    ids = "12"
+
+    @as_step
+    async def echo(context):
+        return context.tool_call_id
+
+    async def work():
+        results = [await echo(RunContext(uuid4().hex, id)) for id in ids]
+        return await Approval("Go on?") and results
+
+    park(run(work))
+    store.approve("r")
+    ids = "21"
+    assert Exec(run(work)) == ["2", "1"]
+
+
+@pytest.mark.parametrize("failure", ["a timeout", "a neighbour"])
+def test_a_retry_performs_at_once_what_the_failure_had_cancelled(store, folder, failure, monkeypatch):
+    monkeypatch.setattr("taktio.durable.run.journal._TIMEOUT_MARGIN_SECONDS", 600)
+
+    @as_step(idempotent=True)
+    async def look():
+        await asyncio.sleep(0 if effects(folder) else 600)
+
+    @as_step(idempotent=True)
+    async def neighbour():
+        if not effects(folder):
+            raise ConnectionError
+
+    async def work():
+        try:
+            await (asyncio.wait_for(look(), 0.1) if failure == "a timeout" else gather(look(), neighbour()))
+        except Exception:
+            await act(folder, "alerted")
+            raise
+
+    async def program():
+        await Retry(attempts=2, base=0).run(step(work))
+
+    Exec(store.run("r", program))
+    assert effects(folder) == ["alerted"]
+
+
+def test_a_stream_that_is_read_only_to_its_finish_reason_is_recorded(run, store):
+    read = []
+
+    async def work():
+        body = {"model": "m", "messages": [{"role": "user", "content": "apples"}], "stream": True}
+        url = f"{model.url}/chat/completions"
+        async with http.Httpx2Client() as client, client.stream("POST", url, json=body) as reply:
+            async for line in reply.aiter_lines():
+                if "finish_reason" in line:
+                    read.append(line)
+                    break
+        return bool(await Approval("Go on?"))
+
+    with model_server() as model:
+        model.gap = 0.02
+        park(run(work))
+        store.approve("r")
+        assert Exec(run(work))
+    assert read[0] == read[1] and model.calls == ["apples/0"]
 
 
 def test_a_slow_branch_keeps_its_reply_from_one_with_another_system_prompt(run, store):
@@ -182,7 +314,7 @@ def test_each_caller_keeps_its_key_though_none_had_finished(run, folder):
     assert len(effects(folder)) == 3 and len(set(effects(folder))) == 2
 
 
-@pytest.mark.parametrize("failure", [429, "break"])
+@pytest.mark.parametrize("failure", [429, 401, "break", "drop"])
 def test_a_retry_repeats_the_model_call_that_failed_and_not_its_neighbours(store, folder, failure):
     failures = [failure]
 
@@ -268,14 +400,16 @@ def test_reopening_a_run_keeps_the_effects_inside_another_branchs_step(store, fo
     assert effects(folder) == ["refund"]
 
 
-@pytest.mark.parametrize("status", [400, 401])
-def test_a_key_that_a_refusal_quotes_does_not_reach_the_store_in_an_error(run, store, status):
+@pytest.mark.parametrize(
+    ("status", "stream"), [(400, False), (401, False), ("error", False), ("error", True)]
+)
+def test_a_key_that_a_refusal_quotes_does_not_reach_the_store_in_an_error(run, store, status, stream):
     async def work():
         async with http.Httpx2Client() as client:
-            raise RuntimeError(await chat(client, model.url, "", "apples"))
+            raise RuntimeError(await chat(client, model.url, "", "apples", stream=stream))
 
     with model_server() as model, pytest.raises(RuntimeError, match="no, "):
-        model.before = lambda name: status
+        model.before, model.gap = lambda name: status, 0.02
         Exec(run(work))
     files = [file for file in Path(store.path).parent.iterdir() if file.is_file()]
     assert files and not any(KEY.encode() in file.read_bytes() for file in files)

@@ -27,35 +27,35 @@ class Callers:
     def __init__(self) -> None:
         self._seen: dict[int, tuple[ref[Any], Any]] = {}
 
-    def of(self, step: Any) -> bytes:
-        """A digest of the model's id for the call, or else of the step's object, closure and context."""
+    def of(self, step: Any) -> tuple[bytes, bytes]:
+        """Digests of the step's object, closure and context, and of the model's id for the call."""
         try:
-            return self._digest(step)
+            return self._digests(step)
         except Exception:  # A proxy may raise anything when it is looked into.
-            return b""
+            return b"", b""
 
-    def _digest(self, step: Any) -> bytes:
+    def _digests(self, step: Any) -> tuple[bytes, bytes]:
         function, given = step.function, list(step.args)
         while isinstance(function, partial):
             given += [*function.args, *function.keywords.values()]
             function = function.func
         objects = [value for value in given if type(value) not in _PLAIN]
-        for value in objects:
-            id = getattr(value, "__dict__", {}).get("tool_call_id")
-            if isinstance(id, str) and not id.startswith(_MADE_UP_ID):
-                return digest(id)
+        ids = [getattr(value, "__dict__", {}).get("tool_call_id") for value in objects]
+        id = next((each for each in ids if isinstance(each, str) and not each.startswith(_MADE_UP_ID)), None)
         objects += [value for value in given if type(value) is dict and "configurable" in value]
+        objects += [value for value in (step.injected or {}).values() if type(value) in _PLAIN]
         objects.append(getattr(function, "__self__", function))
         for cell in getattr(function, "__closure__", None) or ():
             with suppress(ValueError):  # It is empty.
                 objects.append(cell.cell_contents)
         traits = list(filter(None, map(self._first_traits, objects)))
-        return digest(traits or None, depth=0)
+        return digest(traits or None, depth=0), digest(id)
 
     def _first_traits(self, value: Any) -> Any:
         if (seen := self._seen.get(id(value))) is not None and seen[0]() is value:
             return seen[1]
-        traits = _traits(value, 2)
+        if traits := _traits(value, 2):
+            traits = type(value).__name__, traits
         with suppress(TypeError):
             self._seen[id(value)] = ref(value), traits
         return traits
@@ -69,5 +69,7 @@ def _traits(value: Any, depth: int) -> Any:
         return None
     fields = value if type(value) is dict else attributes(value)
     names = [name for name in _USERS_OWN if name in fields] or list(islice(fields, _FIELDS_MAX))
-    public = [name for name in names if type(name) is str and not name.startswith(("_", "checkpoint"))]
-    return {name: found for name in public if (found := _traits(fields.get(name), depth - 1))}
+    names = [name for name in names if type(name) is str and not name.startswith("checkpoint")]
+    held = {name: found for name in names if (found := _traits(fields.get(name), depth - 1))}
+    # Private fields are the likelier to be caches and counters, so they count only where there are no others.
+    return {name: found for name, found in held.items() if not name.startswith("_")} or held

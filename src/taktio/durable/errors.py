@@ -102,10 +102,13 @@ class NotFound(LookupError):
     """The store has no such run, or the run waits for no such thing."""
 
 
-def diverged(run_id: str, step: int, recorded: str, asked: str) -> Diverged:
+_RESTORE = "restore the code that began the run, or start again under a new id"
+
+
+def diverged(run_id: str, step: int, recorded: str, asked: str, advice: str = _RESTORE) -> Diverged:
     error = Diverged(
         f"run {run_id!r} diverged at step {step}: its history has {recorded}, but the program asked for "
-        f"{asked}; restore the code that began the run, or start again under a new id",
+        f"{asked}; {advice}",
         run_id,
     )
     error.step, error.recorded, error.asked = step, recorded, asked

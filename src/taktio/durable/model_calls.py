@@ -6,20 +6,21 @@ A record holds a reply's status, a few of its headers and its body. Of the reque
 from __future__ import annotations
 
 import zlib
-from collections.abc import AsyncIterator, Awaitable, Iterator
+from asyncio import CancelledError
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import cache
 from types import ModuleType
 from typing import Any
 
 from taktio.core.lowlevel import HANDLERS, Bound, called, unsuspended
 from taktio.durable.budget import FRAMES, LONE_METERING, Meter
-from taktio.durable.model_wire import ModelCall, is_last
+from taktio.durable.model_wire import ModelCall, has_error, is_ending, is_last
 from taktio.durable.run.journal import StepScope
 
 _KEPT_HEADERS = "content-type", "x-request-id", "request-id", "x-should-retry"
 _OF_THE_ENCODING = "content-encoding", "content-length"
 _CREDENTIALS = "authorization", "x-api-key", "api-key", "x-goog-api-key", "key"  # The last in a query.
-_REFUSED_CREDENTIALS = 401, 403, 407  # Never recorded: the key will have been mended.
+_REFUSED_CREDENTIALS = 401, 403, 407  # Asked again, as the key will have been mended.
 _SAFE_METHODS = "GET", "HEAD", "OPTIONS", "PUT", "DELETE"
 _COMPRESS_BYTES, _COMPRESS_STREAM_BYTES = 1 << 18, 1 << 13  # A stream repeats itself in each event.
 
@@ -33,8 +34,13 @@ async def exchange(parent: StepScope, library: ModuleType, request: Any, send: A
         return await send(request)
     await journal.check_shown(parent, call.content.decode, blocking)
     record = await journal.claim(parent, ("model", call.label, call.digest, True), call.wording(), blocking)
-    if record.is_finished:
-        status, headers, body, is_compressed = await journal.recalled(record, blocking)
+    if record.outcome == "cancelled":
+        await journal.time_out_again(parent, record, blocking)
+    elif record.is_finished or journal.went_past(record):
+        if isinstance(reply := await journal.recalled(record, blocking), str):
+            journal.failures.note(request, record)
+            raise getattr(library, reply)("the call failed so when it was first made", request=request)
+        status, headers, body, is_compressed = reply
         if status >= 400:
             journal.failures.note(request, record)
             headers["retry-after-ms"] = "1"  # The wait before the next try has been had.
@@ -48,7 +54,10 @@ async def exchange(parent: StepScope, library: ModuleType, request: Any, send: A
             if (status := response.status_code) >= 400 or (status < 300 and not call.streams(response)):
                 body = await _whole_body(response, blocking)
     except BaseException as error:
-        journal.abandon(scope)
+        if isinstance(error, library.TransportError):  # Its message may quote a header.
+            journal.drop(scope, next(c.__name__ for c in type(error).__mro__ if hasattr(library, c.__name__)))
+        else:
+            journal.abandon(scope, is_cancelled=isinstance(error, CancelledError))
         if isinstance(error, Exception):
             journal.failures.note(request, record)
         if response is not None and response.is_success:
@@ -62,15 +71,20 @@ async def exchange(parent: StepScope, library: ModuleType, request: Any, send: A
     elif status >= 400:
         stream = library.ByteStream(body := _without_credentials(body, request))
         journal.failures.note(request, record)
+        reply = _reply(scope, response, body, _COMPRESS_BYTES)
         if status in _REFUSED_CREDENTIALS:
-            journal.abandon(scope)
+            journal.drop(scope, reply)
         else:
-            await journal.finish(scope, "error", _reply(scope, response, body, _COMPRESS_BYTES), blocking)
+            await journal.finish(scope, "error", reply, blocking)
     else:
+        if has_error(body):
+            body = _without_credentials(body, request)
         stream = library.ByteStream(body)
         await _keep(scope, call, response, body, _meters(), blocking, is_stream=False)
     headers = response.headers
-    if "content-encoding" in headers or status >= 400:  # The body is passed on decoded.
+    if "content-encoding" in headers or (
+        body is not None and body is not response.content
+    ):  # It has changed.
         headers = [pair for pair in headers.multi_items() if pair[0] not in _OF_THE_ENCODING]
     return type(response)(status, headers=headers, stream=stream, extensions=response.extensions)
 
@@ -157,12 +171,12 @@ class _Recording:
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         chunks = self._response.aiter_bytes()
-        while chunk := await self._receive(anext(chunks, b""), False):
+        while chunk := await self._receive(lambda: anext(chunks, b""), False):
             yield chunk
 
     def __iter__(self) -> Iterator[bytes]:
         chunks = self._response.iter_bytes()
-        while chunk := unsuspended(self._receive(called(next, chunks, b""), True)):
+        while chunk := unsuspended(self._receive(lambda: called(next, chunks, b""), True)):
             yield chunk
 
     async def aclose(self) -> None:
@@ -173,17 +187,31 @@ class _Recording:
         self._response.close()
         unsuspended(self._end(True, is_whole=False))
 
-    async def _receive(self, reading: Awaitable[bytes], blocking: bool) -> bytes:
+    async def _receive(self, read: Callable[[], Awaitable[bytes]], blocking: bool) -> bytes:
+        """A reader may stop at the reason for finishing, so that is held back until the stream has ended."""
+        received, start = self._received, len(self._received)
+        while True:
+            received += (chunk := await self._read(read()))
+            is_whole = not chunk or (self._is_stream and is_last(received))
+            if is_whole or not (self._is_stream and is_ending(received, start)):
+                break
+        if is_whole:
+            if has_error(received):
+                received[start:] = _without_credentials(bytes(received[start:]), self._response.request)
+            await self._end(blocking, is_whole=True)
+        return bytes(received[start:])
+
+    async def _read(self, reading: Awaitable[bytes]) -> bytes:
         try:
             with _unmetered():
-                chunk = await self._journal.running(self._scope, reading)
+                return await self._journal.running(self._scope, reading)
+        except CancelledError:
+            if not self._is_over:
+                self._journal.abandon(self._scope, is_cancelled=True)
+            raise
         except Exception:
             self._journal.failures.note(self._response.request, self._scope.record)
             raise
-        self._received += chunk
-        if not chunk or (self._is_stream and is_last(self._received)):
-            await self._end(blocking, is_whole=True)
-        return chunk
 
     async def _end(self, blocking: bool, *, is_whole: bool) -> None:
         if self._is_over:

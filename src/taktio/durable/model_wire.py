@@ -29,6 +29,9 @@ _LAST_EVENT = re.compile(
     rb"(message_stop|response\.(completed|incomplete|failed))\b)",
     re.MULTILINE,
 )
+_ERROR = re.compile(rb'"error": ?[{"]|"type": ?"error"')
+_ENDING = re.compile(rb'"(?:finish_reason|stop_reason|finishReason)": ?"(?!null)\w|' + _ERROR.pattern)
+_ENDING_BYTES = 20  # A chunk may end within one.
 _USAGE = re.compile(rb'"usage(?:Metadata)?": ?\{')
 _DELTA = re.compile(rb'"(?:content|text|delta|arguments|partial_json|thinking)": ?"((?:[^"\\]|\\.)*)"')
 
@@ -104,6 +107,16 @@ def is_last(events: bytes | bytearray) -> bool:
         return False
     start = max(0, events.rfind(blank, 0, -len(blank)))
     return _LAST_EVENT.search(events, start) is not None
+
+
+def is_ending(events: bytearray, start: int) -> bool:
+    """Whether what came from `start` on says that the reply has finished, or has failed."""
+    return _ENDING.search(events, max(0, start - _ENDING_BYTES)) is not None
+
+
+def has_error(reply: bytes | bytearray) -> bool:
+    """Gateways and streams report errors with the status 200."""
+    return _ERROR.search(reply) is not None
 
 
 class _Event(msgspec.Struct):

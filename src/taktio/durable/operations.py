@@ -37,7 +37,7 @@ _PLAIN = frozenset({type(None), bool, int, float, str, bytes, list, dict, tuple}
 class Step(Op[T]):
     """What `step` makes."""
 
-    __slots__ = ("args", "function", "idempotent", "identity", "is_async", "name")
+    __slots__ = ("args", "function", "idempotent", "identity", "injected", "is_async", "name")
     journal_kind = "step"
 
     def __init__(
@@ -48,6 +48,7 @@ class Step(Op[T]):
         self.idempotent = idempotent
         self.name = name
         self.identity: Any = None  # Stands for its arguments.
+        self.injected: dict[str, Any] | None = None  # Those that a framework gave, which that leaves out.
         if type(function) is FunctionType:
             self.is_async = function.__code__.co_flags & CO_COROUTINE != 0
         else:
@@ -204,4 +205,6 @@ def idempotency_key() -> str:
         raise RuntimeError(
             "only an effect has an idempotency key: ask inside a step or a tool of a durable run"
         )
+    if (scope := SCOPE.get()) is not None and scope.record is not None:
+        scope.host.journal().note_key(scope)
     return str(key)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import takewhile
+from math import inf
 from typing import Any
 
 from taktio.durable.errors import related
@@ -21,7 +22,7 @@ class Failures:
         self._records[id(sign)] = sign, record.number
 
     def blamed(self, error: Exception, inside: Iterable[NestedRecord]) -> list[NestedRecord]:
-        """Those whose failure ended the step.
+        """Those whose failure ended the step, and those that it or a timeout that escaped had cancelled.
 
         If none failed, the step did not like an outcome, so that is all that came after its last effect.
         """
@@ -31,8 +32,11 @@ class Failures:
         failed = {self._records[id(sign)][1] for sign in signs if id(sign) in self._records}
         blamed = [each for each in records if each.number in failed]
         refused = {each.digest for each in blamed if each.kind == "model"}  # An SDK tries several times.
-        blamed += [each for each in records if each.digest in refused and each.outcome == "error"]
+        blamed += [each for each in records if each.digest in refused and each.has_failed]
         blamed += [
             each for each in takewhile(lambda each: each.outcome != "ok", records) if each.kind == "model"
         ]
-        return blamed or list(takewhile(lambda each: not each.is_unsafe and each.kind != "approval", records))
+        first = min([each.ended or inf for each in blamed if each.number in failed], default=inf)
+        since = -inf if any(isinstance(each, TimeoutError) for each in errors) else first
+        cut = [r for r in records if r.outcome == "cancelled" and r.idempotent and (r.ended or 0) >= since]
+        return cut + (blamed or list(takewhile(lambda r: not r.has_effect and r.kind != "approval", records)))

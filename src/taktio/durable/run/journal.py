@@ -17,6 +17,7 @@ import time
 from asyncio import CancelledError
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from contextvars import ContextVar
 from threading import RLock, get_ident
 from typing import Any, NoReturn, Protocol, TypeVar
 from uuid import uuid4
@@ -27,7 +28,7 @@ from msgspec.structs import replace
 from taktio import Op, ops
 from taktio._guard import redact
 from taktio._interception import INTERCEPTOR
-from taktio.core.lowlevel import Bound, called
+from taktio.core.lowlevel import Bound, called, unsuspended
 from taktio.durable.budget import FRAMES, LONE_METERING, Meter
 from taktio.durable.callers import Callers
 from taktio.durable.codec import Codec
@@ -53,6 +54,14 @@ _TICK_SECONDS = 0.025
 _TIMEOUT_MARGIN_SECONDS = 1.0
 
 FAILURES = CannotPark, ResultLost
+_ADVICE = (
+    "restore the code that began the run. If that has not changed, the step reads something that has, such "
+    "as the clock, a random id, or an agent's session or checkpointer: read that in a step of its own. "
+    "Under a new id, the run would repeat its finished effects"
+)
+
+# The record whose result a task was last given. It tells apart the equal requests of parallel branches.
+_FOLLOWS: ContextVar[int] = ContextVar("taktio.durable.follows", default=0)
 
 T = TypeVar("T")
 Proceed = Callable[[Any], Awaitable[Any]]
@@ -109,6 +118,8 @@ class StepScope(Struct, eq=False):
         carry_steps_into_threads()
         SCOPE.set(self)
         INTERCEPTOR.set(_intercept)
+        if _FOLLOWS.get():
+            _FOLLOWS.set(0)
 
     def charge(self, tokens: int, cost: float | None) -> None:
         for each in self.chain():
@@ -159,6 +170,7 @@ class Journal:
         self._number = number
         self._attempt = attempt
         self._loaded = loaded  # An answer that was given before this time is among the records.
+        self._opened = host.now()
         self._fetch: Any = fetch  # Reads a `STORED` value by its record's number, and may block.
         self._recall = Recall([record for record in records if record.kind != "patch"], attempt)
         self._patches = {record.label: bool(record.starts) for record in records if record.kind == "patch"}
@@ -196,7 +208,9 @@ class Journal:
                         self._update(record, failed_attempt=self._attempt)
             elif not (self.halt or error) and (denial := ignored(self._denials, value)):
                 self.halt = denial.stop(self._run_id, f"what follows step {self._number}")
-            for record in self._recall.unclaimed.values():
+            elif not (self.halt or error) and (approved := self._recall.undelivered()):
+                self.halt = self._diverged(f"{approved.label}, which was approved,", "nothing more")
+            for record in () if isinstance(self.halt, Diverged) else self._recall.unclaimed.values():
                 if record.waits:
                     self._update(record, waits=False)
             return self._take_unsaved()
@@ -214,7 +228,7 @@ class Journal:
         if series is None or series.op is not op or kind not in ("step", "tool"):
             series = Series(None)
         if series.origin is None:
-            caller = self._callers.of(op) if kind == "step" else b""
+            caller = self._callers.of(op) if kind == "step" else (b"", b"")
             series.origin = (await self.claim(parent, description, wording, blocking, caller)).number
         record = self._records[series.origin]
         if record.outcome == "error" and record.tries < series.attempt:
@@ -228,6 +242,8 @@ class Journal:
             return await self._approval(parent, record, op, blocking)
         if record.is_unsafe and not record.is_finished:
             await self._doubt(parent, record, op, str(key), blocking)
+        elif record.outcome == "cancelled":
+            await self.time_out_again(parent, record, blocking)
         if record.is_finished:
             return await self.recalled(record, blocking)
         record.tries = series.attempt
@@ -256,19 +272,26 @@ class Journal:
                 self._update(record, starts=int(is_new))
             return self._patches[name]
 
+    def note_key(self, scope: StepScope) -> None:
+        """An effect is about to use its key. No rerun may then give it another, so that is kept first."""
+        record: Any = scope.record
+        if record.idempotent and not record.is_keyed:
+            self._update(record, is_keyed=True)
+            unsuspended(self._keep(scope, True))
+
     async def claim(
         self,
         parent: StepScope,
         description: Description,
         wording: Wording | None,
         blocking: bool,
-        caller: bytes = b"",
+        caller: tuple[bytes, bytes] = (b"", b""),
     ) -> NestedRecord:
         """The record that a request stands for, or else a new one."""
         kind, label, digest, idempotent = description
         within, label = parent.record.number if parent.record else 0, redact(label, self.codec.keys)
         asked = NestedRecord(0, within, kind, label, digest, bool(idempotent), self._host.now(), wording)
-        asked.caller = caller
+        (asked.caller, asked.call_id), asked.follows = caller, _FOLLOWS.get()
         recall, has_paused = self._recall, False
         while True:
             with self._lock:
@@ -278,15 +301,18 @@ class Journal:
                     return self._add(asked)
                 if (record := recall.take(asked, has_paused)) is not None:
                     return record
-                is_displaced = recall.is_displaced(asked)
-                alike = None if is_displaced else recall.equal(asked) or recall.reworded(asked)
-                if not (alike or is_displaced or recall.strays(asked)):
+                is_displaced, is_crossed = recall.is_displaced(asked), recall.is_crossed(asked)
+                alike = None if is_displaced or is_crossed else recall.equal(asked) or recall.reworded(asked)
+                if not (alike or is_displaced or is_crossed or recall.strays(asked)):
                     return self._add(asked)
             if alike is not None:
                 has_paused = await self._yield_to_owner(alike, blocking)
             elif is_displaced:
                 halt = self._diverged("an outcome that another call was given", asked.label)
                 await self._wait(parent, blocking, 0, halt)
+            elif is_crossed:
+                halt = self._diverged(f"another agent's call of {asked.label} under that id", asked.label)
+                await self._wait(parent, blocking, STRAY_SECONDS, halt, lambda: recall.is_crossed(asked))
             else:  # It has strayed, unless a parallel branch is about to ask for the recorded one.
                 halt = self._diverged(*recall.difference(asked))
                 await self._wait(parent, blocking, STRAY_SECONDS, halt, lambda: recall.strays(asked))
@@ -323,10 +349,30 @@ class Journal:
             value = self.codec.decode(data or b"")
         except Exception as error:
             await self._stop(error, blocking)
+        _follow(record)
         if record.outcome == "error" and isinstance(value, BaseException):
             self.failures.note(value, record)
             raise value
         return value
+
+    def went_past(self, record: NestedRecord) -> bool:
+        return self._recall.went_past(record)
+
+    async def time_out_again(self, parent: StepScope, record: NestedRecord, blocking: bool) -> None:
+        """Let what cancelled a request do so again, or the step would now take another way. It may not."""
+        if self.went_past(record):
+            seconds = record.lasted  # The timeout may cover earlier requests too, which now take no time.
+        elif record.is_unsafe:
+            seconds = (record.ended or 0) - record.started
+        else:
+            return
+        waiting = StepScope(self._host, None, True, record, parent)
+        try:
+            await self.running(waiting, _sleep(seconds + _TIMEOUT_MARGIN_SECONDS, blocking))
+        except CancelledError:
+            with self._lock:
+                self._recall.claim_within(record)
+            raise
 
     async def begin(self, parent: StepScope, record: NestedRecord, op: Any, blocking: bool) -> StepScope:
         """Count an effect, and keep its intent: at once if a rerun needs it, or else with the next record."""
@@ -348,8 +394,7 @@ class Journal:
                 record, starts=record.starts + 1, started=self._host.now(), outcome=None, answer=None
             )
             self._running.add(scope)
-        # Unless its caller is kept, a rerun could give its key to another.
-        if not record.idempotent or record.caller or not (record.kind in MODEL_CALLS or self._host.is_synced):
+        if not record.idempotent or not (record.kind in MODEL_CALLS or self._host.is_synced):
             try:
                 await self._keep(scope, blocking)
                 self._check()
@@ -385,6 +430,7 @@ class Journal:
             await self._keep(scope, blocking, is_synced=False)
         finally:
             self._set_running(scope, False)
+        _follow(record)
         if self._fetch is not None and len(data) > LARGE_BYTES:
             record.value = STORED
 
@@ -395,7 +441,15 @@ class Journal:
             if self._is_closed:
                 self.halt = self.halt or CancelledError()
             elif is_cancelled and not self.is_over:
-                self._update(scope.record, outcome="cancelled", ended=self._host.now())
+                now = self._host.now()
+                self._update(scope.record, outcome="cancelled", ended=now, lasted=now - self._opened)
+
+    def drop(self, scope: StepScope, failure: Any) -> None:
+        """A model call has failed in a way that may pass. It is asked again, unless the step `went_past`."""
+        self.abandon(scope)
+        self._update(
+            scope.record, outcome="dropped", ended=self._host.now(), value=self._host.encode(failure)
+        )
 
     async def running(self, scope: StepScope, work: Awaitable[T]) -> T:
         """While an effect is running, its step does not park."""
@@ -462,10 +516,8 @@ class Journal:
                 self._update(record, outcome=outcome, value=answer.value, ended=answer.at)
             return
         record.detail = self.codec.encode([key, record.label + shown_arguments(op)])
-        if record.outcome == "cancelled" and not record.waits:  # Let the same timeout strike again.
-            took = (record.ended or 0) - record.started
-            waiting = StepScope(self._host, None, True, record, parent)
-            await self.running(waiting, _sleep(took + _TIMEOUT_MARGIN_SECONDS, blocking))
+        if record.outcome == "cancelled" and not record.waits:
+            await self.time_out_again(parent, record, blocking)
         if record.waits or not is_expected():
             await self._ask_person(parent, record, blocking)
         with self._lock:
@@ -545,7 +597,7 @@ class Journal:
         return halt
 
     def _diverged(self, recorded: str, asked: str) -> Diverged:
-        return diverged(self._run_id, self._number, f"{recorded} inside that step", asked)
+        return diverged(self._run_id, self._number, f"{recorded} inside that step", asked, _ADVICE)
 
     async def _stop(self, halt: BaseException | None, blocking: bool) -> NoReturn:
         self._is_closed, self.halt = True, self.halt or halt
@@ -618,6 +670,11 @@ class Journal:
             raise
         for each in chain:
             each.is_kept = True
+
+
+def _follow(record: NestedRecord) -> None:
+    if record.outcome == "ok" or record.kind not in MODEL_CALLS:  # A rerun may skip a call's failed tries.
+        _FOLLOWS.set(record.number)
 
 
 def _sleep(seconds: float, blocking: bool) -> Awaitable[None]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from itertools import islice
+from math import inf
 from typing import Any
 
 from msgspec import Struct
@@ -48,6 +49,10 @@ class NestedRecord(Struct, array_like=True, gc=False):
     caller: bytes = b""  # Tells it from equal steps: see `callers`.
     ordinal: int = 0  # Among equal requests. It goes into the idempotency key.
     tries: int = 1  # Those of a `Retry` inside the step share a record.
+    call_id: bytes = b""  # A digest of the model's id for a tool call.
+    follows: int = 0  # The record whose result its task had last been given.
+    is_keyed: bool = False  # Whether it is idempotent, and has read its key.
+    lasted: float = 0.0  # If it was cancelled, for how long that start of the outer step had gone on.
 
     @property
     def is_finished(self) -> bool:
@@ -57,6 +62,15 @@ class NestedRecord(Struct, array_like=True, gc=False):
     def is_unsafe(self) -> bool:
         """Whether it has started, and must not start again unasked."""
         return bool(self.starts and not self.idempotent and self.outcome != "parked")
+
+    @property
+    def has_effect(self) -> bool:
+        """Whether to perform it under other arguments, and so under another key, could repeat an effect."""
+        return self.is_unsafe or self.is_keyed
+
+    @property
+    def has_failed(self) -> bool:
+        return self.outcome in ("error", "dropped")
 
     def forget(self) -> None:
         """Have it performed again."""
@@ -82,12 +96,15 @@ class Recall:
         self._indexes: dict[Hashable, OrderedDict[int, NestedRecord]] = defaultdict(OrderedDict)
         self._children: dict[int, list[NestedRecord]] = defaultdict(list)
         self._unsafe: Counter[str | bytes] = Counter()  # By name, and by arguments.
+        self._keyed: Counter[str] = Counter()
         self._steps: Counter[str] = Counter()  # Steps and tool calls, by name.
         self._latest = 0.0  # When the last record began that is not a model call.
+        self._went_on = 0.0  # When the last began that came to something.
         self.rewordings: set[Hashable] = set()
         self._has_guessed = False
         self._asked = 0.0  # When a person was asked the latest question that has been claimed.
-        self._by_count: set[str] = set()  # Steps whose callers differ from one start to the next.
+        # Requests whose callers differ from one start to the next. None stands for all that have a call id.
+        self._varying: set[str | None] = set()
         records = list(records)
         for record in records:
             if record.failed_attempt not in (0, attempt):
@@ -110,19 +127,23 @@ class Recall:
             self._count(record, 1)
             if record.kind not in MODEL_CALLS:
                 self._latest = max(self._latest, record.started)
+            if record.is_finished or record.has_effect or record.kind == "approval":
+                self._went_on = max(self._went_on, record.started)
             for key in _keys(record):
                 self._indexes[key][record.number] = record
 
     def take(self, asked: Any, may_guess: bool) -> NestedRecord | None:
         """Claim the record of a request. One that is only alike will do if it `may_guess`, or did before."""
-        record: Any = self._first(_keys(asked)[0])
-        if record is None and self.is_displaced(asked):
+        record: Any = self._first([_closest(asked)])
+        if record is None and (self.is_displaced(asked) or self.is_crossed(asked)):
             return None
         if record is None and (record := self.equal(asked)) is not None:
-            if not (may_guess or asked.label in self._by_count):
+            varying = None if asked.call_id and asked.call_id == record.call_id else asked.label
+            if not (may_guess or varying in self._varying):
                 return None
-            self._by_count.add(asked.label)
-            self._displaced.add(_keys(record)[0])
+            self._varying.add(varying)
+            if _identity(record) != _identity(asked):
+                self._displaced.add(_identity(record))
         elif record is None:
             if (record := self.reworded(asked)) is None:
                 return None
@@ -130,31 +151,41 @@ class Recall:
             if not (may_guess or texts in self.rewordings):
                 return None
             self.rewordings.add(texts)
-            self._displaced.add(_keys(record)[0])
+            self._displaced.add(_identity(record))
             self._has_guessed |= texts[0] != texts[1]
         self._claim(record)
         if record.kind == "approval":
             self._asked = max(self._asked, record.started)
         if not record.is_finished:
-            record.digest, record.wording, record.caller = asked.digest, asked.wording, asked.caller
+            record.digest, record.wording = asked.digest, asked.wording
+            record.caller, record.call_id, record.follows = asked.caller, asked.call_id, asked.follows
         return record  # type: ignore[no-any-return]
 
     def is_displaced(self, asked: NestedRecord) -> bool:
         """Whether its record went to another request, by a guess that has now proved wrong."""
-        return _keys(asked)[0] in self._displaced
+        return _identity(asked) in self._displaced and not self._first([_identity(asked)])
+
+    def is_crossed(self, asked: NestedRecord) -> bool:
+        """Whether it has one record's call id and another's context, as when two agents swapped replies."""
+        if not asked.call_id or self._first([_identity(asked)]):
+            return False
+        return all(self._first([key]) for key in _by_caller(asked))
 
     def equal(self, asked: NestedRecord) -> NestedRecord | None:
-        """The next record of a step with that name and those arguments, whoever its caller was."""
-        return self._first(_keys(asked)[1]) if asked.kind == "step" else None
+        """The next record with that name and those arguments, whose caller is the most like this one's."""
+        return self._first(_equals(asked))
 
-    def _first(self, key: Hashable) -> NestedRecord | None:
-        return next(iter(self._indexes.get(key, {}).values()), None)
+    def _first(self, keys: list[Hashable]) -> NestedRecord | None:
+        return next(iter(self._found(keys).values()), None)
+
+    def _found(self, keys: list[Hashable]) -> dict[int, NestedRecord]:
+        return next(filter(None, map(self._indexes.get, keys)), {})
 
     def reworded(self, asked: NestedRecord) -> Any:
         """The recorded model call that `asked` clearly stands for, or None."""
         if (wording := asked.wording) is None or not self.unclaimed:
             return None
-        found = next(filter(None, map(self._indexes.get, _keys(asked)[1:])), OrderedDict())
+        found = self._found(_alikes(asked))
         scored: list[tuple[Any, Any]] = [
             (likeness, record)
             for record in islice(found.values(), _CANDIDATES_MAX)
@@ -163,13 +194,12 @@ class Recall:
         if not scored:
             return None
         best = max(likeness for likeness, _ in scored)
-        first, *rivals = [record for likeness, record in scored if likeness == best]
+        likeliest = [record for likeness, record in scored if likeness == best]
+        if len({record.wording.exact for record in likeliest}) > 1:
+            return None
+        first, *rivals = [record for record in likeliest if record.follows == asked.follows] or likeliest
         # Calls that were made one after another are asked for in that order again.
-        is_clear = all(
-            r.wording.exact == first.wording.exact
-            and (r.digest == first.digest or (first.ended or r.started + 1) <= r.started)
-            for r in rivals
-        )
+        is_clear = all(r.digest == first.digest or (first.ended or inf) <= r.started for r in rivals)
         # Other words may be another question. To ask costs a call, and can do harm only if the step went on
         # from the recorded reply to something that is on record too.
         is_meant = best[0] or (wording.exact, first.wording.exact) in self.rewordings
@@ -178,9 +208,10 @@ class Recall:
     def strays(self, asked: NestedRecord) -> bool:
         """Whether a new request could be a recorded one that has changed, and so must not be performed.
 
-        That is an unsafe effect with another's name or arguments; or any, if it may follow a mistaken reply.
+        That is an unsafe effect with another's name or arguments; or any with the name of one that has read
+        its key, or that may follow a mistaken reply.
         """
-        if self._has_guessed and self._steps[asked.label]:
+        if self._keyed[asked.label] or (self._has_guessed and self._steps[asked.label]):
             return True
         return not asked.idempotent and bool(self._unsafe[asked.label] or self._unsafe[asked.digest])
 
@@ -192,6 +223,7 @@ class Recall:
 
     def _count(self, record: NestedRecord, change: int) -> None:
         self._steps[record.label] += change * (record.kind in ("step", "tool"))
+        self._keyed[record.label] += change * record.is_keyed
         for key in record.label, record.digest:
             self._unsafe[key] += change * record.is_unsafe
 
@@ -208,10 +240,19 @@ class Recall:
         since been asked after: such records may never be claimed.
         """
         return any(
-            each.is_unsafe
+            each.has_effect
             or ((each.is_finished or each.kind not in MODEL_CALLS) and each.started >= self._asked)
             for each in self.unclaimed.values()
         )
+
+    def went_past(self, record: NestedRecord) -> bool:
+        """Whether a request came to nothing and the step went on without it, as a rerun then must."""
+        return record.outcome in ("cancelled", "dropped") and self._went_on >= (record.ended or inf)
+
+    def undelivered(self) -> NestedRecord | None:
+        """A question that a person has said yes to, and that this start has not come back to."""
+        answered = [each for each in self.unclaimed.values() if each.waits and each.answer]
+        return next((each for each in answered if each.answer and each.answer.verdict == "approved"), None)
 
     def claim_within(self, record: NestedRecord) -> None:
         """A record's outcome is known, so nothing inside it will be asked for."""
@@ -222,11 +263,35 @@ class Recall:
 
 def _keys(record: NestedRecord) -> list[Hashable]:
     """Where a record is indexed, from the closest match to the loosest."""
-    keys: list[Hashable] = [(record.parent, record.kind, record.label, record.digest, record.caller)]
-    if record.kind == "step":
-        keys.append((record.parent, record.label, record.digest))
-    elif (wording := record.wording) is not None:
-        shape, said = (record.parent, wording.shape), wording.said
-        keys += [(shape, said.whole, wording.system.whole), (shape, "whole", said.whole)]
-        keys += [(shape, "figures", said.figures)]
-    return keys
+    return [_closest(record), *_equals(record), *_alikes(record)]
+
+
+def _identity(record: NestedRecord) -> Hashable:
+    return record.parent, record.kind, record.label, record.digest, record.caller, record.call_id
+
+
+def _closest(record: NestedRecord) -> Hashable:
+    """What it follows may vary, as in a pool of workers, so that only decides between equal records."""
+    return _identity(record), 0 if record.call_id else record.follows
+
+
+def _equals(record: NestedRecord) -> list[Hashable]:
+    if record.kind != "step":
+        return [_identity(record)]
+    return [_identity(record), *_by_caller(record), (record.parent, record.label, record.digest)]
+
+
+def _by_caller(record: NestedRecord) -> list[Hashable]:
+    request = record.parent, record.label, record.digest
+    return [(request, "id", record.call_id), (request, "context", record.caller)] if record.call_id else []
+
+
+def _alikes(record: NestedRecord) -> list[Hashable]:
+    if (wording := record.wording) is None:
+        return []
+    shape, said = (record.parent, wording.shape), wording.said
+    return [
+        (shape, said.whole, wording.system.whole),
+        (shape, "whole", said.whole),
+        (shape, "figures", said.figures),
+    ]
