@@ -1,5 +1,6 @@
 """What a stopping server holds back: calls that wait for a thread, and children inside steps."""
 
+import asyncio
 import time
 from pathlib import Path
 
@@ -99,3 +100,15 @@ def test_a_child_inside_a_step_pauses_only_if_that_step_can_start_again(store, f
     assert effects(folder) == ["first"] + ["second"] * (not idempotent)
     assert serving(store, ended(store, "r"))[0].run.status == "done"
     assert effects(folder) == ["first", "second"]
+
+
+def test_a_plain_step_needs_no_second_thread_of_the_pool_to_keep_a_record(store, pool):
+    def ask():
+        return asyncio.run(asyncio.to_thread(lambda: Exec(Approval("Go on?")).approved))
+
+    async def program():
+        return await step(ask)
+
+    park(store.run("r", program))
+    store.approve("r")
+    assert Exec(store.run("r", program)) is True

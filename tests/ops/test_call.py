@@ -4,6 +4,7 @@ import threading
 from functools import partial
 
 from taktio import Exec, gather, ops, race
+from taktio.ops import threads
 from tests.support import caught, until
 
 VARIABLE = contextvars.ContextVar("variable")
@@ -82,6 +83,14 @@ def test_abandoned_calls_do_not_use_up_the_pool():
         assert Exec(race(ops.Call(len, "ab"), ops.Sleep(20))) == 2
     finally:
         release.set()
+
+
+def test_a_full_pool_of_calls_can_make_calls_of_their_own(monkeypatch):
+    def nested(depth):
+        return depth and 1 + Exec(ops.Call(nested, depth - 1))
+
+    monkeypatch.setattr(threads, "_pool", threads.ThreadPool(1))
+    assert nested(3) == 3
 
 
 def test_a_full_pool_of_calls_does_not_hold_up_files():

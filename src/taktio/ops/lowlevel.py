@@ -2,6 +2,6 @@
 
 from taktio.ops.call import START_OF, OnAsyncio
 from taktio.ops.leftovers import waiting as has_leftovers
-from taktio.ops.threads import InThread, Start, ThreadPool, forget
+from taktio.ops.threads import FileCall, InThread, Start, ThreadPool, forget
 
-__all__ = ["START_OF", "InThread", "OnAsyncio", "Start", "ThreadPool", "forget", "has_leftovers"]
+__all__ = ["START_OF", "FileCall", "InThread", "OnAsyncio", "Start", "ThreadPool", "forget", "has_leftovers"]

@@ -48,7 +48,7 @@ class InThread(Offload):
         self.start = start
 
     def launch(self, deliver: Deliver) -> Callable[[], bool]:
-        pool = self.pool or (_file_pool if isinstance(self, FileCall) else _pool)
+        pool = self.pool or (_file_pool if isinstance(self, FileCall) else _worker.inner or _pool)
         work = _ThreadCall(self, deliver, pool)
         pool.submit(work)
         return work.stop
@@ -123,6 +123,7 @@ class ThreadPool:
 
     def __init__(self, most: int = MOST_THREADS) -> None:
         self._most = most
+        self._inner: ThreadPool | None = None
         self._queue: deque[_ThreadCall] = deque()
         self._wakeup = threading.Lock()  # Released to wake a thread.
         self._wakeup.acquire()
@@ -165,6 +166,8 @@ class ThreadPool:
         self._waking = True
 
     def _serve(self) -> None:
+        with self._lock:
+            _worker.inner = self._inner = self._inner or ThreadPool()
         while True:
             self._drain()
             while not self._wakeup.acquire(timeout=_IDLE_SECONDS):
@@ -195,6 +198,12 @@ class ThreadPool:
         return work
 
 
-_pool, _file_pool = ThreadPool(), ThreadPool()
+class _Worker(threading.local):
+    # For the calls that a call makes. On one pool, every thread could wait for one that is queued behind it.
+    inner: ThreadPool | None = None
+
+
+_pool, _file_pool, _worker = ThreadPool(), ThreadPool(), _Worker()
+os.register_at_fork(after_in_child=lambda: setattr(_worker, "inner", None))
 os.register_at_fork(after_in_child=_file_pool.__init__)  # type: ignore[misc]
 os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]

@@ -43,7 +43,7 @@ from taktio.durable.run.machine import MENDABLE
 from taktio.durable.run.recall import LARGE_BYTES, MODEL_CALLS, STORED, NestedRecord, Recall
 from taktio.durable.threads import carry_steps_into_threads
 from taktio.durable.wording import Wording, wording_of_ask
-from taktio.ops.lowlevel import InThread, Start
+from taktio.ops.lowlevel import FileCall, Start
 
 # How long nothing may move inside a step before it is taken that no other request is on its way.
 PARK_SECONDS = 0.1
@@ -373,7 +373,7 @@ class Journal:
                     meter.charge(record.tokens, record.cost)
         try:
             if (data := record.value) == STORED:
-                data = await (called if blocking else InThread)(self._fetch, record.number)
+                data = await (called if blocking else FileCall)(self._fetch, record.number)
             value = self.codec.decode(data or b"")
         except Exception as error:
             await self._stop(error, blocking)
@@ -691,7 +691,7 @@ class Journal:
             elif get_ident() == self._host.thread:
                 await self._host.keep(records, is_synced)
             else:
-                await InThread(self._host.keep_blocking, records)
+                await FileCall(self._host.keep_blocking, records)
         except BaseException as error:
             with self._lock:
                 self._unsaved |= {record.number: self._records[record.number] for record in records}

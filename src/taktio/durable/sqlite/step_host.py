@@ -19,7 +19,7 @@ from taktio.durable.run.recall import NestedRecord
 from taktio.durable.sqlite import nested
 from taktio.durable.sqlite.commits import Commit
 from taktio.durable.sqlite.locks import notify, store_lock
-from taktio.ops.lowlevel import InThread, Start
+from taktio.ops.lowlevel import FileCall, Start
 
 if TYPE_CHECKING:
     from taktio.durable.sqlite.driver import SqliteDriver
@@ -111,7 +111,7 @@ class SqliteStepHost(Struct, eq=False):
 
     async def save(self) -> None:
         try:
-            await (self.keep([], False) if get_ident() == self.thread else InThread(self.keep_blocking, []))
+            await (self.keep([], False) if get_ident() == self.thread else FileCall(self.keep_blocking, []))
         except StoreError as error:
             self._halt_run(error)
 
