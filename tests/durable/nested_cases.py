@@ -293,7 +293,7 @@ async def falling_back(folder, url):
             async with timeout(1):
                 way = "first" if "done(apples)" in await chat(client, url, "", "apples") else "refused"
         except (httpx2.TransportError, TimeoutError) as error:
-            way = type(error).__name__
+            way = repr(error)
     await act(folder, way)
     return await Approval("Go on?") and way
 
@@ -353,6 +353,16 @@ async def reworded_and_patched(folder):
     await Ask(Mock(lambda ask: note(folder, "asked")), "Be brief" if deployed(folder) else "Be breif")
     await step(note, folder, "new" if deployed(folder) and patched("new") else "old")
     await Approval("Go on?")
+
+
+async def holding(folder):
+    async def release():
+        await act(folder, "release" if patched("hold") else "charge")
+
+    if deployed(folder) and patched("hold"):
+        await step(note, folder, "hold")
+    if await Approval("Go on?"):
+        await step(release, idempotent=True)
 
 
 async def changed(folder, change):
@@ -613,6 +623,13 @@ class NestedCases:
         runs.approve(None)
         runs.run(patching, folder)
         assert effects(folder) == ["early old", "late new"]
+
+    def test_a_step_gets_the_patch_that_its_run_got(self, runs, folder, redeploy):
+        self.parked(runs.run, holding, folder)
+        redeploy()
+        runs.approve(None)
+        runs.run(holding, folder)
+        assert effects(folder) == ["charge"]
 
     def test_a_check_passes_a_rewording_and_a_patch_and_performs_nothing(self, runs, folder):
         self.parked(runs.run, reworded_and_patched, folder)

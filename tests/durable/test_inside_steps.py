@@ -4,6 +4,7 @@ import asyncio
 import multiprocessing
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, make_dataclass
 from pathlib import Path
@@ -11,11 +12,13 @@ from threading import Event, Thread
 from typing import Annotated
 from uuid import uuid4
 
+import httpx2
 import pytest
 
 import taktio
-from taktio import Exec, gather, http
-from taktio.durable import Approval, Diverged, Retry, Stopped, as_step, idempotency_key, step
+from taktio import Exec, gather, http, ops, race
+from taktio.durable import Approval, Diverged, Retry, Stopped, as_step, idempotency_key, patched, step
+from taktio.durable.model_wire import is_ending
 from tests.durable.cases import die_once, effects, note
 from tests.durable.nested_cases import act, act_plainly, chat, deploy, deployed, is_rerun, refunding
 from tests.durable.stand_in import KEY, model_server
@@ -494,3 +497,195 @@ async def program():
 assert Exec(durable.Store("runs.db").run("r", program))
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_a_request_that_another_worker_picks_up_does_not_wait_for_its_record(run, store, folder, monkeypatch):
+    monkeypatch.setattr("taktio.durable.run.journal.GUESS_SECONDS", 600)
+    shares = ["ab", "cd"]
+
+    async def worker(orders):
+        return [await act(folder, order) for order in orders]
+
+    async def work():
+        await asyncio.gather(*map(worker, shares))
+        return bool(await Approval("Go on?"))
+
+    park(run(work))
+    store.approve("r")
+    shares = ["ad", "cb"]
+    assert Exec(run(work))
+    assert sorted(effects(folder)) == list("abcd")
+
+
+def test_a_timeout_that_strikes_while_a_record_is_guessed_at_has_diverged(run, store, folder, monkeypatch):
+    monkeypatch.setattr("taktio.durable.run.journal.GUESS_SECONDS", 600)
+    seconds = 600
+
+    async def work():
+        try:
+            await asyncio.wait_for(Account(uuid4().hex).close(), seconds)
+        except TimeoutError:
+            await act(folder, "refunded")
+        return bool(await Approval("Go on?"))
+
+    park(run(work))
+    store.approve("r")
+    seconds = 0.05
+    with pytest.raises(Diverged, match="cancelled that"):
+        Exec(run(work))
+    assert effects(folder) == []
+
+
+@pytest.mark.parametrize("where", ["thread", "task"])
+def test_a_timeout_that_cancels_nothing_strikes_again(run, store, folder, where):
+    began = Event()
+
+    @as_step(idempotent=True)
+    def look():
+        began.set()
+        until(lambda: effects(folder))
+        time.sleep(0.3)
+
+    async def work():
+        looking = asyncio.ensure_future(asyncio.to_thread(look) if where == "thread" else step(look))
+        await asyncio.to_thread(began.wait)
+        done, _ = await asyncio.wait([looking], timeout=0.1)
+        await (step(note, folder, "shipped") if done else act(folder, "refunded"))
+        return bool(await Approval("Go on?"))
+
+    park(run(work))
+    store.approve("r")
+    assert Exec(run(work))
+    assert effects(folder) == ["refunded"]
+
+
+def test_equal_requests_time_out_and_succeed_in_their_first_order(run, store):
+    waits = [600, 0]
+
+    @as_step(idempotent=True)
+    async def probe():
+        await asyncio.sleep(waits.pop(0))
+        return "up"
+
+    async def work():
+        found = [await race(probe(), ops.Sleep(0.2)), await probe()]
+        return await Approval("Go on?") and found
+
+    park(run(work))
+    store.approve("r")
+    assert Exec(run(work)) == [None, "up"]
+
+
+def test_a_denial_may_make_a_granted_approval_needless(run, store):
+    async def sign(who):
+        await asyncio.sleep(600 if is_answered and who == "finance" else 0)
+        if not await Approval("Sign?", id=who):
+            raise PermissionError(who)
+
+    async def work():
+        try:
+            await gather(sign("finance"), sign("legal"))
+        except PermissionError as veto:
+            return str(veto)
+
+    is_answered = False
+    park(run(work))
+    store.approve("r", "finance")
+    store.deny("r", "legal")
+    is_answered = True
+    assert Exec(run(work)) == "legal"
+
+
+@pytest.mark.parametrize("fate", ["drop", 401, 500])
+@pytest.mark.parametrize("names_one", [True, False])
+def test_one_retry_asks_again_every_model_call_of_an_outage(store, folder, fate, names_one):
+    async def ask(client, fruit):
+        body = {"model": "m", "messages": [{"role": "user", "content": fruit}]}
+        (await client.post(f"{model.url}/chat/completions", json=body)).raise_for_status()
+
+    async def work():
+        async with http.Httpx2Client() as client:
+            errors = await asyncio.gather(*[ask(client, each) for each in "abc"], return_exceptions=True)
+        if any(errors):
+            await act(folder, "alerted")
+            raise errors[0] if names_one else LookupError()
+
+    async def program():
+        await Retry(attempts=2, base=0, on=(httpx2.HTTPError, LookupError)).run(step(work))
+
+    with model_server() as model:
+        model.before = lambda name: None if effects(folder) else fate
+        Exec(store.run("r", program))
+    assert sorted(model.calls) == ["a/0", "b/0", "c/0"]
+
+
+def test_a_retry_reaches_a_failure_two_steps_deep(store, folder):
+    failures = [ConnectionError()]
+
+    async def send():
+        if failures:
+            raise failures.pop()
+
+    async def tool():
+        await act(folder, "reserved")
+        await step(send)
+
+    async def work():
+        await step(tool)
+
+    async def program():
+        await Retry(attempts=2, base=0).run(step(work))
+
+    Exec(store.run("r", program))
+    assert effects(folder) == ["reserved"]
+
+
+def test_reopening_a_run_reopens_the_child_that_failed_inside_a_tool(run, store, folder):
+    def pay():
+        return note(folder, "paid") if deployed(folder) else 1 / 0
+
+    async def child():
+        return await step(pay)
+
+    @as_step
+    async def tool():
+        return await store.run("child", child)
+
+    async def work():
+        return await tool()
+
+    with pytest.raises(ZeroDivisionError):
+        Exec(run(work))
+    deploy(folder)
+    store.reopen("r")
+    assert Exec(run(work)) == "paid"
+
+
+def test_a_patch_after_an_approval_is_taken_whatever_a_neighbour_had_done(run, store, folder):
+    async def asking():
+        return await Approval("Go on?") and patched("check")
+
+    async def mailing():
+        await asyncio.sleep(0.03)
+        await act(folder, "mailed")
+
+    async def work():
+        return (await gather(asking(), mailing()))[0]
+
+    park(run(work))
+    store.approve("r")
+    assert Exec(run(work)) is True
+
+
+@pytest.mark.parametrize(
+    ("event", "expected"),
+    [
+        (b'{"choices": [{"finish_reason": "stop"}]}', True),
+        (b'{"error": {"message": "no"}}', True),
+        (b'{"type": "error"}', True),
+        (b'{"choices": [{"finish_reason": null, "delta": {"content": "error"}}]}', False),
+        (b'{"type": "response.created", "response": {"tools": [{"error": {"type": "string"}}]}}', False),
+    ],
+)
+def test_only_the_end_of_a_stream_is_held_back(event, expected):
+    assert is_ending(bytearray(b"data: %b\n\n" % event), 0) is expected

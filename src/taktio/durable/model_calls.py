@@ -37,9 +37,9 @@ async def exchange(parent: StepScope, library: ModuleType, request: Any, send: A
     if record.outcome == "cancelled":
         await journal.time_out_again(parent, record, blocking)
     elif record.is_finished or journal.went_past(record):
-        if isinstance(reply := await journal.recalled(record, blocking), str):
+        if isinstance((reply := await journal.recalled(record, blocking))[0], str):
             journal.failures.note(request, record)
-            raise getattr(library, reply)("the call failed so when it was first made", request=request)
+            raise getattr(library, reply[0])(reply[1], request=request)
         status, headers, body, is_compressed = reply
         if status >= 400:
             journal.failures.note(request, record)
@@ -54,8 +54,10 @@ async def exchange(parent: StepScope, library: ModuleType, request: Any, send: A
             if (status := response.status_code) >= 400 or (status < 300 and not call.streams(response)):
                 body = await _whole_body(response, blocking)
     except BaseException as error:
-        if isinstance(error, library.TransportError):  # Its message may quote a header.
-            journal.drop(scope, next(c.__name__ for c in type(error).__mro__ if hasattr(library, c.__name__)))
+        # A request that is refused unsent will be so again, and its error quotes the header at fault.
+        if isinstance(error, library.TransportError) and not isinstance(error, library.LocalProtocolError):
+            name = next(cls.__name__ for cls in type(error).__mro__ if hasattr(library, cls.__name__))
+            journal.drop(scope, [name, _without_credentials(str(error).encode(), request).decode()])
         else:
             journal.abandon(scope, is_cancelled=isinstance(error, CancelledError))
         if isinstance(error, Exception):
@@ -195,11 +197,11 @@ class _Recording:
             is_whole = not chunk or (self._is_stream and is_last(received))
             if is_whole or not (self._is_stream and is_ending(received, start)):
                 break
+        if has_error(chunk := bytes(received[start:])):
+            received[start:] = chunk = _without_credentials(chunk, self._response.request)
         if is_whole:
-            if has_error(received):
-                received[start:] = _without_credentials(bytes(received[start:]), self._response.request)
             await self._end(blocking, is_whole=True)
-        return bytes(received[start:])
+        return chunk
 
     async def _read(self, reading: Awaitable[bytes]) -> bytes:
         try:

@@ -30,8 +30,10 @@ _LAST_EVENT = re.compile(
     re.MULTILINE,
 )
 _ERROR = re.compile(rb'"error": ?[{"]|"type": ?"error"')
-_ENDING = re.compile(rb'"(?:finish_reason|stop_reason|finishReason)": ?"(?!null)\w|' + _ERROR.pattern)
-_ENDING_BYTES = 20  # A chunk may end within one.
+_ENDING = re.compile(
+    rb'"(?:finish_reason|stop_reason|finishReason)": ?"(?!null)\w|data: ?\{(?:%b)' % _ERROR.pattern
+)
+_ENDING_BYTES = 24  # A chunk may end within one.
 _USAGE = re.compile(rb'"usage(?:Metadata)?": ?\{')
 _DELTA = re.compile(rb'"(?:content|text|delta|arguments|partial_json|thinking)": ?"((?:[^"\\]|\\.)*)"')
 

@@ -261,6 +261,9 @@ class _StepAttempt:
     def now(self) -> float:
         return time.time()
 
+    def patch(self, name: str) -> bool | None:
+        return self.source.patches.get(name) if self.source else None
+
     def encode(self, value: Any) -> bytes:
         return encode(self._codec, value)
 

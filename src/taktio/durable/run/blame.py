@@ -15,11 +15,11 @@ class Failures:
     """The errors and the HTTP requests that have failed in one start of a step."""
 
     def __init__(self) -> None:
-        self._records: dict[int, tuple[object, int]] = {}
+        self._records: dict[int, tuple[object, list[int]]] = {}  # An error fails each step that it leaves.
 
     def note(self, sign: object, record: Any) -> None:
         """If a step ends with this error, or with one about this request, then that record is to blame."""
-        self._records[id(sign)] = sign, record.number
+        self._records.setdefault(id(sign), (sign, []))[1].append(record.number)
 
     def blamed(self, error: Exception, inside: Iterable[NestedRecord]) -> list[NestedRecord]:
         """Those whose failure ended the step, and those that it or a timeout that escaped had cancelled.
@@ -29,7 +29,7 @@ class Failures:
         records = sorted([each for each in inside if each.kind != "patch"], key=lambda each: -each.number)
         errors = related(error, causes=True)
         signs = [*errors, *[held for each in errors for held in vars(each).values()]]
-        failed = {self._records[id(sign)][1] for sign in signs if id(sign) in self._records}
+        failed = {n for sign in signs if id(sign) in self._records for n in self._records[id(sign)][1]}
         blamed = [each for each in records if each.number in failed]
         refused = {each.digest for each in blamed if each.kind == "model"}  # An SDK tries several times.
         blamed += [each for each in records if each.digest in refused and each.has_failed]
@@ -39,4 +39,17 @@ class Failures:
         first = min([each.ended or inf for each in blamed if each.number in failed], default=inf)
         since = -inf if any(isinstance(each, TimeoutError) for each in errors) else first
         cut = [r for r in records if r.outcome == "cancelled" and r.idempotent and (r.ended or 0) >= since]
+        cut += _unanswered(records, min([r.started for r in records if r.number in failed], default=-inf))
         return cut + (blamed or list(takewhile(lambda r: not r.has_effect and r.kind != "approval", records)))
+
+
+def _unanswered(records: list[NestedRecord], before: float) -> list[NestedRecord]:
+    """The model calls that failed, unless a fallback answered or they ended `before` the fatal one began."""
+    calls = [each for each in records if each.kind == "model"]
+    answered: dict[int, float] = {}
+    for each in calls:
+        if each.outcome == "ok":
+            answered[each.follows] = max(each.started, answered.get(each.follows, -inf))
+    return [
+        r for r in calls if r.has_failed and (r.ended or inf) > max(before, answered.get(r.follows, -inf))
+    ]

@@ -62,6 +62,8 @@ _ADVICE = (
 
 # The record whose result a task was last given. It tells apart the equal requests of parallel branches.
 _FOLLOWS: ContextVar[int] = ContextVar("taktio.durable.follows", default=0)
+# When the last approval that a task came through was answered.
+_ANSWERED: ContextVar[float] = ContextVar("taktio.durable.answered", default=0.0)
 
 T = TypeVar("T")
 Proceed = Callable[[Any], Awaitable[Any]]
@@ -84,6 +86,9 @@ class StepHost(Meter, Protocol):
         """Made when first asked for, as most steps have nothing inside."""
 
     def now(self) -> float: ...
+
+    def patch(self, name: str) -> bool | None:
+        """What `patched` has said to the run's own function, if that has asked."""
 
     def encode(self, value: Any) -> bytes: ...
 
@@ -121,6 +126,7 @@ class StepScope(Struct, eq=False):
         INTERCEPTOR.set(_intercept)
         if _FOLLOWS.get():
             _FOLLOWS.set(0)
+            _ANSWERED.set(0.0)
 
     def charge(self, tokens: int, cost: float | None) -> None:
         for each in self.chain():
@@ -292,10 +298,12 @@ class Journal:
         return value
 
     def patched(self, name: str) -> bool:
-        """True unless an earlier start of the step went further than this one has."""
+        """As in the run's own function, or else true unless an earlier start went further than this one."""
         with self._lock:
             if name not in self._patches:
-                is_new = self._patches[name] = not self._recall.went_further()
+                if (is_new := self._host.patch(name)) is None:
+                    is_new = not self._recall.went_further(_ANSWERED.get())
+                self._patches[name] = is_new
                 record = self._add(NestedRecord(0, 0, "patch", name, b"", True, self._host.now()))
                 self._update(record, starts=int(is_new))
             return self._patches[name]
@@ -333,7 +341,11 @@ class Journal:
                 alike = None if is_displaced or is_crossed else recall.equal(asked) or recall.reworded(asked)
                 if not (alike or is_displaced or is_crossed or recall.strays(asked)):
                     return self._add(asked)
-            if alike is not None:
+            if alike is not None and recall.is_twin(asked, alike):
+                has_paused = True
+                if not self._stalls(blocking):  # A branch that is being replayed too is never far behind.
+                    await _sleep(REWORD_SECONDS, blocking)
+            elif alike is not None:
                 has_paused = await self._yield_to_owner(alike, blocking)
             elif is_displaced:
                 halt = self._diverged("an outcome that another call was given", asked.label)
@@ -353,7 +365,14 @@ class Journal:
         calm, unclaimed = 0.0, self._recall.unclaimed
         while calm < patience and record.number in unclaimed:
             before = len(unclaimed)
-            await _sleep(_TICK_SECONDS, blocking)
+            try:
+                await _sleep(_TICK_SECONDS, blocking)
+            except CancelledError:  # This wait must not send the step down the way of a timeout.
+                if record.is_finished and not (self._is_closed or self.is_over):
+                    self._halt(
+                        self._diverged(f"a result of {record.label}", "one like it, and cancelled that")
+                    )
+                raise
             calm = calm + _TICK_SECONDS if len(unclaimed) == before else 0.0
         return calm >= patience
 
@@ -365,6 +384,9 @@ class Journal:
         """Give a finished record's value, or raise its error."""
         with self._lock:
             self._recall.claim_within(record)
+            overtakers = self._recall.overtakers(record)
+        if overtakers and not self._stalls(blocking):
+            await self._lag(record, overtakers, blocking)
         if record.tokens or record.cost:  # For the budgets that the step itself has set. The run knows.
             for op, meter in reversed(FRAMES.get()):
                 if meter is self._host:
@@ -382,6 +404,13 @@ class Journal:
             self.failures.note(value, record)
             raise value
         return value
+
+    async def _lag(self, record: NestedRecord, overtakers: list[NestedRecord], blocking: bool) -> None:
+        """A timeout round a thread cancels nothing. To let it strike again, take as long as before."""
+        until = time.monotonic() + (record.ended or 0) - record.started
+        while overtakers and not self._is_closed and (left := until - time.monotonic()) > 0:
+            await _sleep(min(left, _TICK_SECONDS), blocking)
+            overtakers = [each for each in overtakers if each.number in self._recall.unclaimed]
 
     def went_past(self, record: NestedRecord) -> bool:
         return self._recall.went_past(record)
@@ -530,6 +559,8 @@ class Journal:
         if not record.is_finished:
             self._update(record, outcome="ok", ended=answer.at, waits=False)
             await self._keep(parent, blocking)
+        _follow(record)
+        _ANSWERED.set(answer.at)
         if not (given := answer.answer(self.codec.decode(answer.value))):
             self._denials[denial := Denial(record.label, given)] = parent
             DENIALS.set((*DENIALS.get(), denial))
@@ -629,9 +660,12 @@ class Journal:
     def _diverged(self, recorded: str, asked: str) -> Diverged:
         return diverged(self._run_id, self._number, f"{recorded} inside that step", asked, _ADVICE)
 
-    async def _stop(self, halt: BaseException | None, blocking: bool) -> NoReturn:
+    def _halt(self, halt: BaseException | None) -> None:
         self._is_closed, self.halt = True, self.halt or halt
         self._host.interrupt()
+
+    async def _stop(self, halt: BaseException | None, blocking: bool) -> NoReturn:
+        self._halt(halt)
         if not blocking:  # If this is the step's own task, a second cancellation would cut its clean-up.
             await ops.Sleep(_TIMEOUT_MARGIN_SECONDS if get_ident() == self._host.thread else _TICK_SECONDS)
         raise CancelledError

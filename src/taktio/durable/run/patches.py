@@ -10,9 +10,10 @@ from taktio.durable.run.replay import WatchfulStepper
 def patched(name: str) -> bool:
     """Whether a run is to take the new path at a change of its logic: `if patched("check-stock"): ...`.
 
-    It is false in a run that passed this place before the change was deployed, and true in any other. A run
-    gets the same answer each time that it asks for one name. Once no open run is older than the change,
-    delete the old path and this call. Outside a run it is true.
+    It is false in a run that passed this place before the change was deployed, and true in any other. Once
+    the run's own function has asked for a name, the run and its steps get that answer each time. Until then
+    each step decides for itself, so ask there first if a change spans several steps. Once no open run is
+    older than the change, delete the old path and this call. Outside a run it is true.
 
     Args:
         name: Tells this change from the others.

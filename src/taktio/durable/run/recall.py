@@ -6,10 +6,12 @@ A record is `claimed` once this start of the step has asked for it.
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from itertools import islice
 from math import inf
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
@@ -21,6 +23,8 @@ MODEL_CALLS = "ask", "model"
 LARGE_BYTES = 4096
 STORED = b""  # Stands for a large value that is left in the store. No encoding is empty.
 _CANDIDATES_MAX = 256  # For a reworded call. Comparing each with all would be quadratic.
+_TOGETHER_SECONDS = 0.02  # Requests that begin so close were made side by side.
+_started = attrgetter("started")
 
 
 class NestedRecord(Struct, array_like=True, gc=False):
@@ -103,13 +107,20 @@ class Recall:
         self.rewordings: set[Hashable] = set()
         self._has_guessed = False
         self._asked = 0.0  # When a person was asked the latest question that has been claimed.
-        # Requests whose callers differ from one start to the next. None stands for all that have a call id.
-        self._varying: set[str | None] = set()
+        # Requests whose callers, or what they follow, differ from one start to the next.
+        self._varying: set[Hashable] = set()
+        self._has_answered = False
         records = list(records)
         for record in records:
             if record.failed_attempt not in (0, attempt):
                 record.forget()
         self.offer(records)
+        # By what they follow, the effects and questions in the order that they began. A later try at the step
+        # has none, as it is to go another way.
+        self._effects: dict[int, list[NestedRecord]] = defaultdict(list)
+        for record in sorted(records, key=_started) if attempt == 1 else ():
+            if record.has_effect or record.kind == "approval":
+                self._effects[record.follows].append(record)
 
     @property
     def is_spent(self) -> bool:
@@ -118,17 +129,19 @@ class Recall:
 
     def offer(self, records: list[NestedRecord]) -> None:
         """Let these be claimed."""
-        # A try that came to nothing must not stand before the one that took its place.
-        for record in sorted(
-            records, key=lambda r: (r.idempotent and not (r.is_finished or r.answer), r.number)
-        ):
+        for record in records:
+            if record.is_finished or record.has_effect or record.kind == "approval":
+                self._went_on = max(self._went_on, record.started)
+
+        def is_void(record: NestedRecord) -> bool:  # It must not stand before the try that took its place.
+            return record.idempotent and not (record.is_finished or record.answer or self.went_past(record))
+
+        for record in sorted(records, key=lambda record: (is_void(record), record.number)):
             self.unclaimed[record.number] = record
             self._children[record.parent].append(record)
             self._count(record, 1)
             if record.kind not in MODEL_CALLS:
                 self._latest = max(self._latest, record.started)
-            if record.is_finished or record.has_effect or record.kind == "approval":
-                self._went_on = max(self._went_on, record.started)
             for key in _keys(record):
                 self._indexes[key][record.number] = record
 
@@ -138,11 +151,12 @@ class Recall:
         if record is None and (self.is_displaced(asked) or self.is_crossed(asked)):
             return None
         if record is None and (record := self.equal(asked)) is not None:
-            varying = None if asked.call_id and asked.call_id == record.call_id else asked.label
-            if not (may_guess or varying in self._varying):
+            is_twin = self.is_twin(asked, record)
+            varying = is_twin, None if asked.call_id and asked.call_id == record.call_id else asked.label
+            if not (may_guess or varying in self._varying or (is_twin and asked.kind not in MODEL_CALLS)):
                 return None
             self._varying.add(varying)
-            if _identity(record) != _identity(asked):
+            if not is_twin:
                 self._displaced.add(_identity(record))
         elif record is None:
             if (record := self.reworded(asked)) is None:
@@ -156,10 +170,15 @@ class Recall:
         self._claim(record)
         if record.kind == "approval":
             self._asked = max(self._asked, record.started)
+            self._has_answered |= record.waits and record.answer is not None
         if not record.is_finished:
             record.digest, record.wording = asked.digest, asked.wording
             record.caller, record.call_id, record.follows = asked.caller, asked.call_id, asked.follows
         return record  # type: ignore[no-any-return]
+
+    def is_twin(self, asked: NestedRecord, record: NestedRecord) -> bool:
+        """Whether they differ only in what they follow."""
+        return _identity(asked) == _identity(record)
 
     def is_displaced(self, asked: NestedRecord) -> bool:
         """Whether its record went to another request, by a guess that has now proved wrong."""
@@ -233,8 +252,8 @@ class Recall:
             for key in _keys(record):
                 del self._indexes[key][record.number]
 
-    def went_further(self) -> bool:
-        """Whether an earlier start got past the place where this one is.
+    def went_further(self, answered: float) -> bool:
+        """Whether an earlier start got past the place of a task whose last approval was `answered` then.
 
         A model call that came to nothing is no sign of that, nor is a harmless request that a person has
         since been asked after: such records may never be claimed.
@@ -243,14 +262,25 @@ class Recall:
             each.has_effect
             or ((each.is_finished or each.kind not in MODEL_CALLS) and each.started >= self._asked)
             for each in self.unclaimed.values()
+            if each.started >= answered
         )
 
     def went_past(self, record: NestedRecord) -> bool:
         """Whether a request came to nothing and the step went on without it, as a rerun then must."""
         return record.outcome in ("cancelled", "dropped") and self._went_on >= (record.ended or inf)
 
+    def overtakers(self, record: NestedRecord) -> list[NestedRecord]:
+        """The effects that began while a request was in flight, perhaps because the step gave up on it."""
+        if not (effects := self._effects.get(record.follows)) or record.ended is None:
+            return []
+        first = bisect(effects, record.started + _TOGETHER_SECONDS, key=_started)
+        begun = effects[first : bisect(effects, record.ended, key=_started)]
+        return [each for each in begun if each.number in self.unclaimed and each.parent == record.parent]
+
     def undelivered(self) -> NestedRecord | None:
-        """A question that a person has said yes to, and that this start has not come back to."""
+        """A question that a person has said yes to, if this start has come back to no answer at all."""
+        if self._has_answered:  # That one may have made the others needless.
+            return None
         answered = [each for each in self.unclaimed.values() if each.waits and each.answer]
         return next((each for each in answered if each.answer and each.answer.verdict == "approved"), None)
 

@@ -426,7 +426,8 @@ def choose_wait(
         f"{wait.id!r} (step {wait.step}{f'.{wait.nested}' if wait.nested else ''} of {wait.run_id!r})"
         for wait in waits
     )
-    raise NotFound(f"run {run_id!r} has {found}; give the id or the step of one of {choices}")
+    child = ", or name the child run that asks" if len({wait.run_id for wait in chosen}) > 1 else ""
+    raise NotFound(f"run {run_id!r} has {found}; give the id or the step of one of {choices}{child}")
 
 
 def checked_budget(budget: Budget | None) -> Budget | None:

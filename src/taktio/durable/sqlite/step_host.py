@@ -73,6 +73,9 @@ class SqliteStepHost(Struct, eq=False):
     def now(self) -> float:
         return self.driver.now()
 
+    def patch(self, name: str) -> bool | None:
+        return self.driver.machine.replay.patches.get(name)
+
     def encode(self, value: Any) -> bytes:
         return self.driver.machine.replay.codec.encode(value)
 

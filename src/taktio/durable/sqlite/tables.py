@@ -480,9 +480,10 @@ def reopen(db: Connection, run: RunRow) -> None:
         return
     if run.culprit is not None:
         entry = rewind(db, run.serial, run.culprit)
-        if entry.kind == "child":
+        failed: list[Any] = [each for each in nested.load(db, run.serial, entry) if each.failed_attempt]
+        for label in [each.label for each in (entry, *failed) if each.kind == "child"]:
             with suppress(NotFound):  # It may be in another store.
-                reopen(db, find(db, entry.label.removeprefix("Child ")))
+                reopen(db, find(db, label.removeprefix("Child ")))
     update = "UPDATE runs SET status = 'interrupted', reason = '', culprit = NULL, value = NULL"
     db.execute(f"{update} WHERE serial = ?", (run.serial,))
     stopped = f"{family.CHILDREN} AND status = 'stopped' AND reason IN (?, ?)"
