@@ -269,6 +269,34 @@ async def delegating(folder):
     return (await Agent(Mock(model), tools=[helper], name="lead").run("Clean up")).text
 
 
+async def blocking_on_an_agent(folder, where):
+    @tool
+    def refund() -> str:
+        return note(folder, "refund")
+
+    def model(ask):
+        return note(folder, "ask") if len(ask.messages) > 1 else ToolCall("1", "refund", "{}")
+
+    def work():
+        return Exec(Agent(Mock(model), tools=[refund]).run("Go")).text
+
+    if where == "pool":
+        with ThreadPoolExecutor(1) as pool:
+            await asyncio.wrap_future(pool.submit(work))
+    else:
+        await (ops.Call(work) if where == "call" else asyncio.to_thread(work))
+    return (await Approval("Go on?")).approved
+
+
+def plain_parent(folder):
+    try:
+        with Store(Path(folder, "children.db")) as store:
+            act_plainly(folder, "before")
+            return Exec(store.run("child", child, folder))
+    except Exception:
+        return "swallowed"
+
+
 async def chat(client, url, system, question, *, stream=False):
     messages = [{"role": "system", "content": system}, {"role": "user", "content": question}]
     body = {"model": "gpt-4o", "messages": messages, "stream": stream}
@@ -554,14 +582,22 @@ class NestedCases:
             with pytest.raises(Diverged, match=r"which was approved.*session or checkpointer"):
                 runs.run(outer, "remembering", folder)
 
-    def test_a_child_that_parks_inside_a_step_parks_its_parent(self, runs, folder):
-        (wait,) = self.parked(runs.run, unsafe_outer, "parent", folder)
+    @pytest.mark.parametrize("where", ["thread", "pool", "call"])
+    def test_what_an_exec_inside_a_step_asks_for_is_recorded(self, runs, folder, where):
+        self.parked(runs.run, outer, "blocking_on_an_agent", folder, where)
+        runs.approve(None)
+        assert runs.run(outer, "blocking_on_an_agent", folder, where) is True
+        assert effects(folder) == ["refund", "ask"]
+
+    @pytest.mark.parametrize("parent", ["parent", "plain_parent"])
+    def test_a_child_that_parks_inside_a_step_parks_its_parent(self, runs, folder, parent):
+        (wait,) = self.parked(runs.run, unsafe_outer, parent, folder)
         assert (wait.run_id, wait.text) == ("child", "Child?")
         with Store(Path(folder, "children.db")) as children:
             children.approve("child", note="yes")
         while True:  # A worker looks at its children once a second.
             try:
-                assert runs.run(unsafe_outer, "parent", folder) == "child yes"
+                assert runs.run(unsafe_outer, parent, folder) == "child yes"
                 break
             except Parked:
                 Exec(ops.Sleep(0.1))

@@ -178,9 +178,8 @@ async def hibernating(folder):
     await ops.Sleep(3600)
 
 
-@pytest.mark.parametrize("parent", [awaiting, in_a_step])
-def test_a_served_parent_parks_while_its_child_sleeps(store, folder, parent):
-    store.start("parent", parent, folder, "hibernating")
+def test_a_served_parent_parks_while_its_child_sleeps(store, folder):
+    store.start("parent", awaiting, folder, "hibernating")
     serving(store, once(lambda: store.status("parent").status == "parked"))
     assert store.status("parent").wake_at == store.status("child").wake_at is not None
     assert store.history("parent")[0].attempt == 1
@@ -203,9 +202,10 @@ def test_such_a_child_wakes_though_its_parent_is_busy(store, folder, monkeypatch
     assert serving(store, ended(store, "parent"))[0].run.status == "done"
 
 
-def test_it_does_not_park_a_step_that_is_not_idempotent(store, folder, monkeypatch):
+@pytest.mark.parametrize("idempotent", [False, True])
+def test_it_does_not_park_a_step_whose_timeout_would_be_lost(store, folder, monkeypatch, idempotent):
     monkeypatch.setattr("taktio.durable.sqlite.driver._LONG_SLEEP_SECONDS", 0)
-    store.start("parent", in_a_step, folder, "napping", False)
+    store.start("parent", in_a_step, folder, "napping", idempotent)
     serving(store, ended(store, "parent"))
     assert [entry.attempt for entry in store.history("parent")] == [1]
 

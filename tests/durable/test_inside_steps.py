@@ -6,6 +6,8 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, make_dataclass
 from pathlib import Path
 from threading import Event, Thread
@@ -22,7 +24,7 @@ from taktio.durable.model_wire import is_ending
 from tests.durable.cases import die_once, effects, note
 from tests.durable.nested_cases import act, act_plainly, chat, deploy, deployed, is_rerun, refunding
 from tests.durable.stand_in import KEY, model_server
-from tests.durable.support import crash, park, until
+from tests.durable.support import crash, once, park, until
 
 
 @pytest.fixture
@@ -80,9 +82,24 @@ async def kind_of(query):
     return type(query).__name__
 
 
+NAME = ContextVar("name")
+
+
+@as_step
+async def name_in_context():
+    return NAME.get()
+
+
+async def after_a_step_of_its_own(name):
+    await asyncio.sleep(0.1 * (name == "b"))
+    NAME.set(await step(str, name))
+    return await name_in_context()
+
+
 QUERIES = {name: make_dataclass(name, ["customer"]) for name in "ab"}
 
 CALLERS = {
+    "what it follows": after_a_step_of_its_own,
     "a call id that repeats": lambda name: close(RunContext(name, "call_0")),
     "injected state": close_injected,
     "private fields": lambda name: PrivateAccount(name).close(),
@@ -531,7 +548,7 @@ def test_a_timeout_that_strikes_while_a_record_is_guessed_at_has_diverged(run, s
     park(run(work))
     store.approve("r")
     seconds = 0.05
-    with pytest.raises(Diverged, match="cancelled that"):
+    with pytest.raises(Diverged, match="gave up"):
         Exec(run(work))
     assert effects(folder) == []
 
@@ -597,8 +614,7 @@ def test_a_denial_may_make_a_granted_approval_needless(run, store):
 
 
 @pytest.mark.parametrize("fate", ["drop", 401, 500])
-@pytest.mark.parametrize("names_one", [True, False])
-def test_one_retry_asks_again_every_model_call_of_an_outage(store, folder, fate, names_one):
+def test_one_retry_asks_again_every_model_call_of_an_outage(store, folder, fate):
     async def ask(client, fruit):
         body = {"model": "m", "messages": [{"role": "user", "content": fruit}]}
         (await client.post(f"{model.url}/chat/completions", json=body)).raise_for_status()
@@ -608,10 +624,10 @@ def test_one_retry_asks_again_every_model_call_of_an_outage(store, folder, fate,
             errors = await asyncio.gather(*[ask(client, each) for each in "abc"], return_exceptions=True)
         if any(errors):
             await act(folder, "alerted")
-            raise errors[0] if names_one else LookupError()
+            raise errors[0]
 
     async def program():
-        await Retry(attempts=2, base=0, on=(httpx2.HTTPError, LookupError)).run(step(work))
+        await Retry(attempts=2, base=0, on=httpx2.HTTPError).run(step(work))
 
     with model_server() as model:
         model.before = lambda name: None if effects(folder) else fate
@@ -689,3 +705,65 @@ def test_a_patch_after_an_approval_is_taken_whatever_a_neighbour_had_done(run, s
 )
 def test_only_the_end_of_a_stream_is_held_back(event, expected):
     assert is_ending(bytearray(b"data: %b\n\n" % event), 0) is expected
+
+
+def test_a_retry_does_not_ask_again_a_model_call_whose_fallback_has_had_an_effect(store, folder):
+    fates, failures = [503], [ConnectionError()]
+
+    async def work():
+        async with http.Httpx2Client() as client:
+            reply = await chat(client, model.url, "", "apples")
+        await (step(note, folder, "sent") if "done" in reply else act(folder, "escalated"))
+        if failures:
+            raise failures.pop()
+
+    async def program():
+        await Retry(attempts=2, base=0).run(step(work))
+
+    with model_server() as model:
+        model.before = lambda name: fates and fates.pop()
+        Exec(store.run("r", program))
+    assert effects(folder) == ["escalated"]
+
+
+def test_reopening_a_run_leaves_a_child_whose_failure_was_handled(run, store, folder):
+    def charge():
+        return note(folder, "card") if deployed(folder) else 1 / 0
+
+    async def child():
+        return await step(charge)
+
+    async def work():
+        with suppress(ZeroDivisionError):
+            await store.run("child", child)
+        return {True: "ended"}[deployed(folder)]
+
+    with pytest.raises(KeyError):
+        Exec(run(work))
+    deploy(folder)
+    store.reopen("r")
+    assert Exec(run(work)) == "ended"
+    assert effects(folder) == []
+
+
+def test_a_neighbours_failure_during_a_guess_is_no_divergence(store, folder, monkeypatch):
+    monkeypatch.setattr("taktio.durable.run.journal.GUESS_SECONDS", 0.3)
+    failures = [ConnectionError(), ConnectionError()]
+
+    async def fetch():
+        await once(lambda: effects(folder))
+        await asyncio.sleep(0.05)
+        if failures:
+            raise failures.pop()
+
+    @as_step
+    async def plan(context):
+        return note(folder, "planned")
+
+    async def work():
+        return (await gather(plan(RunContext(uuid4().hex, "1")), fetch()))[0]
+
+    async def program():
+        return await Retry(attempts=3, base=0).run(step(work))
+
+    assert [Exec(store.run("r", program))] == effects(folder) == ["planned"]

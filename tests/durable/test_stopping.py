@@ -112,3 +112,14 @@ def test_a_plain_step_needs_no_second_thread_of_the_pool_to_keep_a_record(store,
     park(store.run("r", program))
     store.approve("r")
     assert Exec(store.run("r", program)) is True
+
+
+async def delegating_plainly(folder):
+    await step(lambda: Exec(run(folder, "child", two_steps)), idempotent=True)
+
+
+def test_a_child_that_a_plain_step_drives_is_let_go_with_its_server(store, folder):
+    store.start("r", delegating_plainly, folder)
+    serving(store, once(lambda: effects(folder)), grace=600)
+    assert serving(store, ended(store, "r"))[0].run.status == "done"
+    assert effects(folder) == ["first", "second"]

@@ -6,6 +6,7 @@ from taktio.core.handlers import Bound, Handlers
 from taktio.core.loop import Proactor
 from taktio.core.op import (
     HANDLERS,
+    ROOT_HANDLERS,
     Host,
     Primitive,
     Submission,
@@ -25,6 +26,7 @@ __all__ = [
     "COMPILED",
     "HANDLERS",
     "HOSTED_BRANCH",
+    "ROOT_HANDLERS",
     "Alarm",
     "Bound",
     "Handlers",

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 T_co = TypeVar("T_co", covariant=True)
 
 HANDLERS: ContextVar[Handlers | None] = ContextVar("taktio.handlers", default=None)
+# What a function on a thread, or an `Exec` within it, starts from. Other handlers stay on their own thread.
+ROOT_HANDLERS: ContextVar[Handlers | None] = ContextVar("taktio.root_handlers", default=None)
 _HANDLERS, _FINDERS = HANDLERS, host_finders  # C variables once compiled.
 
 STREAK_MAX = 32  # So many awaits in a row may be answered without a wait.

@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from taktio import Op
 from taktio._guard import Halt
-from taktio.core.lowlevel import context_with, discard, duration, running
+from taktio.core.lowlevel import ROOT_HANDLERS, context_with, discard, duration, running
 from taktio.durable.describe import name_of
 from taktio.durable.guest import GuestTask, guest
 from taktio.ops.lowlevel import InThread, forget
@@ -66,8 +66,7 @@ class Step(Op[T]):
         if self.is_async:
             result = self.function(*self.args)
         else:
-            # The handlers belong to this thread's programs, but what the step asks for is still recorded.
-            context = context_with(None if scope is None else scope.watcher)
+            context = context_with(ROOT_HANDLERS.get())
             start = None if scope is None else scope.new_start()
             result = await InThread(context.run, self.function, *self.args, abandon=forget, start=start)
             if type(result) in _PLAIN or not isawaitable(result):

@@ -16,11 +16,11 @@ from threading import Thread
 from typing import Any
 
 from taktio._interception import INTERCEPTOR
-from taktio.core.lowlevel import HANDLERS, Bound
+from taktio.core.lowlevel import HANDLERS, ROOT_HANDLERS, Bound
 from taktio.durable.budget import FRAMES, LONE_METERING
 from taktio.durable.operations import KEY, SCOPE
 
-_CARRIED: tuple[ContextVar[Any], ...] = SCOPE, KEY, FRAMES, INTERCEPTOR
+_CARRIED: tuple[ContextVar[Any], ...] = SCOPE, KEY, FRAMES, INTERCEPTOR, ROOT_HANDLERS
 _POOLS = ("concurrent.futures.", "anyio.", "trio.", "taktio.")  # Their threads go on to serve others.
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from taktio.core.fiber import running
 from taktio.core.loop import Proactor
-from taktio.core.op import context_with
+from taktio.core.op import ROOT_HANDLERS, context_with
 from taktio.core.programs import check_program, discard, running_event_loop
 from taktio.core.scheduler import Handle
 from taktio.hosts.generators import AsyncGenerators
@@ -70,13 +70,13 @@ def Exec(
 
 
 def _context_for(dispatcher: Dispatching | None) -> Context:
-    """The caller's, with no handler but the dispatcher, which outlasts the program for its generators."""
+    """The caller's, with its handlers replaced by the dispatcher, which outlasts the program's generators."""
     if dispatcher is None:
-        return context_with(None)
+        return context_with(ROOT_HANDLERS.get())
     from taktio.core.dispatch import handlers_for
     from taktio.core.handlers import Handlers
 
-    return context_with(Handlers(handlers_for(dispatcher), None))
+    return context_with(Handlers(handlers_for(dispatcher), ROOT_HANDLERS.get()))
 
 
 def ExecExpr(expr: Expr[T], *, dispatcher: Dispatching | None = None, backend: BackendChoice = "auto") -> T:

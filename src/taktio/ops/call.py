@@ -11,7 +11,7 @@ from inspect import isawaitable, iscoroutinefunction
 from typing import Any, TypeVar, overload
 
 from taktio.core.fiber import running
-from taktio.core.op import Op, context_with
+from taktio.core.op import ROOT_HANDLERS, Op, context_with
 from taktio.core.programs import discard, running_event_loop
 from taktio.ops.primitives import Deliver, Offload
 from taktio.ops.threads import InThread, Start, forget, start_thread
@@ -48,7 +48,7 @@ class Call(Op[T]):
         self.args = args
 
     async def perform(self) -> T:
-        context = context_with(None)  # Handlers belong to this thread.
+        context = context_with(ROOT_HANDLERS.get())
         if iscoroutinefunction(self.function):
             result = self.function(*self.args)
         else:

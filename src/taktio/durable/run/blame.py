@@ -17,6 +17,9 @@ class Failures:
     def __init__(self) -> None:
         self._records: dict[int, tuple[object, list[int]]] = {}  # An error fails each step that it leaves.
 
+    def __bool__(self) -> bool:
+        return bool(self._records)
+
     def note(self, sign: object, record: Any) -> None:
         """If a step ends with this error, or with one about this request, then that record is to blame."""
         self._records.setdefault(id(sign), (sign, []))[1].append(record.number)
@@ -39,8 +42,12 @@ class Failures:
         first = min([each.ended or inf for each in blamed if each.number in failed], default=inf)
         since = -inf if any(isinstance(each, TimeoutError) for each in errors) else first
         cut = [r for r in records if r.outcome == "cancelled" and r.idempotent and (r.ended or 0) >= since]
-        cut += _unanswered(records, min([r.started for r in records if r.number in failed], default=-inf))
-        return cut + (blamed or list(takewhile(lambda r: not r.has_effect and r.kind != "approval", records)))
+        cut += _unanswered(records, min([r.started for r in records if r.number in failed], default=inf))
+        return cut + (blamed or list(takewhile(_is_harmless, records)))
+
+
+def _is_harmless(record: NestedRecord) -> bool:
+    return not record.has_effect and record.kind not in ("approval", "child")
 
 
 def _unanswered(records: list[NestedRecord], before: float) -> list[NestedRecord]:

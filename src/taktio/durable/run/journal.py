@@ -28,7 +28,7 @@ from msgspec.structs import replace
 from taktio import Op, ops
 from taktio._guard import redact
 from taktio._interception import INTERCEPTOR
-from taktio.core.lowlevel import Bound, called, unsuspended
+from taktio.core.lowlevel import ROOT_HANDLERS, Bound, called, unsuspended
 from taktio.durable.budget import FRAMES, LONE_METERING, Meter
 from taktio.durable.callers import Callers
 from taktio.durable.codec import Codec
@@ -114,8 +114,6 @@ class StepScope(Struct, eq=False):
     effect: str = ""  # One that it has had, that has no record and is not to be repeated.
     start: Start | None = None  # If all that it does is one call on the pool, which may have to queue.
 
-    watcher = LONE_METERING
-
     def perform(self, op: Op[Any], proceed: Proceed, *, blocking: bool = False) -> Coroutine[Any, Any, Any]:
         return self.host.journal().perform(self, op, proceed, blocking)
 
@@ -124,6 +122,7 @@ class StepScope(Struct, eq=False):
         carry_steps_into_threads()
         SCOPE.set(self)
         INTERCEPTOR.set(_intercept)
+        ROOT_HANDLERS.set(LONE_METERING)
         if _FOLLOWS.get():
             _FOLLOWS.set(0)
             _ANSWERED.set(0.0)
@@ -203,6 +202,8 @@ class Journal:
         self._moves = 0
         self._unknowns: list[tuple[OutcomeUnknown, NestedRecord]] = []  # Left to the step's own code.
         self._denials: dict[Denial, StepScope] = {}
+        # Set if a timeout struck while a record was being guessed at. The step may then only fail.
+        self._missed: Diverged | None = None
         self._is_closed = False
 
     @property
@@ -244,6 +245,8 @@ class Journal:
                 self.halt = denial.stop(self._run_id, f"what follows step {self._number}")
             elif not (self.halt or error) and (approved := self._recall.undelivered()):
                 self.halt = self._diverged(f"{approved.label}, which was approved,", "nothing more")
+            elif not (self.halt or error):
+                self.halt = self._missed
             for record in () if isinstance(self.halt, Diverged) else self._recall.unclaimed.values():
                 if record.waits:
                     self._update(record, waits=False)
@@ -341,12 +344,8 @@ class Journal:
                 alike = None if is_displaced or is_crossed else recall.equal(asked) or recall.reworded(asked)
                 if not (alike or is_displaced or is_crossed or recall.strays(asked)):
                     return self._add(asked)
-            if alike is not None and recall.is_twin(asked, alike):
-                has_paused = True
-                if not self._stalls(blocking):  # A branch that is being replayed too is never far behind.
-                    await _sleep(REWORD_SECONDS, blocking)
-            elif alike is not None:
-                has_paused = await self._yield_to_owner(alike, blocking)
+            if alike is not None:
+                has_paused = await self._yield_to_owner(alike, recall.is_twin(asked, alike), blocking)
             elif is_displaced:
                 halt = self._diverged("an outcome that another call was given", asked.label)
                 await self._wait(parent, blocking, 0, halt)
@@ -357,24 +356,25 @@ class Journal:
                 halt = self._diverged(*recall.difference(asked))
                 await self._wait(parent, blocking, STRAY_SECONDS, halt, lambda: recall.strays(asked))
 
-    async def _yield_to_owner(self, record: NestedRecord, blocking: bool) -> bool:
+    async def _yield_to_owner(self, record: NestedRecord, is_twin: bool, blocking: bool) -> bool:
         """The very request that made a record may be on its way. True if it has not come."""
         if self._stalls(blocking):
             return True
-        patience = REWORD_SECONDS if record.wording and self._recall.rewordings else GUESS_SECONDS
-        calm, unclaimed = 0.0, self._recall.unclaimed
-        while calm < patience and record.number in unclaimed:
+        is_brief = record.wording and self._recall.rewordings and not is_twin
+        patience = REWORD_SECONDS if is_brief else GUESS_SECONDS
+        calm, late, unclaimed = 0.0, 0.0, self._recall.unclaimed
+        while calm < patience and late < REWORD_SECONDS and record.number in unclaimed:
             before = len(unclaimed)
             try:
                 await _sleep(_TICK_SECONDS, blocking)
-            except CancelledError:  # This wait must not send the step down the way of a timeout.
-                if record.is_finished and not (self._is_closed or self.is_over):
-                    self._halt(
-                        self._diverged(f"a result of {record.label}", "one like it, and cancelled that")
-                    )
+            except CancelledError:
+                if record.is_finished and not self.failures:  # Or that may be what cancelled it.
+                    self._missed = self._diverged(f"a result of {record.label}", "one like it, and gave up")
                 raise
             calm = calm + _TICK_SECONDS if len(unclaimed) == before else 0.0
-        return calm >= patience
+            if is_twin and record.follows not in unclaimed:  # Its owner has got this far, and is not here.
+                late += _TICK_SECONDS
+        return record.number in unclaimed
 
     def _stalls(self, blocking: bool) -> bool:
         """Whether nothing else in the step can move while this request waits."""
@@ -435,6 +435,8 @@ class Journal:
         """Count an effect, and keep its intent: at once if a rerun needs it, or else with the next record."""
         if self._host.is_paused and all(each.idempotent for each in parent.chain()):
             await self._wait(parent, blocking, PARK_SECONDS, CancelledError())
+        if self._missed is not None and not record.idempotent:
+            await self._wait(parent, blocking, 0, self._missed)
         if any(each.is_ignored for each in self._denials.copy()):
             await _sleep(
                 _TICK_SECONDS, blocking
@@ -660,12 +662,9 @@ class Journal:
     def _diverged(self, recorded: str, asked: str) -> Diverged:
         return diverged(self._run_id, self._number, f"{recorded} inside that step", asked, _ADVICE)
 
-    def _halt(self, halt: BaseException | None) -> None:
+    async def _stop(self, halt: BaseException | None, blocking: bool) -> NoReturn:
         self._is_closed, self.halt = True, self.halt or halt
         self._host.interrupt()
-
-    async def _stop(self, halt: BaseException | None, blocking: bool) -> NoReturn:
-        self._halt(halt)
         if not blocking:  # If this is the step's own task, a second cancellation would cut its clean-up.
             await ops.Sleep(_TIMEOUT_MARGIN_SECONDS if get_ident() == self._host.thread else _TICK_SECONDS)
         raise CancelledError

@@ -153,7 +153,7 @@ class Recall:
         if record is None and (record := self.equal(asked)) is not None:
             is_twin = self.is_twin(asked, record)
             varying = is_twin, None if asked.call_id and asked.call_id == record.call_id else asked.label
-            if not (may_guess or varying in self._varying or (is_twin and asked.kind not in MODEL_CALLS)):
+            if not (may_guess or varying in self._varying):
                 return None
             self._varying.add(varying)
             if not is_twin:

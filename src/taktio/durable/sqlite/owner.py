@@ -73,7 +73,8 @@ class Owner:
             parent, scope = self._above[-1].driver, SCOPE.get()
             self._request.parent = parent.run.id if parent.database.path == database.path else ""
             if scope is None or all(each.idempotent for each in scope.chain()):
-                self._served, self._parks_to_sleep = parent.served, parent.parks_to_sleep
+                self._served = parent.served
+                self._parks_to_sleep = parent.parks_to_sleep and scope is None  # A step may have a timeout.
             else:  # The steps that it is inside cannot start again, so it must neither pause nor park them.
                 self._served = Served()
 

@@ -27,7 +27,7 @@ from taktio.durable.sqlite import tables
 from taktio.durable.sqlite.commits import Committer
 from taktio.durable.sqlite.database import Database
 from taktio.durable.sqlite.driver import SERVED, Served
-from taktio.durable.sqlite.locks import FileLock, store_lock
+from taktio.durable.sqlite.locks import FileLock, notify, store_lock
 from taktio.durable.sqlite.tables import RunRow
 
 POLL_SECONDS = 1.0  # Nobody announces an owner's death.
@@ -189,6 +189,9 @@ class Server:
         while self._tasks:
             self._news = Event()
             await self._news.wait()
+        for driver in list(self._served.drivers):  # Children that plain steps drive, on their threads.
+            driver.machine.halt = driver.machine.halt or CancelledError()
+            notify(store_lock(driver.database.path, driver.run.id))
         await leave()
 
 

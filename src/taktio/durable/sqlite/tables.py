@@ -480,7 +480,8 @@ def reopen(db: Connection, run: RunRow) -> None:
         return
     if run.culprit is not None:
         entry = rewind(db, run.serial, run.culprit)
-        failed: list[Any] = [each for each in nested.load(db, run.serial, entry) if each.failed_attempt]
+        inside = nested.load(db, run.serial, entry)
+        failed: list[Any] = [each for each in inside if each.failed_attempt and each.has_failed]
         for label in [each.label for each in (entry, *failed) if each.kind == "child"]:
             with suppress(NotFound):  # It may be in another store.
                 reopen(db, find(db, label.removeprefix("Child ")))
