@@ -68,6 +68,7 @@ def url():
             server.kill()
 
 
+@pytest.mark.slow
 def test_the_official_server_over_http(url, host):
     server = MCPServer("s", url=url, headers={"Authorization": "Bearer dummy"})
     found = host(answers(server, call("add", a=1, b=2), call("header", name="authorization")))

@@ -554,6 +554,7 @@ def test_a_timeout_that_strikes_while_a_record_is_guessed_at_has_diverged(run, s
 
 
 @pytest.mark.parametrize("where", ["thread", "task"])
+@pytest.mark.slow
 def test_a_timeout_that_cancels_nothing_strikes_again(run, store, folder, where):
     began = Event()
 

@@ -144,6 +144,7 @@ def test_so_is_one_that_strikes_in_a_results_own_code_as_it_is_recorded(store, h
 
 
 @pytest.mark.parametrize("package", ["taktio.", "taktio._guard", "trio"])
+@pytest.mark.slow
 def test_an_exit_ends_a_run_under_trio_wherever_it_lands(store, package):
     async def work(count):
         if count is not None:

@@ -80,6 +80,7 @@ def test_intent_is_on_disk_before_the_effect(store):
     assert Exec(store.run("r", program)) == ["ok", "ok", "pending"]
 
 
+@pytest.mark.slow
 def test_a_growing_transcript_grows_the_store_linearly(store):
     class Terse(Provider):
         async def reply(self, ask):

@@ -59,6 +59,7 @@ def test_an_event_wakes_a_loop_that_has_an_intake(visit, hear):
     visit(visitor, intake=lambda: [{"id": 1}, {"id": 2}])
 
 
+@pytest.mark.slow
 def test_what_is_refused_is_not_stored(visit):
     def visitor(loop, post, port):
         assert post(b"{}", secret=b"wrong") == 401

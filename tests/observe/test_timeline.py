@@ -35,6 +35,7 @@ def search(page, text):
     page.call("Input.insertText", text=text)
 
 
+@pytest.mark.slow
 def test_lanes_durations_retries_waits_and_cost(page):
     page.open(timeline(RUN, title="nightly", status="done"))
     assert dict(zip(page.texts("#totals dt"), page.texts("#totals dd"), strict=True)) == {

@@ -24,6 +24,7 @@ def stand_in(path, source):
 
 
 @pytest.mark.parametrize("name", BUNDLED)
+@pytest.mark.slow
 def test_a_bundled_workflow_runs_to_its_end(bench, name):
     bench.script(*[1] * 6)
     result = bench.run(name)

@@ -158,6 +158,7 @@ def park(bench, program):
 
 @pytest.mark.parametrize("relocate", [shutil.move, shutil.copytree])
 @pytest.mark.parametrize("way", ["call", "branch", "command", "inside a program"])
+@pytest.mark.slow
 def test_a_parked_run_goes_on_where_its_project_is_now(bench, relocate, way):
     def program():
         if way != "inside a program":

@@ -107,6 +107,7 @@ def test_selectors_picks(everything):
         participants(panel, ["f"])
 
 
+@pytest.mark.slow
 def test_a_value_of_the_wrong_type_anywhere_never_crashes(project, everything):
     document = read_document(project.root / "w.yaml").data()
     settings, refused = project.settings(), 0
