@@ -43,7 +43,7 @@ class Callers:
         ids = [getattr(value, "__dict__", {}).get("tool_call_id") for value in objects]
         id = next((each for each in ids if isinstance(each, str) and not each.startswith(_MADE_UP_ID)), None)
         objects += [value for value in given if type(value) is dict and "configurable" in value]
-        objects += [value for value in (step.injected or {}).values() if type(value) in _PLAIN]
+        objects += [value for value in step.injected if type(value) in _PLAIN]
         objects.append(getattr(function, "__self__", function))
         for cell in getattr(function, "__closure__", None) or ():
             with suppress(ValueError):  # It is empty.

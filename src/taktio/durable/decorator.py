@@ -104,7 +104,7 @@ def _maker(function: Callable[..., Any], idempotent: bool, name: str | None) -> 
         made: Step[Any] = Step(partial(function, **kwargs) if kwargs else function, args, idempotent, name)
         named = dict(zip(names, args, strict=False)) | kwargs
         if given:
-            made.injected = {key: value for key, value in named.items() if key in given}
+            made.injected = [value for key, value in named.items() if key in given]
         named = {key: value for key, value in named.items() if counts(key, value)}
         made.identity = _steady([named, list(filter(_is_data, args[len(names) :]))], _MESSAGE_DEPTH)
         return made

@@ -84,9 +84,8 @@ async def exchange(parent: StepScope, library: ModuleType, request: Any, send: A
         stream = library.ByteStream(body)
         await _keep(scope, call, response, body, _meters(), blocking, is_stream=False)
     headers = response.headers
-    if "content-encoding" in headers or (
-        body is not None and body is not response.content
-    ):  # It has changed.
+    is_masked = body is not None and body is not response.content
+    if is_masked or "content-encoding" in headers:  # The body is passed on decoded.
         headers = [pair for pair in headers.multi_items() if pair[0] not in _OF_THE_ENCODING]
     return type(response)(status, headers=headers, stream=stream, extensions=response.extensions)
 

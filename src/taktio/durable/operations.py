@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from hashlib import blake2b
@@ -48,14 +48,14 @@ class Step(Op[T]):
         self.idempotent = idempotent
         self.name = name
         self.identity: Any = None  # Stands for its arguments.
-        self.injected: dict[str, Any] | None = None  # Those that a framework gave, which that leaves out.
+        self.injected: Sequence[Any] = ()  # The arguments that a framework gave, which `identity` leaves out.
         if type(function) is FunctionType:
             self.is_async = function.__code__.co_flags & CO_COROUTINE != 0
         else:
             self.is_async = iscoroutinefunction(function)
 
     def perform(self) -> Awaitable[T]:
-        if (scope := SCOPE.get()) is not None and scope.op is not self:  # On a thread, with no handlers.
+        if (scope := SCOPE.get()) is not None and scope.op is not self:  # No handler has recorded it.
             return scope.perform(self, Step.perform)
         if self.is_async and running() is None:
             return self.function(*self.args)  # type: ignore[no-any-return]

@@ -17,7 +17,7 @@ from typing import Any
 
 from taktio._interception import INTERCEPTOR
 from taktio.core.lowlevel import HANDLERS, ROOT_HANDLERS, Bound
-from taktio.durable.budget import FRAMES, LONE_METERING
+from taktio.durable.budget import FRAMES
 from taktio.durable.operations import KEY, SCOPE
 
 _CARRIED: tuple[ContextVar[Any], ...] = SCOPE, KEY, FRAMES, INTERCEPTOR, ROOT_HANDLERS
@@ -54,7 +54,7 @@ def _leave_step() -> None:
 
 
 def _carried(function: Any) -> Any:
-    carried = {variable: variable.get() for variable in _CARRIED} | {HANDLERS: LONE_METERING}
+    carried = {variable: variable.get() for variable in _CARRIED} | {HANDLERS: ROOT_HANDLERS.get()}
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:

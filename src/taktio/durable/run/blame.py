@@ -33,16 +33,16 @@ class Failures:
         errors = related(error, causes=True)
         signs = [*errors, *[held for each in errors for held in vars(each).values()]]
         failed = {n for sign in signs if id(sign) in self._records for n in self._records[id(sign)][1]}
-        blamed = [each for each in records if each.number in failed]
-        refused = {each.digest for each in blamed if each.kind == "model"}  # An SDK tries several times.
-        blamed += [each for each in records if each.digest in refused and each.has_failed]
+        fatal = [each for each in records if each.number in failed]
+        refused = {each.digest for each in fatal if each.kind == "model"}  # An SDK tries several times.
+        blamed = fatal + [each for each in records if each.digest in refused and each.has_failed]
         blamed += [
             each for each in takewhile(lambda each: each.outcome != "ok", records) if each.kind == "model"
         ]
-        first = min([each.ended or inf for each in blamed if each.number in failed], default=inf)
+        first = min([each.ended or inf for each in fatal], default=inf)
         since = -inf if any(isinstance(each, TimeoutError) for each in errors) else first
         cut = [r for r in records if r.outcome == "cancelled" and r.idempotent and (r.ended or 0) >= since]
-        cut += _unanswered(records, min([r.started for r in records if r.number in failed], default=inf))
+        cut += _unanswered(records, min([each.started for each in fatal], default=inf))
         return cut + (blamed or list(takewhile(_is_harmless, records)))
 
 

@@ -145,6 +145,11 @@ class StepScope(Struct, eq=False):
             self.start.append(False)
         return self.start is not None and not self.start[0]
 
+    @property
+    def may_start_again(self) -> bool:
+        """Whether it and the steps that it is inside are all idempotent."""
+        return all(each.idempotent for each in self.chain())
+
     def chain(self) -> Iterator[StepScope]:
         scope: StepScope | None = self
         while scope is not None:
@@ -215,7 +220,7 @@ class Journal:
         """The run is halting: start nothing more."""
         self._is_closed = True
 
-    def rest(self) -> bool:
+    def pause(self) -> bool:
         """Its server is stopping. True if the step could start again, and waits only for what is held back.
 
         That is calls that have yet to get a thread, and child runs, which answer for their own effects.
@@ -223,10 +228,9 @@ class Journal:
         with self._lock:
             idle: set[StepScope] = set()
             for scope in self._running:
-                _, *outer = chain = list(scope.chain())
                 is_child = scope.record is not None and scope.record.kind == "child"
-                if all(each.idempotent for each in outer) and (is_child or scope.withhold()):
-                    idle.update(chain)
+                if scope.parent and scope.parent.may_start_again and (is_child or scope.withhold()):
+                    idle.update(scope.chain())
             others = self._running - idle
             return bool(idle) and all(each.waiters and each.idempotent for each in others)
 
@@ -241,16 +245,20 @@ class Journal:
                 else:
                     for record in self.failures.blamed(error, self._records.values()):
                         self._update(record, failed_attempt=self._attempt)
-            elif not (self.halt or error) and (denial := ignored(self._denials, value)):
-                self.halt = denial.stop(self._run_id, f"what follows step {self._number}")
-            elif not (self.halt or error) and (approved := self._recall.undelivered()):
-                self.halt = self._diverged(f"{approved.label}, which was approved,", "nothing more")
             elif not (self.halt or error):
-                self.halt = self._missed
+                self.halt = self._objection(value)
             for record in () if isinstance(self.halt, Diverged) else self._recall.unclaimed.values():
                 if record.waits:
                     self._update(record, waits=False)
             return self._take_unsaved()
+
+    def _objection(self, value: Any) -> BaseException | None:
+        """Why the step may not end with this result."""
+        if denial := ignored(self._denials, value):
+            return denial.stop(self._run_id, f"what follows step {self._number}")
+        if approved := self._recall.undelivered():
+            return self._diverged(f"{approved.label}, which was approved,", "nothing more")
+        return self._missed
 
     async def perform(self, parent: StepScope, op: Any, proceed: Proceed, blocking: bool) -> Any:
         """Give an operation's recorded outcome, or have `proceed` perform it and record that."""
@@ -340,27 +348,29 @@ class Journal:
                     return self._add(asked)
                 if (record := recall.take(asked, has_paused)) is not None:
                     return record
-                is_displaced, is_crossed = recall.is_displaced(asked), recall.is_crossed(asked)
-                alike = None if is_displaced or is_crossed else recall.equal(asked) or recall.reworded(asked)
-                if not (alike or is_displaced or is_crossed or recall.strays(asked)):
+                is_displaced, is_mismatched = recall.is_displaced(asked), recall.is_mismatched(asked)
+                alike = (
+                    None if is_displaced or is_mismatched else recall.equal(asked) or recall.reworded(asked)
+                )
+                if not (alike or is_displaced or is_mismatched or recall.strays(asked)):
                     return self._add(asked)
             if alike is not None:
-                has_paused = await self._yield_to_owner(alike, recall.is_twin(asked, alike), blocking)
+                has_paused = await self._yield_to_owner(alike, recall.is_same_caller(asked, alike), blocking)
             elif is_displaced:
                 halt = self._diverged("an outcome that another call was given", asked.label)
                 await self._wait(parent, blocking, 0, halt)
-            elif is_crossed:
+            elif is_mismatched:
                 halt = self._diverged(f"another agent's call of {asked.label} under that id", asked.label)
-                await self._wait(parent, blocking, STRAY_SECONDS, halt, lambda: recall.is_crossed(asked))
+                await self._wait(parent, blocking, STRAY_SECONDS, halt, lambda: recall.is_mismatched(asked))
             else:  # It has strayed, unless a parallel branch is about to ask for the recorded one.
                 halt = self._diverged(*recall.difference(asked))
                 await self._wait(parent, blocking, STRAY_SECONDS, halt, lambda: recall.strays(asked))
 
-    async def _yield_to_owner(self, record: NestedRecord, is_twin: bool, blocking: bool) -> bool:
+    async def _yield_to_owner(self, record: NestedRecord, is_same_caller: bool, blocking: bool) -> bool:
         """The very request that made a record may be on its way. True if it has not come."""
         if self._stalls(blocking):
             return True
-        is_brief = record.wording and self._recall.rewordings and not is_twin
+        is_brief = record.wording and self._recall.rewordings and not is_same_caller
         patience = REWORD_SECONDS if is_brief else GUESS_SECONDS
         calm, late, unclaimed = 0.0, 0.0, self._recall.unclaimed
         while calm < patience and late < REWORD_SECONDS and record.number in unclaimed:
@@ -372,7 +382,9 @@ class Journal:
                     self._missed = self._diverged(f"a result of {record.label}", "one like it, and gave up")
                 raise
             calm = calm + _TICK_SECONDS if len(unclaimed) == before else 0.0
-            if is_twin and record.follows not in unclaimed:  # Its owner has got this far, and is not here.
+            if (
+                is_same_caller and record.follows not in unclaimed
+            ):  # Its owner has got this far, and is not here.
                 late += _TICK_SECONDS
         return record.number in unclaimed
 
@@ -384,9 +396,9 @@ class Journal:
         """Give a finished record's value, or raise its error."""
         with self._lock:
             self._recall.claim_within(record)
-            overtakers = self._recall.overtakers(record)
-        if overtakers and not self._stalls(blocking):
-            await self._lag(record, overtakers, blocking)
+            effects = self._recall.effects_during(record)
+        if effects and not self._stalls(blocking):
+            await self._delay(record, effects, blocking)
         if record.tokens or record.cost:  # For the budgets that the step itself has set. The run knows.
             for op, meter in reversed(FRAMES.get()):
                 if meter is self._host:
@@ -405,12 +417,12 @@ class Journal:
             raise value
         return value
 
-    async def _lag(self, record: NestedRecord, overtakers: list[NestedRecord], blocking: bool) -> None:
+    async def _delay(self, record: NestedRecord, effects: list[NestedRecord], blocking: bool) -> None:
         """A timeout round a thread cancels nothing. To let it strike again, take as long as before."""
         until = time.monotonic() + (record.ended or 0) - record.started
-        while overtakers and not self._is_closed and (left := until - time.monotonic()) > 0:
+        while effects and not self._is_closed and (left := until - time.monotonic()) > 0:
             await _sleep(min(left, _TICK_SECONDS), blocking)
-            overtakers = [each for each in overtakers if each.number in self._recall.unclaimed]
+            effects = [each for each in effects if each.number in self._recall.unclaimed]
 
     def went_past(self, record: NestedRecord) -> bool:
         return self._recall.went_past(record)
@@ -433,7 +445,7 @@ class Journal:
 
     async def begin(self, parent: StepScope, record: NestedRecord, op: Any, blocking: bool) -> StepScope:
         """Count an effect, and keep its intent: at once if a rerun needs it, or else with the next record."""
-        if self._host.is_paused and all(each.idempotent for each in parent.chain()):
+        if self._host.is_paused and parent.may_start_again:
             await self._wait(parent, blocking, PARK_SECONDS, CancelledError())
         if self._missed is not None and not record.idempotent:
             await self._wait(parent, blocking, 0, self._missed)

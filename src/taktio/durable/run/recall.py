@@ -148,15 +148,18 @@ class Recall:
     def take(self, asked: Any, may_guess: bool) -> NestedRecord | None:
         """Claim the record of a request. One that is only alike will do if it `may_guess`, or did before."""
         record: Any = self._first([_closest(asked)])
-        if record is None and (self.is_displaced(asked) or self.is_crossed(asked)):
+        if record is None and (self.is_displaced(asked) or self.is_mismatched(asked)):
             return None
         if record is None and (record := self.equal(asked)) is not None:
-            is_twin = self.is_twin(asked, record)
-            varying = is_twin, None if asked.call_id and asked.call_id == record.call_id else asked.label
+            is_same_caller = self.is_same_caller(asked, record)
+            varying = (
+                is_same_caller,
+                None if asked.call_id and asked.call_id == record.call_id else asked.label,
+            )
             if not (may_guess or varying in self._varying):
                 return None
             self._varying.add(varying)
-            if not is_twin:
+            if not is_same_caller:
                 self._displaced.add(_identity(record))
         elif record is None:
             if (record := self.reworded(asked)) is None:
@@ -176,7 +179,7 @@ class Recall:
             record.caller, record.call_id, record.follows = asked.caller, asked.call_id, asked.follows
         return record  # type: ignore[no-any-return]
 
-    def is_twin(self, asked: NestedRecord, record: NestedRecord) -> bool:
+    def is_same_caller(self, asked: NestedRecord, record: NestedRecord) -> bool:
         """Whether they differ only in what they follow."""
         return _identity(asked) == _identity(record)
 
@@ -184,7 +187,7 @@ class Recall:
         """Whether its record went to another request, by a guess that has now proved wrong."""
         return _identity(asked) in self._displaced and not self._first([_identity(asked)])
 
-    def is_crossed(self, asked: NestedRecord) -> bool:
+    def is_mismatched(self, asked: NestedRecord) -> bool:
         """Whether it has one record's call id and another's context, as when two agents swapped replies."""
         if not asked.call_id or self._first([_identity(asked)]):
             return False
@@ -269,7 +272,7 @@ class Recall:
         """Whether a request came to nothing and the step went on without it, as a rerun then must."""
         return record.outcome in ("cancelled", "dropped") and self._went_on >= (record.ended or inf)
 
-    def overtakers(self, record: NestedRecord) -> list[NestedRecord]:
+    def effects_during(self, record: NestedRecord) -> list[NestedRecord]:
         """The effects that began while a request was in flight, perhaps because the step gave up on it."""
         if not (effects := self._effects.get(record.follows)) or record.ended is None:
             return []
@@ -281,8 +284,8 @@ class Recall:
         """A question that a person has said yes to, if this start has come back to no answer at all."""
         if self._has_answered:  # That one may have made the others needless.
             return None
-        answered = [each for each in self.unclaimed.values() if each.waits and each.answer]
-        return next((each for each in answered if each.answer and each.answer.verdict == "approved"), None)
+        waiting = (each for each in self.unclaimed.values() if each.waits)
+        return next((each for each in waiting if each.answer and each.answer.verdict == "approved"), None)
 
     def claim_within(self, record: NestedRecord) -> None:
         """A record's outcome is known, so nothing inside it will be asked for."""

@@ -30,7 +30,7 @@ from taktio.durable.run.journal import FAILURES, StepScope
 from taktio.durable.run.machine import DEATHS_MAX, LINGER_SECONDS, MENDABLE, Machine, encode_outcome
 from taktio.durable.run.replay import Replay
 from taktio.durable.run.store import RunOp
-from taktio.durable.sqlite import nested, tables
+from taktio.durable.sqlite import locks, nested, tables
 from taktio.durable.sqlite.commits import Commit, Committer, Job
 from taktio.durable.sqlite.database import Database
 from taktio.durable.sqlite.step_host import SqliteStepHost
@@ -93,15 +93,15 @@ class SqliteDriver:
         self._has_news = self.is_closing = False
         self.machine.replay.on_patch = self._record_patch
 
-    def rest(self) -> bool:
+    def pause(self) -> bool:
         """Its server is stopping: hold back the steps that have yet to get a thread. True if it is idle."""
-        return False not in [self._rest(token) for token in list(self._tasks)]  # `all` would skip some.
+        return False not in [self._pause(token) for token in list(self._tasks)]  # `all` would skip some.
 
-    def _rest(self, token: TaskToken) -> bool:
+    def _pause(self, token: TaskToken) -> bool:
         if (scope := self._scopes.get(token)) is None:
             return token.job.kind in PASSIVE or token.job.kind == "child"
         host = self.inside.get(token.job.number)
-        return scope.withhold() or (host is not None and host.opened is not None and host.opened.rest())
+        return scope.withhold() or (host is not None and host.opened is not None and host.opened.pause())
 
     def now(self) -> float:
         return self._clock()
@@ -138,6 +138,9 @@ class SqliteDriver:
         """The store has an answer or a stop for this run, or a deadline has passed."""
         self._has_news, self._expired = True, max(self._expired, expired)
         self.wakeup.wake_all()
+
+    def notify_threadsafe(self) -> None:
+        locks.notify(locks.store_lock(self.database.path, self.run.id))
 
     def stop(self, reason: BaseException) -> None:
         self.machine.halt = self.machine.halt or reason

@@ -63,8 +63,8 @@ class Owner:
         self._has_news = False
         self._request = call_of(op, self._codec)
         # The steps that await it, outermost first. A task may have outlived the step that started it.
-        self._above = [meter for _, meter in FRAMES.get() if isinstance(meter, SqliteStepHost)]
         self._frames = FRAMES.get()
+        self._above = [meter for _, meter in self._frames if isinstance(meter, SqliteStepHost)]
         if op.is_served or (self._above and self._above[-1].is_over):
             self._above = []
             self._frames = tuple([each for each in self._frames if not isinstance(each[1], SqliteStepHost)])
@@ -72,11 +72,9 @@ class Owner:
         if self._above:
             parent, scope = self._above[-1].driver, SCOPE.get()
             self._request.parent = parent.run.id if parent.database.path == database.path else ""
-            if scope is None or all(each.idempotent for each in scope.chain()):
-                self._served = parent.served
-                self._parks_to_sleep = parent.parks_to_sleep and scope is None  # A step may have a timeout.
-            else:  # The steps that it is inside cannot start again, so it must neither pause nor park them.
-                self._served = Served()
+            # To pause would cut short the steps that it is inside, and to park would lose their timeouts.
+            self._served = parent.served if scope is None or scope.may_start_again else Served()
+            self._parks_to_sleep = parent.parks_to_sleep and scope is None
 
     async def serve(self) -> Any:
         lock = store_lock(self._database.path, self._op.run_id)

@@ -27,7 +27,7 @@ from taktio.durable.sqlite import tables
 from taktio.durable.sqlite.commits import Committer
 from taktio.durable.sqlite.database import Database
 from taktio.durable.sqlite.driver import SERVED, Served
-from taktio.durable.sqlite.locks import FileLock, notify, store_lock
+from taktio.durable.sqlite.locks import FileLock, store_lock
 from taktio.durable.sqlite.tables import RunRow
 
 POLL_SECONDS = 1.0  # Nobody announces an owner's death.
@@ -182,7 +182,7 @@ class Server:
         """Let the effects in flight end, and start no more: one that is cut short may need a person."""
         self._served.is_paused, deadline = True, time.monotonic() + self._grace
         # Each is asked, as that is what holds back its queued steps.
-        while False in [each.rest() for each in list(self._served.drivers)] and time.monotonic() < deadline:
+        while False in [each.pause() for each in list(self._served.drivers)] and time.monotonic() < deadline:
             await Submission(ops.Sleep(_DRAIN_POLL_SECONDS))
         for task in list(self._tasks.values()):
             task.cancel()
@@ -191,7 +191,7 @@ class Server:
             await self._news.wait()
         for driver in list(self._served.drivers):  # Children that plain steps drive, on their threads.
             driver.machine.halt = driver.machine.halt or CancelledError()
-            notify(store_lock(driver.database.path, driver.run.id))
+            driver.notify_threadsafe()
         await leave()
 
 

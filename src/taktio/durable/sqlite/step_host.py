@@ -18,7 +18,6 @@ from taktio.durable.run.journal import Journal
 from taktio.durable.run.recall import NestedRecord
 from taktio.durable.sqlite import nested
 from taktio.durable.sqlite.commits import Commit
-from taktio.durable.sqlite.locks import notify, store_lock
 from taktio.ops.lowlevel import FileCall, Start
 
 if TYPE_CHECKING:
@@ -99,7 +98,7 @@ class SqliteStepHost(Struct, eq=False):
         if get_ident() == self.thread:
             self.driver.notify()
         else:
-            notify(store_lock(self.driver.database.path, self.driver.run.id))
+            self.driver.notify_threadsafe()
 
     def admit(self, kind: str) -> None:
         try:
