@@ -188,6 +188,30 @@ def with_a_checkpointer(url, tools):
     return answer, questions
 
 
+def with_a_blocking_checkpointer(url, tools):
+    saver, thread = InMemorySaver(), {"configurable": {"thread_id": "ann"}}
+    saver.get_tuple = as_step(saver.get_tuple, idempotent=True)
+    client = httpx2.Client(transport=http.Httpx2Transport())
+    model = ChatOpenAI(model="gpt-4o", base_url=url, api_key=KEY, http_client=client)
+    agent = create_agent(model, tools=list(map(blocking, tools)), checkpointer=saver)
+
+    def answer(script):
+        return agent.invoke({"messages": [("user", script)]}, thread)["messages"][-1].content
+
+    async def questions():
+        return sum(each.type == "human" for each in agent.get_state(thread).values["messages"])
+
+    return answer, questions
+
+
+def blocking(tool):
+    def call(order: str) -> str:
+        return Exec(tool(order))
+
+    call.__name__, call.__doc__ = tool.__name__, tool.__doc__
+    return call
+
+
 def refund_and_wipe(effects):
     @as_step
     async def refund(order: str) -> str:
@@ -212,7 +236,7 @@ async def twice_with_an_approval(store, answer):
     return await store.run("r", ticket)
 
 
-@pytest.mark.parametrize("framework", [with_a_session, with_a_checkpointer])
+@pytest.mark.parametrize("framework", [with_a_session, with_a_checkpointer, with_a_blocking_checkpointer])
 def test_an_agent_whose_memory_is_wrapped_remembers_one_pass(store, framework):
     async def main():
         answer, questions = framework(model.url, refund_and_wipe(effects))

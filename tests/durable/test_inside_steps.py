@@ -534,7 +534,8 @@ def test_a_request_that_another_worker_picks_up_does_not_wait_for_its_record(run
     assert sorted(effects(folder)) == list("abcd")
 
 
-def test_a_timeout_that_strikes_while_a_record_is_guessed_at_has_diverged(run, store, folder, monkeypatch):
+@pytest.mark.parametrize("idempotent", [False, True])
+def test_a_timeout_during_a_guess_has_diverged(run, store, folder, monkeypatch, idempotent):
     monkeypatch.setattr("taktio.durable.run.journal.GUESS_SECONDS", 600)
     seconds = 600
 
@@ -542,7 +543,7 @@ def test_a_timeout_that_strikes_while_a_record_is_guessed_at_has_diverged(run, s
         try:
             await asyncio.wait_for(Account(uuid4().hex).close(), seconds)
         except TimeoutError:
-            await act(folder, "refunded")
+            await step(note, folder, "refunded", idempotent=idempotent)
         return bool(await Approval("Go on?"))
 
     park(run(work))

@@ -447,7 +447,7 @@ class Journal:
         """Count an effect, and keep its intent: at once if a rerun needs it, or else with the next record."""
         if self._host.is_paused and parent.may_start_again:
             await self._wait(parent, blocking, PARK_SECONDS, CancelledError())
-        if self._missed is not None and not record.idempotent:
+        if self._missed is not None:
             await self._wait(parent, blocking, 0, self._missed)
         if any(each.is_ignored for each in self._denials.copy()):
             await _sleep(
